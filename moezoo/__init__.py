@@ -1,0 +1,46 @@
+"""Mixture-of-experts language models in pure PyTorch, and a fast trainer to fine-tune them.
+
+The names listed here are the whole public interface. They load on first use, so that `moezoo --help` needs no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moezoo.errors import MoezooError
+
+if TYPE_CHECKING:
+    from moezoo.data.tokenizer import load_tokenizer as load_tokenizer
+    from moezoo.generation import generate as generate
+    from moezoo.loading import from_config as from_config
+    from moezoo.loading import from_pretrained as from_pretrained
+    from moezoo.nn.lora import add_lora as add_lora
+    from moezoo.recipe import Recipe as Recipe
+    from moezoo.training.loop import finetune as finetune
+    from moezoo.weights.adapter import save_adapter as save_adapter
+    from moezoo.weights.export import save_pretrained as save_pretrained
+    from moezoo.weights.merge import merge_lora as merge_lora
+
+_HOMES = {
+    "Recipe": "recipe",
+    "add_lora": "nn.lora",
+    "finetune": "training.loop",
+    "from_config": "loading",
+    "from_pretrained": "loading",
+    "generate": "generation",
+    "load_tokenizer": "data.tokenizer",
+    "merge_lora": "weights.merge",
+    "save_adapter": "weights.adapter",
+    "save_pretrained": "weights.export",
+}
+__all__ = ["MoezooError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moezoo' has no attribute {name!r}")
+    return getattr(import_module(f"moezoo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

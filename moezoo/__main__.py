@@ -1,0 +1,3 @@
+from moezoo.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The command line. A command imports torch only when it runs, so that --help answers at once."""
+
+import sys
+
+import click
+
+from moezoo.cli.eval import eval_command
+from moezoo.cli.export import export_command
+from moezoo.cli.generate import generate_command
+from moezoo.cli.process import own_process
+from moezoo.cli.train import train_command
+
+
+@click.group(commands=[train_command, eval_command, generate_command, export_command])
+@click.help_option("-h", "--help")
+@click.version_option(package_name="moezoo")
+def program() -> None:
+    """Fine-tune mixture-of-experts language models.
+
+    \b
+    Start with:
+      moezoo train lora --model MODEL --data train.jsonl
+    """
+
+
+def main() -> None:
+    with own_process():
+        program(sys.argv[1:], prog_name="moezoo")

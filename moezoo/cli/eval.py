@@ -1,0 +1,33 @@
+import json
+import math
+from typing import Any
+
+import click
+
+import moezoo
+from moezoo.cli.options import adapter_option, set_option
+from moezoo.console import is_first_rank
+
+
+@click.command("eval")
+@click.argument("model")
+@click.option("--data", metavar="FILE", required=True, help="JSON or JSON Lines, as for training.")
+@adapter_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON alone on standard output.")
+@set_option
+def eval_command(model: str, data: str, adapter: str | None, as_json: bool, overrides: dict[str, Any]) -> None:
+    """Measure the loss on a file's label tokens.
+
+    MODEL is a hub id, a model's folder, an adapter or a run's folder.
+    """
+    recipe = moezoo.Recipe.load("full", overrides=overrides)
+    from moezoo.training.inference import evaluate_file
+
+    loss, label_tokens = evaluate_file(model, adapter, data, recipe)
+    perplexity = math.exp(min(loss, 700))  # beyond that, it is no float
+    if not is_first_rank():
+        return
+    if as_json:
+        click.echo(json.dumps({"loss": loss, "perplexity": perplexity, "label_tokens": label_tokens}))
+    else:
+        click.echo(f"loss {loss:.4f}  perplexity {perplexity:,.3f}  over {label_tokens:,} label tokens")

@@ -1,0 +1,39 @@
+"""Options that several commands share."""
+
+import tomllib
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from moezoo.errors import UsageError
+
+_TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir")
+
+
+def _value(text: str) -> Any:
+    """A TOML value, forgiving the quotes that a shell removes."""
+    with suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(f"value = {text}")["value"]
+    if "," in text or text.startswith("["):
+        return [_value(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
+    with suppress(ValueError):
+        return float(text)
+    return {"True": True, "False": False}.get(text, text)
+
+
+def _overrides(context: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, Any]:
+    overrides = {}
+    for setting in settings:
+        key, equals, text = map(str.strip, setting.partition("="))
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
+        value = _value(text)
+        overrides[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
+    return overrides
+
+
+set_option = click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, callback=_overrides, help="Set a recipe key. Repeatable."
+)
+adapter_option = click.option("--adapter", metavar="DIR", help="A PEFT adapter, or a LoRA run, to put on the model.")

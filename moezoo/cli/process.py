@@ -1,0 +1,49 @@
+"""What the command line does to its own process, and the library must not: tuning, signals and exit statuses."""
+
+import ctypes
+import os
+import platform
+import signal
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from moezoo.console import is_first_rank
+from moezoo.errors import MoezooError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def tune() -> None:
+    """Call before torch is imported."""
+    # oneDNN generates a kernel for each bfloat16 shape, and by default keeps too few for uneven expert groups.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "16384")
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        # Reusing freed memory spares every large tensor its page faults.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _exit_on(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)  # as an exception, so that a half-written folder is removed
+
+
+@contextmanager
+def own_process() -> Iterator[None]:
+    tune()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _exit_on)
+    try:
+        yield
+    except MoezooError as error:
+        if not is_first_rank():
+            # Mostly the first rank has the same error. Once it has said so, torchrun ends the others.
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(2))
+            time.sleep(10)
+        print("error:", textwrap.indent(str(error), " " * len("error: ")).lstrip(), file=sys.stderr)
+        sys.exit(2)

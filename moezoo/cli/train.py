@@ -1,0 +1,26 @@
+from typing import Any
+
+import click
+
+import moezoo
+from moezoo.cli.options import set_option
+
+
+@click.command("train")
+@click.argument("recipe")
+@click.option("--model", metavar="M", help="A hub id or a folder. Short for model.name.")
+@click.option("--data", metavar="FILE", help="JSON or JSON Lines. Short for data.train.")
+@click.option("--output", metavar="DIR", help="The run's folder; by default a new one in runs/. Short for output.dir.")
+@set_option
+def train_command(
+    recipe: str, model: str | None, data: str | None, output: str | None, overrides: dict[str, Any]
+) -> None:
+    """Fine-tune a model.
+
+    RECIPE is a TOML file, or the bundled recipe lora or full. For several GPUs, start it with
+    torchrun --nproc-per-node N -m moezoo train ...
+    """
+    flags = {"model.name": model, "data.train": data, "output.dir": output}
+    overrides |= {key: value for key, value in flags.items() if value is not None}
+    settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
+    moezoo.finetune(settings)

@@ -1,0 +1,49 @@
+"""Messages and progress bars, on standard error and from the first rank alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+# File names and data reach these messages, so nothing is read as markup.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    if is_first_rank():
+        console.print(message)
+
+
+def warn(message: str) -> None:
+    if is_first_rank():
+        console.print(f"warning: {message}", style="yellow")
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields `advance(amount, status="")`. On a terminal it moves a bar; in a log it prints each status as a line."""
+    columns = (
+        TextColumn(title, markup=False),
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeRemainingColumn(),
+    )
+    if not (console.is_terminal and is_first_rank()):
+        yield lambda amount, status="": say(status) if status else None
+        return
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=600) as bar:
+        task = bar.add_task(title, total=total, status="")
+        yield lambda amount, status="": bar.update(task, advance=amount, status=status)

@@ -1,0 +1,86 @@
+"""Chat templates: the built-in ones, and Jinja's sandbox set up as published templates expect it."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from moezoo.errors import DataError, ModelError
+
+# For a model that has no template.
+PLAIN = """\
+{{- bos_token }}
+{%- for message in messages %}
+    {{- message.role | capitalize }}: {{ message.content }}
+    {{- eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}
+{%- endfor %}
+{{- 'Assistant:' if add_generation_prompt }}"""
+
+NONE = """\
+{{- bos_token }}
+{%- for message in messages %}
+    {{- message.content }}{{ eos_token if message.role == 'assistant' }}
+{%- endfor %}"""
+
+# The prompt format of Stanford Alpaca (Taori et al. 2023). A turn may carry its instruction and input apart.
+ALPACA = """\
+{{- bos_token }}
+{%- for message in messages %}
+    {%- if message.role == 'assistant' %}
+        {{- message.content + eos_token }}
+    {%- elif message.role == 'user' %}
+        {{- 'Below is an instruction that describes a task' }}
+        {{- ', paired with an input that provides further context' if message.input }}
+        {{- '. Write a response that appropriately completes the request.\\n\\n### Instruction:\\n' }}
+        {{- message.instruction + '\\n\\n### Input:\\n' + message.input if message.input else message.content }}
+        {{- '\\n\\n### Response:' }}
+    {%- else %}
+        {{- message.content + '\\n\\n' }}
+    {%- endif %}
+{%- endfor %}"""
+
+BUILT_IN = {"none": NONE, "alpaca": ALPACA}
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for `transformers`. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def compile_template(text: str, place: str, now: datetime) -> Callable[..., str]:
+    """`now` is fixed, so that a template which prints the date gives the same tokens on both sides of midnight."""
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=now.strftime)
+    try:
+        template = sandbox.from_string(text)
+    except TemplateSyntaxError as error:
+        raise ModelError(f"{place}, line {error.lineno}: not valid Jinja. {error.message}") from error
+
+    def render(**variables: Any) -> str:
+        try:
+            return template.render(**variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise DataError(f"the chat template refuses these messages ({error}).") from error
+
+    return render

@@ -1,0 +1,45 @@
+"""What a user can get wrong. A message names the place, the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MoezooError(Exception):
+    """The base of every error that the user can put right."""
+
+
+class UsageError(MoezooError):
+    """An argument or a recipe setting is not valid."""
+
+
+class ModelError(MoezooError):
+    """A model, an adapter or a tokenizer cannot be found, is damaged, or is not supported."""
+
+
+class DataError(MoezooError):
+    """A data file or one of its records cannot be used."""
+
+
+class ResourceError(MoezooError):
+    """The machine lacks memory, disk space, a usable device or a compiler."""
+
+
+class OutputError(MoezooError):
+    """A result cannot be written where it was asked for."""
+
+
+class DivergenceError(MoezooError):
+    """The loss or its gradient is no longer finite."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known word, or with all of them if none is near."""
+    choices = list(known)
+    nearest = get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few of a list that may be long."""
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -1,0 +1,137 @@
+"""The config keys that all families share. A field's default stands in for an absent key, as in `transformers`.
+
+A `Literal` field marks a setting that changes the maths: any other value is refused as not implemented.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+from moezoo.spec import GroupedQuerySpec, LayerSpec, ModelSpec, Ramp, RotarySpec
+from moezoo.weights.pieces import Layout
+
+
+def with_version_4_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """A config in the spelling of transformers 4, which version 5 reads too. Version 4 silently ignores the new keys.
+
+    `auto_map` goes, as the Python files that it names are neither run nor exported.
+    """
+    config = {key: value for key, value in raw.items() if key not in ("rope_parameters", "dtype", "auto_map")}
+    if raw.get("dtype"):
+        config["torch_dtype"] = raw["dtype"]
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters")
+    if isinstance(rope, dict) and (rope is raw.get("rope_parameters") or "rope_theta" in rope):
+        rope = dict(rope)
+        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        config["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind, "type": kind}
+    return config
+
+
+def yarn_gain(factor: float, mscale: float) -> float:
+    return 0.1 * mscale * math.log(factor) + 1 if factor > 1 else 1.0
+
+
+class RopeScaling(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt | None = None
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_slow: PositiveFloat | None = None
+    beta_fast: PositiveFloat | None = None
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    partial_rotary_factor: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _either_spelling(cls, raw: Any) -> Any:
+        return {"rope_type": raw["type"], **raw} if isinstance(raw, dict) and "type" in raw else raw
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    LAYOUTS: ClassVar[tuple[Layout, ...]] = (Layout(),)  # those that are read; the first is the published one
+
+    vocab_size: PositiveInt = 32000
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_dropout: Literal[0, None] = 0
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    initializer_range: PositiveFloat = 0.02
+    pad_token_id: int | None = None
+    torch_dtype: Literal["float32", "bfloat16", "float16", None] = None
+    max_position_embeddings: PositiveInt = 2048
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: RopeScaling | None = None
+    partial_rotary_factor: Literal[1, None] = 1
+    quantization_config: Literal[None] = None
+
+    @abstractmethod
+    def spec(self) -> ModelSpec: ...
+
+    @model_validator(mode="after")
+    def _describes_a_model(self) -> Self:
+        if self.spec().rotary.size % 2:
+            raise ValueError("the rotated part of a head must have an even size")
+        return self
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def grouped_query(self, **features: Any) -> GroupedQuerySpec:
+        kv_heads = self.num_key_value_heads or self.num_attention_heads
+        if self.num_attention_heads % kv_heads or not self.head_size:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads, and fit in hidden_size")
+        features = {"scale": self.head_size**-0.5, **features}
+        return GroupedQuerySpec(self.num_attention_heads, kv_heads, self.head_size, **features)
+
+    def rotary(self, size: int) -> RotarySpec:
+        rope = self.rope_scaling
+        if rope is None or rope.rope_type == "default":
+            return RotarySpec(size, self.rope_theta)
+        if "factor" not in rope.model_fields_set:
+            raise ValueError(f"rope_scaling of type {rope.rope_type} needs a factor")
+        context = rope.original_max_position_embeddings or self.max_position_embeddings
+        if rope.rope_type == "linear":
+            return RotarySpec(size, self.rope_theta, rope.factor)
+        if rope.rope_type == "llama3":
+            ramp = Ramp("llama3", context, rope.low_freq_factor, rope.high_freq_factor)
+            return RotarySpec(size, self.rope_theta, rope.factor, ramp)
+        ramp = Ramp("yarn", context, rope.beta_slow or 1, rope.beta_fast or 32, rope.truncate)
+        return RotarySpec(size, self.rope_theta, rope.factor, ramp, rope.attention_factor or self.yarn_amplitude(rope))
+
+    def yarn_amplitude(self, rope: RopeScaling) -> float:
+        if rope.mscale and rope.mscale_all_dim:
+            return yarn_gain(rope.factor, rope.mscale) / yarn_gain(rope.factor, rope.mscale_all_dim)
+        return yarn_gain(rope.factor, 1)
+
+    def decoder(self, layers: Iterable[LayerSpec], *, rotary_size: int | None = None, **features: Any) -> ModelSpec:
+        has_pad_row = self.pad_token_id is not None and 0 <= self.pad_token_id < self.vocab_size
+        return ModelSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=tuple(layers),
+            rotary=self.rotary(rotary_size or self.head_size),
+            norm_eps=self.rms_norm_eps,
+            tied_head=self.tie_word_embeddings,
+            init_std=self.initializer_range,
+            pad_token=self.pad_token_id if has_pad_row else None,
+            **features,
+        )

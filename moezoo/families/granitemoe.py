@@ -1,0 +1,36 @@
+"""Granite MoE: Llama's attention, experts in every layer, and four scalars."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from moezoo.families.config import Config
+from moezoo.spec import BalanceSpec, LayerSpec, ModelSpec, MoeSpec, RouterSpec
+from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
+
+
+class GraniteMoe(Config):
+    LAYOUTS = (
+        Layout("block_sparse_moe", "router.layer.weight", stacked=("input_linear.weight", "output_linear.weight")),
+        Layout("block_sparse_moe", "router.weight", stacked=TRANSFORMERS_5_STACKS),
+    )
+
+    num_local_experts: PositiveInt = 8
+    num_experts_per_tok: PositiveInt = 2
+    router_aux_loss_coef: float = 0.001
+    attention_bias: bool = False
+    attention_multiplier: float = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    def spec(self) -> ModelSpec:
+        bias = self.attention_bias
+        attention = self.grouped_query(scale=self.attention_multiplier, qkv_bias=bias, out_bias=bias)
+        # A softmax over the chosen experts equals a softmax over all, renormalised.
+        router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, normalize=True)
+        return self.decoder(
+            [LayerSpec(attention, MoeSpec(router, self.intermediate_size))] * self.num_hidden_layers,
+            balance=BalanceSpec("model", self.router_aux_loss_coef),
+            embedding_scale=self.embedding_multiplier,
+            residual_scale=self.residual_multiplier,
+            logit_scale=1 / self.logits_scaling,
+        )

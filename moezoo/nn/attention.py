@@ -1,0 +1,60 @@
+"""The projections around attention. Each module yields queries, keys and values, and has an `o_proj`.
+
+T tokens, D hidden size, H query heads, G key-value heads, S head size, V value size, C a latent's size.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.ops.rotary import rotate
+from moezoo.spec import GroupedQuerySpec, LatentSpec
+
+LATENT_NORM_EPS = 1e-6  # fixed by DeepSeek's code, whatever the config says
+
+
+class GroupedQueryAttention(nn.Module):
+    def __init__(self, hidden: int, spec: GroupedQuerySpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.q_proj = Linear(hidden, spec.heads * spec.head_size, spec.qkv_bias)
+        self.k_proj = Linear(hidden, spec.kv_heads * spec.head_size, spec.qkv_bias)
+        self.v_proj = Linear(hidden, spec.kv_heads * spec.head_size, spec.qkv_bias)
+        self.o_proj = Linear(spec.heads * spec.head_size, hidden, spec.out_bias)
+
+    def forward(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q_THS, k_TGS, v_TGS = (
+            project(x_TD).unflatten(-1, (-1, self.spec.head_size))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        return rotate(q_THS, cos, sin), rotate(k_TGS, cos, sin), v_TGS
+
+
+class LatentAttention(nn.Module):
+    """Keys and values expand from one small latent. Position enters by a rotated key that all heads share."""
+
+    def __init__(self, hidden: int, spec: LatentSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        query_size = spec.heads * (spec.plain_size + spec.rotary_size)
+        if spec.query_rank is None:
+            self.q_proj = Linear(hidden, query_size)
+        else:
+            self.q_a_proj = Linear(hidden, spec.query_rank, spec.bias)
+            self.q_a_layernorm = RMSNorm(spec.query_rank, LATENT_NORM_EPS)
+            self.q_b_proj = Linear(spec.query_rank, query_size)
+        self.kv_a_proj_with_mqa = Linear(hidden, spec.kv_rank + spec.rotary_size, spec.bias)
+        self.kv_a_layernorm = RMSNorm(spec.kv_rank, LATENT_NORM_EPS)
+        self.kv_b_proj = Linear(spec.kv_rank, spec.heads * (spec.plain_size + spec.value_size))
+        self.o_proj = Linear(spec.heads * spec.value_size, hidden, spec.bias)
+
+    def forward(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        spec = self.spec
+        q = self.q_proj(x_TD) if spec.query_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x_TD)))
+        q_plain, q_rotary = q.unflatten(-1, (spec.heads, -1)).split([spec.plain_size, spec.rotary_size], dim=-1)
+        latent_TC, k_rotary = self.kv_a_proj_with_mqa(x_TD).split([spec.kv_rank, spec.rotary_size], dim=-1)
+        expanded = self.kv_b_proj(self.kv_a_layernorm(latent_TC)).unflatten(-1, (spec.heads, -1))
+        k_plain, v_THV = expanded.split([spec.plain_size, spec.value_size], dim=-1)
+        q_rotary = rotate(q_rotary, cos, sin, adjacent=True)
+        k_rotary = rotate(k_rotary[:, None], cos, sin, adjacent=True).expand(-1, spec.heads, -1)
+        return torch.cat([q_plain, q_rotary], dim=-1), torch.cat([k_plain, k_rotary], dim=-1), v_THV.contiguous()

@@ -1,0 +1,144 @@
+"""The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.errors import UsageError
+from moezoo.nn.batch import Batch, unpad
+from moezoo.nn.block import Block, Routing
+from moezoo.nn.compiler import missing_compiler
+from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.ops import attention, balance, rotary
+from moezoo.ops.attention import Attend
+from moezoo.ops.balance import Balance
+from moezoo.ops.gemm import linear
+from moezoo.ops.loss import cross_entropy_sum
+from moezoo.spec import ModelSpec
+
+
+@dataclass
+class Output:
+    logits: Tensor | None  # [B, L, V], zero at padding; None when labels are given
+    loss: Tensor | None  # mean cross-entropy; None without labels
+    label_tokens: Tensor | None
+    aux_loss: Tensor  # the balance loss, unweighted
+
+
+torch.export.register_dataclass(Output)  # so that FSDP finds the tensors to hang its backward hooks on
+
+
+class Decoder(nn.Module):
+    origin: Any  # where the weights came from, and the files that go with them; `weights.origin` owns it
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
+        self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size)
+        self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the embedding's
+        self.may_compile = True  # FlexAttention is only worth having compiled
+
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.layers))
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed_tokens.weight.device
+
+    @property
+    def head_VD(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> Output:
+        """Logits, or with `labels` the loss. All arguments are [batch, tokens].
+
+        Labels align with `input_ids`, and -100 is ignored. A run of equal `document_ids` is one document: attention,
+        positions and the label shift stop at its ends. Padding is dropped before the first layer.
+        """
+        batch, real_BL = unpad(self.spec.vocab_size, input_ids, attention_mask, labels, document_ids)
+        batch = batch.to(self.device)
+        if labels is not None:
+            loss, sums = self.loss_sums(batch)
+            count = len(batch.targets_N)
+            return Output(None, loss / max(count, 1), torch.tensor(count, device=self.device), self._aux(sums, batch))
+        hidden_TD, sums = self.hidden_states(batch)
+        hidden_TD = hidden_TD[: batch.tokens]
+        if not real_BL.all():
+            spread = hidden_TD.new_zeros(real_BL.numel(), hidden_TD.shape[1])
+            hidden_TD = spread.index_copy(0, real_BL.flatten().nonzero().flatten().to(self.device), hidden_TD)
+        return Output(linear(hidden_TD, self.head_VD).unflatten(0, real_BL.shape), None, None, self._aux(sums, batch))
+
+    def loss_sums(self, batch: Batch) -> tuple[Tensor, Balance | None]:
+        """The summed cross-entropy and the sums behind the balance loss, for a trainer to divide by a step's counts."""
+        hidden_TD, sums = self.hidden_states(batch)
+        with _no_autocast(self.device):
+            return cross_entropy_sum(hidden_TD.index_select(0, batch.predictors_N), self.head_VD, batch.targets_N), sums
+
+    def hidden_states(self, batch: Batch, attends: Sequence[Attend] | None = None) -> tuple[Tensor, Balance | None]:
+        """What the head multiplies. `attends` replaces each layer's attention, as a key-value cache does."""
+        x_TD = self.embed_tokens(batch.input_ids_T).to(self._dtype()) * self.spec.embedding_scale
+        if self.training and torch.is_grad_enabled():
+            x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
+        routings: list[Routing] = []
+        with _no_autocast(self.device):
+            cos, sin = rotary.tables(self.spec.rotary, batch.positions_T)
+            for block, attend in zip(self.layers, attends or self._attends(batch), strict=True):
+                x_TD, routing = block(x_TD, cos, sin, attend)
+                routings += [routing] if routing else []
+            return self.norm(x_TD) * self.spec.logit_scale, None if attends else self._measure(routings, batch)
+
+    def uses_flex(self, device: torch.device) -> bool:
+        wide_enough = self.spec.rotary.size >= attention.FLEX_SMALLEST_HEAD
+        return device.type == "cuda" and wide_enough and self.may_compile and not missing_compiler(device.type)
+
+    def _dtype(self) -> torch.dtype:
+        if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
+            return torch.get_autocast_dtype(self.device.type)
+        return self.compute_dtype or self.embed_tokens.weight.dtype
+
+    def _attends(self, batch: Batch) -> list[Attend]:
+        windows = [layer.attention.window for layer in self.spec.layers]
+        if self.uses_flex(self.device):
+            by_window = {window: attention.flex(batch.positions_T, window) for window in set(windows)}
+        else:
+            by_window = {window: attention.per_document(batch.spans, window) for window in set(windows)}
+        return [by_window[window] for window in windows]
+
+    def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:
+        if not routings:
+            return None
+        real = slice(batch.tokens)
+        scores, experts = (torch.stack(layers)[:, real] for layers in zip(*routings, strict=True))
+        return balance.measure(self.spec.balance, scores, experts, batch.positions_T[real], len(batch.lengths))
+
+    def _aux(self, sums: Balance | None, batch: Batch) -> Tensor:
+        if sums is None:
+            return torch.zeros((), device=self.device)
+        return sums.loss(self.spec.balance, sums.counts_LE / max(batch.tokens, 1), batch.tokens, len(batch.lengths))
+
+
+def _no_autocast(device: torch.device) -> torch.autocast:
+    """The modules choose their own dtypes: autocast would put the router in 16 bits."""
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+def unwrap(model: nn.Module) -> Decoder:
+    """The decoder inside whatever `torch.compile` or DDP put around it."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, Decoder):
+            return module
+    raise UsageError(f"Expected a model from moezoo.from_pretrained or moezoo.from_config, not {type(model).__name__}.")

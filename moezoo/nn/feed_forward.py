@@ -1,0 +1,120 @@
+"""Dense and mixture-of-experts feed-forward layers.
+
+T tokens, D hidden size, E experts, K experts per token, F expert width, A LoRA's rank, N groups of experts.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moezoo.nn.linear import Linear, Lora
+from moezoo.ops.experts import routed_experts
+from moezoo.ops.experts.rows import Stack
+from moezoo.spec import MlpSpec, MoeSpec, RouterSpec
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden: int, spec: MlpSpec) -> None:
+        super().__init__()
+        self.gate_proj = Linear(hidden, spec.width, spec.bias)
+        self.up_proj = Linear(hidden, spec.width, spec.bias)
+        self.down_proj = Linear(spec.width, hidden, spec.bias)
+
+    def forward(self, x_TD: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x_TD)) * self.up_proj(x_TD))
+
+
+class Router(nn.Module):
+    """Scores, choice and weights are separate steps, so that recomputation can keep the choice."""
+
+    def __init__(self, hidden: int, spec: RouterSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.weight = nn.Parameter(torch.empty(spec.experts, hidden))
+
+    def forward(self, x_TD: Tensor) -> Tensor:
+        # In bfloat16, close scores tie and the choice of expert flips.
+        return F.linear(x_TD.float(), self.weight.float()).softmax(dim=-1)
+
+    def choose(self, scores_TE: Tensor) -> Tensor:
+        scores_TE = scores_TE.detach()
+        if self.spec.top_groups < self.spec.groups:
+            grouped = scores_TE.unflatten(-1, (self.spec.groups, -1))
+            best_TN = grouped.amax(dim=-1)
+            best_groups = best_TN.topk(self.spec.top_groups).indices
+            closed_TN = torch.ones_like(best_TN, dtype=torch.bool).scatter(1, best_groups, False)
+            scores_TE = grouped.masked_fill(closed_TN[..., None], -1).flatten(1)
+        return scores_TE.topk(self.spec.top_k).indices
+
+    def weigh(self, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
+        weights_TK = scores_TE.gather(1, experts_TK)
+        if self.spec.normalize:
+            weights_TK = weights_TK / weights_TK.sum(dim=-1, keepdim=True)
+        return weights_TK * self.spec.scale
+
+
+class Experts(nn.Module):
+    """The routed experts of one layer, stacked. Gate and up are the two halves of one matrix."""
+
+    PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+    def __init__(self, hidden: int, experts: int, width: int) -> None:
+        super().__init__()
+        self.gate_up = nn.Parameter(torch.empty(experts, 2 * width, hidden))
+        self.down = nn.Parameter(torch.empty(experts, hidden, width))
+        self.gate_proj: Lora | None = None
+        self.up_proj: Lora | None = None
+        self.down_proj: Lora | None = None
+
+    def forward(self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor) -> Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        lora = gate or up or down
+        scale, dropout = (lora.scale, lora.dropout if self.training else 0.0) if lora else (0.0, 0.0)
+
+        def ready(a: Tensor | None, b: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+            if a is None or b is None:
+                return None, None
+            return a.to(x_TD.dtype), (b * (scale / (1 - dropout))).to(x_TD.dtype)
+
+        gate_up_factors = ready(*join_gate_up(*factors(gate), *factors(up)))
+        stack = Stack(self.gate_up, *gate_up_factors, self.down, *ready(*factors(down)))
+        return routed_experts(x_TD, weights_TK, experts_TK, stack, dropout=dropout)
+
+    def extra_repr(self) -> str:
+        return f"{self.down.shape[0]} of width {self.down.shape[2]}"
+
+
+def factors(lora: Lora | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if lora is None else (lora.a, lora.b)
+
+
+def join_gate_up(
+    gate_a_EAD: Tensor | None, gate_b_EFA: Tensor | None, up_a_EAD: Tensor | None, up_b_EFA: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """One A and one B for the joint gate/up matrix, from factors of either half or both."""
+    if gate_b_EFA is None:
+        return up_a_EAD, None if up_b_EFA is None else F.pad(up_b_EFA, (0, 0, up_b_EFA.shape[1], 0))
+    if up_b_EFA is None:
+        return gate_a_EAD, F.pad(gate_b_EFA, (0, 0, 0, gate_b_EFA.shape[1]))
+    if gate_a_EAD is None or up_a_EAD is None:
+        return gate_a_EAD, torch.cat([gate_b_EFA, up_b_EFA], dim=1)
+    # An A for each half is one A of twice the rank, with a block-diagonal B.
+    rank = gate_b_EFA.shape[2]
+    diagonal = [F.pad(gate_b_EFA, (0, rank)), F.pad(up_b_EFA, (rank, 0))]
+    return torch.cat([gate_a_EAD, up_a_EAD], dim=1), torch.cat(diagonal, dim=1)
+
+
+class Moe(nn.Module):
+    def __init__(self, hidden: int, spec: MoeSpec) -> None:
+        super().__init__()
+        self.router = Router(hidden, spec.router)
+        self.experts = Experts(hidden, spec.router.experts, spec.width)
+        self.shared = Mlp(hidden, spec.shared) if spec.shared else None
+        self.shared_gate = Linear(hidden, 1) if spec.shared_gate else None
+
+    def forward(self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
+        y_TD = self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK)
+        if self.shared is None:
+            return y_TD
+        shared_TD = self.shared(x_TD)
+        return y_TD + (shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid())

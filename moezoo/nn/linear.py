@@ -1,0 +1,53 @@
+"""Projections and norms. Each computes in its input's dtype, whatever its weights are stored in.
+
+T tokens, I inputs, O outputs, A LoRA's rank.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moezoo.ops.gemm import linear
+
+
+class Lora(nn.Module):
+    """The factors of `scale * B @ A`, for one matrix or a stack. One without `a` shares its sibling's."""
+
+    def __init__(self, a: Tensor | None, b: Tensor, scale: float, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.a = None if a is None else nn.Parameter(a)
+        self.b = nn.Parameter(b)
+        self.scale = scale
+        self.dropout = dropout
+
+    def forward(self, x_TI: Tensor) -> Tensor:
+        assert self.a is not None
+        thin_TA = linear(F.dropout(x_TI, self.dropout, self.training), self.a)
+        return linear(thin_TA * self.scale, self.b)
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.lora: Lora | None = None
+
+    def forward(self, x_TI: Tensor) -> Tensor:
+        y_TO = linear(x_TI, self.weight)
+        if self.bias is not None:
+            y_TO = y_TO + self.bias.to(y_TO.dtype)
+        return y_TO if self.lora is None else y_TO + self.lora(x_TI)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size))
+        self.eps = eps
+
+    def forward(self, x_TI: Tensor) -> Tensor:
+        return F.rms_norm(x_TI.float(), self.weight.shape, self.weight.float(), self.eps).to(x_TI.dtype)

@@ -1,0 +1,132 @@
+"""Where LoRA can go, and putting it there."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.errors import UsageError, suggest
+from moezoo.nn.decoder import Decoder, unwrap
+from moezoo.nn.feed_forward import Experts, Moe
+from moezoo.nn.linear import Linear, Lora
+
+GROUPS = ("attention", "mlp", "experts")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A projection that can take LoRA: one matrix, or one projection of all the routed experts of a layer."""
+
+    group: str
+    name: str  # as PEFT knows it, such as "q_proj"
+    module: Linear | Experts
+    parameter: str  # the path of the weight in the decoder
+
+    @property
+    def lora(self) -> Lora | None:
+        return getattr(self.module, self._slot)
+
+    def attach(self, lora: Lora | None) -> None:
+        setattr(self.module, self._slot, lora and lora.train(self.module.training))
+
+    @property
+    def a(self) -> Tensor:
+        """Its A, which for the experts' up projection may be the gate's."""
+        owner = self.lora if self.lora and self.lora.a is not None else self.module.gate_proj
+        assert isinstance(owner, Lora) and owner.a is not None
+        return owner.a
+
+    @property
+    def weight(self) -> Tensor:
+        return self.module.get_parameter(self.parameter.rpartition(".")[2])
+
+    @property
+    def rows(self) -> slice:
+        """The outputs of `weight` that belong to this projection."""
+        outputs = self.weight.shape[-2]
+        if self.group != "experts" or self.name == "down_proj":
+            return slice(0, outputs)
+        return slice(0, outputs // 2) if self.name == "gate_proj" else slice(outputs // 2, outputs)
+
+    def shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of A and of B."""
+        *experts, _, inputs = self.weight.shape
+        return (*experts, rank, inputs), (*experts, self.rows.stop - self.rows.start, rank)
+
+    @property
+    def _slot(self) -> str:
+        return self.name if self.group == "experts" else "lora"
+
+
+def sites(model: Decoder) -> Iterator[Site]:
+    def linears(group: str, parent: nn.Module | None, path: str) -> Iterator[Site]:
+        for name, child in parent.named_children() if parent else ():
+            if isinstance(child, Linear):
+                yield Site(group, name, child, f"{path}.{name}.weight")
+
+    for index, block in enumerate(model.blocks):
+        yield from linears("attention", block.self_attn, f"layers.{index}.self_attn")
+        if isinstance(block.mlp, Moe):
+            yield from linears("mlp", block.mlp.shared, f"layers.{index}.mlp.shared")
+            for name, stack in zip(Experts.PROJECTIONS, ("gate_up", "gate_up", "down"), strict=True):
+                yield Site("experts", name, block.mlp.experts, f"layers.{index}.mlp.experts.{stack}")
+        else:
+            yield from linears("mlp", block.mlp, f"layers.{index}.mlp")
+
+
+def adapted(model: Decoder) -> list[Site]:
+    return [site for site in sites(model) if site.lora]
+
+
+def add_lora(
+    model: nn.Module, *, rank: int = 16, alpha: float = 32, dropout: float = 0.0, targets: Iterable[str] = GROUPS
+) -> None:
+    """Adds float32 LoRA factors in place and freezes everything else.
+
+    A target is "attention", "mlp" (dense layers and shared experts), "experts" (the routed ones), "all-linear", or a
+    projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed experts.
+    """
+    decoder = unwrap(model)
+    attach_lora(decoder, decoder.device, rank=rank, alpha=alpha, dropout=dropout, targets=targets)
+
+
+def attach_lora(
+    decoder: Decoder, device: torch.device, *, rank: int, alpha: float, dropout: float, targets: Iterable[str]
+) -> None:
+    """`add_lora`, with real factors on `device` even if the base weights are still to be loaded."""
+    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
+        raise UsageError(f"LoRA needs a whole rank and an alpha above 0, not rank={rank!r} and alpha={alpha!r}.")
+    if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
+        raise UsageError(f"LoRA's dropout must be at least 0 and below 1, not {dropout!r}.")
+    if adapted(decoder):
+        raise UsageError("The model already has LoRA. Train that, or call moezoo.merge_lora(model) first.")
+    if any(type(parameter) is not nn.Parameter for parameter in decoder.parameters()):
+        raise UsageError("The model is already sharded, and FSDP would not see new weights. Call add_lora first.")
+    chosen = _select(decoder, [targets] if isinstance(targets, str) else list(targets))
+    decoder.requires_grad_(False)
+    for site in chosen:
+        a_shape, b_shape = site.shapes(rank)
+        shares_a = site.group == "experts" and site.name == "up_proj" and site.module.gate_proj is not None
+        a = None if shares_a else _initial_a(a_shape, device)
+        site.attach(Lora(a, torch.zeros(b_shape, dtype=torch.float32, device=device), alpha / rank, dropout))
+
+
+def _initial_a(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """PEFT's initial distribution, drawn on the CPU so that a seed gives the same values on any device."""
+    bound = shape[-1] ** -0.5
+    a = torch.empty(shape, dtype=torch.float32, device="meta" if device.type == "meta" else "cpu")
+    return a.uniform_(-bound, bound).to(device)
+
+
+def _select(model: Decoder, targets: list[str]) -> list[Site]:
+    everything = list(sites(model))
+    known = [*GROUPS, "all-linear", *dict.fromkeys(site.name for site in everything)]
+    for target in targets:
+        if target not in known:
+            raise UsageError(f"This model has no LoRA target {target!r}. {suggest(str(target), known)}")
+    chosen = [site for site in everything if {site.group, site.name, "all-linear"} & set(targets)]
+    if not chosen:
+        present = dict.fromkeys(site.group for site in everything)
+        raise UsageError(f"The LoRA targets {targets} match nothing in this model. It has: {', '.join(present)}.")
+    return chosen

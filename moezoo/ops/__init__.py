@@ -1,0 +1,1 @@
+"""Functions on plain tensors. `reference` holds the slow, obvious form of each."""

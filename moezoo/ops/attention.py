@@ -1,0 +1,119 @@
+"""Causal attention within the documents of one packed row.
+
+T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B blocks of tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from moezoo.ops.gemm import gemm_dtype
+
+# (query, key, value, softmax scale) -> output. One is made for each micro-batch and window, and shared by the layers.
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
+FLEX_BLOCK = 128
+FLEX_SMALLEST_HEAD = 16
+
+
+def _heads_first(x_THS: Tensor) -> Tensor:
+    return x_THS.transpose(0, 1)[None]
+
+
+def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int | None) -> Tensor:
+    """Attention in one document, whose last T tokens are the queries."""
+    queries, keys, head_size, value_size = len(q_THS), len(k_UGS), q_THS.shape[-1], v_UGV.shape[-1]
+    mask_TU = None
+    if 1 < queries < keys or (window is not None and window < keys):
+        mask_TU = q_THS.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        mask_TU = mask_TU.triu(keys - queries - (window or keys) + 1)
+    if value_size < head_size:  # the fast kernels want one size
+        v_UGV = F.pad(v_UGV, (0, head_size - value_size))
+    dtype = gemm_dtype(q_THS.dtype, q_THS.device.type)
+    q, k, v = (_heads_first(x.to(dtype)) for x in (q_THS, k_UGS, v_UGV))
+    out = F.scaled_dot_product_attention(
+        q, k, v, mask_TU, is_causal=mask_TU is None and queries > 1, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return out.squeeze(0).transpose(0, 1)[..., :value_size].to(q_THS.dtype)
+
+
+def per_document(lengths: Sequence[int], window: int | None) -> Attend:
+    """SDPA, one document at a time."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
+    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
+        documents = zip(*(x.split(list(lengths)) for x in (q_THS, k_TGS, v_TGV)), strict=True)
+        return torch.cat([_sdpa(q, k, v, scale, window) for q, k, v in documents])
+
+    return attend
+
+
+class KeyValueCache:
+    """One layer's keys and values for documents that grow, as in generation."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+        self.past: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def extend(self, lengths: dict[int, int]) -> Attend:
+        """Attention for a row that holds this many new tokens of each numbered document."""
+
+        def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
+            outputs = []
+            parts = (x.split(list(lengths.values())) for x in (q_THS, k_TGS, v_TGV))
+            for document, q, k, v in zip(lengths, *parts, strict=True):
+                if document in self.past:
+                    k, v = (torch.cat(pair) for pair in zip(self.past[document], (k, v), strict=True))
+                self.past[document] = k, v
+                outputs.append(_sdpa(q, k, v, scale, self.window))
+            return torch.cat(outputs)
+
+        return attend
+
+
+def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
+    """The block mask, worked out from each block's first and last token and not from all T * T pairs."""
+    tokens = len(positions_T)
+    reach_T = F.pad(positions_T, (0, -tokens % FLEX_BLOCK))
+    if window is not None:
+        reach_T = reach_T.clamp(max=window - 1)
+    earliest_T = torch.arange(len(reach_T), device=reach_T.device) - reach_T  # never falls from one token to the next
+    starts_B = torch.arange(0, tokens, FLEX_BLOCK, device=reach_T.device)
+    by_block = earliest_T.view(-1, FLEX_BLOCK)
+    touched_BB = (starts_B + FLEX_BLOCK > by_block[:, :1]).tril()
+    whole_BB = (starts_B >= by_block[:, -1:]).tril(-1)
+
+    def listed(chosen_BB: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = chosen_BB[None, None].int()
+        return chosen.sum(dim=-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()
+
+    return BlockMask.from_kv_blocks(
+        *listed(touched_BB & ~whole_BB),
+        *listed(whole_BB),
+        BLOCK_SIZE=FLEX_BLOCK,
+        mask_mod=lambda batch, head, query, key: (key <= query) & (key >= earliest_T[query]),
+        seq_lengths=(tokens, tokens),
+    )
+
+
+@cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
+
+
+def flex(positions_T: Tensor, window: int | None) -> Attend:
+    """FlexAttention over the whole row. On a CPU it has no backward pass."""
+    mask = document_mask(positions_T, window)
+
+    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
+        kernel = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
+        out = kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+        assert isinstance(out, Tensor)
+        return out.squeeze(0).transpose(0, 1).contiguous()
+
+    return attend

@@ -1,0 +1,81 @@
+"""Routed experts: sort the tokens by expert, run a strategy on the rows, and sum each token's results.
+
+T tokens, K experts per token, R = T * K rows, D hidden size, E experts.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moezoo.ops.experts.bmm import BMM
+from moezoo.ops.experts.fused import FUSED
+from moezoo.ops.experts.grouped import GROUPED
+from moezoo.ops.experts.rows import Stack
+
+STRATEGIES = {"grouped": GROUPED, "bmm": BMM, "fused": FUSED}
+
+
+def pick_strategy(device: torch.device, dtype: torch.dtype) -> str:
+    if device.type == "cpu":
+        return "fused"
+    native = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
+    return "grouped" if native and dtype == torch.bfloat16 else "bmm"
+
+
+def routed_experts(
+    x_TD: Tensor,
+    weights_TK: Tensor,
+    experts_TK: Tensor,
+    stack: Stack,
+    *,
+    dropout: float = 0.0,
+    strategy: str | None = None,
+) -> Tensor:
+    """The weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
+    strategy = strategy or pick_strategy(x_TD.device, x_TD.dtype)
+    experts_R = experts_TK.flatten()
+    order_R = experts_R.argsort(stable=True)
+    counts_E = experts_R.new_zeros(stack.down_EDF.shape[0]).scatter_add_(0, experts_R, torch.ones_like(experts_R))
+    if STRATEGIES[strategy].reads_counts:
+        counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes
+    keeps = [
+        torch.rand(order_R.shape[0], a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
+        for a in (stack.gate_up_a_EAD, stack.down_a_EAF)
+    ]
+    trained = tuple(weight is not None and weight.requires_grad for weight in stack)
+    return _RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
+
+
+class _RoutedExperts(torch.autograd.Function):
+    """Saves the tokens before they are gathered, and combines by gather and sum: a scatter-add is not repeatable."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        strategy: str,
+        trained: tuple[bool, ...],
+        x_TD: Tensor,
+        weights_TK: Tensor,
+        order_R: Tensor,
+        counts_E: Tensor,
+        *keeps_and_stack: Tensor | None,
+    ) -> Tensor:
+        rows = [order_R // weights_TK.shape[1], weights_TK.flatten()[order_R, None], *keeps_and_stack[:2]]
+        stack = list(keeps_and_stack[2:])
+        row_R = torch.empty_like(order_R).scatter_(0, order_R, torch.arange(order_R.shape[0], device=order_R.device))
+        row_TK = row_R.view(weights_TK.shape)
+        y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack, counts_E)
+        ctx.strategy, ctx.trained = strategy, trained
+        ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *stack, *saved)
+        return y_RD[row_TK].sum(dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, dy_TD: Tensor) -> tuple[Tensor | None, ...]:
+        x_TD, row_TK, counts_E, *rest = ctx.saved_tensors
+        rows, stack, saved = rest[:4], rest[4:10], rest[10:]
+        dx_RD, d_weight_R1, *grads = STRATEGIES[ctx.strategy].backward(
+            x_TD, dy_TD, rows, stack, counts_E, saved, list(ctx.trained)
+        )
+        stack_grads = [grads.pop(0) if wanted else None for wanted in ctx.trained]
+        return None, None, dx_RD[row_TK].sum(dim=1), d_weight_R1[row_TK, 0], None, None, None, None, *stack_grads

@@ -1,0 +1,68 @@
+"""Matrix products in the activation's dtype, whatever the weight's, and never in an emulated one.
+
+T tokens, I inputs, O outputs.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@cache
+def cpu_has_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies a 16-bit dtype in hardware. Emulation is up to 150 times slower than float32."""
+    if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
+        return False
+    features = torch.cpu.get_capabilities()
+    # oneDNN also says yes where it emulates with plain AVX-512, and no where ONEDNN_MAX_CPU_ISA holds it back.
+    in_hardware = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def gemm_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
+    """The dtype in which to multiply activations of `dtype`."""
+    emulated = device_type == "cpu" and dtype.itemsize == 2 and not cpu_has_native(dtype)
+    return torch.float32 if emulated else dtype
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in the dtype of `left`. For hand-written passes: autograd would keep the converted copies."""
+    dtype = gemm_dtype(left.dtype, left.device.type)
+    return (left.to(dtype) @ right.to(dtype)).to(left.dtype)
+
+
+def linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
+    """A differentiable `x @ weight.T` in the dtype of `x`."""
+    if x_TI.device.type == "cpu" and not x_TI.dtype == weight_OI.dtype == gemm_dtype(x_TI.dtype, "cpu"):
+        return _converting_matmul(x_TI, weight_OI.T)
+    return F.linear(x_TI, weight_OI.to(x_TI.dtype))
+
+
+# As one operator it saves its operands as they are stored. Autograd and the compiler would each save the converted
+# weight, which for a frozen bfloat16 model in float32 is twice the model.
+_converting_matmul = torch.library.custom_op("moezoo::matmul", matmul, mutates_args=())
+
+
+@_converting_matmul.register_fake
+def _(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+def _save_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    left, right = inputs
+    ctx.save_for_backward(left if ctx.needs_input_grad[1] else None, right)
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    left, right = ctx.saved_tensors
+    return (
+        _converting_matmul(grad, right.T) if ctx.needs_input_grad[0] else None,
+        _converting_matmul(grad.T, left).T.to(right.dtype) if ctx.needs_input_grad[1] else None,
+    )
+
+
+_converting_matmul.register_autograd(_matmul_backward, setup_context=_save_operands)

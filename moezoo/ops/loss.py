@@ -1,0 +1,56 @@
+"""The head and its cross-entropy, a chunk of tokens at a time.  N labels, C of them in a chunk, D hidden, V vocab."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moezoo.ops.gemm import gemm_dtype
+
+# Logits held at once: 128 MiB of float32 on a CPU, 1 GiB on a GPU.
+CPU_CHUNK_LOGITS = 2**25
+GPU_CHUNK_LOGITS = 2**28
+
+
+def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+    """The summed cross-entropy of `hidden @ head.T`, in float32."""
+    if not torch.is_grad_enabled():
+        hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N)
+
+
+class _CrossEntropySum(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so that they are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+        ctx.head_dtype = head_VD.dtype
+        d_hidden_ND = torch.empty_like(hidden_ND) if ctx.needs_input_grad[0] else None
+        d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        dtype = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type)
+        head_VD = head_VD.to(dtype)
+        chunk = max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
+        total = hidden_ND.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(targets_N), chunk):
+            rows = slice(start, start + chunk)
+            hidden_CD, targets_C1 = hidden_ND[rows].to(dtype), targets_N[rows, None]
+            log_probs_CV = (hidden_CD @ head_VD.T).log_softmax(dim=-1, dtype=torch.float32)
+            chosen_C1 = log_probs_CV.gather(1, targets_C1)
+            total -= chosen_C1.sum()
+            if any(ctx.needs_input_grad):
+                d_logits_CV = log_probs_CV.exp_().scatter_(1, targets_C1, chosen_C1.expm1()).to(dtype)
+                if d_hidden_ND is not None:
+                    d_hidden_ND[rows] = d_logits_CV @ head_VD
+                if d_head_VD is not None:
+                    d_head_VD += d_logits_CV.T @ hidden_CD
+        ctx.save_for_backward(d_hidden_ND, d_head_VD)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        d_hidden_ND, d_head_VD = ctx.saved_tensors
+        return (
+            None if d_hidden_ND is None else (d_hidden_ND.float() * grad).to(d_hidden_ND.dtype),
+            None if d_head_VD is None else (d_head_VD * grad).to(ctx.head_dtype),
+            None,
+        )

@@ -1,0 +1,1 @@
+"""Devices, ranks and FSDP2. The model knows of none of them."""

@@ -1,0 +1,48 @@
+"""The processes of a run: one, or those that `torchrun` started."""
+
+import atexit
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moezoo.parallel.devices import pick_device, warn_of_idle_gpus
+
+# Ranks wait for each other through a download or an export, which for a large model takes far longer than a step.
+_TIMEOUT = timedelta(hours=3)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1  # the ranks on this machine
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sums over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+
+def join_world(device_setting: str) -> World:
+    device = pick_device(device_setting)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    warn_of_idle_gpus(device, local_size)
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return World(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+        atexit.register(_leave)  # not sooner: a script may start another run, and a group cannot safely be made twice
+    return World(device, dist.get_rank(), dist.get_world_size(), local_size)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

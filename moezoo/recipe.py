@@ -1,0 +1,179 @@
+"""A run's settings, validated once. docs/recipes.md explains each key."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from moezoo.bundled import bundled
+from moezoo.errors import UsageError, suggest
+from moezoo.spec import Recompute
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
+_AS_TUPLE = BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else (v,) if isinstance(v, str) else v)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ModelSettings(Table):
+    name: Location | None = None
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+
+
+class DataSettings(Table):
+    train: Location | None = None
+    eval: Location | None = None
+    eval_fraction: Fraction = 0.0
+    template: Location = "auto"
+    max_length: Annotated[int, Field(ge=2)] = 2048
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.eval and self.eval_fraction:
+            raise ValueError("set data.eval or data.eval_fraction, not both")
+        return self
+
+
+class LoraSettings(Table):
+    rank: Count = 16
+    alpha: Positive = 32
+    dropout: Fraction = 0.0
+    targets: Annotated[tuple[str, ...], _AS_TUPLE] = ("attention", "mlp", "experts")
+
+
+class OptimizerSettings(Table):
+    lr: NotNegative = 1e-5  # 2e-4 with [lora]
+    betas: Annotated[tuple[Fraction, Fraction], _AS_TUPLE] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NotNegative = 0.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: Annotated[float, Field(ge=0, le=1)] = 0.03
+    clip: NotNegative = 1.0
+
+
+class TrainSettings(Table):
+    epochs: Count = 1
+    steps: Count | None = None
+    batch_tokens: Count = 16384
+    batch_examples: Count | None = None
+    micro_batch_tokens: Count | Auto = "auto"
+    balance_weight: NotNegative | Auto = "auto"
+    compile: bool | Auto = "auto"
+    recompute: Literal[Auto, Recompute] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    eval_every: Count | Literal["epoch"] = "epoch"
+
+
+class OutputSettings(Table):
+    dir: Location | None = None
+
+
+class Recipe(Table):
+    """Every setting of a run. Make one with `Recipe.load`."""
+
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    lora: LoraSettings | None = None
+    optimizer: OptimizerSettings = OptimizerSettings()
+    train: TrainSettings = TrainSettings()
+    output: OutputSettings = OutputSettings()
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Reads a TOML file or a bundled recipe. `overrides` maps keys such as "optimizer.lr" to values."""
+        tables = _read(os.fspath(source))
+        for table, keys in tables.items():
+            if table not in _TABLES or not isinstance(keys, dict):
+                known = _TABLES if isinstance(keys, dict) else KEYS
+                raise UsageError(f"{source}: {table} is not one of a recipe's tables. {_nearest(table, known)}")
+            for key in keys:
+                _check_key(f"{table}.{key}", f"{source}: ")
+        for dotted, value in (overrides or {}).items():
+            _check_key(dotted, "")
+            table, key = dotted.split(".")
+            if table == "lora" and table not in tables:
+                raise UsageError(f"{dotted} does not apply, as {source} is a full fine-tune. Use the recipe lora.")
+            tables.setdefault(table, {})[key] = value
+        if "lora" in tables:
+            tables.setdefault("optimizer", {}).setdefault("lr", 2e-4)
+        try:
+            return cls.model_validate(tables)
+        except ValidationError as error:
+            raise UsageError(_explain(error)) from None
+
+
+_TABLES: dict[str, Any] = {
+    name: (get_args(field.annotation) or (field.annotation,))[0] for name, field in Recipe.model_fields.items()
+}
+KEYS = [f"{table}.{key}" for table, settings in _TABLES.items() for key in settings.model_fields]
+
+
+def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
+    """Every key. `choices` has what each `auto` came to, which goes in a comment."""
+
+    def spell(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)  # for these types, JSON's spelling is TOML's
+
+    def lines() -> Iterator[str]:
+        for table, settings in recipe:
+            if settings is not None:
+                yield f"[{table}]"
+                for key, value in settings:
+                    comment = (
+                        f"  # chose {spell(choices[f'{table}.{key}'])}"
+                        if value == "auto" and f"{table}.{key}" in choices
+                        else ""
+                    )
+                    yield f"# {key} is not set" if value is None else f"{key} = {spell(value)}{comment}"
+                yield ""
+
+    return "\n".join(lines())
+
+
+def _read(source: str) -> dict[str, Any]:
+    presets = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if source not in presets:
+            raise UsageError(f"{source} is neither a file nor a bundled recipe. {suggest(source, presets)}")
+        path = presets[source]
+    try:
+        content = path.read_bytes()
+        return tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {source}: {error.strerror}.") from error
+    except ValueError as error:
+        raise UsageError(f"{source} is not valid TOML in UTF-8: {error}.") from error
+
+
+def _check_key(key: str, place: str) -> None:
+    if key not in KEYS:
+        raise UsageError(f"{place}{key} is not a recipe key. {_nearest(key, KEYS)}")
+
+
+def _nearest(key: str, known: Any) -> str:
+    """The right key in the wrong table is nearer than any spelling."""
+    name = {"learning_rate": "lr", "r": "rank"}.get(name := key.rpartition(".")[2], name)
+    return suggest(next((other for other in known if other.endswith(f".{name}")), key), known)
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if len(first["loc"]) < 2:
+        return f"The recipe is not valid: {first['msg'].removeprefix('Value error, ')}."
+    faults = [fault["msg"] for fault in error.errors() if fault["loc"][:2] == first["loc"][:2]]
+    wanted = ", or ".join(dict.fromkeys(fault.removeprefix("Input should be ") for fault in faults))
+    lead = "It should be " if faults[0].startswith("Input should be") else ""
+    return f"{first['loc'][0]}.{first['loc'][1]} cannot be {first['input']!r}. {lead}{wanted}."

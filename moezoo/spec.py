@@ -1,0 +1,117 @@
+"""What an architecture is, apart from its name. A family translates a config into these; `nn` builds from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Recompute = Literal["none", "selective", "full"]
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """Slows a rotary frequency by a share that falls from 1 to 0 as its turns over `context` go from `slow` to `fast`.
+
+    Llama 3 ramps over the number of turns, YaRN over the frequency's index.
+    """
+
+    kind: Literal["llama3", "yarn"]
+    context: int
+    slow: float
+    fast: float
+    whole_indices: bool = True
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    size: int
+    theta: float
+    factor: float = 1.0  # how much frequencies are slowed: all of them, or as the ramp says
+    ramp: Ramp | None = None
+    amplitude: float = 1.0  # multiplies cosine and sine
+
+
+@dataclass(frozen=True)
+class GroupedQuerySpec:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    qkv_bias: bool = False
+    out_bias: bool = False
+    window: int | None = None  # a token sees this many, itself included
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    heads: int
+    query_rank: int | None
+    kv_rank: int
+    plain_size: int  # the part of a query or key head that is not rotated
+    rotary_size: int
+    value_size: int
+    scale: float
+    bias: bool = False
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    width: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    experts: int
+    top_k: int
+    normalize: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+    def __post_init__(self) -> None:
+        if self.experts % self.groups or self.top_groups > self.groups:
+            raise ValueError(f"{self.experts} experts cannot form {self.groups} groups with {self.top_groups} chosen")
+        if self.top_k > (offered := self.experts // self.groups * self.top_groups):
+            raise ValueError(f"num_experts_per_tok is {self.top_k}, but a token has {offered} experts to choose from")
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    router: RouterSpec
+    width: int
+    shared: MlpSpec | None = None
+    shared_gate: bool = False
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention: GroupedQuerySpec | LatentSpec
+    feed_forward: MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True)
+class BalanceSpec:
+    """The load is taken over all layers together, over each layer, or over each layer and document."""
+
+    scope: Literal["model", "layer", "document"] = "model"
+    weight: float = 0.0
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    rotary: RotarySpec
+    norm_eps: float
+    tied_head: bool
+    init_std: float
+    pad_token: int | None = None  # looking up its embedding gives that row no gradient
+    balance: BalanceSpec = BalanceSpec()
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @property
+    def routers(self) -> list[RouterSpec]:
+        return [layer.feed_forward.router for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)]

@@ -1,0 +1,1 @@
+"""The trainer. `setup` turns a recipe into a job, and `loop` runs it."""

@@ -1,0 +1,70 @@
+"""What each `auto` in a recipe comes to on this machine, by simple rules."""
+
+from collections.abc import Sequence
+
+import torch
+
+from moezoo.console import say
+from moezoo.data.examples import Example
+from moezoo.errors import ResourceError, UsageError
+from moezoo.nn.compiler import missing_compiler
+from moezoo.ops.gemm import cpu_has_native
+from moezoo.recipe import Recipe
+from moezoo.spec import LatentSpec, ModelSpec, MoeSpec
+
+
+def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
+    if recipe.model.dtype != "auto":
+        return getattr(torch, recipe.model.dtype)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if cpu_has_native(torch.bfloat16) else torch.float32
+
+
+def micro_batch_tokens(recipe: Recipe, device: torch.device, examples: Sequence[Example]) -> int:
+    tokens = recipe.train.micro_batch_tokens
+    if tokens == "auto":
+        return max(recipe.data.max_length, 4096 if device.type == "cuda" else 2048)
+    check_examples_fit(examples, "train.micro_batch_tokens", tokens)
+    return tokens
+
+
+def check_examples_fit(examples: Sequence[Example], key: str, tokens: int) -> None:
+    if (longest := max(len(example.input_ids) for example in examples)) > tokens:
+        raise UsageError(
+            f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "
+            f"Raise it to {longest}, or cut examples with --set data.max_length={tokens}."
+        )
+
+
+def compiles(recipe: Recipe, device: torch.device) -> bool:
+    if recipe.train.compile is False:
+        return False
+    if missing := missing_compiler(device.type):
+        if recipe.train.compile is True:
+            raise ResourceError(f"train.compile is true, but {missing}. Install it, or use --set train.compile=false.")
+        say(f"Running eagerly, without torch.compile: {missing}.")
+    return not missing
+
+
+def balance_weight(recipe: Recipe, spec: ModelSpec) -> float:
+    if recipe.train.balance_weight != "auto":
+        return recipe.train.balance_weight
+    return 0.0 if recipe.lora else spec.balance.weight
+
+
+def recompute(recipe: Recipe, spec: ModelSpec, tokens: int, dtype: torch.dtype, spare_bytes: int) -> str:
+    """The least recomputation with which a micro-batch's activations take under half of the spare memory."""
+    if recipe.train.recompute != "auto":
+        return recipe.train.recompute
+    attention = feed_forward = 0  # values that a token keeps for backward, roughly
+    for layer in spec.layers:
+        heads, mlp = layer.attention, layer.feed_forward
+        head_size = heads.plain_size + heads.rotary_size if isinstance(heads, LatentSpec) else heads.head_size
+        attention += 6 * spec.hidden_size + 5 * heads.heads * head_size
+        if isinstance(mlp, MoeSpec):
+            feed_forward += 2 * mlp.router.top_k * mlp.width + (4 * mlp.shared.width if mlp.shared else 0)
+        else:
+            feed_forward += 4 * mlp.width
+    room = spare_bytes / 2 / (tokens * dtype.itemsize)
+    return "none" if attention + feed_forward < room else "selective" if attention < room else "full"

@@ -1,0 +1,47 @@
+"""What a run says of itself before its first step."""
+
+from collections import Counter
+
+from moezoo.console import say, warn
+from moezoo.ops.experts import pick_strategy
+from moezoo.training.setup import Job
+
+# A parameter's group, by the first of these that its name contains.
+_GROUPS = (
+    ("norm", "norms"),
+    ("self_attn", "attention"),
+    (".experts.", "experts"),
+    (".router.", "routers"),
+    (".mlp.", "mlp"),
+    ("", "embeddings"),
+)
+
+
+def announce(job: Job) -> None:
+    model, world, steps = job.model, job.world, job.steps
+    trained: Counter[str] = Counter()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            trained[next(group for part, group in _GROUPS if part in name)] += parameter.numel()
+    everything = sum(parameter.numel() for parameter in model.parameters())
+    paths = [
+        job.chosen["model.dtype"],
+        "compiled" if model.may_compile else "eager",
+        "FlexAttention" if model.uses_flex(world.device) else "SDPA",
+        f"recompute {job.chosen['train.recompute']}",
+    ]
+    if model.spec.routers and model.compute_dtype:
+        paths.append(f"{pick_strategy(world.device, model.compute_dtype)} experts")
+    tokens = sum(step.tokens for step in steps) / len(steps)
+    say(f"model     {job.recipe.model.name}")
+    say(f"trained   {trained.total():,} of {everything:,} parameters ({'LoRA' if job.recipe.lora else 'full'})")
+    for group, count in trained.items():
+        say(f"          {count:>{len(f'{trained.total():,}')},} {group}")
+    say(
+        f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
+    )
+    say(f"length    {len(steps):,} steps, at {job.steps_an_epoch:,} steps an epoch")
+    say(f"compute   {world.size} x {world.device.type}: {', '.join(paths)}")
+    full = world.size * job.micro_batch_tokens
+    if world.size > 1 and not job.recipe.train.batch_examples and job.recipe.train.batch_tokens < full / 2:
+        warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")

@@ -1,0 +1,1 @@
+"""Between files in the Hugging Face formats and the parameters of a decoder."""

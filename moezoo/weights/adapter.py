@@ -1,0 +1,206 @@
+"""LoRA adapters in PEFT's format.  E experts, A LoRA's rank, I inputs, O outputs.
+
+Routed experts come in two forms. The per-expert form has a pair of factors for each expert and projection. The stacked
+form has a pair for all of a layer's gate/up and another for all of its down; a family stored stacked is written so.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.errors import ModelError, UsageError, some
+from moezoo.nn.decoder import Decoder, unwrap
+from moezoo.nn.feed_forward import Experts
+from moezoo.nn.linear import Lora
+from moezoo.nn.lora import Site, adapted, sites
+from moezoo.weights.checkpoint import open_tensors
+from moezoo.weights.export import check_saveable, companion_files
+from moezoo.weights.folder import staged, write_files, write_tensors
+from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
+from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
+from moezoo.weights.shards import on_first_rank, whole
+from moezoo.weights.source import Name
+
+ADAPTER_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "lora_dropout", "peft_type", "bias", "init_lora_weights", "eva_config"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
+    *("megatron_core", "qalora_group_size"),
+}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others rewrite the base's weights
+}
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _keys(module: str) -> tuple[str, str]:
+    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
+
+
+def _modules(site: Site, layout: Layout) -> list[str]:
+    """PEFT's name for a site: one for each expert, if it is routed."""
+    if site.group != "experts":
+        return [layout.key(site.parameter).removesuffix(".weight")]
+    projection = layout.each_expert[Experts.PROJECTIONS.index(site.name)]
+    return [f"{layout.moe_prefix(site.parameter)}.experts.{e}.{projection}" for e in range(len(site.weight))]
+
+
+def _stack_module(site: Site, layout: Layout, nested: bool) -> str:
+    """PEFT wraps the experts once for each stack, gate/up innermost."""
+    inner = nested and site.name != "down_proj"
+    return f"{layout.moe_prefix(site.parameter)}.experts{'.base_layer' if inner else ''}"
+
+
+def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
+    """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
+    decoder = unwrap(model)
+    check_saveable(decoder)
+    if not (present := adapted(decoder)):
+        raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
+    lora, origin = present[0].lora, decoder.origin
+    assert lora is not None
+    rank = lora.b.shape[-1]
+    written, targets = _targets(decoder, present)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": origin.name,
+        "revision": origin.revision,
+        "r": rank,
+        "lora_alpha": round(alpha) if (alpha := round(lora.scale * rank, 10)) % 1 == 0 else alpha,
+        "lora_dropout": 0.0,  # PEFT refuses dropout on stacked experts
+        "bias": "none",
+        "inference_mode": True,
+        **targets,
+    }
+    pairs = _pack(written, origin.layout, rank)
+
+    def write() -> None:
+        with staged(folder, overwrite) as staging:
+            tensors = {
+                key: factor.clone(memory_format=torch.contiguous_format)
+                for module, pair in pairs
+                for key, factor in zip(_keys(module), pair, strict=True)
+            }
+            write_tensors(staging / ADAPTER_FILE, tensors)
+            write_files(staging, {**companion_files(origin), ADAPTER_CONFIG: json_bytes(config)})
+
+    on_first_rank(write, lockstep=pairs)
+
+
+def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
+    """PEFT's target lists, and every site that they match. A site without LoRA is written as zeros."""
+    layout, everything = model.origin.layout, list(sites(model))
+    routed = any(site.group == "experts" for site in present)
+    qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
+
+    def target(site: Site) -> str:
+        if site.group == "experts":
+            stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
+            return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]
+        return ".".join(_modules(site, layout)[0].split(".")[-2 if qualify and site.group == "mlp" else -1 :])
+
+    # Serving engines want all three projections of an expert or none.
+    names = {target(site) for site in everything if site.lora or (routed and site.group == "experts")}
+    stacks = names & set(TRANSFORMERS_5_STACKS)
+    lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
+    return [site for site in everything if target(site) in names], lists
+
+
+def _pack(written: list[Site], layout: Layout, rank: int) -> Iterator[tuple[str, Pair]]:
+    def factors(site: Site) -> Pair:
+        if site.lora is None:
+            a_shape, b_shape = site.shapes(rank)
+            return torch.zeros(a_shape), torch.zeros(b_shape)
+        return whole(site.a).float().cpu(), whole(site.lora.b).float().cpu()
+
+    remaining = iter(written)
+    for site in remaining:
+        a, b = factors(site)
+        if site.group != "experts":
+            yield _modules(site, layout)[0], (a, b)
+        elif not layout.stacked:
+            yield from zip(_modules(site, layout), zip(a, b, strict=True), strict=True)
+        else:
+            if site.name == "gate_proj":
+                up_a, up_b = factors(next(remaining))
+                a, b = a if site.lora else up_a, torch.cat([b, up_b], dim=1)
+            yield _stack_module(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+
+
+def attach_adapter(model: Decoder, layout: Layout, repository: Repository, device: torch.device) -> None:
+    """Reads an adapter into a model that is not yet sharded, and freezes the rest."""
+    config = _read_config(repository)
+    rank = config["r"]
+    scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
+    with open_tensors(repository.fetch(ADAPTER_FILE)) as file:
+        tensors = {key: file.get_tensor(key).to(torch.float32, copy=True) for key in file.keys()}  # noqa: SIM118
+    model.requires_grad_(False)
+    for site, (a, b) in _unpack(model, layout, repository.name, config, tensors):
+        gate = site.module.gate_proj if site.group == "experts" and site.name == "up_proj" else None
+        shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a.to(device))
+        if a.any() or b.any():
+            site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale).to(device))
+
+
+def _unpack(
+    model: Decoder, layout: Layout, name: str, config: dict[str, Any], tensors: dict[str, Tensor]
+) -> Iterator[tuple[Site, Pair]]:
+    advice = "Check that the adapter is whole and was trained on this base model."
+    rank, used = config["r"], set[str]()
+    stacks = {target.rpartition(".")[2] for target in config.get("target_parameters") or ()}
+    listed = config.get("target_modules")
+    everywhere = isinstance(listed, list) and not (
+        config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    )
+    suffixes = tuple(f".{target}" for target in listed or ()) if everywhere else ()
+
+    def take(module: str, shapes: tuple[tuple[int, ...], ...]) -> Pair:
+        for key, shape in zip(_keys(module), shapes, strict=True):
+            if key not in tensors:
+                raise ModelError(f"The adapter {name} lacks {key}. {advice}")
+            if tensors[key].shape != shape:
+                raise ModelError(f"{name}: {key} has shape {list(tensors[key].shape)}, not {list(shape)}. {advice}")
+        used.update(keys := _keys(module))
+        return tensors[keys[0]], tensors[keys[1]]
+
+    for site in sites(model):
+        modules, (a_shape, b_shape) = _modules(site, layout), site.shapes(rank)
+        routed = site.group == "experts"
+        stored = any(key in tensors for module in modules for key in _keys(module))
+        if not routed and (stored or f".{modules[0]}".endswith(suffixes)):
+            yield site, take(modules[0], (a_shape, b_shape))
+        elif stored:
+            a, b = zip(*(take(module, (a_shape[1:], b_shape[1:])) for module in modules), strict=True)
+            yield site, (torch.stack(a), torch.stack(b))
+        elif routed and ("down_proj" if site.name == "down_proj" else "gate_up_proj") in stacks:
+            experts, outputs, inputs = site.weight.shape
+            module = _stack_module(site, layout, nested={"gate_up_proj", "down_proj"} <= stacks)
+            a, b = take(module, ((experts * rank, inputs), (outputs, rank * experts)))
+            yield site, (a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)[:, site.rows])
+    if unused := tensors.keys() - used:
+        raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
+    if not used:
+        raise ModelError(f"The adapter {name} holds no tensors. {advice}")
+
+
+def _read_config(repository: Repository) -> dict[str, Any]:
+    config = repository.json(ADAPTER_CONFIG)
+    for key, value in config.items():
+        if (value and key not in _UNDERSTOOD) or value not in _CHOICES.get(key, (value,)):
+            raise ModelError(
+                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. "
+                "Merge it into its base with PEFT, and load the result."
+            )
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
+        raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} needs a rank r and a lora_alpha, both numbers.")
+    return config

@@ -1,0 +1,43 @@
+"""Whether something fits in memory or on disk."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from moezoo.console import size
+from moezoo.errors import ResourceError
+
+# A container's limit and its statistics, in cgroup versions 2 and 1, with the key of what it cannot reclaim.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup/memory.max"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
+)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    for limit, key in _CGROUPS:
+        with suppress(OSError, ValueError, KeyError):
+            statistics = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
+            free = min(free, int(limit.read_text()) - int(statistics[key]))
+    return free
+
+
+def check_memory(needed: int, device: torch.device, what: str, fix: str) -> None:
+    if needed > (free := free_memory(device)):
+        raise ResourceError(f"{what} needs {size(needed)} of memory on {device}, and {size(free)} is free. {fix}")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+
+
+def check_disk(needed: int, folder: Path, what: str, fix: str) -> None:
+    if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
+        raise ResourceError(f"{what} needs {size(needed)} of disk in {folder}, and {size(free)} is free. {fix}")

@@ -1,0 +1,156 @@
+"""A safetensors checkpoint: checked against the model as early as possible, then streamed into it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from moezoo.console import progress
+from moezoo.errors import ModelError, some
+from moezoo.weights.capacity import check_disk
+from moezoo.weights.pieces import Layout, Piece, pieces
+from moezoo.weights.repository import Repository
+from moezoo.weights.shards import local_rows
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed
+
+
+class Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelError(
+            f"{path} is truncated, damaged or unreadable ({error}). Delete it, then download or copy it again."
+        ) from error
+
+
+class Checkpoint:
+    """Making one downloads the weights and checks every name and shape. No tensor's data is read before `load`."""
+
+    def __init__(self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int) -> None:
+        self._name = repository.name
+        self._tables = [pieces(model, layout) for layout in layouts]
+        self._stored: dict[str, Stored] = {}
+        for path in _download(repository, self._files(repository), size):
+            self._read_header(path)
+        self._pieces = self._match(self._stored.keys())
+        self.dtypes: dict[str, torch.dtype] = {}  # by parameter
+        for piece in self._pieces:
+            stored = self._stored[piece.key]
+            if stored.shape != piece.shape:
+                raise ModelError(
+                    f"{self._name}: {piece.key} has shape {list(stored.shape)}, but config.json calls for "
+                    f"{list(piece.shape)}. The weights and the config must come from the same model."
+                )
+            self.dtypes[piece.parameter] = torch.promote_types(
+                stored.dtype, self.dtypes.get(piece.parameter, stored.dtype)
+            )
+        if _HEAD in self._stored and _HEAD not in self.dtypes:
+            self._check_head_is_tied()
+
+    def load(self, model: nn.Module) -> None:
+        """Copies each tensor, or this rank's part of it, to its place."""
+        runs = list(self._runs())
+        with progress("loading", sum(map(self._bytes, self._pieces))) as advance:
+            for run in runs:
+                with open_tensors(self._stored[run[0].key].path) as file:
+                    for piece in run:
+                        local, rows = local_rows(model.get_parameter(piece.parameter))
+                        if not piece.index:
+                            if len(local):
+                                local.copy_(file.get_slice(piece.key)[rows])
+                        elif rows.start <= piece.index[0] < rows.stop:
+                            local[piece.index[0] - rows.start, piece.index[1]].copy_(file.get_tensor(piece.key))
+                        advance(self._bytes(piece))
+
+    def _bytes(self, piece: Piece) -> int:
+        return torch.Size(piece.shape).numel() * self._stored[piece.key].dtype.itemsize
+
+    def _runs(self) -> Iterator[list[Piece]]:
+        """The pieces, in groups that share a file and one opening of it."""
+        runs: dict[tuple[Path, int], list[Piece]] = defaultdict(list)
+        read: dict[Path, int] = defaultdict(int)
+        for piece in sorted(self._pieces, key=lambda piece: (self._stored[piece.key].path, piece.key)):
+            path = self._stored[piece.key].path
+            runs[path, read[path] // _MAPPED_BYTES].append(piece)
+            read[path] += self._bytes(piece)
+        yield from runs.values()
+
+    def _files(self, repository: Repository) -> list[str]:
+        if repository.has(SINGLE_FILE):
+            return [SINGLE_FILE]
+        if not repository.has(INDEX_FILE):
+            if repository.has("pytorch_model.bin") or repository.has("pytorch_model.bin.index.json"):
+                raise ModelError(
+                    f"{self._name} has only .bin weights, which are not read. Convert them to safetensors."
+                )
+            return [SINGLE_FILE]  # fetching it says why it is absent
+        places = repository.json(INDEX_FILE).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+            raise ModelError(f"{INDEX_FILE} of {self._name} has no valid weight_map. Download it again.")
+        self._match(places.keys())
+        return sorted(set(places.values()))
+
+    def _read_header(self, path: Path) -> None:
+        with open_tensors(path) as file:
+            for key in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(key)
+                if key in self._stored:
+                    raise ModelError(f"{self._name}: {key} is in both {self._stored[key].path.name} and {path.name}.")
+                if tensor.get_dtype() not in _DTYPES:
+                    raise ModelError(
+                        f"{self._name}: {key} is stored as {tensor.get_dtype()}, which is not supported. "
+                        "Use the model's unquantized weights."
+                    )
+                self._stored[key] = Stored(path, tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
+
+    def _match(self, keys: Collection[str]) -> list[Piece]:
+        """The pieces of the layout that these keys are in."""
+        present = {key for key in keys if not key.endswith("rotary_emb.inv_freq")}
+        table = min(self._tables, key=lambda table: len(present ^ {piece.key for piece in table}))
+        expected = {piece.key for piece in table}
+        faults = [
+            f"{verb} {some(names)}"
+            for verb, names in (("is missing", expected - present), ("has the extra", present - expected - {_HEAD}))
+            if names
+        ]
+        if faults:
+            raise ModelError(
+                f"The weights of {self._name} do not fit its config.json: the checkpoint {' and '.join(faults)}. "
+                "Download it again, or check that both come from the same model."
+            )
+        return table
+
+    def _check_head_is_tied(self) -> None:
+        with open_tensors(self._stored[_HEAD].path) as one, open_tensors(self._stored[_EMBEDDING].path) as other:
+            if not torch.equal(one.get_tensor(_HEAD), other.get_tensor(_EMBEDDING)):
+                raise ModelError(
+                    f"{self._name}: config.json ties {_HEAD} to the embedding, but the checkpoint holds a different "
+                    "one. Set tie_word_embeddings to false to use it."
+                )
+
+
+def _download(repository: Repository, files: list[str], size: int) -> list[Path]:
+    absent = [file for file in files if file in repository.remote and not (repository.folder / file).is_file()]
+    if absent:
+        needed = size * len(absent) // len(files)
+        check_disk(needed, repository.folder, f"Downloading {repository.name}", "Point HF_HOME at a larger disk.")
+    # A file that cannot be had is reported before any other is downloaded.
+    return [repository.fetch(file) for file in sorted(files, key=absent.__contains__)]

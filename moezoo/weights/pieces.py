@@ -1,0 +1,63 @@
+"""The one table that says which checkpoint tensor is which slice of which parameter. Loading and export both use it."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A checkpoint's names for the parts of an MoE layer. All else is named as in the decoder, under `model.`."""
+
+    moe: str = "mlp"
+    router: str = "gate.weight"
+    shared: str = "shared_experts"
+    shared_gate: str = "shared_expert_gate"
+    each_expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: tuple[str, str] | None = None  # the keys of gate/up and down, if the experts are not stored one by one
+
+    def key(self, parameter: str) -> str:
+        """The checkpoint's key for any parameter but a stack of experts."""
+        if parameter.startswith("lm_head."):
+            return parameter
+        for ours, theirs in (("router.weight", self.router), ("shared.", self.shared + ".")):
+            parameter = parameter.replace(f".mlp.{ours}", f".{self.moe}.{theirs}")
+        return "model." + parameter.replace(".mlp.shared_gate.", f".{self.moe}.{self.shared_gate}.")
+
+    def moe_prefix(self, parameter: str) -> str:
+        return f"model.layers.{parameter.split('.')[1]}.{self.moe}"
+
+
+TRANSFORMERS_5_STACKS = ("experts.gate_up_proj", "experts.down_proj")
+
+
+class Piece(NamedTuple):
+    key: str
+    parameter: str
+    shape: tuple[int, ...]
+    index: tuple[int, slice] | tuple[()] = ()  # an expert and its rows, or the whole parameter
+
+
+def pieces(model: nn.Module, layout: Layout) -> list[Piece]:
+    """Pieces that tile each base parameter exactly once. `model` has no LoRA and no wrappers."""
+    table = []
+    for name, parameter in model.named_parameters():
+        shape = tuple(parameter.shape)
+        stack = re.fullmatch(r".*\.experts\.(gate_up|down)", name)
+        if stack is None:
+            table.append(Piece(layout.key(name), name, shape))
+            continue
+        prefix, is_down = layout.moe_prefix(name), stack[1] == "down"
+        if layout.stacked:
+            table.append(Piece(f"{prefix}.{layout.stacked[is_down]}", name, shape))
+            continue
+        parts = layout.each_expert[2:] if is_down else layout.each_expert[:2]
+        rows = shape[1] // len(parts)
+        table += [
+            Piece(f"{prefix}.experts.{e}.{part}.weight", name, (rows, shape[2]), (e, slice(i * rows, (i + 1) * rows)))
+            for e in range(shape[0])
+            for i, part in enumerate(parts)
+        ]
+    return table

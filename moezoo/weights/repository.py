@@ -1,0 +1,125 @@
+"""A set of model files: a folder, or one commit of a hub repository by way of the standard cache."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from moezoo.errors import ModelError, MoezooError, ResourceError
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_ANCHORS = (CONFIG, ADAPTER_CONFIG, "tokenizer_config.json")  # a repository that we can use has one of these
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str  # a hub id, or an absolute path
+    folder: Path  # for the hub, the commit's snapshot in the cache
+    commit: str | None = None
+    remote: frozenset[str] = frozenset()  # what the hub can send; nothing when it cannot be reached
+    token: str | bool | None = field(default=None, repr=False)
+
+    def has(self, file: str) -> bool:
+        return file in self.remote or (self.folder / file).is_file()
+
+    def fetch(self, file: str) -> Path:
+        """The file's place on disk, after downloading it if need be."""
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or set(file) & set("\\:\0"):
+            raise ModelError(f"{self.name} refers to {file!r}, which is outside the repository. It was not read.")
+        if (self.folder / file).is_file():
+            return self.folder / file
+        if file in self.remote:
+            with _hub_errors(self.name):
+                return Path(hub.hf_hub_download(self.name, file, revision=self.commit, token=self.token))
+        if self.commit and not self.remote:
+            raise ModelError(f"{self.name}: {file} is not in the cache, and the hub cannot be reached. Go online once.")
+        raise ModelError(f"{self.name} has no {file}. Check the name, or copy the model again.")
+
+    def read(self, file: str) -> bytes:
+        try:
+            return self.fetch(file).read_bytes()
+        except OSError as error:
+            raise ModelError(f"Cannot read {file} of {self.name}: {error.strerror}.") from error
+
+    def json(self, file: str) -> dict[str, Any]:
+        return parse_object(self.read(file), f"{file} of {self.name}")
+
+
+def parse_object(content: bytes, place: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{place} is not valid JSON ({error}). Repair it, or download it again.") from error
+    if not isinstance(parsed, dict):
+        raise ModelError(f"{place} must hold a JSON object. Repair it, or download it again.")
+    return parsed
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+def open_repository(name: str, revision: str | None = None, token: str | bool | None = None) -> Repository:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return Repository(str(path.absolute()), path.absolute())
+    if path.is_file():
+        raise ModelError(f"{name} is a file. Give the folder that holds the model, or a hub id.")
+    with _hub_errors(name):
+        snapshot = _snapshot(name, revision, token)
+    remote: frozenset[str] = frozenset()
+    with suppress(Exception):  # however the hub fails to answer, the cache may hold all that is needed
+        info = hub.model_info(name, revision=snapshot.name, token=token, timeout=30)
+        remote = frozenset(file.rfilename for file in info.siblings or ())
+    return Repository(name, snapshot, snapshot.name, remote, token)
+
+
+def _snapshot(name: str, revision: str | None, token: str | bool | None) -> Path:
+    """Pins the revision, so that all files come from one commit."""
+    for anchor in _ANCHORS:
+        try:
+            return Path(hub.hf_hub_download(name, anchor, revision=revision, token=token)).parent
+        except hub_errors.RemoteEntryNotFoundError:
+            continue
+        except hub_errors.LocalEntryNotFoundError:
+            for other in _ANCHORS:
+                if isinstance(cached := hub.try_to_load_from_cache(name, other, revision=revision), str):
+                    return Path(cached).parent
+            raise
+    raise ModelError(f"{name} has no {CONFIG}, so it is not a model in the Hugging Face format.")
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except MoezooError:
+        raise
+    except hub_errors.HFValidationError as error:
+        raise ModelError(f"{name!r} is neither a folder nor a hub id such as Qwen/Qwen2-57B-A14B.") from error
+    except hub_errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated. Ask for access at https://huggingface.co/{name}, then {log_in}.") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} has no such revision. Give a branch, a tag or a commit of it.") from error
+    except Exception as error:  # the client raises its HTTP library's errors too, and that library varies
+        cause = error.__cause__ or error
+        status = getattr(getattr(error, "response", getattr(cause, "response", None)), "status_code", None)
+        if status in (401, 403, 404):
+            raise ModelError(
+                f"{name} is not a folder, and the hub has no such repository or refuses it (HTTP {status}). "
+                f"Check the spelling; if it is private, {log_in}."
+            ) from error
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            raise ResourceError(f"Cannot store {name} in the hub cache: {error}. Point HF_HOME elsewhere.") from error
+        why = "offline mode is on (HF_HUB_OFFLINE)" if hub.constants.HF_HUB_OFFLINE else f"the network failed ({cause})"
+        raise ModelError(
+            f"{name} is not a folder and is not wholly in the hub cache, and {why}. "
+            "Check the name and the connection, or give a folder that holds the model."
+        ) from error

@@ -1,0 +1,80 @@
+"""What a name stands for: a model, an adapter that names its base, or a run's folder that holds either."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from moezoo.errors import ModelError, UsageError
+from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, Repository, open_repository
+
+Name = str | os.PathLike[str]
+
+TEMPLATE_FILE = "chat_template.jinja"
+# What travels with the weights. A checkpoint's Python is not among it.
+COMPANION_FILES = (
+    "added_tokens.json",
+    TEMPLATE_FILE,
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+class Source:
+    def __init__(
+        self, name: Name, *, adapter: Name | None = None, revision: str | None = None, token: str | bool | None = None
+    ) -> None:
+        self._token = token
+        self._named = _open(name, revision, token)
+        self._named_is_adapter = self._named.has(ADAPTER_CONFIG) and not self._named.has(CONFIG)
+        self.adapter = self._named if self._named_is_adapter else None
+        if adapter is not None:
+            if self._named_is_adapter:
+                raise UsageError(f"{name} is an adapter already, and only one can be loaded. Give its base instead.")
+            self.adapter = _open(adapter, None, token)
+
+    @cached_property
+    def base(self) -> Repository:
+        if not self._named_is_adapter:
+            return self._named
+        config = self._named.json(ADAPTER_CONFIG)
+        name, hint = config.get("base_model_name_or_path"), "Give the base as the model, and this as its adapter."
+        if not name or not isinstance(name, str):
+            raise ModelError(f"The adapter {self._named.name} does not name its base model. {hint}")
+        try:
+            return open_repository(name, config.get("revision"), self._token)
+        except ModelError as error:
+            raise ModelError(f"The base of the adapter {self._named.name} cannot be opened. {hint}\n{error}") from error
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """The tokenizer and generation files, with the adapter's in place of the base's."""
+        own = _companions(self.adapter) if self.adapter else {}
+        if {"tokenizer.json", "tokenizer_config.json", "generation_config.json"} <= own.keys():
+            return own
+        inherited = _companions(self.base)
+        if b'"chat_template"' in own.get("tokenizer_config.json", b""):
+            inherited.pop(TEMPLATE_FILE, None)
+        return inherited | own
+
+
+def _companions(repository: Repository) -> dict[str, bytes]:
+    return {file: repository.read(file) for file in COMPANION_FILES if repository.has(file)}
+
+
+def _open(name: Name, revision: str | None, token: str | bool | None) -> Repository:
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f"A model is named by a hub id or a folder, not by a {type(name).__name__}.")
+    folder = Path(name).expanduser()
+    if not ((folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()):
+        if (folder / "final").is_dir():
+            name = folder / "final"
+        elif (folder / "recipe.toml").exists():
+            raise ModelError(f"The run in {name} has no final/ folder: it is still training, or it stopped early.")
+    return open_repository(os.fspath(name), revision, token)
