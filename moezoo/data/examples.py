@@ -45,8 +45,9 @@ class Encoder:
 
     def read(self, file: str) -> list[Example]:
         """The file's examples that have something to learn from, in order. Says what was cut or left out."""
-        examples, cut, unusable = [], [], []
+        examples, cut, unusable, records = [], [], [], 0
         for line, value in read_values(file):
+            records += 1
             try:
                 record = parse(value)
                 ids, labels = self._encode(record)
@@ -72,7 +73,7 @@ class Encoder:
             (unusable, f"left out as unusable, with no label within {limit}"),
         ):
             if lines:
-                warn(f"{file}: {len(lines):,} of its records {fate}. The first is on line {lines[0]}.")
+                warn(f"{file}: {len(lines):,} of {records:,} records {fate}. The first is on line {lines[0]}.")
         return examples
 
     def _encode(self, record: Conversation | Document | Tokens) -> tuple[list[int], list[int]]:

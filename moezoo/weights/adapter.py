@@ -157,11 +157,10 @@ def _unpack(
     advice = "Check that the adapter is whole and was trained on this base model."
     rank, used = config["r"], set[str]()
     stacks = {target.rpartition(".")[2] for target in config.get("target_parameters") or ()}
+    # A plain list of targets says which factors must be there. With a pattern or a choice of layers, the file decides.
     listed = config.get("target_modules")
-    everywhere = isinstance(listed, list) and not (
-        config.get("layers_to_transform") is not None or config.get("exclude_modules")
-    )
-    suffixes = tuple(f".{target}" for target in listed or ()) if everywhere else ()
+    narrowed = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    suffixes = tuple(f".{target}" for target in listed) if isinstance(listed, list) and not narrowed else ()
 
     def take(module: str, shapes: tuple[tuple[int, ...], ...]) -> Pair:
         for key, shape in zip(_keys(module), shapes, strict=True):
@@ -176,9 +175,10 @@ def _unpack(
         modules, (a_shape, b_shape) = _modules(site, layout), site.shapes(rank)
         routed = site.group == "experts"
         stored = any(key in tensors for module in modules for key in _keys(module))
-        if not routed and (stored or f".{modules[0]}".endswith(suffixes)):
+        due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and stacks))
+        if due and not routed:
             yield site, take(modules[0], (a_shape, b_shape))
-        elif stored:
+        elif due:
             a, b = zip(*(take(module, (a_shape[1:], b_shape[1:])) for module in modules), strict=True)
             yield site, (torch.stack(a), torch.stack(b))
         elif routed and ("down_proj" if site.name == "down_proj" else "gate_up_proj") in stacks:

@@ -75,7 +75,7 @@ def open_repository(name: str, revision: str | None = None, token: str | bool | 
         snapshot = _snapshot(name, revision, token)
     remote: frozenset[str] = frozenset()
     with suppress(Exception):  # however the hub fails to answer, the cache may hold all that is needed
-        info = hub.model_info(name, revision=snapshot.name, token=token, timeout=30)
+        info = hub.HfApi().model_info(name, revision=snapshot.name, token=token, timeout=30)
         remote = frozenset(file.rfilename for file in info.siblings or ())
     return Repository(name, snapshot, snapshot.name, remote, token)
 

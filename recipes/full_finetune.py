@@ -1,0 +1,25 @@
+"""A full fine-tune. Copy this file and change the settings.
+
+python full_finetune.py --model MODEL --data train.jsonl
+torchrun --nproc-per-node 8 full_finetune.py --model MODEL --data train.jsonl
+"""
+
+import argparse
+
+import moezoo
+
+SETTINGS = {
+    "optimizer.lr": 1e-5,
+    "optimizer.schedule": "cosine",
+    "train.epochs": 1,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", dest="model.name", required=True, help="a hub id or a folder")
+    parser.add_argument("--data", dest="data.train", required=True, help="JSON or JSON Lines")
+    parser.add_argument("--output", dest="output.dir", help="by default, a new folder in runs/")
+    try:
+        moezoo.finetune(moezoo.Recipe.load("full", overrides=SETTINGS | vars(parser.parse_args())))
+    except moezoo.MoezooError as error:
+        parser.exit(2, f"error: {error}\n")

@@ -1,0 +1,132 @@
+"""Adapter = PEFT = read back = merged."""
+
+import json
+
+import peft
+import pytest
+import torch
+
+import moezoo
+from tests import tiny
+
+IDS = tiny.token_ids()
+TARGETS = [
+    ("attention", "mlp", "experts"),
+    ("attention",),
+    ("experts",),
+    ("mlp", "o_proj"),
+    ("gate_proj",),
+    ("up_proj", "q_proj"),
+    ("down_proj",),
+]
+
+
+def with_lora(folder, **options):
+    model = moezoo.from_pretrained(folder)
+    moezoo.add_lora(model, **{"rank": 6, "alpha": 9} | options)
+    return tiny.randomize_lora(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [(f, t) for f in tiny.FAMILIES for t in TARGETS if (f, t) != ("llama", ("experts",))],
+    ids=str,
+)
+def test_adapter_gives_the_same_logits_everywhere(checkpoint, tmp_path, family, targets):
+    base = checkpoint(family)
+    model = with_lora(base, targets=targets, dropout=0.1)
+    logits = model(IDS).logits
+    assert (logits - moezoo.from_pretrained(base)(IDS).logits).abs().max() > 0.01
+    moezoo.save_adapter(model, "adapter")
+
+    in_peft = peft.PeftModel.from_pretrained(tiny.peer(base), "adapter", strict_adapter_check="error")
+    tiny.assert_close(in_peft(IDS).logits, logits)
+
+    read_back = moezoo.from_pretrained(base, adapter="adapter")
+    tiny.assert_close(read_back(IDS).logits, logits)
+    tiny.assert_close(moezoo.from_pretrained("adapter")(IDS).logits, logits)
+    moezoo.save_adapter(read_back, "again")
+    tiny.assert_close(tiny.tensors_in(tmp_path / "again"), tiny.tensors_in(tmp_path / "adapter"), 0)
+
+    moezoo.merge_lora(model)
+    tiny.assert_close(model(IDS).logits, logits)
+    moezoo.save_pretrained(model, "merged")
+    tiny.assert_close(tiny.peer("merged")(IDS).logits, logits)
+
+
+def test_per_expert_form_is_what_serving_engines_read(checkpoint, tmp_path):
+    moezoo.save_adapter(with_lora(checkpoint("qwen2_moe")), "adapter")
+    config, tensors = (
+        json.loads((tmp_path / "adapter/adapter_config.json").read_text()),
+        tiny.tensors_in(tmp_path / "adapter"),
+    )
+    assert config["target_modules"] == ["down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj", "v_proj"]
+    assert "target_parameters" not in config
+    assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (6, 9, 0)
+    gate, up = (
+        tensors[f"base_model.model.model.layers.1.mlp.experts.3.{p}_proj.lora_A.weight"] for p in ("gate", "up")
+    )
+    assert gate.shape == (6, 48)
+    assert torch.equal(gate, up)
+
+
+def test_separate_a_for_gate_and_up_is_read(checkpoint, tmp_path):
+    base = checkpoint("deepseek_v2")
+    moezoo.save_adapter(with_lora(base), "adapter")
+    tiny.edit_tensors(
+        tmp_path / "adapter/adapter_model.safetensors",
+        lambda tensors: [tensor.mul_(-2) for key, tensor in tensors.items() if "up_proj.lora_A" in key],
+    )
+    expected = peft.PeftModel.from_pretrained(tiny.peer(base), "adapter", strict_adapter_check="error")(IDS).logits
+    model = moezoo.from_pretrained("adapter")
+    tiny.assert_close(model(IDS).logits, expected)
+    moezoo.merge_lora(model)
+    tiny.assert_close(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize("stacks", [["gate_up_proj", "down_proj"], ["down_proj"], ["gate_up_proj"]], ids=str)
+def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):
+    targets = {"target_modules": ["q_proj"], "target_parameters": [f"experts.{stack}" for stack in stacks]}
+    config = peft.LoraConfig(r=6, lora_alpha=4, use_rslora=True, **targets)
+    theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(checkpoint(family)), config))
+    theirs.save_pretrained("adapter")
+    tiny.assert_close(moezoo.from_pretrained(checkpoint(family), adapter="adapter")(IDS).logits, theirs(IDS).logits)
+
+
+EXPERT_B = "base_model.model.model.layers.1.mlp.experts.2.up_proj.lora_B.weight"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors: tensors.pop(EXPERT_B), f"lacks {EXPERT_B}"),
+        (lambda tensors: [tensors.pop(key) for key in list(tensors) if "0.self_attn.q_proj" in key], "lacks .*q_proj"),
+        (lambda tensors: [tensors.pop(key) for key in list(tensors) if "1.mlp.experts" in key], "lacks .*experts.0"),
+        (lambda tensors: tensors.update({EXPERT_B: torch.ones(3, 6)}), r"has shape \[3, 6\], not \[16, 6\]"),
+        (lambda tensors: tensors.update(stray=torch.ones(1)), "no place for stray"),
+    ],
+)
+def test_damaged_adapter_is_refused(checkpoint, tmp_path, damage, message):
+    moezoo.save_adapter(with_lora(checkpoint()), "adapter")
+    tiny.edit_tensors(tmp_path / "adapter/adapter_model.safetensors", damage)
+    with pytest.raises(moezoo.MoezooError, match=message):
+        moezoo.from_pretrained("adapter")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"use_dora": True},
+        {"peft_type": "IA3"},
+        {"bias": "all"},
+        {"init_lora_weights": "pissa"},
+        {"rank_pattern": {"q": 2}},
+    ],
+    ids=str,
+)
+def test_adapter_setting_that_is_not_implemented_is_refused_by_name(checkpoint, tmp_path, setting):
+    moezoo.save_adapter(with_lora(checkpoint()), "adapter")
+    tiny.edit_json(tmp_path / "adapter/adapter_config.json", **setting)
+    with pytest.raises(moezoo.MoezooError, match=f"{next(iter(setting))} = .* not implemented"):
+        moezoo.from_pretrained("adapter")

@@ -1,0 +1,139 @@
+"""Ours = transformers, for every family and config flag."""
+
+import pytest
+import torch
+
+import moezoo
+from tests import tiny
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 40.0, "original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GROUPS = {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 1}
+SLIDING = {"use_sliding_window": True, "sliding_window": 4}
+
+FLAGS = [
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True}),
+    ("llama", {"mlp_bias": True}),
+    ("llama", {"head_dim": 10}),
+    ("llama", {"num_key_value_heads": 4}),
+    ("llama", {"rms_norm_eps": 0.01}),
+    ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+    ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}}),
+    ("llama", {"rope_parameters": LLAMA3}),
+    ("llama", {"rope_parameters": YARN}),
+    ("llama", {"rope_parameters": YARN | {"attention_factor": 0.8, "beta_fast": 4, "beta_slow": 2}}),
+    ("llama", {"rope_parameters": YARN | {"truncate": False}}),
+    ("qwen2_moe", {"norm_topk_prob": True}),
+    ("qwen2_moe", {"qkv_bias": False}),
+    ("qwen2_moe", {"decoder_sparse_step": 2}),
+    ("qwen2_moe", {"mlp_only_layers": [1]}),
+    ("qwen2_moe", {"num_experts_per_tok": 1}),
+    ("qwen2_moe", {"tie_word_embeddings": True}),
+    ("qwen2_moe", SLIDING),
+    ("qwen2_moe", SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}),
+    ("deepseek_v2", {"q_lora_rank": 14}),
+    ("deepseek_v2", {"q_lora_rank": 14, "attention_bias": True, "rms_norm_eps": 0.1}),
+    ("deepseek_v2", {"mlp_bias": True}),
+    ("deepseek_v2", {"v_head_dim": 30}),
+    ("deepseek_v2", {"first_k_dense_replace": 0}),
+    ("deepseek_v2", {"routed_scaling_factor": 2.5}),
+    ("deepseek_v2", {"n_shared_experts": 1}),
+    ("deepseek_v2", GROUPS),
+    ("deepseek_v2", GROUPS | {"topk_group": 2, "num_experts_per_tok": 3}),
+    ("deepseek_v2", {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}),
+    ("deepseek_v2", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
+    ("granitemoe", {"tie_word_embeddings": False}),
+    ("granitemoe", {"attention_bias": True}),
+    ("granitemoe", {"attention_multiplier": 0.5}),
+    ("granitemoe", {"embedding_multiplier": 1.0}),
+    ("granitemoe", {"residual_multiplier": 1.0}),
+    ("granitemoe", {"logits_scaling": 1.0}),
+]
+PADDING_ROW = ("granitemoe", {"pad_token_id": int(tiny.token_ids()[0, 3])})
+
+
+def saved_gradients(model, save, folder):
+    """Gradients under the checkpoint's keys, by saving them as the weights."""
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    save(model, folder)
+    return tiny.tensors_in(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [*((family, {}) for family in tiny.FAMILIES), *FLAGS, PADDING_ROW], ids=str
+)
+def test_logits_loss_and_gradients_match(checkpoint, tmp_path, family, flags):
+    folder, ids = checkpoint(family, **flags), tiny.token_ids()
+    ours, theirs = moezoo.from_pretrained(folder), tiny.peer(folder)
+    labels = ids.masked_fill(ids % 3 == 0, -100)
+    out, expected = ours(ids, labels=labels), theirs(ids, labels=labels)
+    tiny.assert_close(ours(ids).logits, expected.logits)
+    tiny.assert_close(out.loss, expected.loss)
+    assert out.logits is None
+    assert out.label_tokens == (labels[:, 1:] != -100).sum()
+    out.loss.backward()
+    expected.loss.backward()
+    tiny.assert_close(
+        saved_gradients(ours, moezoo.save_pretrained, tmp_path / "ours"),
+        saved_gradients(theirs, type(theirs).save_pretrained, tmp_path / "theirs"),
+    )
+
+
+@pytest.mark.parametrize(("family", "flags"), FLAGS, ids=str)
+def test_each_flag_changes_the_output(checkpoint, family, flags):
+    plain, flagged = (moezoo.from_pretrained(checkpoint(family, **f))(tiny.token_ids()).logits for f in ({}, flags))
+    assert (plain - flagged).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_left_and_right_padding_match(checkpoint, family):
+    ids, mask = tiny.token_ids(3), torch.ones(3, 19, dtype=torch.long)
+    mask[0, :5] = mask[1, -7:] = 0
+    ours = moezoo.from_pretrained(checkpoint(family))(ids, attention_mask=mask).logits
+    tiny.assert_close(ours[mask == 1], tiny.peer(checkpoint(family))(ids, attention_mask=mask).logits[mask == 1])
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+def test_balance_loss_matches(checkpoint, family):
+    ids, mask = tiny.token_ids(), torch.ones(2, 19, dtype=torch.long)
+    mask[1, -7:] = 0
+    expected = tiny.peer(checkpoint(family))(ids, attention_mask=mask, output_router_logits=True).aux_loss
+    tiny.assert_close(moezoo.from_pretrained(checkpoint(family))(ids, attention_mask=mask).aux_loss, expected)
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "default", "rope_theta": 50.0}, LLAMA3, YARN], ids=str)
+@pytest.mark.parametrize("type_key", ["type", "rope_type"])
+def test_both_rotary_spellings_give_the_same_logits(own_checkpoint, rope, type_key):
+    folder = own_checkpoint("llama", rope_parameters=rope)
+    expected = tiny.peer(folder)(tiny.token_ids()).logits
+    scaling = {type_key if key == "rope_type" else key: value for key, value in rope.items() if key != "rope_theta"}
+    old = {"rope_theta": rope["rope_theta"], "rope_scaling": scaling, "torch_dtype": "float32"}
+    tiny.edit_json(folder / "config.json", remove=("rope_parameters", "dtype"), **old)
+    tiny.assert_close(moezoo.from_pretrained(folder)(tiny.token_ids()).logits, expected)
+
+
+@pytest.mark.parametrize("settings", [{"use_sliding_window": False}, {"max_window_layers": 0}, {}], ids=str)
+def test_sliding_layers_without_layer_types(own_checkpoint, checkpoint, settings):
+    folder = own_checkpoint("qwen2_moe")
+    tiny.edit_json(folder / "config.json", remove=("layer_types",), **SLIDING | settings)
+    logits = moezoo.from_pretrained(folder)(tiny.token_ids()).logits
+    tiny.assert_close(logits, tiny.peer(folder)(tiny.token_ids()).logits)
+    full_attention = moezoo.from_pretrained(checkpoint("qwen2_moe"))(tiny.token_ids()).logits
+    assert torch.equal(logits, full_attention) == bool(settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [*((family, {}) for family in tiny.FAMILIES), ("qwen2_moe", SLIDING)], ids=str
+)
+def test_greedy_tokens_match_with_padding_and_early_stops(own_checkpoint, family, flags):
+    folder, ids, mask = own_checkpoint(family, **flags), tiny.token_ids(3, 7), torch.ones(3, 7, dtype=torch.long)
+    mask[1, :3] = 0
+    stop = int(moezoo.generate(moezoo.from_pretrained(folder), ids[:1], max_new_tokens=3)[0, -1])
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[tiny.EOS, stop], pad_token_id=5)
+    expected = tiny.peer(folder).generate(ids, attention_mask=mask, max_new_tokens=12, do_sample=False)
+    assert torch.equal(
+        moezoo.generate(moezoo.from_pretrained(folder), ids, attention_mask=mask, max_new_tokens=12), expected
+    )

@@ -1,0 +1,84 @@
+"""The yardstick for `moezoo train`: a plain AdamW loop over `transformers`, one unpacked example at a time."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from tests import tiny
+
+STEPS, LR, DECAY, EPS, CLIP, BALANCE = 4, 3e-3, 0.1, 1e-4, 1.0, 0.05
+# All the data fits one step, so the order of the examples does not matter. It takes several micro-batches.
+SETTINGS = {
+    "model.dtype": "float32",
+    "optimizer.lr": LR,
+    "optimizer.eps": EPS,
+    "optimizer.weight_decay": DECAY,
+    "optimizer.warmup": 0.3,
+    "train.steps": STEPS,
+    "train.micro_batch_tokens": 70,
+    "train.balance_weight": BALANCE,
+}
+RATES = [LR / 2, LR, LR, LR * (1 + math.cos(math.pi / 2)) / 2]
+
+
+def flags(**more):
+    settings = SETTINGS | {f"train.{key}": value for key, value in more.items()}
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+
+
+def train(model, records):
+    """Trains in place, and returns each step's metrics."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": DECAY},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer, load, metrics = torch.optim.AdamW(groups, eps=EPS), None, []
+    for lr in RATES:
+        summed, labels, scores = 0, 0, []
+        for record in records:
+            routed = {} if model.config.model_type == "llama" else {"output_router_logits": True}
+            out = model(torch.tensor([record["input_ids"]]), **routed)
+            targets = torch.tensor(record["labels"][1:])
+            summed += F.cross_entropy(out.logits[0, :-1], targets, reduction="sum")
+            labels += int((targets != -100).sum())
+            scores += [torch.stack(out.router_logits).softmax(dim=-1)] if routed else []
+        aux_loss, load = _balance(model.config, scores, load) if scores else (torch.zeros(()), None)
+        (summed / labels + BALANCE * aux_loss).backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, CLIP)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        row = {"loss": summed.item() / labels, "aux_loss": aux_loss.item(), "grad_norm": norm.item(), "lr": lr}
+        metrics.append(row | {"label_tokens": labels, "tokens": sum(len(record["input_ids"]) for record in records)})
+    return metrics
+
+
+def _balance(config, scores, previous_load):
+    """`scores` has a [layers, tokens, experts] for each document."""
+    top_k, experts = config.num_experts_per_tok, scores[0].shape[-1]
+
+    def load(rows):
+        return F.one_hot(rows.topk(top_k).indices, experts).sum(dim=1).float().mean(dim=0)
+
+    if config.model_type == "deepseek_v2":
+        each = [(load(rows) * experts / top_k * rows.mean(dim=0)).sum() for layers in scores for rows in layers]
+        return sum(each) / len(scores), None
+    rows = torch.cat([layers.flatten(0, 1) for layers in scores])
+    before = top_k / experts if previous_load is None else previous_load
+    return experts * (before * rows.mean(dim=0)).sum(), load(rows)
+
+
+def assert_same_metrics(run, expected):
+    lines = [line for line in tiny.read_lines(run / "metrics.jsonl") if "loss" in line]
+    assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
+    tiny.assert_close([{key: line[key] for key in expected[0]} for line in lines], expected)
+
+
+def assert_run_matches(run, base, data):
+    """For a full fine-tune of the checkpoint in `base`."""
+    model = tiny.peer(base)
+    assert_same_metrics(run, train(model, tiny.read_lines(data)))
+    tiny.assert_close(tiny.peer(run / "final").state_dict(), model.state_dict())

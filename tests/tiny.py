@@ -1,0 +1,148 @@
+"""Tiny checkpoints, written by `transformers` and built to show faults: all sizes differ and all weights matter."""
+
+import json
+import random
+import tomllib
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCAB = 272
+BOS, EOS, START, END = range(4)
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+# A family joins the parity, adapter, export and training tests by a line here.
+FAMILIES = {
+    "llama": {},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 28,
+    },
+    "deepseek_v2": {
+        "num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": None,
+        "kv_lora_rank": 20, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 10,
+        "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_shared_experts": 2,
+    },
+    "granitemoe": {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 20, "tie_word_embeddings": True,
+        "attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0,
+    },
+}
+MOE_FAMILIES = [family for family in FAMILIES if family != "llama"]
+
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def write_tokenizer(folder, template=CHATML):
+    """Bytes, four special tokens, and a few merges. It adds BOS to plain text, and pads with EOS."""
+    merges = [("y", "e"), ("ye", "s"), (":", "A")]
+    tokens = ["<s>", "</s>", "<|start|>", "<|end|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    vocab = {token: index for index, token in enumerate(tokens + ["".join(pair) for pair in merges])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_special_tokens(tokens[:4])
+    backend.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "pad_token": "</s>",
+    }
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(config | ({"chat_template": template} if template else {}))
+    )
+
+
+def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settings):
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(COMMON | FAMILIES[family] | settings)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
+        parameter.data.normal_(mean=float("norm" in name), std=0.2, generator=generator)
+    model.to(dtype).save_pretrained(folder, **(save or {}))
+    write_tokenizer(folder)
+    return folder
+
+
+def peer(folder):
+    """The checkpoint in `transformers`, in float32. Every tensor must find its place."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def token_ids(rows=2, length=19, seed=0):
+    return torch.randint(VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def randomize_lora(model):
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.1, generator=generator)
+    return model
+
+
+def tensors_in(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def edit_tensors(file, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def edit_json(file, *, remove=(), **changes):
+    content = json.loads(file.read_text()) | changes
+    file.write_text(json.dumps({key: value for key, value in content.items() if key not in remove}))
+
+
+def write_lines(file, records):
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
+
+
+def read_lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def tokenized_records(count, seed=0):
+    """Of different lengths, with different shares of labels."""
+    draw = random.Random(seed)
+    for _ in range(count):
+        ids = [draw.randrange(VOCAB) for _ in range(draw.randint(6, 30))]
+        prompt = draw.randint(1, len(ids) - 1)
+        yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+
+def write_published_config(folder, entry):
+    """A config.json at a published model's true size, from its file in models/."""
+    model = tomllib.loads(entry.read_text())
+    (folder / "config.json").write_text(json.dumps(model["figures"] | dict.fromkeys(model.get("unset", ()))))
+    return model
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

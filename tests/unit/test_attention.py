@@ -1,0 +1,69 @@
+"""SDPA per document = FlexAttention = the slow reference."""
+
+import pytest
+import torch
+from torch.nn.attention import flex_attention
+
+import moezoo
+from moezoo.nn.decoder import Decoder
+from moezoo.ops import attention, reference
+from tests import tiny
+
+LENGTHS = [1, 290, 7, 130, 22]
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])
+
+
+@pytest.fixture
+def flex_on_cpu(monkeypatch):
+    """Uncompiled, and with its check of the device removed, FlexAttention has a backward pass on a CPU too."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention.flex_attention)
+
+
+def inputs(kv_heads=2, value_size=16):
+    torch.manual_seed(0)
+    shapes = [(4, 16), (kv_heads, 16), (kv_heads, value_size)]
+    return [torch.randn(len(POSITIONS), *shape, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("path", ["sdpa", "flex"])
+@pytest.mark.parametrize("window", [None, 5, 200])
+@pytest.mark.parametrize("sizes", [(2, 16), (4, 10)], ids=["grouped-query", "latent"])
+def test_outputs_and_gradients_match_the_reference(flex_on_cpu, path, window, sizes):
+    qkv = inputs(*sizes)
+    attend = attention.flex(POSITIONS, window) if path == "flex" else attention.per_document(LENGTHS, window)
+    out, expected = attend(*qkv, 0.3), reference.attention(*qkv, 0.3, POSITIONS, window)
+    tiny.assert_close(out, expected)
+    tiny.assert_close(torch.autograd.grad(out.sin().sum(), qkv), torch.autograd.grad(expected.sin().sum(), qkv))
+
+
+@pytest.mark.parametrize("window", [None, 5, 128, 129, 256])
+@pytest.mark.parametrize("lengths", [LENGTHS, [512], [128, 384], [127, 1, 385, 127]], ids=str)
+def test_block_mask_lists_the_blocks_that_torch_finds(lengths, window):
+    """The uncompiled kernel ignores the lists of blocks, so they get a test of their own."""
+    mask = attention.document_mask(torch.cat([torch.arange(length) for length in lengths]), window)
+    expected = flex_attention.create_block_mask(mask.mask_mod, None, None, sum(lengths), sum(lengths), device="cpu")
+    assert torch.equal(mask.to_dense(), expected.to_dense())
+    assert torch.equal(mask.full_kv_num_blocks, expected.full_kv_num_blocks)
+    assert torch.equal(mask.full_kv_indices, expected.full_kv_indices)
+
+
+@pytest.mark.full
+def test_compiled_flex_matches_the_reference():
+    qkv = [tensor.detach() for tensor in inputs()]
+    tiny.assert_close(attention.flex(POSITIONS, 200)(*qkv, 0.3), reference.attention(*qkv, 0.3, POSITIONS, 200))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2"])
+def test_a_model_gives_the_same_on_both_paths(flex_on_cpu, monkeypatch, checkpoint, family):
+    model, ids = moezoo.from_pretrained(checkpoint(family)), tiny.token_ids()
+    options = {
+        "labels": ids,
+        "document_ids": (torch.arange(19) // 8).expand(2, -1),
+        "attention_mask": torch.ones(2, 19).triu(0),
+    }
+    expected = torch.autograd.grad(model(ids, **options).loss, list(model.parameters()))
+    monkeypatch.setattr(Decoder, "uses_flex", lambda *_: True)
+    tiny.assert_close(torch.autograd.grad(model(ids, **options).loss, list(model.parameters())), expected)

@@ -1,0 +1,142 @@
+"""Each strategy = the slow reference, gradients included."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moezoo.ops import reference
+from moezoo.ops.experts import STRATEGIES, bmm, fused, pick_strategy, routed_experts
+from moezoo.ops.experts.rows import Stack
+from tests.tiny import assert_close
+
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+
+
+def problem(*, tokens=37, experts=5, top_k=2, width=20, rank=0, busy=None, frozen=False, dtype=torch.float32):
+    """Routing is uneven. Only the experts in `busy` are ever chosen."""
+    torch.manual_seed(0)
+    hidden, busy = 44, torch.tensor(busy or range(experts))
+
+    def leaf(*shape, trained=True):
+        return (torch.randn(shape) * 0.3).to(dtype).requires_grad_(trained)
+
+    def projection(outputs, inputs):
+        factors = (leaf(experts, rank, inputs), leaf(experts, outputs, rank)) if rank else (None, None)
+        return leaf(experts, outputs, inputs, trained=not frozen), *factors
+
+    chosen = busy[(torch.rand(tokens, len(busy)) * (1 + busy)).topk(top_k).indices]
+    stack = Stack(*projection(2 * width, hidden), *projection(hidden, width))
+    return leaf(tokens, hidden), leaf(tokens, top_k), chosen, stack
+
+
+def output_and_gradients(function, x, weights, chosen, stack, **options):
+    out = function(x, weights, chosen, stack, **options)
+    leaves = [tensor for tensor in (x, weights, *stack) if tensor is not None and tensor.requires_grad]
+    return [out, *torch.autograd.grad(out, leaves, torch.arange(out.numel()).view(out.shape).sin().to(out))]
+
+
+def assert_matches_reference(strategy, inputs):
+    expected = output_and_gradients(reference.routed_experts, *inputs)
+    assert_close(output_and_gradients(routed_experts, *inputs, strategy=strategy), expected)
+
+
+@every_strategy
+@pytest.mark.parametrize("rank", [0, 1, 2, 4, 6, 12, 16])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_any_rank_and_an_unaligned_width(strategy, rank, frozen):
+    assert_matches_reference(strategy, problem(rank=rank, frozen=frozen))
+
+
+@every_strategy
+@given(tokens=st.integers(1, 70), experts=st.integers(3, 9), top_k=st.integers(1, 3), width=st.integers(1, 24))
+def test_any_shape(strategy, tokens, experts, top_k, width):
+    assert_matches_reference(strategy, problem(tokens=tokens, experts=experts, top_k=top_k, width=width, rank=3))
+
+
+@pytest.fixture
+def empty_memory_is_nan():
+    torch.use_deterministic_algorithms(True)  # under which torch.empty fills with NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@every_strategy
+@pytest.mark.parametrize(("busy", "top_k"), [([1, 3], 2), ([2], 1)])
+def test_idle_experts_get_zero_gradient_whatever_memory_held(empty_memory_is_nan, strategy, busy, top_k):
+    assert torch.empty(1).isnan()
+    assert_matches_reference(strategy, problem(busy=busy, top_k=top_k, rank=4))
+
+
+@every_strategy
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_follows_float32(monkeypatch, empty_memory_is_nan, strategy, native):
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: native)
+    actual = output_and_gradients(routed_experts, *problem(rank=4, dtype=torch.bfloat16), strategy=strategy)
+    for narrow, wide in zip(actual, output_and_gradients(reference.routed_experts, *problem(rank=4)), strict=True):
+        assert narrow.dtype == torch.bfloat16
+        assert (narrow - wide).norm() < 0.02 * wide.norm()
+
+
+def test_dropout_touches_lora_alone_and_backward_uses_the_same_mask():
+    x, weights, chosen, stack = problem(tokens=4, width=3, rank=2, dtype=torch.float64)
+
+    def dropped(x, a_in, a_out, dropout=0.5):
+        torch.manual_seed(1)
+        factors = stack._replace(gate_up_a_EAD=a_in, down_a_EAF=a_out)
+        return routed_experts(x, weights, chosen, factors, dropout=dropout)
+
+    assert torch.autograd.gradcheck(dropped, (x, stack.gate_up_a_EAD, stack.down_a_EAF), fast_mode=True)
+    assert_close(dropped(x, stack.gate_up_a_EAD, stack.down_a_EAF, 1.0), dropped(x, None, None))
+
+
+@pytest.mark.parametrize("strategy", ["grouped", "bmm"])
+def test_dropout_is_the_same_on_every_strategy(strategy):
+    expected = output_and_gradients(routed_experts, *problem(rank=2), dropout=0.5, strategy="fused")
+    assert_close(output_and_gradients(routed_experts, *problem(rank=2), dropout=0.5, strategy=strategy), expected)
+
+
+@every_strategy
+def test_backward_keeps_the_input_the_gate_up_output_and_little_else(strategy):
+    x, weights, chosen, stack = problem(tokens=64, rank=4, frozen=True)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        routed_experts(x, weights, chosen, stack, strategy=strategy)
+    floats = sum(t.numel() for t in kept if t.is_floating_point() and not any(t is weight for weight in stack))
+    assert floats == 64 * 44 + 64 * 2 * (2 * 20 + 2 * 4 + 1)
+
+
+def test_grouped_reads_nothing_on_the_host():
+    """Any host read raises on the meta device."""
+    x, weights, chosen, stack = problem(rank=4, dtype=torch.bfloat16)
+    inputs = [t.detach().to("meta").requires_grad_(t.requires_grad) for t in (x, weights, chosen, *stack)]
+    results = output_and_gradients(routed_experts, *inputs[:3], Stack(*inputs[3:]), strategy="grouped")
+    assert [result.shape for result in results] == [tensor.shape for tensor in (x, x, weights, *stack)]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [
+        ((9, 0), torch.bfloat16, "grouped"),
+        ((10, 0), torch.bfloat16, "grouped"),
+        ((9, 0), torch.float32, "bmm"),
+        ((8, 0), torch.bfloat16, "bmm"),
+        ((12, 0), torch.bfloat16, "bmm"),
+    ],
+)
+def test_strategy_follows_the_device(monkeypatch, capability, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert pick_strategy(torch.device("cuda"), dtype) == expected
+    assert pick_strategy(torch.device("cpu"), dtype) == "fused"
+
+
+@given(st.lists(st.integers(0, 500), min_size=1, max_size=40).filter(any))
+def test_bmm_gives_every_row_a_slot_and_bounds_its_waste(counts):
+    slots = bmm._Slots(torch.tensor(counts), torch.device("cpu"))
+    assert slots.row_S[slots.slot_R].tolist() == list(range(sum(counts)))
+    assert len(slots.row_S) <= 1.25 * sum(counts)
+
+
+def test_fused_pads_to_few_shapes_at_little_cost():
+    assert len({fused.padded_count(count) for count in range(1, 4097)}) < 100
+    assert all(count <= fused.padded_count(count) <= 1.07 * count for count in range(256, 4097))

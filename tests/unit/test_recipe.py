@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import moezoo
+from moezoo.recipe import KEYS, to_toml
+
+
+def test_the_bundled_recipes_choose_the_method_and_its_rate():
+    lora, full = moezoo.Recipe.load("lora"), moezoo.Recipe.load("full")
+    assert (lora.lora.rank, lora.lora.alpha, lora.optimizer.lr) == (16, 32, 2e-4)
+    assert (full.lora, full.optimizer.lr) == (None, 1e-5)
+
+
+def test_a_written_recipe_reads_back_and_auto_stays_auto(tmp_path):
+    overrides = {
+        "model.name": Path('a "b"\\é'),
+        "lora.targets": ["q_proj"],
+        "optimizer.eps": 1e-9,
+        "train.compile": False,
+    }
+    recipe = moezoo.Recipe.load("lora", overrides=overrides)
+    text = to_toml(recipe, {"model.dtype": "bfloat16", "train.compile": False})
+    (tmp_path / "recipe.toml").write_text(text, encoding="utf-8")
+    assert moezoo.Recipe.load(tmp_path / "recipe.toml") == recipe
+    assert 'dtype = "auto"  # chose "bfloat16"' in text
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    assert re.findall(r"^\| `(\w+\.\w+)` \|", manual, re.MULTILINE) == KEYS
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("[train]\nepoch = 2", {}, "train.epoch is not a recipe key. Did you mean train.epochs"),
+        ("[train]\nlr = 0.1", {}, "Did you mean optimizer.lr"),
+        ("[optimiser]\nlr = 0.1", {}, "Did you mean optimizer"),
+        ("lr = 0.1", {}, "Did you mean optimizer.lr"),
+        ("[train", {}, "not valid TOML.*line 1|not valid TOML.*end of document"),
+        ("", {"optimizer.learning_rate": 1}, "Did you mean optimizer.lr"),
+        ("", {"lora.rank": 4}, "is a full fine-tune"),
+        ("[lora]", {"lora.rank": 0}, "lora.rank cannot be 0. It should be greater than 0"),
+        ("[lora]", {"lora.rank": True}, "lora.rank cannot be True"),
+        ("", {"optimizer.lr": float("nan")}, "optimizer.lr cannot be nan"),
+        ("", {"optimizer.betas": [0.9]}, "optimizer.betas"),
+        ("", {"train.compile": "yes"}, "a valid boolean, or 'auto'"),
+        ("", {"data.eval": "dev.jsonl", "data.eval_fraction": 0.1}, "not both"),
+    ],
+)
+def test_a_mistake_is_explained(tmp_path, text, overrides, message):
+    (tmp_path / "recipe.toml").write_text(text)
+    with pytest.raises(moezoo.MoezooError, match=message):
+        moezoo.Recipe.load("recipe.toml", overrides=overrides)
