@@ -22,9 +22,9 @@ def with_version_4_keys(raw: dict[str, Any]) -> dict[str, Any]:
     config = {key: value for key, value in raw.items() if key not in ("rope_parameters", "dtype", "auto_map")}
     if raw.get("dtype"):
         config["torch_dtype"] = raw["dtype"]
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters")
-    if isinstance(rope, dict) and (rope is raw.get("rope_parameters") or "rope_theta" in rope):
-        rope = dict(rope)
+    given = raw.get("rope_scaling") or raw.get("rope_parameters")
+    if isinstance(given, dict) and ("rope_theta" in given or not raw.get("rope_scaling")):
+        rope = dict(given)
         config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         kind = rope.get("rope_type", rope.get("type", "default"))
         config["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind, "type": kind}

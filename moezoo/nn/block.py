@@ -37,7 +37,7 @@ class Block(nn.Module):
         self.mlp = Moe(hidden, feed_forward) if isinstance(feed_forward, MoeSpec) else Mlp(hidden, feed_forward)
         self.residual_scale = model.residual_scale
         self.recompute = "none"
-        self.training_regions = EAGER
+        self.training_regions: Regions = EAGER
 
     def forward(self, x_TD: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> tuple[Tensor, Routing | None]:
         # Only passes that train are compiled: another set of graphs would cost evaluation more than it gains.

@@ -5,6 +5,7 @@ T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -102,7 +103,7 @@ def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
 
 @cache
 def _compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
+    return torch.compile(flex_attention, fullgraph=True)
 
 
 def flex(positions_T: Tensor, window: int | None) -> Attend:
@@ -110,10 +111,9 @@ def flex(positions_T: Tensor, window: int | None) -> Attend:
     mask = document_mask(positions_T, window)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
-        kernel = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
         out = kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
-        assert isinstance(out, Tensor)
         return out.squeeze(0).transpose(0, 1).contiguous()
 
     return attend

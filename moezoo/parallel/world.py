@@ -2,6 +2,9 @@
 
 import atexit
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -29,7 +32,9 @@ class World:
         return tensor
 
 
-def join_world(device_setting: str) -> World:
+@contextmanager
+def joined(device_setting: str) -> Iterator[World]:
+    """Uses the caller's process group, or makes one. That lasts until exit, as a script may start another run."""
     device = pick_device(device_setting)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -37,10 +42,15 @@ def join_world(device_setting: str) -> World:
     warn_of_idle_gpus(device, local_size)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return World(device)
+            yield World(device)
+            return
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-        atexit.register(_leave)  # not sooner: a script may start another run, and a group cannot safely be made twice
-    return World(device, dist.get_rank(), dist.get_world_size(), local_size)
+        # Gloo's threads need the GIL to release the last collective's tensors. One that asks for it after the
+        # interpreter has begun to shut down aborts the process.
+        atexit.register(time.sleep, 0.5)
+    atexit.unregister(_leave)  # after an error it would wait for ranks that are still in a collective
+    yield World(device, dist.get_rank(), dist.get_world_size(), local_size)
+    atexit.register(_leave)
 
 
 def _leave() -> None:

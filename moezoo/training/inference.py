@@ -9,7 +9,7 @@ from moezoo.generation import generate
 from moezoo.loading import Blueprint
 from moezoo.nn.batch import unpad
 from moezoo.parallel.devices import pick_device
-from moezoo.parallel.world import World, join_world
+from moezoo.parallel.world import World, joined
 from moezoo.recipe import Recipe
 from moezoo.training import choices
 from moezoo.training.evaluation import Evaluation, evaluate
@@ -18,11 +18,11 @@ from moezoo.weights.source import Source
 
 
 def evaluate_file(name: str, adapter: str | None, file: str, recipe: Recipe) -> Evaluation:
-    world = join_world(recipe.model.device)
-    blueprint = _frozen(name, adapter, recipe, world)
-    examples = make_encoder(blueprint, recipe).read(file)
-    micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples)
-    result = evaluate(load_weights(blueprint, recipe, world), examples, world, micro_batch_tokens)
+    with joined(recipe.model.device) as world:
+        blueprint = _frozen(name, adapter, recipe, world)
+        examples = make_encoder(blueprint, recipe).read(file)
+        micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples)
+        result = evaluate(load_weights(blueprint, recipe, world), examples, world, micro_batch_tokens)
     if not math.isfinite(result.loss):
         raise DivergenceError(f"The loss of {name} is not finite ({result.loss}). Its weights may be damaged.")
     return result

@@ -10,7 +10,7 @@ from torch import Tensor
 from moezoo.console import progress, say
 from moezoo.data.batching import Step, micro_batches
 from moezoo.errors import DivergenceError, UsageError
-from moezoo.parallel.world import join_world
+from moezoo.parallel.world import joined
 from moezoo.recipe import Recipe
 from moezoo.training.evaluation import evaluate
 from moezoo.training.optimizer import Optimizer, learning_rate
@@ -28,13 +28,13 @@ def finetune(recipe: Recipe) -> Path:
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")
-    world = join_world(recipe.model.device)
-    folder = RunFolder(recipe)
-    job = prepare(recipe, world, folder)
-    folder.create(job.chosen)
-    announce(job)
-    _train(job, folder)
-    (save_adapter if recipe.lora else save_pretrained)(job.model, folder.path / "final")
+    with joined(recipe.model.device) as world:
+        folder = RunFolder(recipe)
+        job = prepare(recipe, world, folder)
+        folder.create(job.chosen)
+        announce(job)
+        _train(job, folder)
+        (save_adapter if recipe.lora else save_pretrained)(job.model, folder.path / "final")
     say(f"result    {folder.path / 'final'}")
     return folder.path
 

@@ -179,8 +179,8 @@ def _unpack(
         if due and not routed:
             yield site, take(modules[0], (a_shape, b_shape))
         elif due:
-            a, b = zip(*(take(module, (a_shape[1:], b_shape[1:])) for module in modules), strict=True)
-            yield site, (torch.stack(a), torch.stack(b))
+            each_a, each_b = zip(*(take(module, (a_shape[1:], b_shape[1:])) for module in modules), strict=True)
+            yield site, (torch.stack(each_a), torch.stack(each_b))
         elif routed and ("down_proj" if site.name == "down_proj" else "gate_up_proj") in stacks:
             experts, outputs, inputs = site.weight.shape
             module = _stack_module(site, layout, nested={"gate_up_proj", "down_proj"} <= stacks)

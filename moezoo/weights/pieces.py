@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import nn
 
@@ -33,7 +32,8 @@ class Layout:
 TRANSFORMERS_5_STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Piece:
     key: str
     parameter: str
     shape: tuple[int, ...]

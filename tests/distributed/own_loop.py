@@ -8,6 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 import moezoo
+from moezoo.parallel.world import joined
 
 
 def train(source, *, lora, sharded):
@@ -34,8 +35,7 @@ def train(source, *, lora, sharded):
     moezoo.save_pretrained(torch.compile(model), name)
 
 
-dist.init_process_group("gloo")
-for lora in (False, True):
-    for sharded in (False, True):
-        train(sys.argv[1], lora=lora, sharded=sharded)
-dist.destroy_process_group()
+with joined("cpu"):
+    for lora in (False, True):
+        for sharded in (False, True):
+            train(sys.argv[1], lora=lora, sharded=sharded)

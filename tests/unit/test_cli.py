@@ -18,7 +18,7 @@ EAGER = ("--set", "train.compile=false")
 
 
 def test_help_and_a_recipe_need_no_torch():
-    code = "import sys, moezoo, moezoo.cli; moezoo.Recipe.load('lora'); assert 'torch' not in sys.modules; moezoo.cli.main()"
+    code = "import sys, moezoo.cli; moezoo.Recipe.load('lora'); assert 'torch' not in sys.modules; moezoo.cli.main()"
     assert "generate" in subprocess.check_output([sys.executable, "-c", code, "--help"], text=True)
 
 

@@ -6,6 +6,7 @@ T tokens, K experts per token, R = T * K rows, D hidden size, E experts.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.ops.experts.bmm import BMM
@@ -47,8 +48,15 @@ def routed_experts(
     return _RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
 
 
+def _combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
+    """Each token's sum over its rows, by gather: a scatter-add needs atomics on a GPU, and is not repeatable."""
+    if y_RD.is_cpu:  # where the other form, compiled or not, is 25 times slower
+        return F.embedding_bag(row_TK, y_RD, mode="sum")
+    return y_RD[row_TK].sum(dim=1)
+
+
 class _RoutedExperts(torch.autograd.Function):
-    """Saves the tokens before they are gathered, and combines by gather and sum: a scatter-add is not repeatable."""
+    """Saves the tokens before they are gathered, which takes K times less memory than after."""
 
     @staticmethod
     def forward(
@@ -68,7 +76,7 @@ class _RoutedExperts(torch.autograd.Function):
         y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack, counts_E)
         ctx.strategy, ctx.trained = strategy, trained
         ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *stack, *saved)
-        return y_RD[row_TK].sum(dim=1)
+        return _combine(y_RD, row_TK)
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,4 +86,4 @@ class _RoutedExperts(torch.autograd.Function):
             x_TD, dy_TD, rows, stack, counts_E, saved, list(ctx.trained)
         )
         stack_grads = [grads.pop(0) if wanted else None for wanted in ctx.trained]
-        return None, None, dx_RD[row_TK].sum(dim=1), d_weight_R1[row_TK, 0], None, None, None, None, *stack_grads
+        return None, None, _combine(dx_RD, row_TK), d_weight_R1[row_TK, 0], None, None, None, None, *stack_grads
