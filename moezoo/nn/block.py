@@ -45,7 +45,8 @@ class Block(nn.Module):
         choice: list[Tensor] = []  # outlives the first pass, as recomputed scores may break a tie another way
 
         def run(x_TD: Tensor) -> tuple[Tensor, Routing | None]:
-            heads_THV = attend(*regions.before_attention(self, x_TD, cos, sin), self.self_attn.spec.scale)
+            q, k, v = regions.before_attention(self, x_TD, cos, sin)
+            heads_THV = attend(q, k, v, self.self_attn.spec.scale)
             x_TD, normed_TD, scores_TE = regions.after_attention(self, x_TD, heads_THV)
             routing = None
             if isinstance(self.mlp, Moe):
