@@ -84,8 +84,7 @@ class Blueprint:
         self.parameter_count = sum(parameter.numel() for parameter in self._bare.parameters())
         set_recompute(self.model, recompute)
         if source.adapter:
-            real = torch.device("cpu") if device.type == "meta" else device
-            attach_adapter(self.model, self._layouts[0], source.adapter, real)
+            attach_adapter(self.model, self._layouts[0], source.adapter)
 
     def check_weights_fit(self, dtype: torch.dtype | None) -> None:
         dtype = dtype or self.stored_dtype
@@ -102,8 +101,11 @@ class Blueprint:
         size = self.parameter_count * self.stored_dtype.itemsize
         self._checkpoint = Checkpoint(self.source.base, self._bare, self._layouts, size)
 
-    def build(self, dtype: torch.dtype | None, shard: Callable[[Decoder], None] | None = None) -> Decoder:
-        """Gives the model its memory, and its weights if they were fetched. Without `dtype`, each keeps its own."""
+    def build(self, dtype: torch.dtype | None, arrange: Callable[[Decoder], None] | None = None) -> Decoder:
+        """Gives the model its memory, and its weights if they were fetched. Without `dtype`, each keeps its own.
+
+        `arrange` sees the model just before that, when sharding it or changing a dtype costs nothing.
+        """
         model, checkpoint = self.model, self._checkpoint
         stored = checkpoint.dtypes if checkpoint else dict.fromkeys(self._bare.state_dict(), self.stored_dtype)
         for name, stored_dtype in stored.items():
@@ -114,8 +116,12 @@ class Blueprint:
         model.origin = self._origin(stored)
         if self.device.type == "meta":
             return model.to("meta").eval()
-        if shard:
-            shard(model)
+        for lora in (module for module in model.modules() if isinstance(module, Lora)):
+            if lora.b.is_meta:  # added to the blueprint, and not read from an adapter
+                lora.to_empty(device=self.device).reset_parameters()
+            lora.to(self.device)
+        if arrange:
+            arrange(model)
         for module in reversed(list(model.modules())):  # FSDP takes note of new storage when it reaches a parent
             if not isinstance(module, Lora):
                 module.to_empty(device=self.device, recurse=False)

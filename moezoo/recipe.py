@@ -61,6 +61,7 @@ class OptimizerSettings(Table):
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.03
     clip: NotNegative = 1.0
+    precision: Literal["float32", "bfloat16"] = "float32"
 
 
 class TrainSettings(Table):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Recompute = Literal["none", "selective", "full"]
+HeadShapes = tuple[tuple[int, int], ...]  # the number and the size of the query, key and value heads
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class GroupedQuerySpec:
     out_bias: bool = False
     window: int | None = None  # a token sees this many, itself included
 
+    @property
+    def shapes(self) -> HeadShapes:
+        return (self.heads, self.head_size), (self.kv_heads, self.head_size), (self.kv_heads, self.head_size)
+
 
 @dataclass(frozen=True)
 class LatentSpec:
@@ -51,6 +56,11 @@ class LatentSpec:
     scale: float
     bias: bool = False
     window: int | None = None
+
+    @property
+    def shapes(self) -> HeadShapes:
+        query = (self.heads, self.plain_size + self.rotary_size)
+        return query, query, (self.heads, self.value_size)
 
 
 @dataclass(frozen=True)
@@ -113,5 +123,5 @@ class ModelSpec:
     logit_scale: float = 1.0
 
     @property
-    def routers(self) -> list[RouterSpec]:
-        return [layer.feed_forward.router for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)]
+    def moes(self) -> list[MoeSpec]:
+        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)]

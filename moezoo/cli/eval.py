@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-import moezoo
-from moezoo.cli.options import adapter_option, set_option
+from moezoo.cli.options import adapter_option, set_option, settings
 from moezoo.console import is_first_rank
 
 
@@ -20,7 +19,15 @@ def eval_command(model: str, data: str, adapter: str | None, as_json: bool, over
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
-    recipe = moezoo.Recipe.load("full", overrides=overrides)
+    recipe = settings(
+        overrides,
+        "model.device",
+        "model.dtype",
+        "data.template",
+        "train.compile",
+        "data.max_length",
+        "train.micro_batch_tokens",
+    )
     from moezoo.training.inference import evaluate_file
 
     loss, label_tokens = evaluate_file(model, adapter, data, recipe)

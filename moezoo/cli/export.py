@@ -2,8 +2,7 @@ from typing import Any
 
 import click
 
-import moezoo
-from moezoo.cli.options import set_option
+from moezoo.cli.options import set_option, settings
 from moezoo.console import say
 
 
@@ -19,7 +18,7 @@ def export_command(source: str, output: str, merge: bool, overwrite: bool, overr
     SOURCE is a run's folder, an adapter or a model. If an adapter's base has moved, name it with
     --set model.name=BASE.
     """
-    recipe = moezoo.Recipe.load("full", overrides=overrides)
+    recipe = settings(overrides)
     from moezoo.exporting import export
 
     export(source, output, base=recipe.model.name, merge=merge, overwrite=overwrite)

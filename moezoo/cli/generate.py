@@ -2,8 +2,7 @@ from typing import Any
 
 import click
 
-import moezoo
-from moezoo.cli.options import adapter_option, set_option
+from moezoo.cli.options import adapter_option, set_option, settings
 
 
 @click.command("generate")
@@ -20,7 +19,7 @@ def generate_command(
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
-    recipe = moezoo.Recipe.load("full", overrides=overrides)
+    recipe = settings(overrides, "model.device", "model.dtype", "data.template", "train.compile")
     from moezoo.training.inference import answer
 
     click.echo(answer(model, adapter, prompt, recipe, max_new_tokens=max_new_tokens, raw=raw))

@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
-from moezoo.errors import UsageError
+from moezoo.console import warn
+from moezoo.errors import UsageError, some
+from moezoo.recipe import Recipe
 
 _TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir")
 
@@ -31,6 +33,14 @@ def _overrides(context: click.Context, option: click.Parameter, settings: tuple[
         value = _value(text)
         overrides[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
     return overrides
+
+
+def settings(overrides: dict[str, Any], *used: str) -> Recipe:
+    """The recipe of a command that does not train. It reads the `used` keys, and model.name."""
+    recipe = Recipe.load("full", overrides=overrides)
+    if idle := overrides.keys() - {"model.name", *used}:
+        warn(f"This command does not use {some(idle)}.")
+    return recipe
 
 
 set_option = click.option(

@@ -40,7 +40,7 @@ def own_process() -> Iterator[None]:
         signal.signal(number, _exit_on)
     try:
         yield
-    except MoezooError as error:
+    except (MoezooError, OSError) as error:  # the system names the path and the cause of what it refuses
         if not is_first_rank():
             # Mostly the first rank has the same error. Once it has said so, torchrun ends the others.
             signal.signal(signal.SIGTERM, lambda *_: os._exit(2))

@@ -40,7 +40,7 @@ class Chat:
                 continue
             start, said, end = self._locate(messages, turn, tools, text)
             for index, (first, last) in enumerate(offsets):
-                if last > start and first < end:
+                if last > start and (first < said or last <= end):
                     labels[index] = ids[index]
                     if ids[index] == self.end_of_turn and last > said:
                         break

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from moezoo.console import warn
 from moezoo.data.chat import Chat
 from moezoo.data.reader import read_values
-from moezoo.data.records import Conversation, Document, Tokens, parse
+from moezoo.data.records import Conversation, Document, Tokens, parse, unused_keys
 from moezoo.data.tokenizer import Tokenizer
-from moezoo.errors import DataError
+from moezoo.errors import DataError, some
 from moezoo.nn.batch import IGNORE
 
 
@@ -46,6 +46,7 @@ class Encoder:
     def read(self, file: str) -> list[Example]:
         """The file's examples that have something to learn from, in order. Says what was cut or left out."""
         examples, cut, unusable, records = [], [], [], 0
+        unused: set[str] = set()
         for line, value in read_values(file):
             records += 1
             try:
@@ -53,6 +54,7 @@ class Encoder:
                 ids, labels = self._encode(record)
             except DataError as error:
                 raise DataError(f"{file}, line {line}: {error}") from None
+            unused |= unused_keys(value, record)
             # Each part of a long text starts at the last token of the one before, so every token is predicted once.
             starts = range(0, len(ids) - 1, self.max_length - 1) if isinstance(record, Document) else [0]
             parts = [
@@ -74,6 +76,8 @@ class Encoder:
         ):
             if lines:
                 warn(f"{file}: {len(lines):,} of {records:,} records {fate}. The first is on line {lines[0]}.")
+        if unused:
+            warn(f"{file}: the model will not see these keys: {some(map(repr, unused))}.")
         return examples
 
     def _encode(self, record: Conversation | Document | Tokens) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """Tells a record's shape from its keys, and checks it."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 from moezoo.errors import DataError
@@ -41,6 +42,20 @@ def parse(record: Any) -> Conversation | Document | Tokens:
     raise DataError(f"the keys {_shown(list(record))} fit no known shape. Use one of: {shapes}.")
 
 
+def unused_keys(record: dict[str, Any], parsed: Conversation | Document | Tokens) -> set[str]:
+    """The keys that hold something and play no part in the record's shape."""
+    if isinstance(parsed, Tokens):
+        used = {"input_ids", "labels", "attention_mask"}
+    elif isinstance(parsed, Document):
+        used = {"text"}
+    elif "messages" in record:
+        used = {"messages", "tools"}
+    else:
+        pair = next(pair for pair in PAIRS if set(pair) <= record.keys())
+        used = {*pair, "system", *(["input"] if "instruction" in pair else [])}
+    return {key for key, value in record.items() if value and key not in used}
+
+
 def _pair(record: dict[str, Any], asked: str, answered: str) -> Conversation:
     user = {"role": "user", "content": _string(record, asked)}
     if asked == "instruction" and record.get("input") is not None and (given := _string(record, "input")):
@@ -71,7 +86,12 @@ def _tokens(record: dict[str, Any]) -> Tokens:
             f'"labels" has {len(tokens.labels)} entries and "input_ids" has {len(tokens.input_ids)}. '
             f"Give one label for each token, and {IGNORE} where there is none."
         )
-    return tokens
+    mask = record.get("attention_mask")
+    if mask is None:
+        return tokens
+    if not isinstance(mask, list) or len(mask) != len(tokens.input_ids) or any(kept not in (0, 1) for kept in mask):
+        raise DataError('"attention_mask" must have a 0 or a 1 for each token.')
+    return Tokens(*(list(compress(ids, mask)) for ids in tokens))
 
 
 def _string(record: dict[str, Any], key: str, of: str = "") -> str:

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -41,17 +42,22 @@ class Tokenizer:
         config: dict[str, Any] = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
-        self._add_listed_tokens(config.get("added_tokens_decoder") or {})
-        self._special = {
-            key: token["content"] if isinstance(token, dict) else token
-            for key in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (token := config.get(key))
-        }
+        try:
+            self._add_listed_tokens(config.get("added_tokens_decoder") or {})
+            self._special = {
+                key: str(token["content"] if isinstance(token, dict) else token)
+                for key in ("bos_token", "eos_token", "pad_token", "unk_token")
+                if (token := config.get(key))
+            }
+            self._own_template = _own_template(files, config)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ModelError(
+                f"tokenizer_config.json of {name} has a malformed token or template ({error!r})."
+            ) from error
         stops = stop_tokens(generation_config(files, {}))
         if "eos_token" not in self._special and stops and (eos := self._backend.id_to_token(stops[0])):
             self._special["eos_token"] = eos
         self.bos_token_id, self.eos_token_id, self.pad_token_id = map(self._id, ("bos_token", "eos_token", "pad_token"))
-        self._own_template = _own_template(files, config)
         self._template = (self._own_template or PLAIN) if template == "auto" else _chosen_template(template)
         self._template_place = f"The chat template of {name}" if template == "auto" else template
         self._now = now or datetime.now()
@@ -59,6 +65,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise UsageError(f"encode takes one string, not a {type(text).__name__}.")
+        if re.search("[\ud800-\udfff]", text):
+            raise UsageError("The text is not valid Unicode. Give it in UTF-8.")
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
@@ -93,8 +101,8 @@ def _own_template(files: Mapping[str, bytes], config: Mapping[str, Any]) -> str 
         return files[TEMPLATE_FILE].decode(errors="replace")
     template = config.get("chat_template")
     if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
+        template = {entry["name"]: entry["template"] for entry in template}
+    return template.get("default") if isinstance(template, dict) else template
 
 
 def _chosen_template(choice: str) -> str:

@@ -4,7 +4,7 @@ Between the regions sit what cannot be traced, or must not be recomputed: attent
 the choice of experts.  T tokens, D hidden size, H heads, V value size, E experts, K experts per token.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from moezoo.nn.attention import GroupedQueryAttention, LatentAttention
 from moezoo.nn.feed_forward import Mlp, Moe
 from moezoo.nn.linear import RMSNorm
 from moezoo.ops.attention import Attend
+from moezoo.ops.compiled import compile_by_row
 from moezoo.spec import LatentSpec, LayerSpec, ModelSpec, MoeSpec
 
 
@@ -39,7 +40,9 @@ class Block(nn.Module):
         self.recompute = "none"
         self.training_regions: Regions = EAGER
 
-    def forward(self, x_TD: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> tuple[Tensor, Routing | None]:
+    def forward(
+        self, x_TD: Tensor, cos: Tensor, sin: Tensor, attend: Attend, strategy: str
+    ) -> tuple[Tensor, Routing | None]:
         # Only passes that train are compiled: another set of graphs would cost evaluation more than it gains.
         regions, recompute = (self.training_regions, self.recompute) if torch.is_grad_enabled() else (EAGER, "none")
         choice: list[Tensor] = []  # outlives the first pass, as recomputed scores may break a tie another way
@@ -53,7 +56,7 @@ class Block(nn.Module):
                 if not choice:
                     choice.append(self.mlp.router.choose(scores_TE))
                 routing = Routing(scores_TE, choice[0])
-            inputs = (self, x_TD, normed_TD, *(routing or ()))
+            inputs = (self, x_TD, normed_TD, *((*routing, strategy) if routing else ()))
             return _call(regions.feed_forward, *inputs, again=recompute == "selective"), routing
 
         return _call(run, x_TD, again=recompute == "full")
@@ -66,7 +69,7 @@ class Block(nn.Module):
         normed_TD = self.post_attention_layernorm(x_TD)
         return x_TD, normed_TD, self.mlp.router(normed_TD) if isinstance(self.mlp, Moe) else None
 
-    def feed_forward(self, x_TD: Tensor, normed_TD: Tensor, *routing: Tensor) -> Tensor:
+    def feed_forward(self, x_TD: Tensor, normed_TD: Tensor, *routing: Any) -> Tensor:
         return x_TD.add(self.mlp(normed_TD, *routing), alpha=self.residual_scale)
 
 
@@ -79,6 +82,13 @@ class Regions(NamedTuple):
 
 
 EAGER = Regions(Block.before_attention, Block.after_attention, Block.feed_forward)
+
+
+def compile_blocks(blocks: Iterable[Block]) -> None:
+    """Each region compiles once, for all the layers of one kind and any number of tokens."""
+    regions = Regions(*map(compile_by_row, EAGER))
+    for block in blocks:
+        block.training_regions = regions
 
 
 def _call(function: Callable[..., Any], *inputs: Any, again: bool) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.nn.batch import Batch, unpad
 from moezoo.nn.block import Block, Routing
-from moezoo.nn.compiler import missing_compiler
 from moezoo.nn.linear import Linear, RMSNorm
-from moezoo.ops import attention, balance, rotary
+from moezoo.ops import attention, balance, paths, rotary
 from moezoo.ops.attention import Attend
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
@@ -29,6 +28,11 @@ class Output:
 
 
 torch.export.register_dataclass(Output)  # so that FSDP finds the tensors to hang its backward hooks on
+
+
+class Paths(NamedTuple):
+    experts: str  # the strategy; empty for a dense model
+    flex: bool
 
 
 class Decoder(nn.Module):
@@ -96,23 +100,32 @@ class Decoder(nn.Module):
         routings: list[Routing] = []
         with _no_autocast(self.device):
             cos, sin = rotary.tables(self.spec.rotary, batch.positions_T)
-            for block, attend in zip(self.layers, attends or self._attends(batch), strict=True):
-                x_TD, routing = block(x_TD, cos, sin, attend)
+            # One block of tokens gains nothing from a block mask, and would need kernels of its own.
+            strategy, flex = self.paths(
+                x_TD.dtype, len(x_TD), may_flex=not attends and len(x_TD) > attention.FLEX_BLOCK
+            )
+            for block, attend in zip(self.layers, attends or self._attends(batch, flex), strict=True):
+                x_TD, routing = block(x_TD, cos, sin, attend, strategy)
                 routings += [routing] if routing else []
             return self.norm(x_TD) * self.spec.logit_scale, None if attends else self._measure(routings, batch)
 
-    def uses_flex(self, device: torch.device) -> bool:
-        wide_enough = self.spec.rotary.size >= attention.FLEX_SMALLEST_HEAD
-        return device.type == "cuda" and wide_enough and self.may_compile and not missing_compiler(device.type)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def paths(self, dtype: torch.dtype, tokens: int, *, may_flex: bool = True) -> Paths:
+        """How this device runs the experts and attention. A path is checked the first time that it is picked."""
+        spec, device = self.spec, self.device
+        with _no_autocast(device):
+            experts = paths.pick_experts(device, dtype, spec.hidden_size, spec.moes[0], tokens) if spec.moes else ""
+            flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, spec.layers[0].attention.shapes)
+        return Paths(experts, flex)
 
     def _dtype(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
         return self.compute_dtype or self.embed_tokens.weight.dtype
 
-    def _attends(self, batch: Batch) -> list[Attend]:
+    def _attends(self, batch: Batch, flex: bool) -> list[Attend]:
         windows = [layer.attention.window for layer in self.spec.layers]
-        if self.uses_flex(self.device):
+        if flex:
             by_window = {window: attention.flex(batch.positions_T, window) for window in set(windows)}
         else:
             by_window = {window: attention.per_document(batch.spans, window) for window in set(windows)}

@@ -66,7 +66,7 @@ class Experts(nn.Module):
         self.up_proj: Lora | None = None
         self.down_proj: Lora | None = None
 
-    def forward(self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor) -> Tensor:
+    def forward(self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, strategy: str) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         lora = gate or up or down
         scale, dropout = (lora.scale, lora.dropout if self.training else 0.0) if lora else (0.0, 0.0)
@@ -78,7 +78,7 @@ class Experts(nn.Module):
 
         gate_up_factors = ready(*join_gate_up(*factors(gate), *factors(up)))
         stack = Stack(self.gate_up, *gate_up_factors, self.down, *ready(*factors(down)))
-        return routed_experts(x_TD, weights_TK, experts_TK, stack, dropout=dropout)
+        return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=strategy, dropout=dropout)
 
     def extra_repr(self) -> str:
         return f"{self.down.shape[0]} of width {self.down.shape[2]}"
@@ -112,8 +112,8 @@ class Moe(nn.Module):
         self.shared = Mlp(hidden, spec.shared) if spec.shared else None
         self.shared_gate = Linear(hidden, 1) if spec.shared_gate else None
 
-    def forward(self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
-        y_TD = self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK)
+    def forward(self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor, strategy: str) -> Tensor:
+        y_TD = self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK, strategy)
         if self.shared is None:
             return y_TD
         shared_TD = self.shared(x_TD)

@@ -20,6 +20,14 @@ class Lora(nn.Module):
         self.scale = scale
         self.dropout = dropout
 
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """PEFT's initial distribution, drawn on the CPU so that a seed gives the same values on any device."""
+        self.b.zero_()
+        if self.a is not None:
+            bound = self.a.shape[-1] ** -0.5
+            self.a.copy_(torch.empty(self.a.shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound))
+
     def forward(self, x_TI: Tensor) -> Tensor:
         assert self.a is not None
         thin_TA = linear(F.dropout(x_TI, self.dropout, self.training), self.a)

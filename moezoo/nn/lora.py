@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -88,13 +89,6 @@ def add_lora(
     projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed experts.
     """
     decoder = unwrap(model)
-    attach_lora(decoder, decoder.device, rank=rank, alpha=alpha, dropout=dropout, targets=targets)
-
-
-def attach_lora(
-    decoder: Decoder, device: torch.device, *, rank: int, alpha: float, dropout: float, targets: Iterable[str]
-) -> None:
-    """`add_lora`, with real factors on `device` even if the base weights are still to be loaded."""
     if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
         raise UsageError(f"LoRA needs a whole rank and an alpha above 0, not rank={rank!r} and alpha={alpha!r}.")
     if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
@@ -108,15 +102,11 @@ def attach_lora(
     for site in chosen:
         a_shape, b_shape = site.shapes(rank)
         shares_a = site.group == "experts" and site.name == "up_proj" and site.module.gate_proj is not None
-        a = None if shares_a else _initial_a(a_shape, device)
-        site.attach(Lora(a, torch.zeros(b_shape, dtype=torch.float32, device=device), alpha / rank, dropout))
-
-
-def _initial_a(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """PEFT's initial distribution, drawn on the CPU so that a seed gives the same values on any device."""
-    bound = shape[-1] ** -0.5
-    a = torch.empty(shape, dtype=torch.float32, device="meta" if device.type == "meta" else "cpu")
-    return a.uniform_(-bound, bound).to(device)
+        empty = partial(site.weight.new_empty, dtype=torch.float32)
+        lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), alpha / rank, dropout)
+        if not lora.b.is_meta:
+            lora.reset_parameters()
+        site.attach(lora)
 
 
 def _select(model: Decoder, targets: list[str]) -> list[Site]:

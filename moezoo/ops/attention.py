@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from moezoo.ops.compiled import compile_apart
 from moezoo.ops.gemm import gemm_dtype
 
 # (query, key, value, softmax scale) -> output. One is made for each micro-batch and window, and shared by the layers.
@@ -101,9 +102,14 @@ def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
     )
 
 
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Any:
+    return flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+
+
 @cache
-def _compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, fullgraph=True)
+def _compiled_flex(*kind: object) -> Callable[..., Tensor]:
+    """Each kind of call has a cache of graphs to itself, in which only the number of tokens varies."""
+    return compile_apart(_flex, dynamic=None)
 
 
 def flex(positions_T: Tensor, window: int | None) -> Attend:
@@ -111,9 +117,12 @@ def flex(positions_T: Tensor, window: int | None) -> Attend:
     mask = document_mask(positions_T, window)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
-        kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
-        out = kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+        if torch.compiler.is_compiling():
+            out = _flex(q, k, v, mask, scale)
+        else:
+            kinds = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV)]
+            out = _compiled_flex(*kinds, scale, torch.is_grad_enabled(), q_THS.is_inference())(q, k, v, mask, scale)
         return out.squeeze(0).transpose(0, 1).contiguous()
 
     return attend

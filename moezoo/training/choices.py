@@ -7,10 +7,10 @@ import torch
 from moezoo.console import say
 from moezoo.data.examples import Example
 from moezoo.errors import ResourceError, UsageError
-from moezoo.nn.compiler import missing_compiler
+from moezoo.ops.compiled import missing_compiler
 from moezoo.ops.gemm import cpu_has_native
 from moezoo.recipe import Recipe
-from moezoo.spec import LatentSpec, ModelSpec, MoeSpec
+from moezoo.spec import ModelSpec, MoeSpec
 
 
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
@@ -60,8 +60,7 @@ def recompute(recipe: Recipe, spec: ModelSpec, tokens: int, dtype: torch.dtype, 
     attention = feed_forward = 0  # values that a token keeps for backward, roughly
     for layer in spec.layers:
         heads, mlp = layer.attention, layer.feed_forward
-        head_size = heads.plain_size + heads.rotary_size if isinstance(heads, LatentSpec) else heads.head_size
-        attention += 6 * spec.hidden_size + 5 * heads.heads * head_size
+        attention += 6 * spec.hidden_size + 5 * heads.heads * heads.shapes[0][1]
         if isinstance(mlp, MoeSpec):
             feed_forward += 2 * mlp.router.top_k * mlp.width + (4 * mlp.shared.width if mlp.shared else 0)
         else:

@@ -14,11 +14,12 @@ from moezoo.recipe import Recipe
 from moezoo.training import choices
 from moezoo.training.evaluation import Evaluation, evaluate
 from moezoo.training.setup import check_fit, load_weights, make_encoder
-from moezoo.weights.source import Source
+from moezoo.weights.capacity import explain_out_of_memory
+from moezoo.weights.source import rebased
 
 
 def evaluate_file(name: str, adapter: str | None, file: str, recipe: Recipe) -> Evaluation:
-    with joined(recipe.model.device) as world:
+    with joined(recipe.model.device) as world, explain_out_of_memory():
         blueprint = _frozen(name, adapter, recipe, world)
         examples = make_encoder(blueprint, recipe).read(file)
         micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples)
@@ -41,7 +42,7 @@ def answer(name: str, adapter: str | None, prompt: str, recipe: Recipe, *, max_n
 
 
 def _frozen(name: str, adapter: str | None, recipe: Recipe, world: World) -> Blueprint:
-    blueprint = Blueprint(Source(name, adapter=adapter), world.device)
+    blueprint = Blueprint(rebased(name, adapter, recipe.model.name), world.device)
     blueprint.model.requires_grad_(False)
     blueprint.model.may_compile = recipe.train.compile is not False
     check_fit(blueprint, recipe, world)

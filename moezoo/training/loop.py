@@ -18,7 +18,9 @@ from moezoo.training.run_folder import RunFolder
 from moezoo.training.setup import Job, prepare
 from moezoo.training.summary import announce
 from moezoo.weights.adapter import save_adapter
+from moezoo.weights.capacity import explain_out_of_memory
 from moezoo.weights.export import save_pretrained
+from moezoo.weights.shards import local_rows
 
 
 def finetune(recipe: Recipe) -> Path:
@@ -28,12 +30,13 @@ def finetune(recipe: Recipe) -> Path:
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")
-    with joined(recipe.model.device) as world:
+    with joined(recipe.model.device) as world, explain_out_of_memory():
         folder = RunFolder(recipe)
         job = prepare(recipe, world, folder)
-        folder.create(job.chosen)
+        folder.create(job.chosen, job.paths)
         announce(job)
         _train(job, folder)
+        _check_result(job)
         (save_adapter if recipe.lora else save_pretrained)(job.model, folder.path / "final")
     say(f"result    {folder.path / 'final'}")
     return folder.path
@@ -58,16 +61,18 @@ def _train(job: Job, folder: RunFolder) -> None:
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.optimizer = Optimizer(job.model, job.recipe.optimizer)
+        self.optimizer = Optimizer(job.model, job.recipe.optimizer, compiled=job.model.may_compile)
         # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
         # load taken from the step before, it is a sum over tokens and does not.
-        uniform = [[router.top_k / router.experts] * router.experts for router in job.model.spec.routers]
+        uniform = [[moe.router.top_k / moe.router.experts] * moe.router.experts for moe in job.model.spec.moes]
         self.load_LE = torch.tensor(uniform, device=job.world.device)
 
     def step(self, number: int, step: Step) -> dict[str, float]:
         started = time.perf_counter()
         losses = self._accumulate(step)
-        loss, aux_loss, grad_norm = torch.cat([losses, self.optimizer.grad_norm()[None]]).tolist()  # the one wait
+        sums = self.job.world.sum(torch.cat([losses, self.optimizer.squared_norm()[None]]))
+        loss, aux_loss, squared_norm = sums.tolist()  # the step's one wait for the device
+        grad_norm = math.sqrt(squared_norm)
         _check_finite(number, "loss", loss)
         _check_finite(number, "gradient", grad_norm)
         lr = learning_rate(self.job.recipe.optimizer, number, len(self.job.steps))
@@ -84,7 +89,7 @@ class Trainer:
         }
 
     def _accumulate(self, step: Step) -> Tensor:
-        """Leaves the step's gradients on the model, and returns its loss and its balance loss."""
+        """Leaves the step's gradients on the model, and returns this rank's share of its loss and balance loss."""
         job, model, world = self.job, self.job.model, self.job.world
         tokens, label_tokens = step.tokens, step.label_tokens
         losses, counts_LE = torch.zeros(2, device=world.device), torch.zeros_like(self.load_LE)
@@ -96,9 +101,19 @@ class Trainer:
                 counts_LE += balance.counts_LE
             (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
             losses += torch.stack([loss, aux_loss]).detach()
-        if model.spec.routers:
+        if model.spec.moes:
             self.load_LE = world.sum(counts_LE) / tokens
-        return world.sum(losses)
+        return losses
+
+
+def _check_result(job: Job) -> None:
+    """No loss follows the last update, and a float16 export can overflow where float32 training did not."""
+    spoiled = torch.zeros((), device=job.world.device)
+    for name, parameter in job.model.named_parameters():
+        if parameter.requires_grad:
+            spoiled += ~local_rows(parameter)[0].to(job.model.origin.dtypes.get(name, torch.float32)).isfinite().all()
+    if job.world.sum(spoiled):
+        raise DivergenceError("The trained weights are not finite, so no result was written. Lower optimizer.lr.")
 
 
 def _check_finite(number: int, what: str, value: float) -> None:

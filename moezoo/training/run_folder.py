@@ -26,8 +26,8 @@ class RunFolder:
     def check_room(self, result_bytes: int) -> None:
         on_first_rank(lambda: check_disk(result_bytes, self.path, "The result", "Choose another --output."))
 
-    def create(self, chosen: Mapping[str, Any]) -> None:
-        self.path = on_first_rank(lambda: self._create(chosen))
+    def create(self, chosen: Mapping[str, Any], paths: list[str]) -> None:
+        self.path = on_first_rank(lambda: self._create(chosen, paths))
 
     def log(self, line: Mapping[str, Any]) -> None:
         if is_first_rank():
@@ -46,13 +46,13 @@ class RunFolder:
             raise _in_use(path)
         return path
 
-    def _create(self, chosen: Mapping[str, Any]) -> Path:
+    def _create(self, chosen: Mapping[str, Any], paths: list[str]) -> Path:
         self.path = self._choose()  # again, as loading takes long enough for another run to start
         recipe = self._recipe.model_copy(update={"output": OutputSettings(dir=str(self.path))})
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             with (self.path / "recipe.toml").open("x", encoding="utf-8") as file:
-                file.write(to_toml(recipe, chosen))
+                file.write(f"# Ran with {' and '.join(paths)}.\n\n{to_toml(recipe, chosen)}")
         return self.path
 
     @contextmanager

@@ -11,10 +11,10 @@ from moezoo.data.batching import Step, epoch_steps, hold_out, plan_steps
 from moezoo.data.examples import Encoder, Example
 from moezoo.data.tokenizer import Tokenizer
 from moezoo.errors import UsageError
-from moezoo.loading import Blueprint, set_recompute
-from moezoo.nn.compiler import compile_blocks
+from moezoo.loading import DTYPES, Blueprint, set_recompute
+from moezoo.nn.block import compile_blocks
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.lora import attach_lora
+from moezoo.nn.lora import add_lora
 from moezoo.parallel.fsdp import shard
 from moezoo.parallel.world import World
 from moezoo.recipe import Recipe
@@ -23,8 +23,6 @@ from moezoo.training.run_folder import RunFolder
 from moezoo.weights.capacity import check_memory, free_memory
 from moezoo.weights.shards import on_first_rank
 from moezoo.weights.source import Source
-
-_TRAINED_BYTES = 16  # a float32 weight, its gradient and Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class Job:
     micro_batch_tokens: int
     balance_weight: float
     chosen: dict[str, Any]  # by recipe key
+    paths: list[str]  # the kernels that the device takes
 
 
 def prepare(recipe: Recipe, world: World, folder: RunFolder) -> Job:
@@ -51,9 +50,8 @@ def prepare(recipe: Recipe, world: World, folder: RunFolder) -> Job:
     blueprint = Blueprint(source, world.device)
     model, settings = blueprint.model, recipe.train
     model.may_compile = choices.compiles(recipe, world.device)
-    torch.manual_seed(settings.seed)
     if recipe.lora:
-        attach_lora(model, torch.device("cpu"), **dict(recipe.lora))
+        add_lora(model, **dict(recipe.lora))
     spare_bytes = check_fit(blueprint, recipe, world)
     folder.check_room(_result_bytes(blueprint))
 
@@ -68,6 +66,7 @@ def prepare(recipe: Recipe, world: World, folder: RunFolder) -> Job:
     micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples + held_out)
     steps = plan_steps(examples, settings)
 
+    torch.manual_seed(settings.seed)  # for LoRA's initial values, which all ranks must agree on
     load_weights(blueprint, recipe, world)
     if trains_chat:
         files = encoder.chat.files_after_training(model.origin.files, model.origin.config)
@@ -78,7 +77,7 @@ def prepare(recipe: Recipe, world: World, folder: RunFolder) -> Job:
     set_recompute(model, recompute)
     if model.may_compile:
         compile_blocks(model.blocks)
-    torch.manual_seed(settings.seed + 1 + world.rank)  # for dropout
+    torch.manual_seed(settings.seed + 1 + world.rank)  # for dropout and stochastic rounding
     balance_weight = choices.balance_weight(recipe, model.spec)
     chosen = {
         "model.device": world.device.type,
@@ -88,9 +87,11 @@ def prepare(recipe: Recipe, world: World, folder: RunFolder) -> Job:
         "train.compile": model.may_compile,
         "train.recompute": recompute,
     }
+    strategy, flex = model.paths(dtype, largest_pass)
+    paths = ["FlexAttention" if flex else "SDPA", *([f"{strategy} experts"] if strategy else [])]
     steps_an_epoch = len(epoch_steps(examples, settings, 0))
     return Job(
-        recipe, world, model.train(), steps, steps_an_epoch, held_out, micro_batch_tokens, balance_weight, chosen
+        recipe, world, model.train(), steps, steps_an_epoch, held_out, micro_batch_tokens, balance_weight, chosen, paths
     )
 
 
@@ -108,9 +109,10 @@ def check_fit(blueprint: Blueprint, recipe: Recipe, world: World) -> int:
     parameters = list(blueprint.model.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     frozen = sum(parameter.numel() for parameter in parameters) - trained
-    frozen_dtype = _weight_dtype(blueprint, recipe, world) or blueprint.stored_dtype
+    frozen_dtype = _frozen_dtype(recipe, world) or blueprint.stored_dtype
+    state_bytes = 4 * DTYPES[recipe.optimizer.precision].itemsize  # a weight, its gradient and Adam's two moments
     sharing = world.local_size if world.device.type == "cpu" else 1
-    needed = (trained * _TRAINED_BYTES + frozen * frozen_dtype.itemsize) * sharing // world.size
+    needed = (trained * state_bytes + frozen * frozen_dtype.itemsize) * sharing // world.size
     what = f"{blueprint.source.base.name}{', with gradients and optimizer state,' if trained else ''}"
     fix = f"Use more devices with torchrun, or {'a smaller model' if frozen else 'the recipe lora'}."
     check_memory(needed, world.device, what, fix)
@@ -120,13 +122,18 @@ def check_fit(blueprint: Blueprint, recipe: Recipe, world: World) -> int:
 def load_weights(blueprint: Blueprint, recipe: Recipe, world: World) -> Decoder:
     blueprint.model.compute_dtype = choices.compute_dtype(recipe, world.device)
     blueprint.fetch()
-    return blueprint.build(_weight_dtype(blueprint, recipe, world), partial(shard, world=world))
+
+    def arrange(model: Decoder) -> None:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
+        shard(model, world)
+
+    return blueprint.build(_frozen_dtype(recipe, world), arrange)
 
 
-def _weight_dtype(blueprint: Blueprint, recipe: Recipe, world: World) -> torch.dtype | None:
-    """The dtype to hold the base weights in, or None for as they are stored."""
-    if blueprint.model.head_VD.requires_grad:
-        return torch.float32
+def _frozen_dtype(recipe: Recipe, world: World) -> torch.dtype | None:
+    """The dtype to hold frozen weights in, or None for as they are stored."""
     dtype = choices.compute_dtype(recipe, world.device)
     # A CPU widens frozen 16-bit weights at each GEMM for almost nothing, which halves their memory.
     return None if dtype == torch.float32 and world.device.type == "cpu" else dtype

@@ -3,7 +3,6 @@
 from collections import Counter
 
 from moezoo.console import say, warn
-from moezoo.ops.experts import pick_strategy
 from moezoo.training.setup import Job
 
 # A parameter's group, by the first of these that its name contains.
@@ -24,14 +23,12 @@ def announce(job: Job) -> None:
         if parameter.requires_grad:
             trained[next(group for part, group in _GROUPS if part in name)] += parameter.numel()
     everything = sum(parameter.numel() for parameter in model.parameters())
-    paths = [
+    settings = [
         job.chosen["model.dtype"],
         "compiled" if model.may_compile else "eager",
-        "FlexAttention" if model.uses_flex(world.device) else "SDPA",
         f"recompute {job.chosen['train.recompute']}",
+        *job.paths,
     ]
-    if model.spec.routers and model.compute_dtype:
-        paths.append(f"{pick_strategy(world.device, model.compute_dtype)} experts")
     tokens = sum(step.tokens for step in steps) / len(steps)
     say(f"model     {job.recipe.model.name}")
     say(f"trained   {trained.total():,} of {everything:,} parameters ({'LoRA' if job.recipe.lora else 'full'})")
@@ -41,7 +38,7 @@ def announce(job: Job) -> None:
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
     say(f"length    {len(steps):,} steps, at {job.steps_an_epoch:,} steps an epoch")
-    say(f"compute   {world.size} x {world.device.type}: {', '.join(paths)}")
+    say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
     full = world.size * job.micro_batch_tokens
     if world.size > 1 and not job.recipe.train.batch_examples and job.recipe.train.batch_tokens < full / 2:
         warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")

@@ -136,7 +136,7 @@ def _pack(written: list[Site], layout: Layout, rank: int) -> Iterator[tuple[str,
             yield _stack_module(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
-def attach_adapter(model: Decoder, layout: Layout, repository: Repository, device: torch.device) -> None:
+def attach_adapter(model: Decoder, layout: Layout, repository: Repository) -> None:
     """Reads an adapter into a model that is not yet sharded, and freezes the rest."""
     config = _read_config(repository)
     rank = config["r"]
@@ -146,9 +146,9 @@ def attach_adapter(model: Decoder, layout: Layout, repository: Repository, devic
     model.requires_grad_(False)
     for site, (a, b) in _unpack(model, layout, repository.name, config, tensors):
         gate = site.module.gate_proj if site.group == "experts" and site.name == "up_proj" else None
-        shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a.to(device))
+        shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
-            site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale).to(device))
+            site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale))
 
 
 def _unpack(
@@ -156,7 +156,7 @@ def _unpack(
 ) -> Iterator[tuple[Site, Pair]]:
     advice = "Check that the adapter is whole and was trained on this base model."
     rank, used = config["r"], set[str]()
-    stacks = {target.rpartition(".")[2] for target in config.get("target_parameters") or ()}
+    stack_suffixes = tuple(f".{target}" for target in config.get("target_parameters") or ())
     # A plain list of targets says which factors must be there. With a pattern or a choice of layers, the file decides.
     listed = config.get("target_modules")
     narrowed = config.get("layers_to_transform") is not None or config.get("exclude_modules")
@@ -175,15 +175,18 @@ def _unpack(
         modules, (a_shape, b_shape) = _modules(site, layout), site.shapes(rank)
         routed = site.group == "experts"
         stored = any(key in tensors for module in modules for key in _keys(module))
-        due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and stacks))
+        stacks = [
+            f".{layout.moe_prefix(site.parameter)}.{stack}".endswith(stack_suffixes) for stack in TRANSFORMERS_5_STACKS
+        ]
+        due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and (stack_suffixes or layout.stacked)))
         if due and not routed:
             yield site, take(modules[0], (a_shape, b_shape))
         elif due:
             each_a, each_b = zip(*(take(module, (a_shape[1:], b_shape[1:])) for module in modules), strict=True)
             yield site, (torch.stack(each_a), torch.stack(each_b))
-        elif routed and ("down_proj" if site.name == "down_proj" else "gate_up_proj") in stacks:
+        elif routed and stacks[site.name == "down_proj"]:
             experts, outputs, inputs = site.weight.shape
-            module = _stack_module(site, layout, nested={"gate_up_proj", "down_proj"} <= stacks)
+            module = _stack_module(site, layout, nested=all(stacks))
             a, b = take(module, ((experts * rank, inputs), (outputs, rank * experts)))
             yield site, (a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)[:, site.rows])
     if unused := tensors.keys() - used:

@@ -1,7 +1,8 @@
 """Whether something fits in memory or on disk."""
 
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,17 @@ def free_memory(device: torch.device) -> int:
 def check_memory(needed: int, device: torch.device, what: str, fix: str) -> None:
     if needed > (free := free_memory(device)):
         raise ResourceError(f"{what} needs {size(needed)} of memory on {device}, and {size(free)} is free. {fix}")
+
+
+@contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ResourceError(
+            "The GPU ran out of memory. Try --set train.recompute=full, a lower train.micro_batch_tokens and "
+            "data.max_length, --set optimizer.precision=bfloat16, or more devices."
+        ) from error
 
 
 def nearest_existing(path: Path) -> Path:

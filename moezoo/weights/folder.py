@@ -16,7 +16,10 @@ from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG
 from moezoo.weights.source import COMPANION_FILES, Name
 
-_RESULT_FILES = (CONFIG, ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.safetensors", *COMPANION_FILES)
+_RESULT_FILES = (
+    *(CONFIG, "model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-*[0-9].safetensors"),
+    *(ADAPTER_CONFIG, "adapter_model.safetensors", *COMPANION_FILES),
+)
 
 
 def check_writable(folder: Path) -> None:
@@ -54,6 +57,8 @@ def staged(name: Name, overwrite: bool) -> Iterator[Path]:
             file.chmod(staging.stat().st_mode & 0o666)  # safetensors makes its files private
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())
+        if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
+            raise OutputError(f"{name} holds a whole model, which an adapter may not replace. Choose another folder.")
         if overwrite and folder.exists():
             _replace(folder, staging)
         else:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moezoo.errors import ModelError
 from moezoo.weights.pieces import Layout
 from moezoo.weights.repository import parse_object
 
@@ -31,4 +32,7 @@ def generation_config(files: Mapping[str, bytes], config: Mapping[str, Any]) -> 
 
 def stop_tokens(settings: Mapping[str, Any]) -> list[int]:
     stops = settings.get("eos_token_id")
-    return [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+    listed = [] if stops is None else stops if isinstance(stops, list) else [stops]
+    if not all(isinstance(token, int) for token in listed):
+        raise ModelError(f"The model's eos_token_id must be a token id or a list of them, not {stops!r}. Correct it.")
+    return listed

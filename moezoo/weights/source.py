@@ -44,7 +44,10 @@ class Source:
         if not self._named_is_adapter:
             return self._named
         config = self._named.json(ADAPTER_CONFIG)
-        name, hint = config.get("base_model_name_or_path"), "Give the base as the model, and this as its adapter."
+        name, hint = (
+            config.get("base_model_name_or_path"),
+            "Name the base with --set model.name=BASE, or load it with adapter=...",
+        )
         if not name or not isinstance(name, str):
             raise ModelError(f"The adapter {self._named.name} does not name its base model. {hint}")
         try:
@@ -62,6 +65,16 @@ class Source:
         if b'"chat_template"' in own.get("tokenizer_config.json", b""):
             inherited.pop(TEMPLATE_FILE, None)
         return inherited | own
+
+
+def rebased(name: str, adapter: str | None, base: str | None) -> Source:
+    """A source whose base, if `name` is an adapter, may be given in place of the one that it names."""
+    source = Source(name, adapter=adapter)
+    if base is None:
+        return source
+    if adapter or source.adapter is None:
+        raise UsageError(f"model.name names the base of an adapter, and {name} is a whole model. Leave it out.")
+    return Source(base, adapter=name)
 
 
 def _companions(repository: Repository) -> dict[str, bytes]:

@@ -42,6 +42,7 @@ def test_uneven_shards_and_idle_ranks_match_one_process(torchrun, checkpoint, da
     cases = {
         "full": ("full", checkpoint(), more),
         "lora": ("lora", checkpoint(dtype=torch.bfloat16), more | {"lora.rank": 2, "train.recompute": "selective"}),
+        "bfloat16 state": ("full", checkpoint(), more | {"optimizer.precision": "bfloat16"}),
         "stacked": ("lora", checkpoint("granitemoe"), more),
         "bfloat16": ("full", checkpoint("llama"), more | {"model.dtype": "bfloat16"}),
     }
@@ -49,7 +50,7 @@ def test_uneven_shards_and_idle_ranks_match_one_process(torchrun, checkpoint, da
     torchrun(HERE / "run_recipes.py", json.dumps(runs), ranks=3)
     for name, (recipe, overrides) in zip(cases, runs, strict=True):
         runs = tmp_path / name, moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides | {"output.dir": None}))
-        tolerance = 0.02 if name == "bfloat16" else 1e-4
+        tolerance = 0.02 if "bfloat16" in name else 1e-4
         lines = [[line | {"seconds": 0} for line in tiny.read_lines(run / "metrics.jsonl")] for run in runs]
         tiny.assert_close(*lines, tolerance)
         tiny.assert_close(*(tiny.tensors_in(run / "final") for run in runs), tolerance)

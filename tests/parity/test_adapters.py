@@ -94,6 +94,13 @@ def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):
     tiny.assert_close(moezoo.from_pretrained(checkpoint(family), adapter="adapter")(IDS).logits, theirs(IDS).logits)
 
 
+def test_targets_that_match_only_some_layers_or_nothing_are_read(checkpoint):
+    targets = {"target_modules": ["q_proj", "up_proj"], "target_parameters": ["0.block_sparse_moe.experts.down_proj"]}
+    theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(checkpoint("granitemoe")), peft.LoraConfig(**targets)))
+    theirs.save_pretrained("adapter")
+    tiny.assert_close(moezoo.from_pretrained("adapter")(IDS).logits, theirs(IDS).logits)
+
+
 EXPERT_B = "base_model.model.model.layers.1.mlp.experts.2.up_proj.lora_B.weight"
 
 

@@ -5,7 +5,6 @@ import torch
 from torch.nn.attention import flex_attention
 
 import moezoo
-from moezoo.nn.decoder import Decoder
 from moezoo.ops import attention, reference
 from tests import tiny
 
@@ -17,7 +16,7 @@ POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])
 def flex_on_cpu(monkeypatch):
     """Uncompiled, and with its check of the device removed, FlexAttention has a backward pass on a CPU too."""
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention.flex_attention)
+    monkeypatch.setattr(attention, "_compiled_flex", lambda *_: attention._flex)
 
 
 def inputs(kv_heads=2, value_size=16):
@@ -58,12 +57,12 @@ def test_compiled_flex_matches_the_reference():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2"])
 def test_a_model_gives_the_same_on_both_paths(flex_on_cpu, monkeypatch, checkpoint, family):
-    model, ids = moezoo.from_pretrained(checkpoint(family)), tiny.token_ids()
+    model, ids = moezoo.from_pretrained(checkpoint(family)), tiny.token_ids(2, 90)
     options = {
         "labels": ids,
-        "document_ids": (torch.arange(19) // 8).expand(2, -1),
-        "attention_mask": torch.ones(2, 19).triu(0),
+        "document_ids": (torch.arange(90) // 40).expand(2, -1),
+        "attention_mask": torch.ones(2, 90).triu(0),
     }
     expected = torch.autograd.grad(model(ids, **options).loss, list(model.parameters()))
-    monkeypatch.setattr(Decoder, "uses_flex", lambda *_: True)
+    monkeypatch.setattr("moezoo.ops.paths.pick_flex", lambda *_: True)
     tiny.assert_close(torch.autograd.grad(model(ids, **options).loss, list(model.parameters())), expected)

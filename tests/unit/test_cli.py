@@ -46,6 +46,9 @@ def test_the_public_names():
         (["eval", ".", "--data", "train.jsonl"], "no config.json"),
         (["eval", "own", "--data", "train.jsonl", "--adapter", "own"], "no adapter_config.json"),
         (["generate", "own/config.json", "--prompt", "hi"], "is a file"),
+        (["generate", "own", "--prompt", "\udcff"], "not valid Unicode"),
+        (["eval", "x" * 300, "--data", "train.jsonl"], "too long"),
+        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "lora.rank=10000000000"], "of memory"),
         (["export", "own", "--output", "own"], "already holds a result"),
     ],
 )
@@ -79,10 +82,14 @@ def test_export_copies_an_adapter_or_merges_it_into_a_base_that_has_moved(comman
     command("export", "adapter", "--merge", "--output", "merged", "--set", "model.name=moved")
     base, adapted, merged = (
         json.loads(command("eval", *model, "--data", data, "--json", "--set", "model.dtype=float32").out)["loss"]
-        for model in (["moved"], ["moved", "--adapter", "run"], ["merged"])
+        for model in (["moved"], ["run", "--set", "model.name=moved"], ["merged"])
     )
     assert adapted == pytest.approx(merged)
     assert adapted < base
+    ran = command(
+        "eval", "moved", "--adapter", "run", "--data", data, "--set=model.dtype=float32", "--set=optimizer.lr=1"
+    )
+    assert f"loss {adapted:.4f}" in ran.out and "does not use optimizer.lr" in ran.err
 
 
 def test_raw_generation_continues_the_prompt(command, checkpoint):

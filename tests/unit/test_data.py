@@ -85,8 +85,13 @@ def test_alpacas_input_follows_its_instruction(learned):
             "{{ '<|start|>' if add_generation_prompt else eos_token }}",
             "<|start|>yes<|end|>" + "<|start|>yes<|end|><|start|>[yes<|end|>]" * 2 + "</s>",
         ),
+        (
+            "{% for m in messages %}<|start|>{{ m.content }}{% endfor %}"
+            "{{ '<|start|>' if add_generation_prompt else eos_token }}",
+            "<|start|>yes" + "<|start|>yes<|start|>[yes]<|start|>yes<|start|>[yes</s>]",
+        ),
     ],
-    ids=["chatml", "plain", "generation tag", "closing token"],
+    ids=["chatml", "plain", "generation tag", "closing token", "closing token alone"],
 )
 def test_labels_are_on_the_assistants_turns_and_their_end(learned, own, expected):
     assert learned([{"messages": YES}], own=own) == [expected]
@@ -117,6 +122,15 @@ def test_tokens_are_used_as_given(learned):
         "<|start|>[<s>]</s>",
         "[<|start|><|end|>]",
     ]
+
+
+def test_padding_in_tokenized_records_is_dropped(learned):
+    assert learned([{"input_ids": [2, 3, 1, 1], "attention_mask": [1, 1, 0, 0]}]) == ["[<|start|><|end|>]"]
+
+
+def test_keys_that_the_model_will_not_see_are_named(learned, capsys):
+    learned([PAIR | {"context": "C", "notes": ""}, {"instruction": "Q", "input": "I", "output": "B"}])
+    assert capsys.readouterr().err.endswith("will not see these keys: 'context'.\n")
 
 
 def test_long_examples_are_cut_or_left_out_and_counted(learned, capsys):

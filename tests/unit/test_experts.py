@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moezoo.ops import reference
-from moezoo.ops.experts import STRATEGIES, bmm, fused, pick_strategy, routed_experts
+from moezoo.ops.experts import STRATEGIES, bmm, fused, routed_experts
 from moezoo.ops.experts.rows import Stack
 from tests.tiny import assert_close
 
@@ -84,7 +84,7 @@ def test_dropout_touches_lora_alone_and_backward_uses_the_same_mask():
     def dropped(x, a_in, a_out, dropout=0.5):
         torch.manual_seed(1)
         factors = stack._replace(gate_up_a_EAD=a_in, down_a_EAF=a_out)
-        return routed_experts(x, weights, chosen, factors, dropout=dropout)
+        return routed_experts(x, weights, chosen, factors, dropout=dropout, strategy="fused")
 
     assert torch.autograd.gradcheck(dropped, (x, stack.gate_up_a_EAD, stack.down_a_EAF), fast_mode=True)
     assert_close(dropped(x, stack.gate_up_a_EAD, stack.down_a_EAF, 1.0), dropped(x, None, None))
@@ -112,22 +112,6 @@ def test_grouped_reads_nothing_on_the_host():
     inputs = [t.detach().to("meta").requires_grad_(t.requires_grad) for t in (x, weights, chosen, *stack)]
     results = output_and_gradients(routed_experts, *inputs[:3], Stack(*inputs[3:]), strategy="grouped")
     assert [result.shape for result in results] == [tensor.shape for tensor in (x, x, weights, *stack)]
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "expected"),
-    [
-        ((9, 0), torch.bfloat16, "grouped"),
-        ((10, 0), torch.bfloat16, "grouped"),
-        ((9, 0), torch.float32, "bmm"),
-        ((8, 0), torch.bfloat16, "bmm"),
-        ((12, 0), torch.bfloat16, "bmm"),
-    ],
-)
-def test_strategy_follows_the_device(monkeypatch, capability, dtype, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert pick_strategy(torch.device("cuda"), dtype) == expected
-    assert pick_strategy(torch.device("cpu"), dtype) == "fused"
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=40).filter(any))

@@ -112,7 +112,7 @@ class GemmDtypes(TorchDispatchMode):
 @pytest.mark.parametrize("lora", [False, True])
 def test_no_gemm_is_emulated(checkpoint, monkeypatch, strategy, dtype, lora):
     monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: False)
-    monkeypatch.setattr("moezoo.ops.experts.pick_strategy", lambda *_: strategy)
+    monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint("deepseek_v2"), dtype=dtype)
     if lora:
         moezoo.add_lora(model)

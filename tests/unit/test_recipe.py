@@ -29,7 +29,7 @@ def test_a_written_recipe_reads_back_and_auto_stays_auto(tmp_path):
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    assert re.findall(r"^\| `(\w+\.\w+)` \|", manual, re.MULTILINE) == KEYS
+    assert re.findall(r"^\| `(\w+\.\w+)` \|", manual.partition("\n## ")[0], re.MULTILINE) == KEYS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.nn.compiler import missing_compiler
+from moezoo.ops.compiled import missing_compiler
 from moezoo.recipe import OptimizerSettings
 from moezoo.training import choices
 from moezoo.training.optimizer import Optimizer, learning_rate
@@ -139,6 +139,21 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(train, own_ch
     with pytest.raises(moezoo.MoezooError, match="step 1 the loss is not finite"):
         train(model__name=broken, output__dir="run")
     assert not (tmp_path / "run/final").exists()
+
+
+def test_weights_that_overflow_their_dtype_are_not_exported(train, checkpoint, tmp_path):
+    with pytest.raises(moezoo.MoezooError, match="weights are not finite"):
+        train(model__name=checkpoint(dtype=torch.float16), optimizer__lr=1e5, output__dir="run")
+    assert not (tmp_path / "run/final").exists()
+
+
+def test_running_out_of_memory_names_what_to_try(train, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Optimizer, "step", exhaust)
+    with pytest.raises(moezoo.MoezooError, match="recompute=full"):
+        train()
 
 
 def test_without_a_compiler_auto_says_so_once_and_true_is_refused(train, monkeypatch, capsys):

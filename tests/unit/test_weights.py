@@ -8,8 +8,12 @@ import torch
 import moezoo
 from moezoo.bundled import bundled
 from moezoo.families import FAMILIES
+from moezoo.loading import Blueprint
+from moezoo.nn.linear import Lora
+from moezoo.nn.lora import adapted
 from moezoo.weights import capacity, export
 from moezoo.weights.pieces import pieces
+from moezoo.weights.source import Source
 from tests import tiny
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -145,3 +149,36 @@ def test_a_failed_save_leaves_everything_as_it_was(own_checkpoint, tmp_path, mon
         moezoo.save_pretrained(model, name, overwrite=True)
     assert contents(tmp_path) == before
     assert [path.name for path in tmp_path.iterdir()] == ["own"]
+
+
+def test_overwriting_spares_lookalike_files_and_never_puts_an_adapter_over_a_model(own_checkpoint):
+    folder = own_checkpoint()
+    lookalikes = [
+        folder / "model.safetensors.bak",
+        folder / "model_best.safetensors",
+        folder / "model-best-of-all.safetensors",
+    ]
+    for file in lookalikes:
+        file.write_text("mine")
+    model = moezoo.from_pretrained(folder)
+    moezoo.save_pretrained(model, folder, overwrite=True)
+    assert [file.read_text() for file in lookalikes] == ["mine"] * 3
+    before = contents(folder)
+    moezoo.add_lora(model)
+    with pytest.raises(moezoo.MoezooError, match="holds a whole model"):
+        moezoo.save_adapter(model, folder, overwrite=True)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_new_and_stored_lora_go_to_the_models_device(checkpoint, monkeypatch, stored):
+    """A CPU has no second real device, so this watches where each set of factors is sent."""
+    model, sent = moezoo.from_pretrained(checkpoint()), []
+    moezoo.add_lora(model)
+    moezoo.save_adapter(model, "adapter")
+    blueprint = Blueprint(Source("adapter" if stored else checkpoint()), torch.device("cpu", 0))
+    if not stored:
+        moezoo.add_lora(blueprint.model)
+    monkeypatch.setattr(Lora, "to", lambda lora, device: sent.append(device))
+    assert not any(parameter.is_meta for parameter in blueprint.build(None).parameters())
+    assert sent == [torch.device("cpu", 0)] * len(adapted(model))

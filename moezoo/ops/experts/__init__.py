@@ -17,24 +17,16 @@ from moezoo.ops.experts.rows import Stack
 STRATEGIES = {"grouped": GROUPED, "bmm": BMM, "fused": FUSED}
 
 
-def pick_strategy(device: torch.device, dtype: torch.dtype) -> str:
-    if device.type == "cpu":
-        return "fused"
-    native = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
-    return "grouped" if native and dtype == torch.bfloat16 else "bmm"
-
-
 def routed_experts(
     x_TD: Tensor,
     weights_TK: Tensor,
     experts_TK: Tensor,
     stack: Stack,
     *,
+    strategy: str,
     dropout: float = 0.0,
-    strategy: str | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
-    strategy = strategy or pick_strategy(x_TD.device, x_TD.dtype)
     experts_R = experts_TK.flatten()
     order_R = experts_R.argsort(stable=True)
     counts_E = experts_R.new_zeros(stack.down_EDF.shape[0]).scatter_add_(0, experts_R, torch.ones_like(experts_R))

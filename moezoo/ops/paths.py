@@ -1,0 +1,122 @@
+"""Picks the expert GEMMs and the attention for a device, and proves them on a small input before their first use.
+
+T tokens, E experts, K experts per token.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from moezoo.console import warn
+from moezoo.errors import ResourceError
+from moezoo.ops import attention, reference
+from moezoo.ops.compiled import missing_compiler
+from moezoo.ops.experts import routed_experts
+from moezoo.ops.experts.rows import Stack
+from moezoo.spec import HeadShapes, MoeSpec
+
+_TOLERANCE = 0.05  # relative; rounding to 16 bits gives a fifth of this, and a faulty kernel far more
+_winners: dict[tuple[torch.device, torch.dtype, int, MoeSpec], str] = {}
+
+
+def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """The expert strategies that suit a device, best first."""
+    if device.type == "cpu":
+        return "fused", "bmm"
+    native = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
+    return ("grouped", "bmm", "fused") if native and dtype == torch.bfloat16 else ("bmm", "fused")
+
+
+def pick_experts(device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int) -> str:
+    """The best strategy that works. Where that is bmm, the first pass that trains times it against the plain loop."""
+    candidates = strategies(device, dtype)
+    if device.type == "meta":
+        return candidates[0]
+    best = next((name for name in candidates if experts_work(name, device, dtype)), None)
+    if best is None:
+        raise ResourceError(f"No way to run experts works on {device} in {dtype}. Update torch and the driver.")
+    key = (device, dtype, hidden, spec)
+    if best == "bmm" and key not in _winners and torch.is_grad_enabled() and experts_work("fused", device, dtype):
+        _winners[key] = min(("bmm", "fused"), key=partial(_seconds, device, dtype, hidden, spec, tokens))
+    return _winners.get(key, best) if best == "bmm" else best
+
+
+@cache
+def experts_work(strategy: str, device: torch.device, dtype: torch.dtype) -> bool:
+    draw = torch.Generator().manual_seed(0)
+    shapes = [(75, 64), (75, 2), (5, 48, 64), (5, 4, 64), (5, 48, 4), (5, 64, 24), (5, 4, 24), (5, 64, 4)]
+    experts_TK = 1 + torch.rand(75, 4, generator=draw, device="cpu").topk(2).indices  # the first expert stays idle
+
+    def through(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, weights, *stack: function(x, weights, experts_TK.to(x.device), Stack(*stack))
+
+    fast, slow = through(partial(routed_experts, strategy=strategy)), through(reference.routed_experts)
+    return _agrees(f"The {strategy} strategy for experts", fast, slow, shapes, device, dtype)
+
+
+def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes) -> bool:
+    suits = device.type == "cuda" and min(size for _, size in heads) >= attention.FLEX_SMALLEST_HEAD
+    return suits and not missing_compiler(device.type) and flex_works(device, dtype, heads)
+
+
+@cache
+def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes) -> bool:
+    positions_T = torch.cat([torch.arange(length, device="cpu") for length in (290, 3, 91)])
+    return _agrees(
+        "FlexAttention",
+        lambda q, k, v: attention.flex(positions_T.to(device), 270)(q, k, v, 1.0),
+        lambda q, k, v: reference.attention(q, k, v, 1.0, positions_T, 270),
+        [(len(positions_T), *head) for head in heads],
+        device,
+        dtype,
+    )
+
+
+def _agrees(
+    name: str,
+    fast: Callable[..., Tensor],
+    slow: Callable[..., Tensor],
+    shapes: Sequence[tuple[int, ...]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> bool:
+    """Whether the output and gradients on the device equal the reference's, in float32 on the CPU."""
+
+    def results(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        out = function(*(x.requires_grad_() for x in inputs))
+        return [x.detach().float().cpu() for x in (out, *torch.autograd.grad(out.float().square().sum(), inputs))]
+
+    with torch.inference_mode(False), torch.enable_grad():
+        draw = torch.Generator().manual_seed(0)
+        inputs = [(0.3 * torch.randn(shape, generator=draw, device="cpu")).to(dtype) for shape in shapes]
+        expected = results(slow, [x.to(torch.float32, copy=True) for x in inputs])
+        try:
+            actual = results(fast, [x.to(device) for x in inputs])
+            if all((a - e).norm() <= _TOLERANCE * e.norm() for a, e in zip(actual, expected, strict=True)):
+                return True
+            fault = "gives wrong results"
+        except Exception as error:  # whatever a kernel or its compiler raises
+            fault = f"fails ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+    warn(f"{name} {fault} on {device}, so the next best path is used.")
+    return False
+
+
+def _seconds(device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, strategy: str) -> float:
+    """One forward and backward pass of a few experts at their true size, with a trained model's uneven load."""
+    top_k = spec.router.top_k
+    experts = min(spec.router.experts, 16)
+    rows = max(1, tokens * top_k * experts // spec.router.experts)
+    experts_TK = (torch.linspace(0, 0.999, rows, device=device) ** 1.6 * experts).long()[:, None]
+    full = partial(torch.full, fill_value=0.01, device=device, dtype=dtype)
+    stack = Stack(full((experts, 2 * spec.width, hidden)), None, None, full((experts, hidden, spec.width)), None, None)
+    x = full((rows, hidden)).requires_grad_()
+    seconds = []
+    for _ in range(3):
+        started = time.perf_counter()
+        out = routed_experts(x, full((rows, 1)), experts_TK, stack, strategy=strategy)
+        torch.autograd.grad(out, x, out)[0][0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
