@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from moezoo.ops.compiled import compile_apart
+from moezoo.ops.cpu_attention import BlockwiseBackward
 from moezoo.ops.gemm import gemm_dtype
 
 # (query, key, value, softmax scale) -> output. One is made for each micro-batch and window, and shared by the layers.
@@ -43,13 +44,19 @@ def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int
     return out.squeeze(0).transpose(0, 1)[..., :value_size].to(q_THS.dtype)
 
 
+def _one_document(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, window: int | None) -> Tensor:
+    if q_THS.is_cpu and gemm_dtype(q_THS.dtype, "cpu") == torch.bfloat16 and (window is None or window >= len(q_THS)):
+        return BlockwiseBackward.apply(_sdpa, q_THS, k_TGS, v_TGV, scale)
+    return _sdpa(q_THS, k_TGS, v_TGV, scale, window)
+
+
 def per_document(lengths: Sequence[int], window: int | None) -> Attend:
     """SDPA, one document at a time."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
         documents = zip(*(x.split(list(lengths)) for x in (q_THS, k_TGS, v_TGV)), strict=True)
-        return torch.cat([_sdpa(q, k, v, scale, window) for q, k, v in documents])
+        return torch.cat([_one_document(q, k, v, scale, window) for q, k, v in documents])
 
     return attend
 

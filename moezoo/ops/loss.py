@@ -7,9 +7,9 @@ from torch import Tensor
 
 from moezoo.ops.gemm import gemm_dtype
 
-# Logits held at once: 128 MiB of float32 on a CPU, 1 GiB on a GPU.
 CPU_CHUNK_LOGITS = 2**25
 GPU_CHUNK_LOGITS = 2**28
+CPU_CACHED_LOGITS = 2**20  # a softmax makes several passes, so it takes no more than stay in cache
 
 
 def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
@@ -17,6 +17,14 @@ def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> 
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
     return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N)
+
+
+def _loss_and_gradient(logits_CV: Tensor, targets_C1: Tensor) -> Tensor:
+    """Returns the summed loss, and overwrites the logits with its gradient."""
+    log_probs_CV = logits_CV.log_softmax(dim=-1, dtype=torch.float32)
+    chosen_C1 = log_probs_CV.gather(1, targets_C1)
+    logits_CV.copy_(log_probs_CV.exp_().scatter_(1, targets_C1, chosen_C1.expm1()))
+    return -chosen_C1.sum()
 
 
 class _CrossEntropySum(torch.autograd.Function):
@@ -30,19 +38,18 @@ class _CrossEntropySum(torch.autograd.Function):
         dtype = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type)
         head_VD = head_VD.to(dtype)
         chunk = max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
+        at_once = max(1, CPU_CACHED_LOGITS // len(head_VD)) if hidden_ND.is_cpu else chunk
         total = hidden_ND.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets_N), chunk):
             rows = slice(start, start + chunk)
-            hidden_CD, targets_C1 = hidden_ND[rows].to(dtype), targets_N[rows, None]
-            log_probs_CV = (hidden_CD @ head_VD.T).log_softmax(dim=-1, dtype=torch.float32)
-            chosen_C1 = log_probs_CV.gather(1, targets_C1)
-            total -= chosen_C1.sum()
-            if any(ctx.needs_input_grad):
-                d_logits_CV = log_probs_CV.exp_().scatter_(1, targets_C1, chosen_C1.expm1()).to(dtype)
-                if d_hidden_ND is not None:
-                    d_hidden_ND[rows] = d_logits_CV @ head_VD
-                if d_head_VD is not None:
-                    d_head_VD += d_logits_CV.T @ hidden_CD
+            hidden_CD = hidden_ND[rows].to(dtype)
+            logits_CV = hidden_CD @ head_VD.T
+            for part, targets in zip(logits_CV.split(at_once), targets_N[rows, None].split(at_once), strict=True):
+                total += _loss_and_gradient(part, targets)
+            if d_hidden_ND is not None:
+                d_hidden_ND[rows] = logits_CV @ head_VD
+            if d_head_VD is not None:
+                d_head_VD += logits_CV.T @ hidden_CD
         ctx.save_for_backward(d_hidden_ND, d_head_VD)
         return total
 

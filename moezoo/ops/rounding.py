@@ -7,9 +7,19 @@ import torch
 from torch import Tensor
 
 
+def uniform_noise(size: int, device: torch.device) -> Tensor:
+    """Evenly spread within (-0.5, 0.5), on a grid coarse enough to add to a bfloat16 value without rounding."""
+    return (torch.randint(2**14, (size,), dtype=torch.float32, device=device) + 0.5) / 2**14 - 0.5
+
+
 def round_stochastically(x_N: Tensor, noise_N: Tensor) -> Tensor:
-    """Float32 values that bfloat16 holds exactly, and whose mean over the low 16 bits of the int32 noise is `x`."""
-    return ((x_N.view(torch.int32) + (noise_N & 0xFFFF)) & -0x10000).view(torch.float32)
+    """One of the two bfloat16 neighbours of each float32 `x`, with `x` as its mean over the noise.
+
+    It is arithmetic because on a CPU the compiler does not vectorise a bit cast.
+    """
+    shifted_N = x_N * 2**16  # its float32 spacing is the bfloat16 spacing of x, so a sum with it rounds to that
+    spacing_N = (shifted_N + x_N / 180) - shifted_N  # x is 128 to 256 spacings, so x / 180 rounds to one
+    return (shifted_N + (x_N + spacing_N * noise_N)) - shifted_N
 
 
 def adamw(
@@ -22,5 +32,5 @@ def adamw(
     new_square_N = beta2 * square_N.float() + (1 - beta2) * grad_N * grad_N
     new_weight_N = decay * weight_N.float() - step_size * new_mean_N / ((new_square_N * square_correction).sqrt() + eps)
     weight_N.copy_(round_stochastically(new_weight_N, noise_N))
-    mean_N.copy_(round_stochastically(new_mean_N, noise_N >> 8))
-    square_N.copy_(round_stochastically(new_square_N, noise_N >> 16))
+    mean_N.copy_(round_stochastically(new_mean_N, noise_N))
+    square_N.copy_(round_stochastically(new_square_N, noise_N))

@@ -18,9 +18,9 @@ class NarrowAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         device = self.param_groups[0]["params"][0].device
-        chunk = 2**20 if device.type == "cpu" else 2**24
+        chunk = 2**22 if device.type == "cpu" else 2**24
         # Drawing noise for every value would cost more than the update, so each chunk reads one pool at a new place.
-        noise = torch.randint(-(2**31), 2**31, (2 * chunk,), dtype=torch.int32, device=device)
+        noise = rounding.uniform_noise(2 * chunk, device)
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is None:

@@ -6,6 +6,7 @@ from torch.nn.attention import flex_attention
 
 import moezoo
 from moezoo.ops import attention, reference
+from moezoo.ops.cpu_attention import BlockwiseBackward
 from tests import tiny
 
 LENGTHS = [1, 290, 7, 130, 22]
@@ -35,6 +36,24 @@ def test_outputs_and_gradients_match_the_reference(flex_on_cpu, path, window, si
     out, expected = attend(*qkv, 0.3), reference.attention(*qkv, 0.3, POSITIONS, window)
     tiny.assert_close(out, expected)
     tiny.assert_close(torch.autograd.grad(out.sin().sum(), qkv), torch.autograd.grad(expected.sin().sum(), qkv))
+
+
+@pytest.mark.parametrize("sizes", [(2, 16), (4, 10), (1, 24)], ids=str)
+def test_the_blockwise_backward_matches_the_reference(sizes):
+    qkv = inputs(*sizes)
+    out = BlockwiseBackward.apply(attention._sdpa, *qkv, 0.3)
+    expected = reference.attention(*qkv, 0.3, torch.arange(len(out)), None)
+    tiny.assert_close(torch.autograd.grad(out.sin().sum(), qkv), torch.autograd.grad(expected.sin().sum(), qkv))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_bfloat16_gradients_hold_with_large_scores(monkeypatch, window):
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
+    narrow = [(x + 3).bfloat16() for x in inputs()]  # scores near 70, which bfloat16 would hold to the nearest 0.5
+    wide, grad = [x.float() for x in narrow], torch.randn(len(POSITIONS), 4, 16).bfloat16()
+    actual = torch.autograd.grad(attention.per_document(LENGTHS, window)(*narrow, 0.5), narrow, grad)
+    expected = torch.autograd.grad(reference.attention(*wide, 0.5, POSITIONS, window), wide, grad.float())
+    assert all((a - e).norm() < 0.06 * e.norm() for a, e in zip(actual, expected, strict=True))
 
 
 @pytest.mark.parametrize("window", [None, 5, 128, 129, 256])

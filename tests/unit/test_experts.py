@@ -1,12 +1,14 @@
 """Each strategy = the slow reference, gradients included."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moezoo.ops import reference
-from moezoo.ops.experts import STRATEGIES, bmm, fused, routed_experts
+from moezoo.ops.experts import STRATEGIES, bmm, fused, routed_experts, threads
 from moezoo.ops.experts.rows import Stack
 from tests.tiny import assert_close
 
@@ -112,6 +114,23 @@ def test_grouped_reads_nothing_on_the_host():
     inputs = [t.detach().to("meta").requires_grad_(t.requires_grad) for t in (x, weights, chosen, *stack)]
     results = output_and_gradients(routed_experts, *inputs[:3], Stack(*inputs[3:]), strategy="grouped")
     assert [result.shape for result in results] == [tensor.shape for tensor in (x, x, weights, *stack)]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_experts_side_by_side_match_the_reference_and_leave_the_thread_count(monkeypatch, mode):
+    before, seen, forward = torch.get_num_threads(), set(), fused.maths.forward
+    monkeypatch.setattr(threads, "LEAST_COST", 0)
+    monkeypatch.setattr(fused.maths, "forward", lambda *inputs: seen.add(torch.get_num_threads()) or forward(*inputs))
+    torch.set_num_threads(2)
+    try:
+        inputs = problem(rank=4)
+        with mode():
+            assert_close(routed_experts(*inputs, strategy="fused"), reference.routed_experts(*inputs))
+        assert_matches_reference("fused", inputs)
+        with ThreadPoolExecutor(1) as new_thread:
+            assert (seen, torch.get_num_threads(), new_thread.submit(torch.get_num_threads).result()) == ({1}, 2, 2)
+    finally:
+        torch.set_num_threads(before)
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=40).filter(any))

@@ -59,6 +59,7 @@ def test_no_labels_give_a_loss_of_zero_that_backpropagates(model, options):
 @pytest.mark.parametrize("chunk", [1, 4, 100])
 def test_chunked_loss_matches_the_reference(monkeypatch, chunk):
     monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 31 * chunk)
+    monkeypatch.setattr(loss, "CPU_CACHED_LOGITS", 31 * 3)
     leaves, targets = [torch.randn(rows, 8, requires_grad=True) for rows in (10, 31)], torch.arange(10) * 3
     actual, expected = (0.3 * module.cross_entropy_sum(*leaves, targets) for module in (loss, reference))
     tiny.assert_close((actual, torch.autograd.grad(actual, leaves)), (expected, torch.autograd.grad(expected, leaves)))

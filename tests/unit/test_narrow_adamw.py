@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moezoo
+from moezoo.ops import rounding
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer
 from tests import tiny
@@ -29,6 +30,15 @@ def test_updates_too_small_for_bfloat16_add_up(compiled, sign):
     assert weight.float().mean().item() == pytest.approx(sign * 0.99, abs=3e-4)
     assert state["exp_avg_sq"].float().mean().item() == pytest.approx(1 - 0.999**100, rel=3e-3)
     assert 2 * weight.nbytes + state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes == 8 * weight.numel()
+
+
+@pytest.mark.parametrize("value", [1.0, 1.001, -1.999, 0.3337, 7e-12, -123456.7, 0.0])
+def test_rounding_picks_a_neighbour_without_bias(value):
+    noise = rounding.uniform_noise(200_000, torch.device("cpu"))
+    rounded = rounding.round_stochastically(torch.full_like(noise, value), noise)
+    assert torch.equal(rounded.bfloat16().float(), rounded)
+    assert len(rounded.unique()) == (1 if value in (0, 1) else 2)
+    assert rounded.double().mean().item() == pytest.approx(value, rel=6e-5, abs=0)
 
 
 def test_decay_clipping_and_bias_correction_match_float32():

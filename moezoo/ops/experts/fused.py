@@ -1,9 +1,10 @@
-"""One expert at a time, from gather to down projection, while its rows are in cache. For CPUs.
+"""One expert at a time, from gather to down projection, while its rows are in cache.
 
-The shapes are those of `rows`.
+For CPUs, and for GPUs on which it beats `bmm`. The shapes are those of `rows`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from moezoo.ops.experts import rows as maths
 from moezoo.ops.experts.rows import Rows, Stack
 from moezoo.ops.experts.strategy import Tensors, empty_grads, empty_outputs, opaque
+from moezoo.ops.experts.threads import run_all
 from moezoo.ops.gemm import gemm_dtype, matmul
 
 
@@ -32,17 +34,26 @@ def padded_count(count: int) -> int:
     return count + -count % step
 
 
-def _groups(x_TD: Tensor, counts_E: Tensor) -> Iterator[tuple[int, slice, slice | Tensor]]:
-    """Each expert that has rows, those rows, and the rows to compute: its own and the next few, as padding."""
-    counts = counts_E.tolist()
-    pads = gemm_dtype(x_TD.dtype, x_TD.device.type) == torch.bfloat16
+class _Group(NamedTuple):
+    expert: int
+    count: int
+    own: slice  # its rows
+    computed: slice | Tensor  # those, and the next few as padding
+
+
+def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Tensors, counts_E: Tensor) -> None:
+    """Calls `function` for every expert that has rows."""
+    counts, groups = counts_E.tolist(), []
+    pads = x_TD.is_cpu and gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16
     start, total = 0, sum(counts)
     for expert, count in enumerate(counts):
         if count:
             stop = start + (padded_count(count) if pads else count)
             computed = slice(start, stop) if stop <= total else torch.arange(start, stop) % total
-            yield expert, slice(start, start + count), computed
+            groups.append(_Group(expert, count, slice(start, start + count), computed))
         start += count
+    # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
+    run_all(function, groups, [group.count * stack[0][0].numel() * x_TD.is_cpu for group in groups])
 
 
 def _pick(tensors: Tensors, index: int | slice | Tensor) -> Tensors:
@@ -51,10 +62,14 @@ def _pick(tensors: Tensors, index: int | slice | Tensor) -> Tensors:
 
 def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> list[Tensor]:
     outputs = empty_outputs(x_TD, rows, stack)
-    for expert, own, computed in _groups(x_TD, counts_E):
-        results = maths.forward(_OneExpert(), x_TD, Rows(*_pick(rows, computed)), Stack(*_pick(stack, expert)))
+
+    def compute(group: _Group) -> None:
+        weights = Stack(*_pick(stack, group.expert))
+        results = maths.forward(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights)
         for output, result in zip(outputs, results, strict=True):
-            output[own] = result[: own.stop - own.start]
+            output[group.own] = result[: group.count]
+
+    _each_expert(compute, x_TD, stack, counts_E)
     return outputs
 
 
@@ -68,18 +83,21 @@ def _backward(
     trained: Sequence[bool],
 ) -> list[Tensor]:
     grads = empty_grads(x_TD, rows, stack, trained)
-    for grad in grads[2:]:
-        grad.index_fill_(0, (counts_E == 0).nonzero().flatten().to(grad.device), 0)
-    for expert, own, computed in _groups(x_TD, counts_E):
-        group, count = Rows(*_pick(rows, computed)), own.stop - own.start
-        dy_RD = dy_TD.index_select(0, group.token_R)
-        dy_RD[count:] = 0
-        weights = Stack(*_pick(stack, expert))
-        results = maths.backward(_OneExpert(), x_TD, dy_RD, group, weights, _pick(saved, computed), trained)
+    for idle in (counts_E == 0).nonzero().flatten().tolist():
+        for grad in grads[2:]:
+            grad[idle] = 0
+
+    def compute(group: _Group) -> None:
+        mine, weights = Rows(*_pick(rows, group.computed)), Stack(*_pick(stack, group.expert))
+        dy_RD = dy_TD.index_select(0, mine.token_R)
+        dy_RD[group.count :] = 0
+        results = maths.backward(_OneExpert(), x_TD, dy_RD, mine, weights, _pick(saved, group.computed), trained)
         for grad, result in zip(grads[:2], results[:2], strict=True):
-            grad[own] = result[:count]
+            grad[group.own] = result[: group.count]
         for grad, result in zip(grads[2:], results[2:], strict=True):
-            grad[expert] = result
+            grad[group.expert] = result
+
+    _each_expert(compute, x_TD, stack, counts_E)
     return grads
 
 

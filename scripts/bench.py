@@ -1,0 +1,47 @@
+"""Races whole training steps of moezoo against transformers with PEFT, and against each MoE's dense twin.
+
+It needs Linux, and a machine that is doing nothing else. docs/performance.md gives the method.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmark import report, worker
+from benchmark.cases import CASES
+from benchmark.race import Track
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="*", choices=[*CASES, "scaling"], default=[*CASES, "scaling"])
+    parser.add_argument("--data", type=Path, help="real data for the real checkpoints; by default, random tokens")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=2, help="processes for each side")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each process")
+    parser.add_argument("--peer", metavar="VARIANT", help="such as grouped_mm+compile; by default, the fastest")
+    parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="earlier results there are kept")
+    options = parser.parse_args()
+
+    machine = worker.apart(worker.describe, options.device)
+    track = Track(options.device, machine["dtype"], options.rounds, options.steps, options.data, options.peer)
+    options.output.mkdir(parents=True, exist_ok=True)
+    stored = options.output / "results.json"
+    results: report.Results = {"machine": machine, "cases": {}}
+    if stored.exists():
+        results = json.loads(stored.read_text())
+    if results["machine"] != machine:
+        parser.error(f"{stored} is from another machine or other versions. Choose another --output.")
+    for name in options.cases:
+        if name == "scaling":
+            results["scaling"] = track.scaling()
+        else:
+            results["cases"][name] = track.against_peer(CASES[name])
+        stored.write_text(json.dumps(results, indent=1))
+    (options.output / "speed.svg").write_text(report.chart(results))
+    (options.output / "report.md").write_text(text := report.markdown(results, twin_target=0.85))
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""What is measured: each case's model, method and targets."""
+
+import tomllib
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from moezoo.bundled import bundled
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    entry: str  # its file in models/
+    lora: bool = True
+    layers: int | None = None  # with random weights; None is the published model with its real ones
+    tokens: int = 2048  # in a micro-batch
+    micro_batches: int = 1  # in a step
+    narrow_state: bool = False  # trained weights and Adam's state in the compute dtype
+    changes: dict[str, Any] = field(default_factory=dict)  # to the config
+    cuts: tuple[str, ...] = ()  # what was given up to fit in memory
+    speed_target: float | None = None
+    memory_target: float | None = None
+
+    @property
+    def published(self) -> dict[str, Any]:
+        return tomllib.loads((bundled("models") / f"{self.entry}.toml").read_text())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """At the published width. The vocabulary shrinks with the layers, so that the head keeps its true share."""
+        config = self.published["figures"] | dict.fromkeys(self.published.get("unset", ()))
+        if self.layers:
+            vocab = config["vocab_size"] * self.layers // config["num_hidden_layers"]
+            config |= {"num_hidden_layers": self.layers, "vocab_size": vocab + -vocab % 64}
+        return config | self.changes
+
+    @property
+    def experts_key(self) -> str | None:
+        return next(
+            (key for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in self.config), None
+        )
+
+    @property
+    def rows_an_expert(self) -> float:
+        return self.tokens * self.config["num_experts_per_tok"] / self.config[self.experts_key or ""]
+
+    def halved(self) -> "Case":
+        """For a machine on which the peer does not fit. Random weights lose experts, and real ones tokens."""
+        key = self.experts_key
+        if self.layers and key and (experts := self.config[key] // 2) >= self.config["num_experts_per_tok"]:
+            return replace(self, changes=self.changes | {key: experts}, cuts=(*self.cuts, f"{experts} experts"))
+        if self.tokens <= 128:
+            raise MemoryError(f"{self.title} does not fit in this machine's memory")
+        return replace(self, tokens=self.tokens // 2, cuts=(*self.cuts, f"micro-batches of {self.tokens // 2}"))
+
+    def dense_twin(self) -> "Case":
+        """Each MoE layer becomes one dense MLP of the same active width."""
+        config = self.config
+        top_k, layers = config["num_experts_per_tok"], config["num_hidden_layers"]
+        if config["model_type"] == "granitemoe":
+            changes = {"model_type": "llama", "intermediate_size": top_k * config["intermediate_size"]}
+        elif config["model_type"] == "qwen2_moe":
+            width = top_k * config["moe_intermediate_size"] + config["shared_expert_intermediate_size"]
+            changes = {"mlp_only_layers": list(range(layers)), "intermediate_size": width}
+        else:
+            # All dense layers share one width, so it is the mean over the layers.
+            dense, active = config["first_k_dense_replace"], top_k + config["n_shared_experts"]
+            total = dense * config["intermediate_size"] + (layers - dense) * active * config["moe_intermediate_size"]
+            changes = {"first_k_dense_replace": layers, "intermediate_size": round(total / layers / 64) * 64}
+        return replace(self, layers=layers, changes=config | changes)
+
+
+GRANITE, QWEN, DEEPSEEK = "granite-3.1-1b-a400m", "qwen2-57b-a14b", "deepseek-v2-lite"
+
+CASES = {
+    "granite": Case("Granite 1B-A400M, LoRA", GRANITE, tokens=1024, speed_target=2.0, memory_target=0.6),
+    "qwen": Case("Qwen2-57B-A14B, 1 layer, LoRA", QWEN, layers=1, speed_target=1.6, memory_target=0.6),
+    "deepseek": Case("DeepSeek-V2-Lite, 3 layers, LoRA", DEEPSEEK, layers=3, speed_target=2.0, memory_target=0.6),
+    "deepseek-full": Case(
+        "DeepSeek-V2-Lite, 2 layers, full", DEEPSEEK, False, 2, narrow_state=True, speed_target=1.2, memory_target=0.9
+    ),
+    "smollm": Case("SmolLM2-135M, full", "smollm2-135m", lora=False, speed_target=1.2, memory_target=0.7),
+}

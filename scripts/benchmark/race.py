@@ -1,0 +1,134 @@
+"""Sets sides against each other, in turns, so that a drift in the machine's speed falls on all of them."""
+
+import sys
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmark import worker
+from benchmark.cases import GRANITE, Case
+from benchmark.worker import WARM_UP_STEPS, Run, apart
+
+# Its batched_mm copies an expert's weights for every row, which no training batch can afford.
+EXPERTS_IMPLEMENTATIONS = ("grouped_mm", "eager")
+LOSS_TOLERANCE = {"bfloat16": 1e-2, "float32": 1e-4}
+
+Entrant = tuple[str, Case, dict[str, Any]]  # a side, its case and its inputs
+
+
+@dataclass(frozen=True)
+class Track:
+    device: str
+    dtype: str
+    rounds: int
+    steps: int  # timed in each round
+    data: Path | None = None
+    peer: str | None = None  # a variant to use, instead of the fastest
+
+    def against_peer(self, case: Case) -> dict[str, Any]:
+        """Ours, the peer's fastest variant, and for an MoE under LoRA its dense twin."""
+        while True:
+            try:
+                with TemporaryDirectory() as scratch:
+                    return self._against_peer(case, Path(scratch))
+            except MemoryError:
+                case = case.halved()
+
+    def _against_peer(self, case: Case, scratch: Path) -> dict[str, Any]:
+        inputs = self._inputs(case, scratch / "case")
+        ours = self._run(("moezoo", case, inputs), profile=True)
+        trials = self._try_peers(case, inputs, ours)
+        fastest = _fastest(trials)
+        entrants = {"moezoo": ("moezoo", case, inputs), "peer": (fastest, case, inputs)}
+        if case.lora and case.experts_key:
+            entrants["twin"] = ("moezoo", case.dense_twin(), self._inputs(case.dense_twin(), scratch / "twin", inputs))
+        return {
+            "case": asdict(case),
+            "skew": inputs["skew"],
+            "rows_an_expert": case.experts_key and case.rows_an_expert,
+            "peer_variant": fastest,
+            "peer_trials": {name: median(t.seconds) if isinstance(t, Run) else t for name, t in trials.items()},
+            **self._in_turns(entrants, {"moezoo": [ours], "peer": [trials[fastest]]}),
+        }
+
+    def _try_peers(self, case: Case, inputs: dict[str, Any], ours: Run) -> dict[str, Any]:
+        """Each variant's run, or why it has none. The faster implementation is also tried compiled."""
+        trials: dict[str, Any] = {}
+
+        def attempt(variant: str, patience: float | None = None) -> None:
+            try:
+                run = trials[variant] = self._run((variant, case, inputs), patience=patience)
+            except MemoryError:
+                trials[variant] = "out of memory"
+            except TimeoutError:
+                trials[variant] = f"stopped at {patience:.0f} s"
+            except RuntimeError as error:  # the peer does not support every combination
+                trials[variant] = "fails"
+                print(f"{variant}: {error}", file=sys.stderr)
+            else:
+                gap = abs(run.first_loss / ours.first_loss - 1)
+                if run.trained != ours.trained or not gap <= LOSS_TOLERANCE[self.dtype]:
+                    raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
+
+        if self.peer:
+            attempt(self.peer)
+        else:
+            for experts in EXPERTS_IMPLEMENTATIONS if case.experts_key else ["eager"]:
+                best = _fastest(trials)
+                attempt(experts, 2 * max(trials[best].seconds) + 5 if best else None)
+            if best := _fastest(trials):
+                attempt(f"{best}+compile")
+        if not _fastest(trials):
+            raise (MemoryError if "out of memory" in trials.values() else RuntimeError)(f"no peer runs: {trials}")
+        return trials
+
+    def scaling(self, changes: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Ours alone, on two layers of Granite's width: with 10 times the tokens, and with 16 times the experts."""
+        base = Case("", GRANITE, layers=2, tokens=1024, changes=changes or {})
+        routed = base.changes | {"num_experts_per_tok": 2, "intermediate_size": 4 * base.config["intermediate_size"]}
+        cases = {
+            "tokens x1": base,
+            "tokens x10": replace(base, micro_batches=10),
+            "8 experts": replace(base, changes=routed | {"num_local_experts": 8}),
+            "128 experts": replace(base, changes=routed | {"num_local_experts": 128}, tokens=16 * base.tokens),
+        }
+        with TemporaryDirectory() as scratch:
+            return self._in_turns({n: ("moezoo", c, self._inputs(c, Path(scratch, n))) for n, c in cases.items()})
+
+    def _in_turns(self, entrants: dict[str, Entrant], done: dict[str, list[Run]] | None = None) -> dict[str, Any]:
+        runs = {name: [] for name in entrants} | (done or {})
+        for number in range(self.rounds):
+            for name, entrant in entrants.items():
+                if len(runs[name]) == number:
+                    runs[name].append(self._run(entrant))
+        return {name: _summary(entrants[name][1], runs[name]) for name in entrants}
+
+    def _inputs(self, case: Case, folder: Path, tokens_of: dict[str, Any] | None = None) -> dict[str, Any]:
+        inputs = apart(worker.write_inputs, case, folder, WARM_UP_STEPS + self.steps, self.data, self.device)
+        return inputs | ({"folder": tokens_of["folder"]} if tokens_of else {})
+
+    def _run(self, entrant: Entrant, profile: bool = False, patience: float | None = None) -> Run:
+        run = apart(worker.run, *entrant, self.device, self.dtype, self.steps, profile, patience)
+        seconds = " ".join(f"{each:.2f}" for each in run.seconds)
+        print(f"{entrant[1].title} | {entrant[0]}: {seconds} s, {run.peak / 2**30:.2f} GiB", file=sys.stderr)
+        return run
+
+
+def _fastest(trials: dict[str, Any]) -> str:
+    finished = {variant: median(trial.seconds) for variant, trial in trials.items() if isinstance(trial, Run)}
+    return min(finished, key=finished.__getitem__, default="")
+
+
+def _summary(case: Case, runs: list[Run]) -> dict[str, Any]:
+    speeds = [case.tokens * case.micro_batches / seconds for run in runs for seconds in run.seconds]
+    return {
+        "tokens_per_second": median(speeds),
+        "slowest": min(speeds),
+        "fastest": max(speeds),
+        "peak_gib": max(run.peak for run in runs) / 2**30,
+        "warm_up": runs[-1].warm_up,  # with the compile cache filled
+        "first_loss": runs[0].first_loss,
+        "profile": runs[0].profile,
+    }

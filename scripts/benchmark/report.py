@@ -1,0 +1,114 @@
+"""Results as Markdown, and as a chart."""
+
+from collections import Counter
+from typing import Any
+from xml.sax.saxutils import escape
+
+Results = dict[str, Any]
+
+# An operator's kind, by the first of these that its name contains.
+_KINDS = (
+    ("CPU experts", ("_experts",)),
+    ("attention", ("attention", "flash", "aten::_softmax", "aten::bmm", "Blockwise")),
+    ("other GEMMs", ("aten::mm", "addmm", "gemm", "cutlass", "nvjet")),
+    ("optimizer", ("adam", "Optimizer", "norm")),
+    ("compiled pointwise", ("compiled regions", "triton")),
+    ("other", ("",)),
+)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _speed(side: dict[str, Any]) -> str:
+    return f"{side['tokens_per_second']:,.0f} ({side['slowest']:,.0f} to {side['fastest']:,.0f})"
+
+
+def _ratio(result: dict[str, Any], key: str, other: str = "peer") -> float:
+    return result["moezoo"][key] / result[other][key]
+
+
+def _against(ratio: float, target: float | None, higher_is_better: bool) -> str:
+    if target is None:
+        return f"{ratio:.2f}"
+    met = ratio >= target if higher_is_better else ratio <= target
+    return f"**{ratio:.2f}** (aim {target}{'' if met else ', missed'})"
+
+
+def _title(result: dict[str, Any]) -> str:
+    return ", cut to ".join([result["case"]["title"], *result["case"]["cuts"][-1:]])
+
+
+def markdown(results: Results, twin_target: float) -> str:
+    machine, cases = results["machine"], list(results["cases"].values())
+    ratios, figures, trials, shares = [], [], [], []
+    for result in cases:
+        case, title = result["case"], _title(result)
+        twin = ""
+        if "twin" in result:
+            target = twin_target if result["rows_an_expert"] >= 256 else None
+            twin = _against(_ratio(result, "tokens_per_second", "twin"), target, True)
+            twin += f", at {result['rows_an_expert']:.0f} rows an expert"
+        speed = _against(_ratio(result, "tokens_per_second"), case["speed_target"], True)
+        ratios.append([title, speed, _against(_ratio(result, "peak_gib"), case["memory_target"], False), twin])
+        for name in ("moezoo", "peer", "twin"):
+            if side := result.get(name):
+                measured = [
+                    _speed(side),
+                    f"{side['peak_gib']:.1f}",
+                    f"{side['warm_up']:.0f}",
+                    f"{side['first_loss']:.4f}",
+                ]
+                figures.append([title * (name == "moezoo"), name, *measured])
+        tried = (f"{v} {f'{t:.2f} s' if isinstance(t, float) else t}" for v, t in result["peer_trials"].items())
+        trials.append(
+            [title, result["peer_variant"], "; ".join(tried), f"{result['skew']:.1f}" if result["skew"] else ""]
+        )
+        by_kind: Counter[str] = Counter()
+        for operator, seconds in result["moezoo"]["profile"].items():
+            by_kind[next(kind for kind, parts in _KINDS if any(part in operator for part in parts))] += seconds
+        shares.append([title, *(f"{by_kind[kind] / by_kind.total():.0%}" for kind, _ in _KINDS)])
+    sections = [
+        f"{machine['hardware']}; {machine['dtype']}; {machine['versions']}.",
+        _table(["work", "tokens/s against the peer", "peak memory against the peer", "speed against the twin"], ratios),
+        _table(["work", "side", "tokens/s: median (range)", "peak GiB", "warm-up s", "first loss"], figures),
+        _table(
+            ["work", "the peer's variant", "one step of each that was tried", "busiest expert over the mean"], trials
+        ),
+        _table(["moezoo's step", *(kind for kind, _ in _KINDS)], shares),
+    ]
+    if scaling := results.get("scaling"):
+        rows = [[name, _speed(side), f"{side['peak_gib']:.2f}"] for name, side in scaling.items()]
+        sections.append(_table(["scaling", "tokens/s: median (range)", "peak GiB"], rows))
+    return "\n\n".join(sections) + "\n"
+
+
+def chart(results: Results) -> str:
+    """An SVG with two bars a case, each against the peer's 1."""
+    cases, machine = list(results["cases"].values()), results["machine"]
+    bottom = 44 + 30 * len(cases)
+
+    def text(x: float, y: float, words: str, style: str = "") -> str:
+        return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
+
+    parts = [text(16, 64 + 30 * row, _title(result)) for row, result in enumerate(cases)]
+    panels = (
+        ("tokens_per_second", "Tokens/s (more is better)", 260, 270, "#2563eb"),
+        ("peak_gib", "Peak memory (less is better)", 600, 180, "#0d9488"),
+    )
+    for key, heading, left, width, colour in panels:
+        ratios = [_ratio(result, key) for result in cases]
+        unit = width / max(1, *ratios)
+        parts.append(text(left, 28, heading, 'font-weight="bold"'))
+        for row, ratio in enumerate(ratios):
+            parts.append(
+                f'<rect x="{left}" y="{50 + 30 * row}" width="{ratio * unit:.0f}" height="20" fill="{colour}"/>'
+            )
+            parts.append(text(left + 6, 64 + 30 * row, f"{ratio:.2f}x", 'fill="white" font-weight="bold"'))
+        parts.append(f'<path d="M{left + unit:.0f} 42V{bottom + 4}" stroke="#111" stroke-dasharray="3 3"/>')
+        parts.append(text(left + unit, bottom + 18, "transformers + PEFT", 'text-anchor="middle" font-size="11"'))
+    parts.append(text(16, bottom + 18, f"{machine['hardware']}, {machine['dtype']}", 'font-size="11" fill="#555"'))
+    frame = f'viewBox="0 0 850 {bottom + 32}" font-family="sans-serif" font-size="13"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>'
+    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
