@@ -98,7 +98,7 @@ class Track:
             return self._in_turns({n: ("moezoo", c, self._inputs(c, Path(scratch, n))) for n, c in cases.items()})
 
     def _in_turns(self, entrants: dict[str, Entrant], done: dict[str, list[Run]] | None = None) -> dict[str, Any]:
-        runs = {name: [] for name in entrants} | (done or {})
+        runs: dict[str, list[Run]] = {name: [] for name in entrants} | (done or {})
         for number in range(self.rounds):
             for name, entrant in entrants.items():
                 if len(runs[name]) == number:

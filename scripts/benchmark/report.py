@@ -112,3 +112,12 @@ def chart(results: Results) -> str:
     frame = f'viewBox="0 0 850 {bottom + 32}" font-family="sans-serif" font-size="13"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>'
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
+def profiles(results: Results) -> str:
+    """The costliest operators of one of moezoo's steps, for each case."""
+    tables = []
+    for result in results["cases"].values():
+        costliest = Counter(result["moezoo"]["profile"]).most_common(12)
+        tables.append(_table([_title(result), "ms"], [[f"`{name[:80]}`", f"{1000 * t:,.1f}"] for name, t in costliest]))
+    return "\n" + "\n\n".join(tables) + "\n"

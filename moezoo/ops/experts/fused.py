@@ -36,7 +36,7 @@ def padded_count(count: int) -> int:
 
 class _Group(NamedTuple):
     expert: int
-    count: int
+    size: int
     own: slice  # its rows
     computed: slice | Tensor  # those, and the next few as padding
 
@@ -53,7 +53,7 @@ def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Tensor
             groups.append(_Group(expert, count, slice(start, start + count), computed))
         start += count
     # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
-    run_all(function, groups, [group.count * stack[0][0].numel() * x_TD.is_cpu for group in groups])
+    run_all(function, groups, [group.size * stack[0][0].numel() * x_TD.is_cpu for group in groups])
 
 
 def _pick(tensors: Tensors, index: int | slice | Tensor) -> Tensors:
@@ -67,7 +67,7 @@ def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> l
         weights = Stack(*_pick(stack, group.expert))
         results = maths.forward(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights)
         for output, result in zip(outputs, results, strict=True):
-            output[group.own] = result[: group.count]
+            output[group.own] = result[: group.size]
 
     _each_expert(compute, x_TD, stack, counts_E)
     return outputs
@@ -90,10 +90,10 @@ def _backward(
     def compute(group: _Group) -> None:
         mine, weights = Rows(*_pick(rows, group.computed)), Stack(*_pick(stack, group.expert))
         dy_RD = dy_TD.index_select(0, mine.token_R)
-        dy_RD[group.count :] = 0
+        dy_RD[group.size :] = 0
         results = maths.backward(_OneExpert(), x_TD, dy_RD, mine, weights, _pick(saved, group.computed), trained)
         for grad, result in zip(grads[:2], results[:2], strict=True):
-            grad[group.own] = result[: group.count]
+            grad[group.own] = result[: group.size]
         for grad, result in zip(grads[2:], results[2:], strict=True):
             grad[group.expert] = result
 

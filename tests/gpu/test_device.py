@@ -1,0 +1,54 @@
+"""On the device, with its own kernels and compiled = on the CPU, eagerly and in float32."""
+
+import pytest
+import torch
+
+import moezoo
+from moezoo.nn.block import compile_blocks
+from moezoo.ops import paths
+from moezoo.ops.experts import STRATEGIES
+from tests import tiny
+
+pytestmark = pytest.mark.full
+
+# Heads wide enough for FlexAttention. Every token takes every expert, so that rounding cannot flip a choice.
+WIDE = {
+    "qwen2_moe": {"hidden_size": 64, "num_experts_per_tok": 4, "use_sliding_window": True, "sliding_window": 100},
+    "deepseek_v2": {"qk_rope_head_dim": 16, "v_head_dim": 16, "num_experts_per_tok": 6, "first_k_dense_replace": 0},
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy_matches_the_reference(device, strategy):
+    assert paths.experts_work(strategy, device, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen2_moe", True), ("deepseek_v2", False)])
+def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lora):
+    def gradients(place, dtype, compiled):
+        model = moezoo.from_pretrained(checkpoint(family, **WIDE[family]), device=place, recompute="full").train()
+        model.compute_dtype = dtype
+        if lora:
+            moezoo.add_lora(model, rank=6)
+            tiny.randomize_lora(model.cpu()).to(place)
+        if compiled:
+            compile_blocks(model.layers)
+        for length in (300, 173):
+            ids = tiny.token_ids(2, length).to(place)
+            model(ids, labels=ids, document_ids=torch.arange(length).expand(2, -1) // 140).loss.backward()
+        assert model.paths(dtype, 600).flex == (place.type == "cuda")
+        return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
+
+    actual, expected = gradients(device, torch.bfloat16, True), gradients(torch.device("cpu"), torch.float32, False)
+    assert (actual - expected).norm() < 0.1 * expected.norm()
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("recipe", "precision"), [("lora", "float32"), ("full", "bfloat16")])
+def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path, recipe, precision):
+    data = tiny.write_lines(tmp_path / "chat.jsonl", [{"prompt": "2+2", "completion": "four"}])
+    on_device = f"--set=model.device={device.type}"
+    settings = ["optimizer.lr=0.01", f"optimizer.precision={precision}", "train.steps=40", "train.compile=false"]
+    train = ("train", recipe, "--model", checkpoint(), "--data", data, "--output", "run")
+    command(*train, on_device, *(f"--set={setting}" for setting in settings))
+    assert command("generate", "run", "--prompt", "2+2", on_device).out == "four\n"

@@ -1,0 +1,45 @@
+"""An MoE layer keeps at most half as many bytes for backward as the peer's."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import moezoo
+
+# DeepSeek-V2-Lite's proportions, at an eighth of its width, with 48 rows an expert.
+LITE = {"hidden_size": 256, "moe_intermediate_size": 176, "n_routed_experts": 64, "num_experts_per_tok": 6}
+LITE |= {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+
+
+def kept_bytes(model, layer):
+    """Each storage counts once, and the model's own weights not at all."""
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(torch.randn(512, 256, requires_grad=True))
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
+
+
+@pytest.mark.parametrize("strategy", ["grouped", "bmm", "fused"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_moe_layer_keeps_at_most_half(checkpoint, strategy, lora):
+    folder = checkpoint("deepseek_v2", **LITE)
+    ours = moezoo.from_pretrained(folder)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="grouped_mm")
+    our_layer, their_layer = ours.layers[0].mlp, theirs.model.layers[0].mlp
+    if lora:
+        moezoo.add_lora(ours, targets=["experts"])
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        theirs = peft.get_peft_model(theirs, peft.LoraConfig(r=16, target_modules=[], target_parameters=stacks))
+
+    def run_ours(x):
+        scores = our_layer.router(x)
+        return our_layer(x, scores, our_layer.router.choose(scores), strategy)
+
+    assert kept_bytes(ours, run_ours) <= kept_bytes(theirs, lambda x: their_layer(x[None])) / 2
