@@ -19,12 +19,12 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=2, help="processes for each side")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in each process")
-    parser.add_argument("--peer", metavar="VARIANT", help="such as grouped_mm+compile; by default, the fastest")
+    parser.add_argument("--peers", nargs="+", default=(), help="variants such as grouped_mm+compile, not a search")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="earlier results there are kept")
     options = parser.parse_args()
 
     machine = worker.apart(worker.describe, options.device)
-    track = Track(options.device, machine["dtype"], options.rounds, options.steps, options.data, options.peer)
+    track = Track(options.device, machine["dtype"], options.rounds, options.steps, options.data, options.peers)
     options.output.mkdir(parents=True, exist_ok=True)
     stored = options.output / "results.json"
     results: report.Results = {"machine": machine, "cases": {}}

@@ -31,7 +31,7 @@ def sized(case: Case, device: str) -> Case:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--peer", default="grouped_mm", help="the peer's variant; bench.py searches for the fastest")
+    parser.add_argument("--peers", nargs="+", help="the peer's variants; by default grouped_mm, with and without flex")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"))
     options = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "MOEZOO_TEST_DEVICE": options.device}
@@ -48,7 +48,8 @@ def main() -> None:
     (options.output / "tests.log").write_text(tested.stdout)
 
     results: report.Results = {"machine": machine, "cases": {}}
-    track = Track(options.device, machine["dtype"], rounds=1, steps=5, peer=options.peer)
+    peers = options.peers or ["grouped_mm", *["grouped_mm+flex"] * (options.device == "cuda")]
+    track = Track(options.device, machine["dtype"], rounds=1, steps=5, peers=peers)
     for name in ("qwen", "deepseek"):  # written after each, in case time runs out
         results["cases"][name] = track.against_peer(sized(CASES[name], options.device))
         text = outcome + report.markdown(results, TWIN_AIM) + report.profiles(results)

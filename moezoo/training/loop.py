@@ -10,6 +10,7 @@ from torch import Tensor
 from moezoo.console import progress, say
 from moezoo.data.batching import Step, micro_batches
 from moezoo.errors import DivergenceError, UsageError
+from moezoo.nn.batch import Batch
 from moezoo.parallel.world import joined
 from moezoo.recipe import Recipe
 from moezoo.training.evaluation import evaluate
@@ -46,7 +47,8 @@ def _train(job: Job, folder: RunFolder) -> None:
     trainer, eval_every = Trainer(job), job.recipe.train.eval_every
     with progress("training", len(job.steps)) as advance:
         for number, step in enumerate(job.steps, 1):
-            metrics = trainer.step(number, step)
+            batches = micro_batches(step.examples, job.micro_batch_tokens, job.world.rank, job.world.size)
+            metrics = trainer.step(number, step, batches)
             folder.log(metrics)
             speed = step.tokens / metrics["seconds"]
             advance(1, f"step {number}/{len(job.steps)}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
@@ -67,9 +69,10 @@ class Trainer:
         uniform = [[moe.router.top_k / moe.router.experts] * moe.router.experts for moe in job.model.spec.moes]
         self.load_LE = torch.tensor(uniform, device=job.world.device)
 
-    def step(self, number: int, step: Step) -> dict[str, float]:
+    def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, float]:
+        """One update. `batches` is this rank's share of the step's examples."""
         started = time.perf_counter()
-        losses = self._accumulate(step)
+        losses = self._accumulate(step, batches)
         sums = self.job.world.sum(torch.cat([losses, self.optimizer.squared_norm()[None]]))
         loss, aux_loss, squared_norm = sums.tolist()  # the step's one wait for the device
         grad_norm = math.sqrt(squared_norm)
@@ -88,12 +91,12 @@ class Trainer:
             "label_tokens": step.label_tokens,
         }
 
-    def _accumulate(self, step: Step) -> Tensor:
+    def _accumulate(self, step: Step, batches: list[Batch]) -> Tensor:
         """Leaves the step's gradients on the model, and returns this rank's share of its loss and balance loss."""
         job, model, world = self.job, self.job.model, self.job.world
         tokens, label_tokens = step.tokens, step.label_tokens
         losses, counts_LE = torch.zeros(2, device=world.device), torch.zeros_like(self.load_LE)
-        for batch in micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size):
+        for batch in batches:
             summed, balance = model.loss_sums(batch.to(world.device))
             loss, aux_loss = summed / label_tokens, torch.zeros_like(summed)
             if balance is not None:

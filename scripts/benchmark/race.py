@@ -1,6 +1,7 @@
 """Sets sides against each other, in turns, so that a drift in the machine's speed falls on all of them."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,8 @@ from benchmark.worker import WARM_UP_STEPS, Run, apart
 
 # Its batched_mm copies an expert's weights for every row, which no training batch can afford.
 EXPERTS_IMPLEMENTATIONS = ("grouped_mm", "eager")
-LOSS_TOLERANCE = {"bfloat16": 1e-2, "float32": 1e-4}
+# Relative. Any random model has nearly the same loss, so there the check is tight. A trained one amplifies rounding.
+LOSS_TOLERANCE = {"random": 5e-4, "real": 3e-2}
 
 Entrant = tuple[str, Case, dict[str, Any]]  # a side, its case and its inputs
 
@@ -25,7 +27,7 @@ class Track:
     rounds: int
     steps: int  # timed in each round
     data: Path | None = None
-    peer: str | None = None  # a variant to use, instead of the fastest
+    peers: Sequence[str] = ()  # the variants to try, instead of a search
 
     def against_peer(self, case: Case) -> dict[str, Any]:
         """Ours, the peer's fastest variant, and for an MoE under LoRA its dense twin."""
@@ -46,6 +48,7 @@ class Track:
             entrants["twin"] = ("moezoo", case.dense_twin(), self._inputs(case.dense_twin(), scratch / "twin", inputs))
         return {
             "case": asdict(case),
+            "data": self.data.name if self.data and not case.layers else "random tokens",
             "skew": inputs["skew"],
             "rows_an_expert": case.experts_key and case.rows_an_expert,
             "peer_variant": fastest,
@@ -54,13 +57,15 @@ class Track:
         }
 
     def _try_peers(self, case: Case, inputs: dict[str, Any], ours: Run) -> dict[str, Any]:
-        """Each variant's run, or why it has none. The faster implementation is also tried compiled."""
+        """Each variant's run, or why it has none. The fastest so far is also tried with each extra."""
         trials: dict[str, Any] = {}
 
         def attempt(variant: str, patience: float | None = None) -> None:
             try:
                 run = trials[variant] = self._run((variant, case, inputs), patience=patience)
             except MemoryError:
+                if not trials:
+                    raise  # a slower variant that fits must not stand in for the usual best
                 trials[variant] = "out of memory"
             except TimeoutError:
                 trials[variant] = f"stopped at {patience:.0f} s"
@@ -69,25 +74,25 @@ class Track:
                 print(f"{variant}: {error}", file=sys.stderr)
             else:
                 gap = abs(run.first_loss / ours.first_loss - 1)
-                if run.trained != ours.trained or not gap <= LOSS_TOLERANCE[self.dtype]:
+                if run.trained != ours.trained or not gap <= LOSS_TOLERANCE["random" if case.layers else "real"]:
                     raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
 
-        if self.peer:
-            attempt(self.peer)
-        else:
+        for variant in self.peers:
+            attempt(variant)
+        if not self.peers:
             for experts in EXPERTS_IMPLEMENTATIONS if case.experts_key else ["eager"]:
                 best = _fastest(trials)
                 attempt(experts, 2 * max(trials[best].seconds) + 5 if best else None)
-            if best := _fastest(trials):
-                attempt(f"{best}+compile")
+            for extra in ["flex"] * (self.device == "cuda") + ["compile"]:
+                attempt(f"{_fastest(trials) or experts}+{extra}")
         if not _fastest(trials):
-            raise (MemoryError if "out of memory" in trials.values() else RuntimeError)(f"no peer runs: {trials}")
+            raise RuntimeError(f"no variant of the peer runs: {trials}")
         return trials
 
-    def scaling(self, changes: dict[str, Any] | None = None) -> dict[str, Any]:
+    def scaling(self) -> dict[str, Any]:
         """Ours alone, on two layers of Granite's width: with 10 times the tokens, and with 16 times the experts."""
-        base = Case("", GRANITE, layers=2, tokens=1024, changes=changes or {})
-        routed = base.changes | {"num_experts_per_tok": 2, "intermediate_size": 4 * base.config["intermediate_size"]}
+        base = Case("", GRANITE, layers=2, tokens=1024)
+        routed = {"num_experts_per_tok": 2, "intermediate_size": 4 * base.config["intermediate_size"]}
         cases = {
             "tokens x1": base,
             "tokens x10": replace(base, micro_batches=10),
@@ -128,7 +133,8 @@ def _summary(case: Case, runs: list[Run]) -> dict[str, Any]:
         "slowest": min(speeds),
         "fastest": max(speeds),
         "peak_gib": max(run.peak for run in runs) / 2**30,
-        "warm_up": runs[-1].warm_up,  # with the compile cache filled
+        "warm_up": runs[-1].warm_up,  # after the first round, the compile cache is filled
+        "settings": runs[-1].settings,
         "first_loss": runs[0].first_loss,
         "profile": runs[0].profile,
     }

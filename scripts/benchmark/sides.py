@@ -1,7 +1,8 @@
-"""The two trainers. Each gives a function that takes a whole step and returns its loss, and the model."""
+"""The two trainers."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 import moezoo
 from benchmark.cases import Case
 from benchmark.inputs import Record
-from moezoo.data.batching import Step
+from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Example
 from moezoo.parallel.devices import pick_device
 from moezoo.parallel.world import World
@@ -17,12 +18,17 @@ from moezoo.training.loop import Trainer
 from moezoo.training.run_folder import RunFolder
 from moezoo.training.setup import prepare
 
-TakeStep = Callable[[list[list[Record]]], float]
+
+class Side(NamedTuple):
+    step: Callable[[list[list[Record]]], float]  # takes a whole step on some micro-batches, and returns its loss
+    model: torch.nn.Module
+    settings: str
+
 
 LR = 1e-6  # low enough that the routing stays as it was set up
 
 
-def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> tuple[TakeStep, torch.nn.Module]:
+def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
     """`moezoo train` on its default settings, apart from the size of a batch."""
     overrides = {
         "model.name": inputs["model"],
@@ -40,22 +46,26 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> tuple[T
     trainer = Trainer(prepare(recipe, World(pick_device(device)), RunFolder(recipe)))
 
     def step(batches: list[list[Record]]) -> float:
-        examples = [Example(*(np.array(x[key], np.int32) for key in Example._fields)) for b in batches for x in b]
-        return trainer.step(1000, Step(examples, ends_epoch=False))["loss"]
+        groups = [[Example(*(np.array(x[key], np.int32) for key in Example._fields)) for x in b] for b in batches]
+        packed = [batch for group in groups for batch in micro_batches(group, case.tokens)]
+        return trainer.step(1000, Step([x for group in groups for x in group], ends_epoch=False), packed)["loss"]
 
-    return step, trainer.job.model
+    job = trainer.job
+    settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.chosen['train.recompute']}"]
+    return Side(step, job.model, ", ".join(settings + job.paths))
 
 
-def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: str) -> tuple[TakeStep, torch.nn.Module]:
-    """`transformers` with PEFT, on packed rows. A variant is an experts implementation, then perhaps "+compile"."""
-    import peft
+def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: str) -> Side:
+    """`transformers` with PEFT, on packed rows. A variant is an experts implementation, with any of "+flex" and "+compile"."""
+    import peft.helpers
     import transformers
 
     compute = getattr(torch, dtype)
-    experts, _, compiled = variant.partition("+")
+    experts, *extras = variant.split("+")
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         inputs["model"],
         dtype=compute if case.lora or case.narrow_state else torch.float32,
+        attn_implementation="flex_attention" if "flex" in extras else "sdpa",
         **({"experts_implementation": experts} if case.experts_key else {}),
     )
     for parameter in model.parameters():
@@ -68,23 +78,33 @@ def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: s
         targets = [name for name in linears if "_proj" in name]
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, target_parameters=stacks)
         model = peft.get_peft_model(model, config)
-    for layer in layers if compiled else ():
+    for layer in layers if "compile" in extras else ():
         layer.compile()
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=0, fused=True)
+
+    # Under autocast, widening each input for LoRA's float32 weights would be wasted work.
+    no_casts = partial(peft.helpers.disable_input_dtype_casting, model)
 
     def step(batches: list[list[Record]]) -> float:
         label_tokens = sum(label != -100 for batch in batches for record in batch for label in record["labels"][1:])
         total = torch.zeros((), device=device)
         for batch in batches:
-            row = {
-                "input_ids": [token for record in batch for token in record["input_ids"]],
-                "labels": [label for record in batch for label in (-100, *record["labels"][1:])],
-                "position_ids": [position for record in batch for position in range(len(record["labels"]))],
-            }
-            tensors = {key: torch.tensor([values], device=device) for key, values in row.items()}
-            with torch.autocast(device, compute, enabled=compute != torch.float32):
-                loss = model(**tensors, use_cache=False, num_items_in_batch=label_tokens).loss
+            ids = [token for record in batch for token in record["input_ids"]]
+            positions = [position for record in batch for position in range(len(record["labels"]))]
+            targets = torch.tensor([label for record in batch for label in (*record["labels"][1:], -100)])
+            kept = (targets != -100).nonzero().flatten()  # the peer, too, computes logits for its labels alone
+            targets = targets[None, kept].to(device)
+            with torch.autocast(device, compute, enabled=compute != torch.float32), no_casts():
+                loss = model(
+                    input_ids=torch.tensor([ids], device=device),
+                    position_ids=torch.tensor([positions], device=device),
+                    logits_to_keep=kept.to(device),
+                    labels=targets,
+                    shift_labels=targets,
+                    num_items_in_batch=label_tokens,
+                    use_cache=False,
+                ).loss
             loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -92,4 +112,4 @@ def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: s
         optimizer.zero_grad()
         return total.item()
 
-    return step, model
+    return Side(step, model, variant)

@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from benchmark.cases import Case
 from moezoo.cli.process import tune
 
@@ -29,7 +31,8 @@ WARM_UP_STEPS = 2
 class Run:
     first_loss: float
     trained: int  # parameters
-    warm_up: float  # seconds from the start of loading to the end of the warm-up steps
+    settings: str
+    warm_up: tuple[float, float]  # seconds from the start of the process to the start, and the end, of its first step
     seconds: list[float]
     peak: int  # bytes, while stepping
     profile: dict[str, float]  # seconds of one further step, by operator
@@ -56,7 +59,7 @@ def apart(function: Callable[..., Result], *arguments: Any) -> Result:
 
 def _serve(sender: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     tune()
-    os.environ |= {"RANK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # only the first rank prints
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this is the process to end
     try:
@@ -111,10 +114,11 @@ def run(
 
     batches = json.loads(Path(inputs["folder"], "batches.json").read_text())
     work = [batches[start : start + case.micro_batches] for start in range(0, len(batches), case.micro_batches)]
-    started, losses, seconds = time.perf_counter(), [], []
+    losses, seconds = [], []
     try:
         build = sides.ours if side == "moezoo" else lambda *arguments: sides.peer(*arguments, side)  # type: ignore[call-arg]
-        step, model = build(case, inputs, device, dtype)
+        step, model, settings = build(case, inputs, device, dtype)
+        ready = time.time() - psutil.Process().create_time()
         _reset_peak(device)
         for micro_batches in work[: WARM_UP_STEPS + steps]:
             before = time.perf_counter()
@@ -125,8 +129,8 @@ def run(
                 torch.cuda.synchronize()
             seconds.append(time.perf_counter() - before)
     except (torch.OutOfMemoryError, ResourceError) as error:
-        raise MemoryError(str(error)) from None
-    warm_up, peak = time.perf_counter() - started - sum(seconds[WARM_UP_STEPS:]), _peak(device)
+        raise (MemoryError(str(error)) if "of memory" in str(error) else error) from None
+    warm_up, peak = (ready, ready + seconds[0]), _peak(device)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     by_operator: Counter[str] = Counter()
     if profile:
@@ -134,9 +138,11 @@ def run(
             step(work[-1])
         for event in trace.key_averages():
             microseconds = event.self_device_time_total if device == "cuda" else event.self_cpu_time_total
-            if device == "cpu" or event.device_type == torch.autograd.DeviceType.CUDA:
+            if device == "cpu" or (
+                event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+            ):
                 by_operator["compiled regions" if "CompiledFxGraph" in event.key else event.key] += microseconds / 1e6
-    return Run(losses[0], trained, warm_up, seconds[WARM_UP_STEPS:], peak, dict(by_operator.most_common()))
+    return Run(losses[0], trained, settings, warm_up, seconds[WARM_UP_STEPS:], peak, dict(by_operator.most_common()))
 
 
 def _reset_peak(device: str) -> None:
