@@ -9,14 +9,12 @@ import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NoReturn
 
 from moezoo.console import is_first_rank
 from moezoo.errors import MoezooError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def tune() -> None:
@@ -25,15 +23,10 @@ def tune() -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16384")
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        # Page faults on fresh tensors can cost a quarter of a step, so freed memory is kept for reuse. Huge pages make
-        # the largest tensors cheap to map anew, which is better still: kept, they fragment the heap.
+        # Page faults on large fresh tensors can cost a quarter of a step, so freed memory is kept for reuse.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        if _HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text():
-            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
-        else:
-            libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
 def _exit_on(number: int, frame: object) -> NoReturn:

@@ -11,8 +11,8 @@ _KINDS = (
     ("CPU experts", ("_experts",)),
     ("attention", ("attention", "flash", "aten::_softmax", "aten::bmm", "Blockwise")),
     ("other GEMMs", ("aten::mm", "addmm", "gemm", "cutlass", "nvjet")),
-    ("optimizer", ("adam", "Optimizer", "norm")),
-    ("compiled pointwise", ("compiled regions", "triton")),
+    ("optimizer", ("adam", "Optimizer", "vector_norm")),
+    ("compiled kernels", ("compiled regions", "triton")),
     ("other", ("",)),
 )
 
@@ -37,51 +37,71 @@ def _against(ratio: float, target: float | None, higher_is_better: bool) -> str:
 
 
 def _title(result: dict[str, Any]) -> str:
-    return ", cut to ".join([result["case"]["title"], *result["case"]["cuts"][-1:]])
+    return ", cut to ".join([result["case"]["title"], *result["case"]["cuts"]])
 
 
-def markdown(results: Results, twin_target: float) -> str:
-    machine, cases = results["machine"], list(results["cases"].values())
-    ratios, figures, trials, shares = [], [], [], []
+def _ratios(cases: list[dict[str, Any]], twin_target: float) -> str:
+    rows = []
     for result in cases:
-        case, title = result["case"], _title(result)
         twin = ""
         if "twin" in result:
             target = twin_target if result["rows_an_expert"] >= 256 else None
             twin = _against(_ratio(result, "tokens_per_second", "twin"), target, True)
-            twin += f", at {result['rows_an_expert']:.0f} rows an expert"
-        speed = _against(_ratio(result, "tokens_per_second"), case["speed_target"], True)
-        ratios.append([title, speed, _against(_ratio(result, "peak_gib"), case["memory_target"], False), twin])
+            twin += f" at {result['rows_an_expert']:.0f} rows an expert"
+        speed = _against(_ratio(result, "tokens_per_second"), result["case"]["speed_target"], True)
+        memory = _against(_ratio(result, "peak_gib"), result["case"]["memory_target"], False)
+        rows.append([_title(result), speed, memory, twin])
+    return _table(["work", "tokens/s against the peer", "peak memory against the peer", "against the twin"], rows)
+
+
+def _figures(cases: list[dict[str, Any]]) -> str:
+    rows = []
+    for result in cases:
         for name in ("moezoo", "peer", "twin"):
             if side := result.get(name):
-                measured = [
-                    _speed(side),
-                    f"{side['peak_gib']:.1f}",
-                    f"{side['warm_up']:.0f}",
-                    f"{side['first_loss']:.4f}",
-                ]
-                figures.append([title * (name == "moezoo"), name, *measured])
+                measured = [_speed(side), f"{side['peak_gib']:.1f}", "{:.0f} to {:.0f}".format(*side["warm_up"])]
+                rows.append([_title(result) * (name == "moezoo"), name, *measured, f"{side['first_loss']:.4f}"])
+    return _table(
+        ["work", "side", "tokens/s: median (range)", "peak GiB", "first step, s from start", "its loss"], rows
+    )
+
+
+def _conditions(cases: list[dict[str, Any]]) -> str:
+    rows = []
+    for result in cases:
+        data = result["data"] + (f"; busiest expert {result['skew']:.1f} times the mean" if result["skew"] else "")
         tried = (f"{v} {f'{t:.2f} s' if isinstance(t, float) else t}" for v, t in result["peer_trials"].items())
-        trials.append(
-            [title, result["peer_variant"], "; ".join(tried), f"{result['skew']:.1f}" if result["skew"] else ""]
-        )
+        rows.append([_title(result), data, result["moezoo"]["settings"], "; ".join(tried)])
+    return _table(["work", "data", "moezoo", "a step of each variant of the peer"], rows)
+
+
+def _shares(cases: list[dict[str, Any]]) -> str:
+    rows = []
+    for result in cases:
         by_kind: Counter[str] = Counter()
         for operator, seconds in result["moezoo"]["profile"].items():
             by_kind[next(kind for kind, parts in _KINDS if any(part in operator for part in parts))] += seconds
-        shares.append([title, *(f"{by_kind[kind] / by_kind.total():.0%}" for kind, _ in _KINDS)])
-    sections = [
-        f"{machine['hardware']}; {machine['dtype']}; {machine['versions']}.",
-        _table(["work", "tokens/s against the peer", "peak memory against the peer", "speed against the twin"], ratios),
-        _table(["work", "side", "tokens/s: median (range)", "peak GiB", "warm-up s", "first loss"], figures),
-        _table(
-            ["work", "the peer's variant", "one step of each that was tried", "busiest expert over the mean"], trials
-        ),
-        _table(["moezoo's step", *(kind for kind, _ in _KINDS)], shares),
-    ]
-    if scaling := results.get("scaling"):
-        rows = [[name, _speed(side), f"{side['peak_gib']:.2f}"] for name, side in scaling.items()]
-        sections.append(_table(["scaling", "tokens/s: median (range)", "peak GiB"], rows))
-    return "\n\n".join(sections) + "\n"
+        rows.append([_title(result), *(f"{by_kind[kind] / by_kind.total():.0%}" for kind, _ in _KINDS)])
+    return _table(["moezoo's step", *(kind for kind, _ in _KINDS)], rows)
+
+
+def _scaling(sides: dict[str, Any]) -> str:
+    rows = []
+    for small, large, tokens, measure, aim in (
+        ("tokens x1", "tokens x10", 10, "a step's time", 11),
+        ("8 experts", "128 experts", 1, "time per token", 1.2),
+    ):
+        growth = tokens * sides[small]["tokens_per_second"] / sides[large]["tokens_per_second"]
+        for name, verdict in ((small, ""), (large, f"{measure} {_against(growth, aim, False)}")):
+            rows.append([name, _speed(sides[name]), f"{sides[name]['peak_gib']:.2f}", verdict])
+    return _table(["scaling", "tokens/s: median (range)", "peak GiB", "growth"], rows)
+
+
+def markdown(results: Results, twin_target: float) -> str:
+    cases = list(results["cases"].values())
+    sections = ["; ".join(results["machine"].values()) + ".", _ratios(cases, twin_target)]
+    sections += [table(cases) for table in (_figures, _conditions, _shares)]
+    return "\n\n".join(sections + ([_scaling(results["scaling"])] if "scaling" in results else [])) + "\n"
 
 
 def chart(results: Results) -> str:

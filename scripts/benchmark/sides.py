@@ -56,7 +56,7 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
 
 
 def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: str) -> Side:
-    """`transformers` with PEFT, on packed rows. A variant is an experts implementation, with any of "+flex" and "+compile"."""
+    """`transformers` with PEFT, on packed rows. A variant is an experts implementation, plus "+flex" or "+compile"."""
     import peft.helpers
     import transformers
 
