@@ -21,8 +21,8 @@ def say(message: str) -> None:
         console.print(message)
 
 
-def warn(message: str) -> None:
-    if is_first_rank():
+def warn(message: str, *, any_rank: bool = False) -> None:
+    if any_rank or is_first_rank():
         console.print(f"warning: {message}", style="yellow")
 
 

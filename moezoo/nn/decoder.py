@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.nn.batch import Batch, unpad
 from moezoo.nn.block import Block, Routing
+from moezoo.nn.feed_forward import Moe
 from moezoo.nn.linear import Linear, RMSNorm
 from moezoo.ops import attention, balance, paths, rotary
 from moezoo.ops.attention import Attend
@@ -112,10 +113,12 @@ class Decoder(nn.Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def paths(self, dtype: torch.dtype, tokens: int, *, may_flex: bool = True) -> Paths:
         """How this device runs the experts and attention. A path is checked the first time that it is picked."""
-        spec, device = self.spec, self.device
+        spec, device, heads = self.spec, self.device, self.spec.layers[0].attention
         with _no_autocast(device):
-            experts = paths.pick_experts(device, dtype, spec.hidden_size, spec.moes[0], tokens) if spec.moes else ""
-            flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, spec.layers[0].attention.shapes)
+            experts = ""
+            if stack := next((block.mlp.experts for block in self.blocks if isinstance(block.mlp, Moe)), None):
+                experts = paths.pick_experts(device, dtype, spec.hidden_size, spec.moes[0], tokens, stack.lora_rank)
+            flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, heads.shapes, heads.scale)
         return Paths(experts, flex)
 
     def _dtype(self) -> torch.dtype:

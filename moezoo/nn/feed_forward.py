@@ -66,6 +66,11 @@ class Experts(nn.Module):
         self.up_proj: Lora | None = None
         self.down_proj: Lora | None = None
 
+    @property
+    def lora_rank(self) -> int:
+        lora = self.gate_proj or self.up_proj or self.down_proj
+        return lora.b.shape[-1] if lora else 0
+
     def forward(self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, strategy: str) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         lora = gate or up or down

@@ -6,6 +6,7 @@ T tokens, E experts, K experts per token.
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from moezoo.ops.experts.rows import Stack
 from moezoo.spec import HeadShapes, MoeSpec
 
 _TOLERANCE = 0.05  # relative; rounding to 16 bits gives a fifth of this, and a faulty kernel far more
-_winners: dict[tuple[torch.device, torch.dtype, int, MoeSpec], str] = {}
+_winners: dict[tuple[torch.device, torch.dtype, int, MoeSpec, int], str] = {}
 
 
 def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
@@ -30,17 +31,20 @@ def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     return ("grouped", "bmm", "fused") if native and dtype == torch.bfloat16 else ("bmm", "fused")
 
 
-def pick_experts(device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int) -> str:
-    """The best strategy that works. Where that is bmm, the first pass that trains times it against the plain loop."""
+def pick_experts(device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int) -> str:
+    """The best strategy that works. Where that is bmm, the first pass that trains times it against the plain loop.
+
+    `rank` is that of the experts' LoRA, or 0: it triples the GEMMs that the loop launches.
+    """
     candidates = strategies(device, dtype)
     if device.type == "meta":
         return candidates[0]
     best = next((name for name in candidates if experts_work(name, device, dtype)), None)
     if best is None:
         raise ResourceError(f"No way to run experts works on {device} in {dtype}. Update torch and the driver.")
-    key = (device, dtype, hidden, spec)
+    key = (device, dtype, hidden, spec, rank)
     if best == "bmm" and key not in _winners and torch.is_grad_enabled() and experts_work("fused", device, dtype):
-        _winners[key] = min(("bmm", "fused"), key=partial(_seconds, device, dtype, hidden, spec, tokens))
+        _winners[key] = min(("bmm", "fused"), key=partial(_seconds, device, dtype, hidden, spec, tokens, rank))
     return _winners.get(key, best) if best == "bmm" else best
 
 
@@ -57,22 +61,27 @@ def experts_work(strategy: str, device: torch.device, dtype: torch.dtype) -> boo
     return _agrees(f"The {strategy} strategy for experts", fast, slow, shapes, device, dtype)
 
 
-def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes) -> bool:
+def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:
     suits = device.type == "cuda" and min(size for _, size in heads) >= attention.FLEX_SMALLEST_HEAD
-    return suits and not missing_compiler(device.type) and flex_works(device, dtype, heads)
+    return suits and not missing_compiler(device.type) and flex_works(device, dtype, heads, scale)
 
 
 @cache
-def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes) -> bool:
-    positions_T = torch.cat([torch.arange(length, device="cpu") for length in (290, 3, 91)])
-    return _agrees(
-        "FlexAttention",
-        lambda q, k, v: attention.flex(positions_T.to(device), 270)(q, k, v, 1.0),
-        lambda q, k, v: reference.attention(q, k, v, 1.0, positions_T, 270),
-        [(len(positions_T), *head) for head in heads],
-        device,
-        dtype,
-    )
+def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:
+    """Two lengths, because the second compiles the kernel for any length, which is the one that training runs."""
+
+    def works(*lengths: int) -> bool:
+        positions_T = torch.cat([torch.arange(length, device="cpu") for length in lengths])
+        return _agrees(
+            "FlexAttention",
+            lambda q, k, v: attention.flex(positions_T.to(device), 270)(q, k, v, scale),
+            lambda q, k, v: reference.attention(q, k, v, scale, positions_T, 270),
+            [(len(positions_T), *head) for head in heads],
+            device,
+            dtype,
+        )
+
+    return works(290, 3, 91) and works(30, 551)
 
 
 def _agrees(
@@ -100,18 +109,25 @@ def _agrees(
             fault = "gives wrong results"
         except Exception as error:  # whatever a kernel or its compiler raises
             fault = f"fails ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
-    warn(f"{name} {fault} on {device}, so the next best path is used.")
+    warn(f"{name} {fault} on {device}, so the next best path is used.", any_rank=True)
     return False
 
 
-def _seconds(device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, strategy: str) -> float:
+def _seconds(
+    device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int, strategy: str
+) -> float:
     """One forward and backward pass of a few experts at their true size, with a trained model's uneven load."""
     top_k = spec.router.top_k
     experts = min(spec.router.experts, 16)
     rows = max(1, tokens * top_k * experts // spec.router.experts)
     experts_TK = (torch.linspace(0, 0.999, rows, device=device) ** 1.6 * experts).long()[:, None]
     full = partial(torch.full, fill_value=0.01, device=device, dtype=dtype)
-    stack = Stack(full((experts, 2 * spec.width, hidden)), None, None, full((experts, hidden, spec.width)), None, None)
+
+    def projection(outputs: int, inputs: int) -> tuple[Any, ...]:
+        factors = (full((experts, *shape), requires_grad=True) for shape in ((rank, inputs), (outputs, rank)))
+        return full((experts, outputs, inputs), requires_grad=not rank), *(factors if rank else (None, None))
+
+    stack = Stack(*projection(2 * spec.width, hidden), *projection(hidden, spec.width))
     x = full((rows, hidden)).requires_grad_()
     seconds = []
     for _ in range(3):

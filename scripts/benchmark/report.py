@@ -61,9 +61,7 @@ def _figures(cases: list[dict[str, Any]]) -> str:
             if side := result.get(name):
                 measured = [_speed(side), f"{side['peak_gib']:.1f}", "{:.0f} to {:.0f}".format(*side["warm_up"])]
                 rows.append([_title(result) * (name == "moezoo"), name, *measured, f"{side['first_loss']:.4f}"])
-    return _table(
-        ["work", "side", "tokens/s: median (range)", "peak GiB", "first step, s from start", "its loss"], rows
-    )
+    return _table(["work", "side", "tokens/s: median (range)", "peak GiB", "first step, s from launch", "loss"], rows)
 
 
 def _conditions(cases: list[dict[str, Any]]) -> str:

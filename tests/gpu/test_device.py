@@ -7,6 +7,8 @@ import moezoo
 from moezoo.nn.block import compile_blocks
 from moezoo.ops import paths
 from moezoo.ops.experts import STRATEGIES
+from moezoo.recipe import OptimizerSettings
+from moezoo.training.optimizer import Optimizer
 from tests import tiny
 
 pytestmark = pytest.mark.full
@@ -52,3 +54,12 @@ def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path,
     train = ("train", recipe, "--model", checkpoint(), "--data", data, "--output", "run")
     command(*train, on_device, *(f"--set={setting}" for setting in settings))
     assert command("generate", "run", "--prompt", "2+2", on_device).out == "four\n"
+
+
+def test_compiled_rounding_keeps_small_updates(device):
+    weight = torch.nn.Parameter(torch.ones(300, 101, dtype=torch.bfloat16, device=device))
+    optimizer = Optimizer(torch.nn.ParameterList([weight]), OptimizerSettings(precision="bfloat16"), compiled=True)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step(1e-4, 1.0)
+    assert weight.float().mean().item() == pytest.approx(0.99, abs=3e-4)

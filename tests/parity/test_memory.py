@@ -43,3 +43,21 @@ def test_an_moe_layer_keeps_at_most_half(checkpoint, strategy, lora):
         return our_layer(x, scores, our_layer.router.choose(scores), strategy)
 
     assert kept_bytes(ours, run_ours) <= kept_bytes(theirs, lambda x: their_layer(x[None])) / 2
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_compiling_the_grouped_layer_keeps_no_more(checkpoint, monkeypatch, lora):
+    """With the partitioner that the real compiler uses to choose what is saved."""
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
+    model = moezoo.from_pretrained(checkpoint("deepseek_v2", **LITE), dtype=torch.bfloat16)
+    if lora:
+        moezoo.add_lora(model, targets=["experts"])
+    layer = model.layers[0].mlp
+
+    def run(x):
+        x = x.bfloat16()
+        scores = layer.router(x)
+        return layer(x, scores, layer.router.choose(scores), "grouped")
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager_decomp_partition")
+    assert kept_bytes(model, compiled) <= 1.05 * kept_bytes(model, run)

@@ -72,14 +72,14 @@ def test_a_faulty_strategy_is_named_once_and_replaced(command, checkpoint, data,
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_is_checked_too(monkeypatch, capsys):
     monkeypatch.setattr(attention, "_compiled_flex", lambda *_: attention._flex)
-    assert not paths.flex_works.__wrapped__(CPU, torch.float32, HEADS)  # it has no backward pass on a CPU
+    assert not paths.flex_works.__wrapped__(CPU, torch.float32, HEADS, 0.25)  # it has no backward pass on a CPU
     assert "FlexAttention fails" in capsys.readouterr().err
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    assert paths.flex_works(CPU, torch.float32, HEADS)
+    assert paths.flex_works(CPU, torch.float32, HEADS, 0.25)
 
 
-@pytest.mark.parametrize("faster", ["bmm", "fused"])
-def test_bmm_is_timed_once_against_the_loop_and_the_faster_kept(monkeypatch, faster):
+@pytest.mark.parametrize(("faster", "rank"), [("bmm", 0), ("fused", 4)])
+def test_bmm_is_timed_once_against_the_loop_and_the_faster_kept(monkeypatch, faster, rank):
     timed, measure = [], paths._seconds
 
     def seconds(*arguments):
@@ -88,7 +88,9 @@ def test_bmm_is_timed_once_against_the_loop_and_the_faster_kept(monkeypatch, fas
 
     monkeypatch.setattr(paths, "strategies", lambda *_: ("bmm", "fused"))
     monkeypatch.setattr(paths, "_seconds", seconds)
-    picks = [paths.pick_experts(CPU, torch.float32, 32, MoeSpec(RouterSpec(20, 2), 16), tokens) for tokens in (64, 999)]
+    picks = [
+        paths.pick_experts(CPU, torch.float32, 32, MoeSpec(RouterSpec(20, 2), 16), tokens, rank) for tokens in (64, 999)
+    ]
     assert picks == [faster] * 2
     assert len(timed) == 2 and min(timed) > 0
 
@@ -105,7 +107,7 @@ class Operators(TorchDispatchMode):
         if operator is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device") == CPU:
             self.host_reads += 1
             return torch.tensor([50, 0, 20, 6])
-        if operator.namespace == "moezoo":
+        if "bmm_experts" in operator.__name__:
             return (bmm._forward if "forward" in operator.__name__ else bmm._backward)(*args)
         return operator(*args, **kwargs or {})
 

@@ -39,6 +39,15 @@ class _Grouped:
         return torch.where(self.counts_E[:, None, None] > 0, grad_EOI[:, : dy_RO.shape[1], : x_RI.shape[1]], 0)
 
 
+@torch.library.custom_op("moezoo::opaque_copy", mutates_args=())
+def _opaque_copy(x: Tensor, after: Tensor) -> Tensor:
+    """A copy that cannot be made until `after` exists."""
+    return x.clone()
+
+
+_opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
+
+
 def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> list[Tensor]:
     return maths.forward(_Grouped(counts_E), x_TD, Rows(*rows), Stack(*stack))
 
@@ -52,8 +61,11 @@ def _backward(
     saved: Tensors,
     trained: Sequence[bool],
 ) -> list[Tensor]:
-    dy_RD = dy_TD.index_select(0, rows[0])
-    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, Rows(*rows), Stack(*stack), saved, trained)
+    # The compiler merges what backward recomputes with its twin in forward, and then saves it: the gathered tokens and
+    # the activation, which together double a layer's memory. Copies that it cannot see through keep them apart.
+    unmerged = Rows(_opaque_copy(rows[0], dy_TD), _opaque_copy(rows[1], dy_TD), *rows[2:])
+    dy_RD = dy_TD.index_select(0, unmerged.token_R)
+    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, unmerged, Stack(*stack), saved, trained)
 
 
 GROUPED = Strategy(_forward, _backward, reads_counts=False)
