@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # Tiny models gain nothing from threads, so the tests run as two processes of one thread each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
 
 .PHONY: demo test test-full lint
 
@@ -11,10 +11,11 @@ demo: $(VENV)/.installed
 	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m "not full"
+	$(PYTEST) --dist worksteal -m "not full"
 
+# A file stays in one process, so that two real checkpoints are never in memory at once.
 test-full: test
-	$(BIN)/python -m pytest -q -m full
+	$(PYTEST) --dist loadfile -m full
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

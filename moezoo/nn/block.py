@@ -65,12 +65,16 @@ class Block(nn.Module):
         return self.self_attn(self.input_layernorm(x_TD), cos, sin)
 
     def after_attention(self, x_TD: Tensor, heads_THV: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x_TD = x_TD.add(self.self_attn.o_proj(heads_THV.flatten(1)), alpha=self.residual_scale)
+        x_TD = self._onto_residual(x_TD, self.self_attn.o_proj(heads_THV.flatten(1)))
         normed_TD = self.post_attention_layernorm(x_TD)
         return x_TD, normed_TD, self.mlp.router(normed_TD) if isinstance(self.mlp, Moe) else None
 
     def feed_forward(self, x_TD: Tensor, normed_TD: Tensor, *routing: Any) -> Tensor:
-        return x_TD.add(self.mlp(normed_TD, *routing), alpha=self.residual_scale)
+        return self._onto_residual(x_TD, self.mlp(normed_TD, *routing))
+
+    def _onto_residual(self, x_TD: Tensor, y_TD: Tensor) -> Tensor:
+        # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.
+        return x_TD + (y_TD if self.residual_scale == 1 else y_TD * self.residual_scale)
 
 
 class Regions(NamedTuple):

@@ -24,7 +24,8 @@ class BlockwiseBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        length, groups = ctx.saved_tensors[1].shape[:2]
+        saved = ctx.saved_tensors  # under recomputation it can be read only once
+        length, groups = saved[1].shape[:2]
         repeats = d_out.shape[1] // groups
 
         def by_group(x_LHS: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ class BlockwiseBackward(torch.autograd.Function):
         def by_token(x: Tensor, heads: int) -> Tensor:
             return x.unflatten(1, (-1, heads))[:, :length].transpose(0, 1).flatten(1, 2).to(d_out.dtype)
 
-        q, k, v, do = map(by_group, (*ctx.saved_tensors, d_out))
+        q, k, v, do = map(by_group, (*saved, d_out))
         wide_q, wide_k = q.float() * ctx.scale, k.float()  # scores in bfloat16 would not give forward's probabilities
         future = torch.full((_BLOCK, _BLOCK), -torch.inf, device=q.device).triu(1).repeat_interleave(repeats, dim=0)
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(wide_k), torch.zeros_like(v, dtype=torch.float32)

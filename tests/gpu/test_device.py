@@ -33,6 +33,8 @@ def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lor
         if lora:
             moezoo.add_lora(model, rank=6)
             tiny.randomize_lora(model.cpu()).to(place)
+        for parameter in model.parameters():  # with full-size weights, bfloat16 alone moves the gradient by a tenth
+            parameter.data *= 0.5 if parameter.ndim > 1 else 1
         if compiled:
             compile_blocks(model.layers)
         for length in (300, 173):
@@ -42,7 +44,7 @@ def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lor
         return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
 
     actual, expected = gradients(device, torch.bfloat16, True), gradients(torch.device("cpu"), torch.float32, False)
-    assert (actual - expected).norm() < 0.1 * expected.norm()
+    assert (actual - expected).norm() < 0.05 * expected.norm()
     assert "warning" not in capsys.readouterr().err
 
 

@@ -79,11 +79,13 @@ def test_recomputation_keeps_the_forward_choice_of_tied_experts(checkpoint, monk
     tiny.assert_close(run(recompute), run("none"), 1e-6)
 
 
-def test_recomputation_keeps_less_and_repeats_dropout(checkpoint):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_recomputation_keeps_less_and_repeats_dropout(checkpoint, monkeypatch, dtype):
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
     kept, results = {}, {}
     for recompute in ("none", "selective", "full"):
         torch.manual_seed(0)
-        model, sizes = moezoo.from_pretrained(checkpoint(), recompute=recompute), []
+        model, sizes = moezoo.from_pretrained(checkpoint(), dtype=dtype, recompute=recompute), []
         moezoo.add_lora(model, dropout=0.3)
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.nbytes) or t, lambda t: t):
             results[recompute] = gradients(tiny.randomize_lora(model).train())
