@@ -64,29 +64,34 @@ def _fill(records: Iterator[Record], tokens: int) -> list[Record]:
 
 @torch.no_grad()
 def _skew_routers(model: Decoder, batch: list[Record]) -> float | None:
-    """Spreads the norms of each router's rows until its load is as uneven as `SKEW`. Returns the mean that it got."""
-    reached = []
+    """Biases each router until its load is as uneven as `SKEW`. Returns the mean that it reached.
+
+    A router has no bias of its own. As in a trained model, it gets one from a direction that all tokens share.
+    """
+    reached, draw = [], torch.Generator().manual_seed(0)
 
     def calibrate(router: Router, inputs: tuple[Tensor]) -> None:
         x_TD, weight_ED = inputs[0].float(), router.weight.float()
-        common_D = torch.nn.functional.normalize(x_TD.mean(dim=0), dim=0)
-        weight_ED = weight_ED - torch.outer(weight_ED @ common_D, common_D)  # now the load starts even
-        ranks_E1 = torch.randperm(len(weight_ED), generator=torch.Generator().manual_seed(0))[:, None].to(x_TD)
+        mean_D = x_TD.mean(dim=0)
+        one_D = mean_D / mean_D.square().sum()  # its product with any token is near 1
+        weight_ED = weight_ED - torch.outer(weight_ED @ mean_D, one_D)  # now the load starts even
+        quantiles_E = (torch.randperm(len(weight_ED), generator=draw) + 0.5) / len(weight_ED)
+        bias_ED = torch.outer(torch.special.ndtri(quantiles_E).to(x_TD) * (x_TD @ weight_ED.T).std(), one_D)
 
-        def spread(power: float) -> Tensor:
-            return weight_ED * (1 + ranks_E1) ** -power
-
-        def skew(power: float) -> float:
-            load_E = router.choose(x_TD @ spread(power).T).flatten().bincount(minlength=len(weight_ED)).float()
+        def skew(strength: float) -> float:
+            chosen = router.choose(x_TD @ (weight_ED + strength * bias_ED).T)
+            load_E = chosen.flatten().bincount(minlength=len(weight_ED)).float()
             return float(load_E.max() / load_E.mean())
 
-        best = min((step / 50 for step in range(60)), key=lambda power: abs(skew(power) - SKEW))
-        router.weight.copy_(spread(best))
+        best = min((step / 50 for step in range(100)), key=lambda strength: abs(skew(strength) - SKEW))
+        router.weight.copy_(weight_ED + best * bias_ED)
         reached.append(skew(best))
 
     hooks = [router.register_forward_pre_hook(calibrate) for router in model.modules() if isinstance(router, Router)]
     if not hooks:
         return None
+    embedding_VD = model.embed_tokens.weight
+    embedding_VD += model.spec.init_std * torch.randn(embedding_VD.shape[1], generator=draw).to(embedding_VD)
     ids = torch.tensor([[token for record in batch for token in record["input_ids"]]])
     documents = torch.tensor([[number for number, record in enumerate(batch) for _ in record["input_ids"]]])
     model(ids, labels=ids, document_ids=documents)

@@ -40,8 +40,12 @@ class Track:
 
     def _against_peer(self, case: Case, scratch: Path) -> dict[str, Any]:
         inputs = self._inputs(case, scratch / "case")
+        trials = self._try_peers(case, inputs)  # first, as it is the peer that may not fit
         ours = self._run(("moezoo", case, inputs), profile=True)
-        trials = self._try_peers(case, inputs, ours)
+        for run in (trial for trial in trials.values() if isinstance(trial, Run)):
+            gap = abs(run.first_loss / ours.first_loss - 1)
+            if run.trained != ours.trained or not gap <= LOSS_TOLERANCE["random" if case.layers else "real"]:
+                raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
         fastest = _fastest(trials)
         entrants = {"moezoo": ("moezoo", case, inputs), "peer": (fastest, case, inputs)}
         if case.lora and case.experts_key:
@@ -56,13 +60,13 @@ class Track:
             **self._in_turns(entrants, {"moezoo": [ours], "peer": [trials[fastest]]}),
         }
 
-    def _try_peers(self, case: Case, inputs: dict[str, Any], ours: Run) -> dict[str, Any]:
+    def _try_peers(self, case: Case, inputs: dict[str, Any]) -> dict[str, Any]:
         """Each variant's run, or why it has none. The fastest so far is also tried with each extra."""
         trials: dict[str, Any] = {}
 
         def attempt(variant: str, patience: float | None = None) -> None:
             try:
-                run = trials[variant] = self._run((variant, case, inputs), patience=patience)
+                trials[variant] = self._run((variant, case, inputs), patience=patience)
             except MemoryError:
                 if not trials:
                     raise  # a slower variant that fits must not stand in for the usual best
@@ -72,10 +76,6 @@ class Track:
             except RuntimeError as error:  # the peer does not support every combination
                 trials[variant] = "fails"
                 print(f"{variant}: {error}", file=sys.stderr)
-            else:
-                gap = abs(run.first_loss / ours.first_loss - 1)
-                if run.trained != ours.trained or not gap <= LOSS_TOLERANCE["random" if case.layers else "real"]:
-                    raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
 
         for variant in self.peers:
             attempt(variant)

@@ -13,6 +13,6 @@ def test_the_gpu_check_runs_on_a_cpu(tmp_path):
     subprocess.run([sys.executable, script, "--device", "cpu", "--output", tmp_path], check=True)
     for result in json.loads((tmp_path / "results.json").read_text())["cases"].values():
         assert result["moezoo"]["first_loss"] == pytest.approx(result["peer"]["first_loss"], rel=0.01)
-        assert result["skew"] > 2.5
+        assert result["skew"] == pytest.approx(3, abs=0.3)
         assert result["twin"]["tokens_per_second"] > 0
     assert "moezoo::fused_experts_backward" in (tmp_path / "report.md").read_text()
