@@ -7,6 +7,8 @@ from difflib import get_close_matches
 class MoezooError(Exception):
     """The base of every error that the user can put right."""
 
+    reporter: int | None = None  # where several ranks raise it, the one that met it first
+
 
 class UsageError(MoezooError):
     """An argument or a recipe setting is not valid."""

@@ -77,8 +77,17 @@ class TrainSettings(Table):
     eval_every: Count | Literal["epoch"] = "epoch"
 
 
+class ParallelSettings(Table):
+    replicas: Count | Auto = "auto"
+    expert_degree: Count | Auto = "auto"
+    reshard: bool | Auto = "auto"
+    offload: bool = False
+
+
 class OutputSettings(Table):
     dir: Location | None = None
+    save_every: Count | Literal["epoch"] = 500
+    keep: Count = 2
 
 
 class Recipe(Table):
@@ -89,6 +98,7 @@ class Recipe(Table):
     lora: LoraSettings | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
     output: OutputSettings = OutputSettings()
 
     @classmethod

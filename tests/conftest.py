@@ -1,7 +1,12 @@
 import json
 import os
 import shutil
+import socket
+import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -9,6 +14,7 @@ import pytest
 import transformers
 from hypothesis import settings
 
+import moezoo
 from moezoo import cli
 from moezoo.cli import process
 from tests import tiny
@@ -53,6 +59,18 @@ def data(tmp_path):
 
 
 @pytest.fixture
+def train(checkpoint, data):
+    """A quick run in this process. A key is spelled as in `train__steps`."""
+
+    def run(recipe="full", family="qwen2_moe", resume=False, **settings):
+        overrides = {"model.name": checkpoint(family), "data.train": data, "model.dtype": "float32"}
+        overrides |= {"train.compile": False} | {key.replace("__", "."): value for key, value in settings.items()}
+        return moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=resume)
+
+    return run
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line in this process, which it may not tune."""
     monkeypatch.setattr(process, "tune", lambda: None)
@@ -66,5 +84,30 @@ def command(monkeypatch, capsys):
         out, err = capsys.readouterr()
         assert ended.value.code == status, err
         return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def torchrun():
+    """Starts CPU ranks that talk over the loopback interface, with one launcher for each node."""
+
+    def run(*arguments, ranks=2, nodes=1, succeeds=True):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            place = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+        launcher = [sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={ranks // nodes}"]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+        environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        with ExitStack() as stack:
+            out, err = (stack.enter_context(tempfile.TemporaryFile("a+")) for _ in range(2))
+            commands = ([*launcher, f"--nnodes={nodes}", f"--node-rank={node}", *arguments] for node in range(nodes))
+            processes = [subprocess.Popen(command, stdout=out, stderr=err, env=environment) for command in commands]
+            for process in processes:
+                stack.callback(process.terminate)
+            statuses = [process.wait(500) for process in processes]
+            out.seek(0), err.seek(0)
+            ran = SimpleNamespace(stdout=out.read(), stderr=err.read())
+        assert [status == 0 for status in statuses] == [succeeds] * nodes, ran.stderr
+        return ran
 
     return run

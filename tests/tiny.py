@@ -143,6 +143,11 @@ def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+def outcome(run):
+    """All that a run gives, apart from its timings."""
+    return [line | {"seconds": 0} for line in read_lines(run / "metrics.jsonl")], tensors_in(run / "final")
+
+
 def tokenized_records(count, seed=0):
     """Of different lengths, with different shares of labels."""
     draw = random.Random(seed)

@@ -6,6 +6,7 @@ import click
 
 from moezoo.cli.options import adapter_option, set_option, settings
 from moezoo.console import is_first_rank
+from moezoo.recipe import KEYS
 
 
 @click.command("eval")
@@ -27,6 +28,7 @@ def eval_command(model: str, data: str, adapter: str | None, as_json: bool, over
         "train.compile",
         "data.max_length",
         "train.micro_batch_tokens",
+        *(key for key in KEYS if key.startswith("parallel.")),
     )
     from moezoo.training.inference import evaluate_file
 

@@ -15,8 +15,8 @@ from moezoo.console import say
 def export_command(source: str, output: str, merge: bool, overwrite: bool, overrides: dict[str, Any]) -> None:
     """Write a result for transformers or PEFT.
 
-    SOURCE is a run's folder, an adapter or a model. If an adapter's base has moved, name it with
-    --set model.name=BASE.
+    SOURCE is a run's folder, one of its checkpoints, an adapter or a model. If an adapter's base has moved,
+    name it with --set model.name=BASE.
     """
     recipe = settings(overrides)
     from moezoo.exporting import export

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,7 @@ def _value(text: str) -> Any:
     return {"True": True, "False": False}.get(text, text)
 
 
-def _overrides(context: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, Any]:
+def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for setting in settings:
         key, equals, text = map(str.strip, setting.partition("="))
@@ -44,6 +45,11 @@ def settings(overrides: dict[str, Any], *used: str) -> Recipe:
 
 
 set_option = click.option(
-    "--set", "overrides", metavar="KEY=VALUE", multiple=True, callback=_overrides, help="Set a recipe key. Repeatable."
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=lambda context, option, settings: read_overrides(settings),
+    help="Set a recipe key. Repeatable.",
 )
 adapter_option = click.option("--adapter", metavar="DIR", help="A PEFT adapter, or a LoRA run, to put on the model.")

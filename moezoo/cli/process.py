@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from moezoo.console import is_first_rank
 from moezoo.errors import MoezooError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -41,9 +40,16 @@ def own_process() -> Iterator[None]:
     try:
         yield
     except (MoezooError, OSError) as error:  # the system names the path and the cause of what it refuses
-        if not is_first_rank():
-            # Mostly the first rank has the same error. Once it has said so, torchrun ends the others.
-            signal.signal(signal.SIGTERM, lambda *_: os._exit(2))
-            time.sleep(10)
-        print("error:", textwrap.indent(str(error), " " * len("error: ")).lstrip(), file=sys.stderr)
+        if _is_mine_to_report(error):
+            print("error:", textwrap.indent(str(error), " " * len("error: ")).lstrip(), file=sys.stderr)
         sys.exit(2)
+
+
+def _is_mine_to_report(error: Exception) -> bool:
+    """A rank that leaves it to another waits, as torchrun ends all of them as soon as one has ended."""
+    reporter = getattr(error, "reporter", None)
+    if os.environ.get("LOCAL_RANK", "0") == "0" if reporter is None else int(os.environ.get("RANK", 0)) == reporter:
+        return True
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(2))
+    time.sleep(10 if reporter is None else 4)
+    return reporter is None  # it came before the ranks had met, and the node's first rank did not have it

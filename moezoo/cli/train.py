@@ -11,9 +11,10 @@ from moezoo.cli.options import set_option
 @click.option("--model", metavar="M", help="A hub id or a folder. Short for model.name.")
 @click.option("--data", metavar="FILE", help="JSON or JSON Lines. Short for data.train.")
 @click.option("--output", metavar="DIR", help="The run's folder; by default a new one in runs/. Short for output.dir.")
+@click.option("--resume", is_flag=True, help="Go on from the newest checkpoint in DIR, or start if there is none.")
 @set_option
 def train_command(
-    recipe: str, model: str | None, data: str | None, output: str | None, overrides: dict[str, Any]
+    recipe: str, model: str | None, data: str | None, output: str | None, resume: bool, overrides: dict[str, Any]
 ) -> None:
     """Fine-tune a model.
 
@@ -23,4 +24,4 @@ def train_command(
     flags = {"model.name": model, "data.train": data, "output.dir": output}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
-    moezoo.finetune(settings)
+    moezoo.finetune(settings, resume=resume)

@@ -1,6 +1,7 @@
 """Turns a file's records into examples: token ids with their labels."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +25,14 @@ class Example(NamedTuple):
     @property
     def label_tokens(self) -> int:
         return int((self.labels[1:] != IGNORE).sum())  # nothing predicts the first token
+
+
+def digest(examples: Iterable[Example]) -> str:
+    """Equal only for the same examples in the same order. Checkpoints hold it, so it must never change."""
+    hasher = hashlib.sha256()
+    for input_ids, labels in examples:
+        hasher.update(np.concatenate([[len(input_ids)], input_ids, labels], dtype="<i4").tobytes())
+    return hasher.hexdigest()
 
 
 @dataclass

@@ -1,7 +1,9 @@
-"""One decoder layer, cut into three regions that compile whole.
+"""One decoder layer, cut into regions that compile whole.
 
-Between the regions sit what cannot be traced, or must not be recomputed: attention over documents of any length, and
-the choice of experts.  T tokens, D hidden size, H heads, V value size, E experts, K experts per token.
+Between the regions sit what cannot be traced, or must not be recomputed: attention over documents of any length, the
+choice of experts, and the way to experts on other ranks.
+
+T tokens, D hidden size, H heads, V value size, E experts, K experts per token.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.nn.attention import GroupedQueryAttention, LatentAttention
-from moezoo.nn.feed_forward import Mlp, Moe
+from moezoo.nn.feed_forward import Mlp, Moe, run_experts
 from moezoo.nn.linear import RMSNorm
 from moezoo.ops.attention import Attend
 from moezoo.ops.compiled import compile_by_row
@@ -45,19 +47,26 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Routing | None]:
         # Only passes that train are compiled: another set of graphs would cost evaluation more than it gains.
         regions, recompute = (self.training_regions, self.recompute) if torch.is_grad_enabled() else (EAGER, "none")
-        choice: list[Tensor] = []  # outlives the first pass, as recomputed scores may break a tie another way
+        kept: list[Any] = []  # outlives the first pass, as recomputed scores may break a tie another way
+
+        def feed_forward(x_TD: Tensor, normed_TD: Tensor, scores_TE: Tensor | None) -> Tensor:
+            if not isinstance(self.mlp, Moe) or scores_TE is None:
+                return regions.feed_forward(self, x_TD, normed_TD)
+            experts_TK, route = kept
+            if route is None:
+                return regions.feed_forward(self, x_TD, normed_TD, scores_TE, experts_TK, strategy)
+            routed_TD = route(normed_TD, self.mlp.router.weigh(scores_TE, experts_TK), strategy, regions.experts)
+            return regions.after_experts(self, x_TD, normed_TD, routed_TD)
 
         def run(x_TD: Tensor) -> tuple[Tensor, Routing | None]:
             q, k, v = regions.before_attention(self, x_TD, cos, sin)
             heads_THV = attend(q, k, v, self.self_attn.spec.scale)
             x_TD, normed_TD, scores_TE = regions.after_attention(self, x_TD, heads_THV)
-            routing = None
-            if isinstance(self.mlp, Moe):
-                if not choice:
-                    choice.append(self.mlp.router.choose(scores_TE))
-                routing = Routing(scores_TE, choice[0])
-            inputs = (self, x_TD, normed_TD, *((*routing, strategy) if routing else ()))
-            return _call(regions.feed_forward, *inputs, again=recompute == "selective"), routing
+            if isinstance(self.mlp, Moe) and not kept:
+                experts_TK = self.mlp.router.choose(scores_TE)
+                kept.extend([experts_TK, self.mlp.dispatcher(experts_TK) if self.mlp.dispatcher else None])
+            x_TD = _call(feed_forward, x_TD, normed_TD, scores_TE, again=recompute == "selective")
+            return x_TD, Routing(scores_TE, kept[0]) if kept else None
 
         return _call(run, x_TD, again=recompute == "full")
 
@@ -72,20 +81,26 @@ class Block(nn.Module):
     def feed_forward(self, x_TD: Tensor, normed_TD: Tensor, *routing: Any) -> Tensor:
         return self._onto_residual(x_TD, self.mlp(normed_TD, *routing))
 
+    def after_experts(self, x_TD: Tensor, normed_TD: Tensor, routed_TD: Tensor) -> Tensor:
+        assert isinstance(self.mlp, Moe)
+        return self._onto_residual(x_TD, self.mlp.add_shared(normed_TD, routed_TD))
+
     def _onto_residual(self, x_TD: Tensor, y_TD: Tensor) -> Tensor:
         # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.
         return x_TD + (y_TD if self.residual_scale == 1 else y_TD * self.residual_scale)
 
 
 class Regions(NamedTuple):
-    """Functions of a block and of tensors whose first dimension is the tokens."""
+    """Functions of tensors whose first dimension is the tokens."""
 
     before_attention: Callable[..., Any]
     after_attention: Callable[..., Any]
     feed_forward: Callable[..., Any]
+    experts: Callable[..., Any]  # with an all-to-all, this and the next take the place of feed_forward
+    after_experts: Callable[..., Any]
 
 
-EAGER = Regions(Block.before_attention, Block.after_attention, Block.feed_forward)
+EAGER = Regions(Block.before_attention, Block.after_attention, Block.feed_forward, run_experts, Block.after_experts)
 
 
 def compile_blocks(blocks: Iterable[Block]) -> None:

@@ -1,6 +1,6 @@
 """The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -47,6 +47,9 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size)
         self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the embedding's
+        self.compute_device: torch.device | None = None  # by default, the embedding's
+        self.strategy = ""  # for the experts, if a timing has already chosen
+        self.shard_added: Callable[[nn.Module], None] | None = None  # set while a sharded model can still take LoRA
         self.may_compile = True  # FlexAttention is only worth having compiled
 
     @property
@@ -55,7 +58,7 @@ class Decoder(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.embed_tokens.weight.device
+        return self.compute_device or self.embed_tokens.weight.device
 
     @property
     def head_VD(self) -> Tensor:
@@ -117,7 +120,9 @@ class Decoder(nn.Module):
         with _no_autocast(device):
             experts = ""
             if stack := next((block.mlp.experts for block in self.blocks if isinstance(block.mlp, Moe)), None):
-                experts = paths.pick_experts(device, dtype, spec.hidden_size, spec.moes[0], tokens, stack.lora_rank)
+                experts = paths.pick_experts(
+                    device, dtype, spec.hidden_size, spec.moes[0], tokens, stack.lora_rank, self.strategy
+                )
             flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, heads.shapes, heads.scale)
         return Paths(experts, flex)
 

@@ -3,11 +3,15 @@
 T tokens, D hidden size, E experts, K experts per token, F expert width, A LoRA's rank, N groups of experts.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moezoo.nn.linear import Linear, Lora
+from moezoo.ops.compiled import not_kept
 from moezoo.ops.experts import routed_experts
 from moezoo.ops.experts.rows import Stack
 from moezoo.spec import MlpSpec, MoeSpec, RouterSpec
@@ -21,7 +25,11 @@ class Mlp(nn.Module):
         self.down_proj = Linear(spec.width, hidden, spec.bias)
 
     def forward(self, x_TD: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x_TD)) * self.up_proj(x_TD))
+        return self.down_proj(not_kept(_swiglu, self.gate_proj(x_TD), self.up_proj(x_TD)))
+
+
+def _swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
+    return F.silu(gate_TF) * up_TF
 
 
 class Router(nn.Module):
@@ -53,6 +61,26 @@ class Router(nn.Module):
         return weights_TK * self.spec.scale
 
 
+def run_experts(
+    x_TD: Tensor,
+    weights_TK: Tensor,
+    experts_TK: Tensor,
+    strategy: str,
+    scale: float,
+    dropout: float,
+    parameters: Sequence[Any],
+) -> Tensor:
+    """`parameters` has the two stacks, then LoRA's A and B, or None, for gate, up and down."""
+
+    def ready(a: Tensor | None, b: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        if a is None or b is None:
+            return None, None
+        return a.to(x_TD.dtype), (b * (scale / (1 - dropout))).to(x_TD.dtype)
+
+    stack = Stack(parameters[0], *ready(*join_gate_up(*parameters[2:6])), parameters[1], *ready(*parameters[6:]))
+    return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=strategy, dropout=dropout)
+
+
 class Experts(nn.Module):
     """The routed experts of one layer, stacked. Gate and up are the two halves of one matrix."""
 
@@ -71,19 +99,19 @@ class Experts(nn.Module):
         lora = self.gate_proj or self.up_proj or self.down_proj
         return lora.b.shape[-1] if lora else 0
 
-    def forward(self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, strategy: str) -> Tensor:
+    def forward(
+        self,
+        x_TD: Tensor,
+        weights_TK: Tensor,
+        experts_TK: Tensor,
+        strategy: str,
+        run: Callable[..., Tensor] = run_experts,
+    ) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         lora = gate or up or down
         scale, dropout = (lora.scale, lora.dropout if self.training else 0.0) if lora else (0.0, 0.0)
-
-        def ready(a: Tensor | None, b: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-            if a is None or b is None:
-                return None, None
-            return a.to(x_TD.dtype), (b * (scale / (1 - dropout))).to(x_TD.dtype)
-
-        gate_up_factors = ready(*join_gate_up(*factors(gate), *factors(up)))
-        stack = Stack(self.gate_up, *gate_up_factors, self.down, *ready(*factors(down)))
-        return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=strategy, dropout=dropout)
+        parameters = [self.gate_up, self.down, *factors(gate), *factors(up), *factors(down)]
+        return run(x_TD, weights_TK, experts_TK, strategy, scale, dropout, parameters)
 
     def extra_repr(self) -> str:
         return f"{self.down.shape[0]} of width {self.down.shape[2]}"
@@ -116,9 +144,14 @@ class Moe(nn.Module):
         self.experts = Experts(hidden, spec.router.experts, spec.width)
         self.shared = Mlp(hidden, spec.shared) if spec.shared else None
         self.shared_gate = Linear(hidden, 1) if spec.shared_gate else None
+        # Set where other ranks hold some of the experts. From a batch's choice of experts, it makes a route: a
+        # function of the tokens, their routing weights, the strategy and `run_experts` that stands in for `experts`.
+        self.dispatcher: Callable[[Tensor], Callable[..., Tensor]] | None = None
 
     def forward(self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor, strategy: str) -> Tensor:
-        y_TD = self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK, strategy)
+        return self.add_shared(x_TD, self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK, strategy))
+
+    def add_shared(self, x_TD: Tensor, y_TD: Tensor) -> Tensor:
         if self.shared is None:
             return y_TD
         shared_TD = self.shared(x_TD)

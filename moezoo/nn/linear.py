@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moezoo.ops.compiled import not_kept
 from moezoo.ops.gemm import linear
 
 
@@ -58,4 +59,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x_TI: Tensor) -> Tensor:
-        return F.rms_norm(x_TI.float(), self.weight.shape, self.weight.float(), self.eps).to(x_TI.dtype)
+        return not_kept(_rms_norm, x_TI, self.weight, self.eps)
+
+
+def _rms_norm(x_TI: Tensor, weight_I: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x_TI.float(), weight_I.shape, weight_I.float(), eps).to(x_TI.dtype)

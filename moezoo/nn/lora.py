@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -95,18 +96,26 @@ def add_lora(
         raise UsageError(f"LoRA's dropout must be at least 0 and below 1, not {dropout!r}.")
     if adapted(decoder):
         raise UsageError("The model already has LoRA. Train that, or call moezoo.merge_lora(model) first.")
-    if any(type(parameter) is not nn.Parameter for parameter in decoder.parameters()):
-        raise UsageError("The model is already sharded, and FSDP would not see new weights. Call add_lora first.")
+    if not decoder.shard_added and any(type(parameter) is not nn.Parameter for parameter in decoder.parameters()):
+        raise UsageError(
+            "The model is already sharded, and FSDP would not see new weights. Call add_lora before fully_shard, or "
+            "with mesh=, before the first forward pass."
+        )
     chosen = _select(decoder, [targets] if isinstance(targets, str) else list(targets))
     decoder.requires_grad_(False)
     for site in chosen:
         a_shape, b_shape = site.shapes(rank)
         shares_a = site.group == "experts" and site.name == "up_proj" and site.module.gate_proj is not None
-        empty = partial(site.weight.new_empty, dtype=torch.float32)
+        empty = partial(torch.empty, dtype=torch.float32, device=site.weight.device)
         lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), alpha / rank, dropout)
         if not lora.b.is_meta:
             lora.reset_parameters()
         site.attach(lora)
+    if decoder.shard_added:
+        # FSDP gathers a module's parameters when it is called, and the experts never call their factors.
+        for module in dict.fromkeys(site.module if site.group == "experts" else site.lora for site in chosen):
+            decoder.shard_added(cast(nn.Module, module))
+        decoder.shard_added = None
 
 
 def _select(model: Decoder, targets: list[str]) -> list[Site]:

@@ -12,6 +12,8 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 
 @cache
@@ -27,6 +29,11 @@ def missing_compiler(device_type: str) -> str | None:
     return None
 
 
+def not_kept(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Compiled, backward works out this cheap result again, even where a GEMM's gradient needs it."""
+    return checkpoint(function, *inputs, use_reentrant=False) if torch.compiler.is_compiling() else function(*inputs)
+
+
 def compile_apart(function: Callable[..., Any], *, dynamic: bool | None) -> Callable[..., Any]:
     """Compiles a copy, whole. Graphs are cached on the code object, eight at most, so each caller needs its own."""
     copy = FunctionType(function.__code__.replace(), function.__globals__)
@@ -39,7 +46,7 @@ def compile_by_row(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         for argument in arguments:
-            if isinstance(argument, torch.Tensor) and argument.ndim:
+            if isinstance(argument, Tensor) and argument.ndim:
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
         return compiled(*arguments)
 

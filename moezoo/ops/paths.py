@@ -31,10 +31,13 @@ def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     return ("grouped", "bmm", "fused") if native and dtype == torch.bfloat16 else ("bmm", "fused")
 
 
-def pick_experts(device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int) -> str:
+def pick_experts(
+    device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int, kept: str = ""
+) -> str:
     """The best strategy that works. Where that is bmm, the first pass that trains times it against the plain loop.
 
-    `rank` is that of the experts' LoRA, or 0: it triples the GEMMs that the loop launches.
+    `rank` is that of the experts' LoRA, or 0: it triples the GEMMs that the loop launches. `kept` is the winner
+    of an earlier timing, which stands in for a new one.
     """
     candidates = strategies(device, dtype)
     if device.type == "meta":
@@ -42,6 +45,8 @@ def pick_experts(device: torch.device, dtype: torch.dtype, hidden: int, spec: Mo
     best = next((name for name in candidates if experts_work(name, device, dtype)), None)
     if best is None:
         raise ResourceError(f"No way to run experts works on {device} in {dtype}. Update torch and the driver.")
+    if best == "bmm" and kept in ("bmm", "fused") and experts_work(kept, device, dtype):
+        return kept
     key = (device, dtype, hidden, spec, rank)
     if best == "bmm" and key not in _winners and torch.is_grad_enabled() and experts_work("fused", device, dtype):
         _winners[key] = min(("bmm", "fused"), key=partial(_seconds, device, dtype, hidden, spec, tokens, rank))

@@ -1,23 +1,98 @@
 """Shards a decoder with FSDP2, a block at a time."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, cast
+
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
-from moezoo.parallel.world import World
+from moezoo.nn.feed_forward import Moe
+from moezoo.parallel.experts import divide_experts
+from moezoo.parallel.sharding import Sharding
 
 
-def shard(model: Decoder, world: World) -> None:
-    if world.size == 1:
+def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) -> None:
+    if not sharding.uses_fsdp:
         return
-    mesh = init_device_mesh(world.device.type, (world.size,))
     # Trained base weights travel in the compute dtype. Frozen ones travel as stored, so a float32 router stays whole.
     gathered = model.compute_dtype if model.head_VD.requires_grad else None
-    policy = MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    wrap = partial(
+        fully_shard,
+        mp_policy=MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if sharding.offload else OffloadPolicy(),
+        reshard_after_forward=None if sharding.reshard else False,  # None spares the root, which backward needs first
+    )
+    replicas = {"replica": sharding.replicas} if sharding.replicas > 1 else {}
+    if (degree := sharding.expert_degree) > 1:
+        mesh = _mesh(device, **replicas, shard=sharding.shards // degree, expert=degree)
+        for moe in (block.mlp for block in model.blocks if isinstance(block.mlp, Moe)):
+            divide_experts(moe, mesh["expert"])
+            wrap(moe.experts, mesh=mesh[(*replicas, "shard")])
+    mesh = _mesh(device, **replicas, shard=sharding.shards)
     for module in (*model.layers, model):
-        sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+        wrap(module, mesh=mesh)
+    for unit in _units(model):
         # Each rank's loss is already divided by the whole step's labels, so gradients are summed and not averaged.
-        sharded.set_gradient_divide_factor(1)
-        sharded.set_force_sum_reduction_for_comms(True)
+        unit.set_gradient_divide_factor(1)
+        unit.set_force_sum_reduction_for_comms(True)
+    if degree > 1:
+        _prefetch_by_hand(model)
     register_fsdp_forward_method(model, "loss_sums")
+    model.compute_device = device
+
+
+def before_pass(model: Decoder, sharding: Sharding, *, last: bool, reduce_once: bool) -> None:
+    """Leaves to a step's last micro-batch what need happen only once."""
+    for unit in _units(model):
+        unit.set_reshard_after_backward(last or sharding.reshard, recurse=False)
+        unit.set_requires_gradient_sync(last or not reduce_once, recurse=False)
+        # Until replicas sum a gradient it stays on the device, where offloading has left no room for it.
+        unit.set_requires_all_reduce(last or sharding.offload, recurse=False)
+
+
+def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
+    """With FSDP2's defaults, which average gradients over the ranks."""
+
+    def shard_added(module: nn.Module) -> None:
+        """A group cannot grow, so a module's new parameters get their own."""
+        held = {parameter for parameter in module.parameters() if isinstance(parameter, DTensor)}
+        for parameter in module.parameters():
+            if mesh.ndim == 2 and parameter not in held and not parameter.is_meta:
+                dist.broadcast(parameter.detach(), group=mesh.get_group(0), group_src=0)  # replicas must start equal
+        fully_shard(module, mesh=mesh, ignored_params=cast(Any, held))
+
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    model.shard_added = shard_added
+    model.register_forward_pre_hook(lambda module, _: setattr(module, "shard_added", None))  # FSDP is now set up
+
+
+def _mesh(device: torch.device, **sizes: int) -> DeviceMesh:
+    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def _units(module: nn.Module) -> Iterator[FSDPModule]:
+    return (child for child in module.modules() if isinstance(child, FSDPModule))
+
+
+def _prefetch_by_hand(model: Decoder) -> None:
+    """FSDP's own prefetch needs the host to run ahead of the device, and reading the all-to-all's sizes stops it."""
+    root, blocks = cast(FSDPModule, model), [list(_units(block)) for block in model.layers]
+    for earlier, later in pairwise([[root], *blocks]):
+        earlier[0].set_modules_to_forward_prefetch(later)
+    for earlier, later in pairwise([*blocks, [root]]):
+        later[0].set_modules_to_backward_prefetch(earlier)

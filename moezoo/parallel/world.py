@@ -4,7 +4,7 @@ import atexit
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moezoo.parallel.devices import pick_device, warn_of_idle_gpus
+from moezoo.ranks import never_stuck, together
 
-# Ranks wait for each other through a download or an export, which for a large model takes far longer than a step.
-_TIMEOUT = timedelta(hours=3)
+TIMEOUT = timedelta(hours=3)  # of a collective, in which ranks also wait while one compiles or writes
 
 
 @dataclass(frozen=True)
@@ -33,23 +33,31 @@ class World:
 
 
 @contextmanager
-def joined(device_setting: str) -> Iterator[World]:
-    """Uses the caller's process group, or makes one. That lasts until exit, as a script may start another run."""
+def joined(device_setting: str, *, needs_group: bool = False) -> Iterator[World]:
+    """Uses the caller's process group, or makes one. That lasts until exit, as a script may start another run.
+
+    A single process gets a group only if it `needs_group`, and only for the while.
+    """
     device = pick_device(device_setting)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_size, backend = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "nccl" if device.type == "cuda" else "gloo"
     warn_of_idle_gpus(device, local_size)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            yield World(device)
+            with ExitStack() as stack:
+                if needs_group:
+                    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+                    stack.callback(_leave)
+                yield World(device)
             return
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+        dist.init_process_group(backend, timeout=TIMEOUT)
         # Gloo's threads need the GIL to release the last collective's tensors. One that asks for it after the
         # interpreter has begun to shut down aborts the process.
         atexit.register(time.sleep, 0.5)
     atexit.unregister(_leave)  # after an error it would wait for ranks that are still in a collective
-    yield World(device, dist.get_rank(), dist.get_world_size(), local_size)
+    with together(), never_stuck():
+        yield World(device, dist.get_rank(), dist.get_world_size(), local_size)
     atexit.register(_leave)
 
 

@@ -7,8 +7,10 @@ import torch
 from moezoo.console import say
 from moezoo.data.examples import Example
 from moezoo.errors import ResourceError, UsageError
+from moezoo.loading import dtype_name
 from moezoo.ops.compiled import missing_compiler
 from moezoo.ops.gemm import cpu_has_native
+from moezoo.ranks import on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.spec import ModelSpec, MoeSpec
 
@@ -19,6 +21,21 @@ def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     return torch.bfloat16 if cpu_has_native(torch.bfloat16) else torch.float32
+
+
+def frozen_dtype(recipe: Recipe, device: torch.device) -> torch.dtype | None:
+    """The dtype to hold frozen weights in, or None for as they are stored."""
+    dtype = compute_dtype(recipe, device)
+    # A CPU widens frozen 16-bit weights at each GEMM for almost nothing, which halves their memory.
+    return None if dtype == torch.float32 and device.type == "cpu" else dtype
+
+
+def resolved(recipe: Recipe, spec: ModelSpec, device: torch.device, earlier: Recipe | None) -> Recipe:
+    """With a value for each `auto` that bears on the result. A resumed run keeps its dtype on any machine."""
+    dtype = dtype_name(compute_dtype(earlier if earlier and recipe.model.dtype == "auto" else recipe, device))
+    model = recipe.model.model_copy(update={"dtype": on_first_rank(lambda: dtype)})
+    train = recipe.train.model_copy(update={"balance_weight": balance_weight(recipe, spec)})
+    return recipe.model_copy(update={"model": model, "train": train})
 
 
 def micro_batch_tokens(recipe: Recipe, device: torch.device, examples: Sequence[Example]) -> int:
@@ -53,7 +70,9 @@ def balance_weight(recipe: Recipe, spec: ModelSpec) -> float:
     return 0.0 if recipe.lora else spec.balance.weight
 
 
-def recompute(recipe: Recipe, spec: ModelSpec, tokens: int, dtype: torch.dtype, spare_bytes: int) -> str:
+def recompute(
+    recipe: Recipe, spec: ModelSpec, tokens: int, dtype: torch.dtype, spare_bytes: int, expert_degree: int = 1
+) -> str:
     """The least recomputation with which a micro-batch's activations take under half of the spare memory."""
     if recipe.train.recompute != "auto":
         return recipe.train.recompute
@@ -63,6 +82,7 @@ def recompute(recipe: Recipe, spec: ModelSpec, tokens: int, dtype: torch.dtype, 
         attention += 6 * spec.hidden_size + 5 * heads.heads * heads.shapes[0][1]
         if isinstance(mlp, MoeSpec):
             feed_forward += 2 * mlp.router.top_k * mlp.width + (4 * mlp.shared.width if mlp.shared else 0)
+            feed_forward += mlp.router.top_k * spec.hidden_size * (expert_degree > 1)  # the rows that it receives
         else:
             feed_forward += 4 * mlp.width
     room = spare_bytes / 2 / (tokens * dtype.itemsize)

@@ -1,112 +1,114 @@
-"""The training loop: full or LoRA, in one process or many.  L MoE layers, E experts."""
+"""The training loop: full or LoRA, in one process or many, from the start or from a checkpoint."""
 
-import math
-import time
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from moezoo.console import progress, say
-from moezoo.data.batching import Step, micro_batches
+from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
+from moezoo.checkpoints.saver import Saver
+from moezoo.checkpoints.tensors import Reader
+from moezoo.console import progress, say, size, warn
+from moezoo.data.batching import micro_batches
 from moezoo.errors import DivergenceError, UsageError
-from moezoo.nn.batch import Batch
 from moezoo.parallel.world import joined
+from moezoo.ranks import barrier, exchange, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.training.evaluation import evaluate
-from moezoo.training.optimizer import Optimizer, learning_rate
+from moezoo.training.folder_claim import claimed
+from moezoo.training.interrupts import Interrupts
+from moezoo.training.job import Job
 from moezoo.training.run_folder import RunFolder
-from moezoo.training.setup import Job, prepare
+from moezoo.training.setup import load, prepare
+from moezoo.training.step import Trainer, check_finite
 from moezoo.training.summary import announce
 from moezoo.weights.adapter import save_adapter
-from moezoo.weights.capacity import explain_out_of_memory
-from moezoo.weights.export import save_pretrained
+from moezoo.weights.capacity import explain_out_of_memory, free_disk
+from moezoo.weights.export import model_files, save_pretrained
 from moezoo.weights.shards import local_rows
 
 
-def finetune(recipe: Recipe) -> Path:
-    """Runs a recipe and returns the run's folder, whose final/ holds the result. Under `torchrun`, every rank calls."""
+def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
+    """Runs a recipe and returns the run's folder, whose final/ holds the result. Under `torchrun`, every rank calls.
+
+    With `resume`, it goes on from the newest whole checkpoint in `output.dir`, or starts there if there is none.
+    """
+    _check_request(recipe, resume)
+    with (
+        joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
+        explain_out_of_memory(),
+        claimed(recipe, resume) as path,
+    ):
+        folder = RunFolder(path, recipe)
+        checkpoint = newest_whole(folder.checkpoints)
+        earlier, start = (checkpoint.manifest, checkpoint.manifest.step) if checkpoint else (None, 0)
+        job = prepare(recipe, world, earlier)
+        if folder.is_finished(job, start):
+            say(f"finished  all {len(job.steps):,} steps already")
+        else:
+            folder.check_room(job, start)
+            job = load(job, earlier)
+            announce(job, checkpoint, resume)
+            _train(job, folder, checkpoint)
+            _check_result(job)
+            (save_adapter if recipe.lora else save_pretrained)(job.model, folder.final)
+    say(f"result    {folder.final}")
+    return folder.path
+
+
+def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+    interrupts, world, output, total = Interrupts(), job.world, job.recipe.output, len(job.steps)
+    trainer = Trainer(job, interrupts.received)
+    number = saved = checkpoint.manifest.step if checkpoint else 0
+    if checkpoint:
+        Reader(checkpoint.path).fill(trainer.state())
+    barrier()
+    saver = Saver(folder.checkpoints, output.keep, world, model_files(job.model.origin))
+    with interrupts, saver, progress("training", total - saved) as advance:
+        if not folder.begin(job, number) and number:
+            _evaluate_if_due(job, folder, number)  # an interrupted run saves without waiting for that
+        while number < total and not trainer.must_stop:
+            step, number = job.steps[number], number + 1
+            batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
+            folder.log(metrics := trainer.step(number, step, batches))
+            speed = step.tokens / metrics["seconds"]
+            advance(1, f"step {number}/{total}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
+            saver.check()
+            if not trainer.must_stop:
+                _evaluate_if_due(job, folder, number)
+                if job.is_due(output.save_every, number):
+                    saver.save(job.manifest(saved := number), trainer.state())
+        saver.wait()
+        if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
+            saver.save(job.manifest(number), trainer.state(), in_background=False)
+        if any(exchange(interrupts.received())):
+            say(f"stopped   after step {number:,}. To go on, run it again with --output {folder.path} --resume")
+            interrupts.deliver()
+
+
+def _evaluate_if_due(job: Job, folder: RunFolder, number: int) -> None:
+    if job.held_out and (job.is_due(job.recipe.train.eval_every, number) or number == len(job.steps)):
+        loss = evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens).loss
+        check_finite(number, "evaluation loss", loss)
+        folder.log({"step": number, "eval_loss": loss})
+        say(f"step {number}/{len(job.steps)}  eval loss {loss:.4f}")
+
+
+def _has_room_for_last_checkpoint(job: Job, folder: RunFolder) -> bool:
+    """It lets the run be extended, and outlast a failed export. It is not due, so the result comes first."""
+    needed = job.checkpoint_bytes + job.result_bytes
+    if not (has_room := on_first_rank(lambda: free_disk(folder.path) > needed * 1.05)):
+        warn(f"The last step gets no checkpoint, as the disk lacks {size(needed)} for both it and the result.")
+    return has_room
+
+
+def _check_request(recipe: Recipe, resume: bool) -> None:
     if not isinstance(recipe, Recipe):
         raise UsageError(f"finetune takes a recipe from moezoo.Recipe.load, not a {type(recipe).__name__}.")
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")
-    with joined(recipe.model.device) as world, explain_out_of_memory():
-        folder = RunFolder(recipe)
-        job = prepare(recipe, world, folder)
-        folder.create(job.chosen, job.paths)
-        announce(job)
-        _train(job, folder)
-        _check_result(job)
-        (save_adapter if recipe.lora else save_pretrained)(job.model, folder.path / "final")
-    say(f"result    {folder.path / 'final'}")
-    return folder.path
-
-
-def _train(job: Job, folder: RunFolder) -> None:
-    trainer, eval_every = Trainer(job), job.recipe.train.eval_every
-    with progress("training", len(job.steps)) as advance:
-        for number, step in enumerate(job.steps, 1):
-            batches = micro_batches(step.examples, job.micro_batch_tokens, job.world.rank, job.world.size)
-            metrics = trainer.step(number, step, batches)
-            folder.log(metrics)
-            speed = step.tokens / metrics["seconds"]
-            advance(1, f"step {number}/{len(job.steps)}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
-            due = step.ends_epoch if eval_every == "epoch" else number % eval_every == 0
-            if job.held_out and (due or number == len(job.steps)):
-                loss = evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens).loss
-                _check_finite(number, "evaluation loss", loss)
-                folder.log({"step": number, "eval_loss": loss})
-                say(f"step {number}/{len(job.steps)}  eval loss {loss:.4f}")
-
-
-class Trainer:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.optimizer = Optimizer(job.model, job.recipe.optimizer, compiled=job.model.may_compile)
-        # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
-        # load taken from the step before, it is a sum over tokens and does not.
-        uniform = [[moe.router.top_k / moe.router.experts] * moe.router.experts for moe in job.model.spec.moes]
-        self.load_LE = torch.tensor(uniform, device=job.world.device)
-
-    def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, float]:
-        """One update. `batches` is this rank's share of the step's examples."""
-        started = time.perf_counter()
-        losses = self._accumulate(step, batches)
-        sums = self.job.world.sum(torch.cat([losses, self.optimizer.squared_norm()[None]]))
-        loss, aux_loss, squared_norm = sums.tolist()  # the step's one wait for the device
-        grad_norm = math.sqrt(squared_norm)
-        _check_finite(number, "loss", loss)
-        _check_finite(number, "gradient", grad_norm)
-        lr = learning_rate(self.job.recipe.optimizer, number, len(self.job.steps))
-        self.optimizer.step(lr, grad_norm)
-        return {
-            "step": number,
-            "loss": loss,
-            "aux_loss": aux_loss,
-            "lr": lr,
-            "grad_norm": grad_norm,
-            "seconds": time.perf_counter() - started,
-            "tokens": step.tokens,
-            "label_tokens": step.label_tokens,
-        }
-
-    def _accumulate(self, step: Step, batches: list[Batch]) -> Tensor:
-        """Leaves the step's gradients on the model, and returns this rank's share of its loss and balance loss."""
-        job, model, world = self.job, self.job.model, self.job.world
-        tokens, label_tokens = step.tokens, step.label_tokens
-        losses, counts_LE = torch.zeros(2, device=world.device), torch.zeros_like(self.load_LE)
-        for batch in batches:
-            summed, balance = model.loss_sums(batch.to(world.device))
-            loss, aux_loss = summed / label_tokens, torch.zeros_like(summed)
-            if balance is not None:
-                aux_loss = balance.loss(model.spec.balance, self.load_LE, tokens, len(step.examples))
-                counts_LE += balance.counts_LE
-            (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
-            losses += torch.stack([loss, aux_loss]).detach()
-        if model.spec.moes:
-            self.load_LE = world.sum(counts_LE) / tokens
-        return losses
+    if resume and recipe.output.dir is None:
+        raise UsageError("--resume needs output.dir, the run's folder. Set it in the recipe, or give --output.")
 
 
 def _check_result(job: Job) -> None:
@@ -117,11 +119,3 @@ def _check_result(job: Job) -> None:
             spoiled += ~local_rows(parameter)[0].to(job.model.origin.dtypes.get(name, torch.float32)).isfinite().all()
     if job.world.sum(spoiled):
         raise DivergenceError("The trained weights are not finite, so no result was written. Lower optimizer.lr.")
-
-
-def _check_finite(number: int, what: str, value: float) -> None:
-    if not math.isfinite(value):
-        raise DivergenceError(
-            f"At step {number} the {what} is not finite ({value}), so the run stopped with no further update. "
-            "Lower optimizer.lr, or try --set model.dtype=float32. At step 1, suspect the model's own weights."
-        )

@@ -1,57 +1,93 @@
-"""AdamW, its schedule and its clipping."""
+"""AdamW, its schedule and its clipping. It works on each rank's own part of a tensor, whatever mesh that is on."""
 
 import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
+from moezoo.ops import rounding
+from moezoo.ops.compiled import compile_by_row
 from moezoo.recipe import OptimizerSettings
-from moezoo.training.narrow_adamw import NarrowAdamW
 from moezoo.weights.shards import local_rows
+
+
+def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
+    return math.ceil(round(settings.warmup * steps, 9))  # 0.07 * 100 is just over 7
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     """The rate of a step, counted from 1. It is above zero at the first step and at the last."""
-    warmup = math.ceil(round(settings.warmup * steps, 9))  # 0.07 * 100 is just over 7
-    if step <= warmup:
+    if step <= (warmup := warmup_steps(settings, steps)):
         return settings.lr * step / warmup
     done = (step - warmup - 1) / (steps - warmup)
     shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return settings.lr * shares[settings.schedule]
 
 
+class _Part(NamedTuple):
+    weight: Tensor
+    grad: Tensor
+    mean: Tensor
+    square: Tensor
+
+
 class Optimizer:
     def __init__(self, model: nn.Module, settings: OptimizerSettings, *, compiled: bool) -> None:
-        self._clip = settings.clip
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in self._trained if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self._trained if p.ndim == 1], "weight_decay": 0.0},  # norms and biases
-        ]
-        self._adamw: torch.optim.Optimizer
-        if settings.precision == "bfloat16":
-            self._adamw = NarrowAdamW(groups, betas=settings.betas, eps=settings.eps, compiled=compiled)
-        else:  # the fused kernel updates in place, where the default one would hold a copy of every moment
-            self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
+        self._settings = settings
+        self.weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.means = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.squares = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self._narrow_adamw = compile_by_row(rounding.adamw) if compiled else rounding.adamw
 
     def squared_norm(self) -> Tensor:
         """Of this rank's part of the gradient."""
-        parts = [local_rows(grad)[0] for grad in self._grads()]
-        if parts[0].is_cpu:  # there a long float32 sum loses its small terms, and a bfloat16 tensor is widened whole
-            parts = [piece for part in parts for piece in part.flatten().split(2**20)]
-        return torch.stack([torch.linalg.vector_norm(part, dtype=torch.float32) for part in parts]).square().sum()
+        grads = [part.grad for part in self._parts()] or [torch.zeros(1)]
+        if grads[0].is_cpu:  # there a long float32 sum loses its small terms, and a bfloat16 tensor is widened whole
+            grads = [piece for grad in grads for piece in grad.flatten().split(2**20)]
+        return torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]).square().sum()
 
-    def step(self, lr: float, grad_norm: float) -> None:
-        scale = self._clip / (grad_norm + 1e-6) if 0 < self._clip < grad_norm else 1.0
-        if isinstance(self._adamw, NarrowAdamW):
-            self._adamw.grad_scale = scale
-        elif scale != 1:
-            for grad in self._grads():
-                grad.mul_(scale)
-        for group in self._adamw.param_groups:
-            group["lr"] = lr
-        self._adamw.step()
-        self._adamw.zero_grad()
+    @torch.no_grad()
+    def step(self, number: int, lr: float, grad_norm: float) -> None:
+        """Update `number`, counted from 1. It clears the gradients."""
+        settings, parts = self._settings, list(self._parts())
+        scale = settings.clip / (grad_norm + 1e-6) if 0 < settings.clip < grad_norm else 1.0
+        update = self._update_bfloat16 if settings.precision == "bfloat16" else self._update_float32
+        for decays in (True, False):  # norms and biases do not
+            if group := [part for part in parts if (part.weight.ndim > 1) == decays]:
+                update(group, number, lr, settings.weight_decay * decays, scale)
+        for weight in self.weights.values():
+            weight.grad = None
 
-    def _grads(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._trained if parameter.grad is not None]
+    def _parts(self) -> Iterator[_Part]:
+        for name, weight in self.weights.items():
+            if weight.grad is not None and local_rows(weight)[0].numel():
+                tensors = (weight, weight.grad, self.means[name], self.squares[name])
+                yield _Part(*(local_rows(tensor)[0] for tensor in tensors))
+
+    def _update_float32(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
+        weights, grads, means, squares = map(list, zip(*parts, strict=True))
+        for grad in grads if scale != 1 else ():
+            grad.mul_(scale)
+        earlier = [torch.full((), number - 1.0, dtype=torch.float32, device=weight.device) for weight in weights]
+        (beta1, beta2), eps = self._settings.betas, self._settings.eps
+        options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
+        # The fused kernel updates in place, where the default one would hold a copy of every moment.
+        adamw(weights, grads, means, squares, [], earlier, fused=True, amsgrad=False, maximize=False, **options)
+
+    def _update_bfloat16(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
+        """With stochastic rounding, and with the clipping on the way instead of in a pass of its own."""
+        (beta1, beta2), device = self._settings.betas, parts[0].weight.device
+        corrections = lr / (1 - beta1**number), 1 / (1 - beta2**number)
+        values = (scale, beta1, beta2, 1 - lr * decay, *corrections, self._settings.eps)
+        scalars = [torch.full((), value, dtype=torch.float32, device=device) for value in values]
+        chunk = min(2**22 if device.type == "cpu" else 2**24, max(part.weight.numel() for part in parts))
+        # Drawing noise for every value would cost more than the update, so each chunk reads one pool at a new place.
+        noise = rounding.uniform_noise(2 * chunk, device)
+        for part in parts:
+            flat = (tensor.view(-1) for tensor in part._replace(grad=part.grad.contiguous()))
+            for chunks in zip(*(tensor.split(chunk) for tensor in flat), strict=True):
+                start = int(torch.randint(chunk, ())) // 16 * 16
+                self._narrow_adamw(*(x.detach() for x in (*chunks, noise[start : start + len(chunks[0])])), *scalars)

@@ -1,69 +1,108 @@
-"""A run's folder: its recipe, its metrics and its result. The first rank writes it."""
+"""What a run's folder holds: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from moezoo.console import is_first_rank
+from moezoo.checkpoints.checkpoint import listed
+from moezoo.console import say, size
 from moezoo.errors import OutputError
-from moezoo.recipe import OutputSettings, Recipe, to_toml
+from moezoo.ranks import is_first, on_first_rank
+from moezoo.recipe import Recipe, to_toml
+from moezoo.training import resume
+from moezoo.training.folder_claim import RECIPE_FILE, RECIPE_HEADING
+from moezoo.training.job import Job
 from moezoo.weights.capacity import check_disk
-from moezoo.weights.folder import check_writable
-from moezoo.weights.shards import on_first_rank
+from moezoo.weights.folder import PARTIAL, replace_file
 
 
 class RunFolder:
-    """Checked at the start, and made only when training is about to begin: a run that is refused leaves nothing."""
+    def __init__(self, path: Path, recipe: Recipe) -> None:
+        self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
+        self._recipe = recipe.model_copy(update={"output": recipe.output.model_copy(update={"dir": str(path)})})
+        self._metrics = path / "metrics.jsonl"
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.path = on_first_rank(self._choose)
+    def is_finished(self, job: Job, start: int) -> bool:
+        """Whether final/ is already this job's result. `start` is the step of the checkpoint, or 0."""
 
-    def check_room(self, result_bytes: int) -> None:
-        on_first_rank(lambda: check_disk(result_bytes, self.path, "The result", "Choose another --output."))
+        def check() -> bool:
+            if not self.final.exists():
+                return False
+            if not start:  # so nothing has been compared yet
+                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._recipe)
+            if (finished := self._last_step(start) == len(job.steps)) or start:
+                return finished
+            raise OutputError(f"{self.path} has a result and no checkpoint to go on from. Choose another --output.")
 
-    def create(self, chosen: Mapping[str, Any], paths: list[str]) -> None:
-        self.path = on_first_rank(lambda: self._create(chosen, paths))
+        return on_first_rank(check)
+
+    def check_room(self, job: Job, start: int) -> None:
+        """An old checkpoint is deleted only once a new one is whole, so at times there is one more than is kept."""
+
+        def check() -> None:
+            settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
+            due = sum(job.is_due(settings.save_every, number) for number in range(start + 1, len(job.steps) + 1))
+            more = min(due, max(1, settings.keep + 1 - present))
+            what, fix = "The result", "Choose another --output."
+            if more:
+                what = f"The result, with {more} checkpoint{'s' * (more > 1)} of {size(job.checkpoint_bytes)},"
+                fix = "Choose another --output, lower output.keep, or raise output.save_every."
+            self._remove_leftovers()
+            check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)
+
+        on_first_rank(check)
+
+    def begin(self, job: Job, start: int) -> bool:
+        """Takes the folder back to step `start`. Returns whether that step has been evaluated."""
+
+        def write() -> bool:
+            with self._writing():
+                if self.final.exists():
+                    kept = _set_aside(self.final, f"final-step-{self._last_step(start)}")
+                    say(f"kept      the earlier result, as {kept}")
+                for step, path in listed(self.checkpoints).items():
+                    if step > start:
+                        _set_aside(path, f"{path.name}.damaged")
+                recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._recipe, job.chosen)}"
+                replace_file(self.path / RECIPE_FILE, recipe)
+                lines = [line for line in self._lines() if line["step"] <= start]
+                replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
+            return any(line["step"] == start and "eval_loss" in line for line in lines)
+
+        return on_first_rank(write)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        if is_first_rank():
-            with self._writing(), (self.path / "metrics.jsonl").open("a") as file:
+        if is_first():
+            with self._writing(), self._metrics.open("a") as file:
                 print(json.dumps(line), file=file)
 
-    def _choose(self) -> Path:
-        if self._recipe.output.dir:
-            path = Path(self._recipe.output.dir).expanduser()
-        else:
-            stem = f"{Path(self._recipe.model.name or '').name}-{datetime.now():%Y%m%d-%H%M%S}"
-            paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-            path = next(path for path in paths if not path.exists())
-        check_writable(path)
-        if path.exists() and any(path.iterdir()):
-            raise _in_use(path)
-        return path
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+            with suppress(ValueError):  # a kill or a full disk can tear a line
+                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+                    yield line
 
-    def _create(self, chosen: Mapping[str, Any], paths: list[str]) -> Path:
-        self.path = self._choose()  # again, as loading takes long enough for another run to start
-        recipe = self._recipe.model_copy(update={"output": OutputSettings(dir=str(self.path))})
-        with self._writing():
-            self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / "recipe.toml").open("x", encoding="utf-8") as file:
-                file.write(f"# Ran with {' and '.join(paths)}.\n\n{to_toml(recipe, chosen)}")
-        return self.path
+    def _last_step(self, start: int) -> int:
+        return max([start, *(line["step"] for line in self._lines())])
+
+    def _remove_leftovers(self) -> None:
+        for path in (*self.path.glob(f".*{PARTIAL}"), *self.checkpoints.glob(f".*{PARTIAL}")):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except FileExistsError:
-            raise _in_use(self.path) from None
         except OSError as error:
-            raise OutputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output.") from error
+            raise OutputError(
+                f"Cannot write to {self.path}: {error.strerror}. Put that right, then go on with --resume."
+            ) from error
 
 
-def _in_use(path: Path) -> OutputError:
-    return OutputError(f"{path} is in use: it already holds files. Choose a new or empty folder with --output.")
+def _set_aside(path: Path, name: str) -> Path:
+    names = (path.with_name(f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return path.rename(next(free for free in names if not free.exists()))

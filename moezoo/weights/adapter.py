@@ -15,12 +15,13 @@ from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.feed_forward import Experts
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, adapted, sites
-from moezoo.weights.checkpoint import open_tensors
+from moezoo.ranks import on_first_rank
 from moezoo.weights.export import check_saveable, companion_files
 from moezoo.weights.folder import staged, write_files, write_tensors
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
+from moezoo.weights.pretrained import open_tensors
 from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
-from moezoo.weights.shards import on_first_rank, whole
+from moezoo.weights.shards import whole
 from moezoo.weights.source import Name
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -63,6 +64,11 @@ def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> 
     """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
     decoder = unwrap(model)
     check_saveable(decoder)
+    write_adapter(decoder, folder, overwrite)
+
+
+def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
+    """It needs none of the base's weights."""
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
     lora, origin = present[0].lora, decoder.origin

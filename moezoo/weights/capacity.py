@@ -50,6 +50,10 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
 
 
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(nearest_existing(folder)).free
+
+
 def check_disk(needed: int, folder: Path, what: str, fix: str) -> None:
-    if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
+    if needed > (free := free_disk(folder)):
         raise ResourceError(f"{what} needs {size(needed)} of disk in {folder}, and {size(free)} is free. {fix}")

@@ -1,6 +1,6 @@
 """Writing a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import adapted
+from moezoo.ranks import is_first, on_first_rank
+from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
-from moezoo.weights.checkpoint import INDEX_FILE, SINGLE_FILE
 from moezoo.weights.folder import check_destination, staged, write_files, write_tensors
 from moezoo.weights.origin import GENERATION_CONFIG, Origin, generation_config
 from moezoo.weights.pieces import Piece, pieces
+from moezoo.weights.pretrained import INDEX_FILE, SINGLE_FILE
 from moezoo.weights.repository import CONFIG, json_bytes, parse_object
-from moezoo.weights.shards import on_first_rank, reshard, whole
+from moezoo.weights.shards import reshard, whole
 from moezoo.weights.source import Name
 
 SHARD_BYTES = 4 * 10**9
@@ -28,18 +30,23 @@ def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) 
     if adapted(decoder):
         raise UsageError("The model has LoRA. Call moezoo.save_adapter, or moezoo.merge_lora before save_pretrained.")
     check_saveable(decoder)
-    origin: Origin = decoder.origin
+    # The live model's names may carry wrappers' prefixes, but wrappers pass attributes through.
+    write_model(decoder.spec, decoder.origin, lambda name: whole(attrgetter(name)(decoder)), folder, overwrite)
+
+
+def write_model(spec: ModelSpec, origin: Origin, read: Callable[[str], Tensor], folder: Name, overwrite: bool) -> None:
+    """`read` gives a whole parameter by name. One of them and one file's tensors are all that is held at a time."""
     with torch.device("meta"):
-        table = pieces(Decoder(decoder.spec), origin.layout)  # the live model's names may carry wrappers' prefixes
+        table = pieces(Decoder(spec), origin.layout)
     sizes = [torch.Size(piece.shape).numel() * origin.dtypes[piece.parameter].itemsize for piece in table]
     shards = _shards(table, sizes)
-    tensors = _tensors(decoder, table)
+    tensors = _tensors(table, origin, read)
 
     def write() -> None:
         with staged(folder, overwrite) as staging:
             for file, keys in shards.items():
                 write_tensors(staging / file, {key: next(tensors) for key in keys})
-            files = {**companion_files(origin), CONFIG: json_bytes(dict(origin.config))}
+            files = model_files(origin)
             if len(shards) > 1:
                 places = {key: file for file, keys in shards.items() for key in keys}
                 files[INDEX_FILE] = json_bytes({"metadata": {"total_size": sum(sizes)}, "weight_map": places})
@@ -53,6 +60,11 @@ def check_saveable(model: Decoder) -> None:
     if model.device.type == "meta":
         raise UsageError('A model on the "meta" device has no weights. Load it on a real device first.')
     reshard(model)
+
+
+def model_files(origin: Origin) -> dict[str, bytes]:
+    """All that a model's folder holds beside its weights."""
+    return {**companion_files(origin), CONFIG: json_bytes(dict(origin.config))}
 
 
 def companion_files(origin: Origin) -> dict[str, bytes]:
@@ -77,9 +89,10 @@ def _shards(table: list[Piece], sizes: list[int]) -> dict[str, list[str]]:
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": keys for number, keys in enumerate(groups, 1)}
 
 
-def _tensors(model: Decoder, table: list[Piece]) -> Iterator[Tensor]:
-    """Each piece's tensor, with one parameter gathered at a time."""
+def _tensors(table: list[Piece], origin: Origin, read: Callable[[str], Tensor]) -> Iterator[Tensor]:
+    """Each piece's tensor, on the rank that writes. The others only help to gather it."""
     for name, group in groupby(table, attrgetter("parameter")):
-        parameter = whole(attrgetter(name)(model))  # wrappers pass attributes through
-        for piece in group:
-            yield parameter[piece.index].to("cpu", model.origin.dtypes[name], copy=True).contiguous()
+        parameter = read(name)
+        for piece in group if is_first() else ():
+            yield parameter[piece.index].to("cpu", origin.dtypes[name], copy=True).contiguous()
+        del parameter  # before the next is read

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -16,6 +16,7 @@ from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG
 from moezoo.weights.source import COMPANION_FILES, Name
 
+PARTIAL = ".partial"  # ends the hidden name of anything that is not yet whole
 _RESULT_FILES = (
     *(CONFIG, "model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-*[0-9].safetensors"),
     *(ADAPTER_CONFIG, "adapter_model.safetensors", *COMPANION_FILES),
@@ -49,20 +50,21 @@ def check_destination(name: Name, overwrite: bool) -> Path:
 def staged(name: Name, overwrite: bool) -> Iterator[Path]:
     """Yields a hidden sibling to fill, and renames it once all of it is on disk."""
     folder = check_destination(name, overwrite)
-    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
         staging.mkdir(parents=True)
         yield staging
         for file in staging.iterdir():
             file.chmod(staging.stat().st_mode & 0o666)  # safetensors makes its files private
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+            sync(file)
+        sync(staging)
         if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
             raise OutputError(f"{name} holds a whole model, which an adapter may not replace. Choose another folder.")
         if overwrite and folder.exists():
             _replace(folder, staging)
         else:
             staging.rename(folder)  # fails if something has filled the folder meanwhile
+        sync(folder.parent)
     except (OSError, SafetensorError) as error:
         raise OutputError(f"Cannot write {name}: {error}. Free some space, or choose another folder.") from error
     finally:
@@ -81,6 +83,27 @@ def _replace(folder: Path, staging: Path) -> None:
         if not any(entry.match(pattern) for pattern in _RESULT_FILES):
             entry.rename(folder / entry.name)
     shutil.rmtree(old)
+
+
+def sync(path: Path) -> None:
+    """Returns when a file's bytes, or a folder's names, are on the disk."""
+    if not path.is_dir():
+        with path.open("rb+") as opened:
+            os.fsync(opened.fileno())
+        return
+    with suppress(OSError):  # not every system can do it for a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_file(path: Path, text: str) -> None:
+    staging = path.with_name(f".{path.name}{PARTIAL}")
+    staging.write_text(text, encoding="utf-8")
+    sync(staging)
+    staging.replace(path)
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

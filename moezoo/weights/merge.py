@@ -1,17 +1,17 @@
 """Folding LoRA into the base weights."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from moezoo.errors import UsageError
-from moezoo.nn.decoder import unwrap
-from moezoo.nn.lora import adapted
+from moezoo.nn.decoder import Decoder, unwrap
+from moezoo.nn.lora import Site, adapted
 from moezoo.weights.shards import local_rows, reshard, whole
 
 
-@torch.no_grad()
 def merge_lora(model: nn.Module) -> None:
     """Adds each `scale * B @ A` to its weight in float32, in place, and removes the factors."""
     decoder = unwrap(model)
@@ -19,14 +19,33 @@ def merge_lora(model: nn.Module) -> None:
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA to merge. Call moezoo.add_lora, or load it with adapter=...")
     for site in present:
-        assert site.lora is not None
-        weight, mine = local_rows(site.weight)
-        a, b = whole(site.a).float(), whole(site.lora.b).float()[mine]
-        # One expert at a time keeps the float32 copy small.
-        matrices = zip(weight[:, site.rows], a[mine], b, strict=True) if weight.ndim == 3 else [(weight, a, b)]
-        for matrix, a, b in matrices:
-            matrix.copy_(torch.addmm(matrix.float(), b, a, alpha=site.lora.scale))
+        _fold(site, *local_rows(site.weight))
     for site in present:
         site.attach(None)
     decoder.requires_grad_(True)
     decoder.origin = replace(decoder.origin, name=None, revision=None)
+
+
+def merged(model: Decoder, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+    """Reads a base parameter by name, with any LoRA of `model` folded in. The model needs no other weights."""
+    present = adapted(model)
+
+    def read_merged(name: str) -> Tensor:
+        weight = read(name)
+        for site in present:
+            if site.parameter == name:
+                _fold(site, weight, slice(None))
+        return weight
+
+    return read_merged
+
+
+@torch.no_grad()
+def _fold(site: Site, weight: Tensor, rows: slice) -> None:
+    """`weight` is these rows of the site's."""
+    assert site.lora is not None
+    a, b = whole(site.a).float(), whole(site.lora.b).float()[rows]
+    # One expert at a time keeps the float32 copy small.
+    matrices = zip(weight[:, site.rows], a[rows], b, strict=True) if weight.ndim == 3 else [(weight, a, b)]
+    for matrix, a, b in matrices:
+        matrix.copy_(torch.addmm(matrix.float(), b, a, alpha=site.lora.scale))

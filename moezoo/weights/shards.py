@@ -1,16 +1,10 @@
 """Reading and writing parameters that may be sharded over ranks, along their first dimension as FSDP2 does."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
-
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from moezoo.errors import MoezooError, UsageError
-
-Result = TypeVar("Result")
+from moezoo.errors import UsageError
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
@@ -18,8 +12,9 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
     if not isinstance(parameter, DTensor):
         return parameter.detach(), slice(0, len(parameter))
     start, rows = 0, len(parameter)
-    for axis, placement in enumerate(parameter.placements):
-        if placement.is_shard(0):
+    # Where FSDP cuts up what expert parallelism has already cut, its placement is a strided one, and applies last.
+    for axis, placement in sorted(enumerate(parameter.placements), key=lambda pair: hasattr(pair[1], "split_factor")):
+        if getattr(placement, "dim", None) == 0:
             each = -(-rows // parameter.device_mesh.size(axis))
             skipped = min(rows, each * parameter.device_mesh.get_local_rank(axis))
             start, rows = start + skipped, min(each, rows - skipped)
@@ -31,7 +26,9 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor. If it is sharded, every rank must ask."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):  # an offloaded one is on the host, and its collectives are not
+        return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+    return tensor
 
 
 def reshard(model: nn.Module) -> None:
@@ -39,24 +36,3 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def on_first_rank(action: Callable[[], Result], *, lockstep: Iterable[Any] = ()) -> Result:
-    """Runs `action` on one rank, and gives its result or its error to all.
-
-    `lockstep` is an iterator that runs collectives and that `action` consumes. Every rank takes it to its end.
-    """
-    if not dist.is_initialized():
-        return action()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = action()
-        except MoezooError as error:
-            outcome[0] = error
-    for _ in lockstep:
-        pass
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], MoezooError):
-        raise outcome[0]
-    return outcome[0]

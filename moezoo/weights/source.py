@@ -9,6 +9,7 @@ from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, Repository, open_r
 
 Name = str | os.PathLike[str]
 
+CHECKPOINT_MANIFEST = "checkpoint.json"
 TEMPLATE_FILE = "chat_template.jinja"
 # What travels with the weights. A checkpoint's Python is not among it.
 COMPANION_FILES = (
@@ -77,6 +78,11 @@ def rebased(name: str, adapter: str | None, base: str | None) -> Source:
     return Source(base, adapter=name)
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Whether it is a run's checkpoint, whole or not."""
+    return not (folder / CONFIG).exists() and ((folder / CHECKPOINT_MANIFEST).exists() or any(folder.glob("*.distcp")))
+
+
 def _companions(repository: Repository) -> dict[str, bytes]:
     return {file: repository.read(file) for file in COMPANION_FILES if repository.has(file)}
 
@@ -88,6 +94,11 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
     if not ((folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()):
         if (folder / "final").is_dir():
             name = folder / "final"
+        elif is_checkpoint(folder):
+            raise ModelError(f"{name} is a run's checkpoint. Convert it with: moezoo export {name} --output DIR")
         elif (folder / "recipe.toml").exists():
-            raise ModelError(f"The run in {name} has no final/ folder: it is still training, or it stopped early.")
+            raise ModelError(
+                f"The run in {name} has no final/ folder: it is still training, or it stopped early. Finish it with "
+                f"moezoo train --resume, or give moezoo export one of the folders in {folder / 'checkpoints'}."
+            )
     return open_repository(os.fspath(name), revision, token)

@@ -117,7 +117,7 @@ def chart(results: Results) -> str:
     )
     for key, heading, left, width, colour in panels:
         ratios = [_ratio(result, key) for result in cases]
-        unit = width / max(1, *ratios)
+        unit = width / max([1, *ratios])
         parts.append(text(left, 28, heading, 'font-weight="bold"'))
         for row, ratio in enumerate(ratios):
             parts.append(

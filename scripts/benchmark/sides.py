@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,8 @@ from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Example
 from moezoo.parallel.devices import pick_device
 from moezoo.parallel.world import World
-from moezoo.training.loop import Trainer
-from moezoo.training.run_folder import RunFolder
-from moezoo.training.setup import prepare
+from moezoo.training.setup import load, prepare
+from moezoo.training.step import Trainer
 
 
 class Side(NamedTuple):
@@ -38,20 +38,24 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
         "optimizer.lr": LR,
         "optimizer.schedule": "constant",
         "optimizer.precision": dtype if case.narrow_state else "float32",
+        "optimizer.warmup": 0,
         "train.micro_batch_tokens": case.tokens,
         "train.balance_weight": 0,  # the peer computes none
         "train.steps": 1000,
     }
     recipe = moezoo.Recipe.load("lora" if case.lora else "full", overrides=overrides)
-    trainer = Trainer(prepare(recipe, World(pick_device(device)), RunFolder(recipe)))
+    trainer = Trainer(load(prepare(recipe, World(pick_device(device)))))
+    numbers = count(1)
 
     def step(batches: list[list[Record]]) -> float:
         groups = [[Example(*(np.array(x[key], np.int32) for key in Example._fields)) for x in b] for b in batches]
         packed = [batch for group in groups for batch in micro_batches(group, case.tokens)]
-        return trainer.step(1000, Step([x for group in groups for x in group], ends_epoch=False), packed)["loss"]
+        return trainer.step(next(numbers), Step([x for group in groups for x in group], ends_epoch=False), packed)[
+            "loss"
+        ]
 
     job = trainer.job
-    settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.chosen['train.recompute']}"]
+    settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.recompute}"]
     return Side(step, job.model, ", ".join(settings + job.paths))
 
 

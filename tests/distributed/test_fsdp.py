@@ -51,9 +51,7 @@ def test_uneven_shards_and_idle_ranks_match_one_process(torchrun, checkpoint, da
     for name, (recipe, overrides) in zip(cases, runs, strict=True):
         runs = tmp_path / name, moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides | {"output.dir": None}))
         tolerance = 0.02 if "bfloat16" in name else 1e-4
-        lines = [[line | {"seconds": 0} for line in tiny.read_lines(run / "metrics.jsonl")] for run in runs]
-        tiny.assert_close(*lines, tolerance)
-        tiny.assert_close(*(tiny.tensors_in(run / "final") for run in runs), tolerance)
+        tiny.assert_close(*map(tiny.outcome, runs), tolerance)
 
 
 def test_a_users_own_sharded_loop_exports_the_published_keys(torchrun, checkpoint, tmp_path):

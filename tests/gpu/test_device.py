@@ -61,7 +61,7 @@ def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path,
 def test_compiled_rounding_keeps_small_updates(device):
     weight = torch.nn.Parameter(torch.ones(300, 101, dtype=torch.bfloat16, device=device))
     optimizer = Optimizer(torch.nn.ParameterList([weight]), OptimizerSettings(precision="bfloat16"), compiled=True)
-    for _ in range(100):
+    for number in range(1, 101):
         weight.grad = torch.ones_like(weight)
-        optimizer.step(1e-4, 1.0)
+        optimizer.step(number, 1e-4, 1.0)
     assert weight.float().mean().item() == pytest.approx(0.99, abs=3e-4)

@@ -59,6 +59,23 @@ print(peak() - before - sum(parameter.nbytes for parameter in model.parameters()
     assert int(subprocess.check_output([sys.executable, "-c", code])) < 600 * 2**20  # its one file has 2,500 MiB
 
 
+def test_granite_trains_on_two_ranks_with_its_experts_divided_and_merges(torchrun, command):
+    train, held_out = (bundled("recipes") / f"tickets-{part}.jsonl" for part in ("train", "eval"))
+    settings = ("train.steps=3", "train.batch_tokens=512", "optimizer.lr=5e-4", "parallel.expert_degree=2")
+    flags = (f"--set={setting}" for setting in settings)
+    ran = torchrun("-m", "moezoo", "train", "lora", "--model", GRANITE, "--data", train, "--output", "run", *flags)
+    assert "experts divided among 2" in ran.stderr
+    command("export", "run", "--merge", "--output", "merged")
+    before, after = (
+        json.loads(command("eval", name, "--data", held_out, "--json").out)["loss"] for name in (GRANITE, "merged")
+    )
+    assert after < 0.8 * before
+    ids = torch.tensor([moezoo.load_tokenizer("merged").encode("File a ticket: my parcel is late.")])
+    with torch.no_grad():
+        ours = moezoo.from_pretrained("merged", dtype=torch.float32)(ids).logits
+        tiny.assert_close(ours, tiny.peer("merged")(ids).logits, 1e-3)
+
+
 def test_a_lora_run_of_granite_learns_and_loads_in_peft(command):
     train, held_out = (bundled("recipes") / f"tickets-{part}.jsonl" for part in ("train", "eval"))
     settings = ("--set", "train.steps=3", "--set", "train.batch_tokens=512", "--set", "optimizer.lr=5e-4")

@@ -43,6 +43,9 @@ def test_the_public_names():
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "data.template=chatml"], "Jinja file"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "model.device=cuda"], "no NVIDIA GPU"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl"], "no model.safetensors"),
+        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--resume"], "--resume needs output.dir"),
+        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--output", "own", "--resume"], "own is in use"),
+        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "parallel.replicas=2"], "from: 1."),
         (["eval", ".", "--data", "train.jsonl"], "no config.json"),
         (["eval", "own", "--data", "train.jsonl", "--adapter", "own"], "no adapter_config.json"),
         (["generate", "own/config.json", "--prompt", "hi"], "is a file"),
@@ -125,23 +128,15 @@ def test_idle_gpus_get_the_torchrun_line(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_exits_with_its_signal_and_no_result(checkpoint, data, tmp_path, number):
-    arguments = [
-        "train",
-        "full",
-        "--model",
-        checkpoint(),
-        "--data",
-        data,
-        "--output",
-        "run",
-        "--set=train.steps=9999",
-        *EAGER,
-    ]
-    with subprocess.Popen([sys.executable, "-m", "moezoo", *arguments], stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (tmp_path / "run/metrics.jsonl").exists():
+def test_an_interrupted_run_saves_and_exits_with_its_signal_and_no_result(checkpoint, data, tmp_path, number):
+    arguments = ["train", "full", "--model", checkpoint(), "--data", data, "--output", "run", "--set=train.steps=9999"]
+    metrics, command = tmp_path / "run/metrics.jsonl", [sys.executable, "-m", "moezoo", *arguments, *EAGER]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.05)
         process.send_signal(number)
-        assert "Traceback" not in process.communicate()[1]
+        said = process.communicate()[1]
+    assert "Traceback" not in said and "--resume" in said
     assert process.returncode == 128 + number
     assert not (tmp_path / "run/final").exists()
+    assert os.listdir(tmp_path / "run/checkpoints") == [f"step-{tiny.read_lines(metrics)[-1]['step']}"]  # noqa: PTH208

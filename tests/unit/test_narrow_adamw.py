@@ -16,20 +16,20 @@ def descend(start, grads, precision, *, compiled=False, lr=1e-4, **settings):
     optimizer = Optimizer(
         torch.nn.ParameterList([weight]), OptimizerSettings(precision=precision, **settings), compiled=compiled
     )
-    for grad in grads:
+    for number, grad in enumerate(grads, 1):
         weight.grad = grad.to(weight.dtype, copy=True)
-        optimizer.step(lr, optimizer.squared_norm().sqrt().item())
-    return weight.detach(), optimizer._adamw.state[weight]
+        optimizer.step(number, lr, optimizer.squared_norm().sqrt().item())
+    return weight.detach(), (optimizer.means["0"], optimizer.squares["0"])
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_updates_too_small_for_bfloat16_add_up(compiled, sign):
     ones = sign * torch.ones(100, 101)
-    weight, state = descend(ones, [ones] * 100, "bfloat16", compiled=compiled, clip=0.0)
+    weight, (mean, square) = descend(ones, [ones] * 100, "bfloat16", compiled=compiled, clip=0.0)
     assert weight.float().mean().item() == pytest.approx(sign * 0.99, abs=3e-4)
-    assert state["exp_avg_sq"].float().mean().item() == pytest.approx(1 - 0.999**100, rel=3e-3)
-    assert 2 * weight.nbytes + state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes == 8 * weight.numel()
+    assert square.float().mean().item() == pytest.approx(1 - 0.999**100, rel=3e-3)
+    assert 2 * weight.nbytes + mean.nbytes + square.nbytes == 8 * weight.numel()
 
 
 @pytest.mark.parametrize("value", [1.0, 1.001, -1.999, 0.3337, 7e-12, -123456.7, 0.0])

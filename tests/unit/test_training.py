@@ -15,21 +15,6 @@ from moezoo.training.optimizer import Optimizer, learning_rate
 from tests import tiny
 
 
-@pytest.fixture
-def train(checkpoint, data):
-    def run(recipe="full", family="qwen2_moe", **settings):
-        overrides = {
-            "model.name": checkpoint(family),
-            "data.train": data,
-            "model.dtype": "float32",
-            "train.compile": False,
-        }
-        overrides |= {key.replace("__", "."): value for key, value in settings.items()}
-        return moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides))
-
-    return run
-
-
 def metrics(run, *keys):
     return [[line[key] for key in keys] for line in tiny.read_lines(run / "metrics.jsonl") if keys[-1] in line]
 
@@ -66,7 +51,7 @@ def test_a_runs_folder(train, command, data, capsys):
         part in said for part in ("attention", "experts", "mlp", "3.3 examples a step", "3 steps an epoch", "tokens/s")
     )
     assert run.parent.name == "runs"
-    assert {path.name for path in run.iterdir()} == {"recipe.toml", "metrics.jsonl", "final"}
+    assert {path.name for path in run.iterdir()} == {"recipe.toml", "metrics.jsonl", "checkpoints", "final"}
     first = tiny.read_lines(run / "metrics.jsonl")[0]
     assert list(first) == ["step", "loss", "aux_loss", "lr", "grad_norm", "seconds", "tokens", "label_tokens"]
     (step, _), (last_step, last_loss) = metrics(run, "step", "eval_loss")

@@ -27,9 +27,7 @@ def routed_experts(
     dropout: float = 0.0,
 ) -> Tensor:
     """The weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
-    experts_R = experts_TK.flatten()
-    order_R = experts_R.argsort(stable=True)
-    counts_E = experts_R.new_zeros(stack.down_EDF.shape[0]).scatter_add_(0, experts_R, torch.ones_like(experts_R))
+    order_R, counts_E = sort_by_expert(experts_TK, stack.down_EDF.shape[0])
     if STRATEGIES[strategy].reads_counts:
         counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes
     keeps = [
@@ -40,7 +38,18 @@ def routed_experts(
     return _RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
 
 
-def _combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
+def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Which choice each sorted row is, and how many rows each expert has."""
+    experts_R = experts_TK.flatten()
+    counts_E = experts_R.new_zeros(experts).scatter_add_(0, experts_R, torch.ones_like(experts_R))
+    return experts_R.argsort(stable=True), counts_E
+
+
+def inverse(order_R: Tensor) -> Tensor:
+    return torch.empty_like(order_R).scatter_(0, order_R, torch.arange(order_R.shape[0], device=order_R.device))
+
+
+def combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
     """Each token's sum over its rows, by gather: a scatter-add needs atomics on a GPU, and is not repeatable."""
     if y_RD.is_cpu:  # where the other form, compiled or not, is 25 times slower
         return F.embedding_bag(row_TK, y_RD, mode="sum")
@@ -63,12 +72,11 @@ class _RoutedExperts(torch.autograd.Function):
     ) -> Tensor:
         rows = [order_R // weights_TK.shape[1], weights_TK.flatten()[order_R, None], *keeps_and_stack[:2]]
         stack = list(keeps_and_stack[2:])
-        row_R = torch.empty_like(order_R).scatter_(0, order_R, torch.arange(order_R.shape[0], device=order_R.device))
-        row_TK = row_R.view(weights_TK.shape)
+        row_TK = inverse(order_R).view(weights_TK.shape)
         y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack, counts_E)
         ctx.strategy, ctx.trained = strategy, trained
         ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *stack, *saved)
-        return _combine(y_RD, row_TK)
+        return combine(y_RD, row_TK)
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,4 +86,4 @@ class _RoutedExperts(torch.autograd.Function):
             x_TD, dy_TD, rows, stack, counts_E, saved, list(ctx.trained)
         )
         stack_grads = [grads.pop(0) if wanted else None for wanted in ctx.trained]
-        return None, None, _combine(dx_RD, row_TK), d_weight_R1[row_TK, 0], None, None, None, None, *stack_grads
+        return None, None, combine(dx_RD, row_TK), d_weight_R1[row_TK, 0], None, None, None, None, *stack_grads

@@ -1,5 +1,7 @@
-"""A safetensors checkpoint: checked against the model as early as possible, then streamed into it."""
+"""A model's safetensors files: checked against the model as early as possible, then streamed into it."""
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from moezoo.console import progress
 from moezoo.errors import ModelError, some
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.pieces import Layout, Piece, pieces
-from moezoo.weights.repository import Repository
+from moezoo.weights.repository import CONFIG, Repository
 from moezoo.weights.shards import local_rows
 
 SINGLE_FILE = "model.safetensors"
@@ -22,6 +24,7 @@ INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed
+_WHOLLY_DIGESTED = 2**16  # values in a tensor
 
 
 class Stored(NamedTuple):
@@ -41,11 +44,12 @@ def open_tensors(path: Path) -> Iterator[Any]:
         ) from error
 
 
-class Checkpoint:
+class Pretrained:
     """Making one downloads the weights and checks every name and shape. No tensor's data is read before `load`."""
 
     def __init__(self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int) -> None:
-        self._name = repository.name
+        self._repository, self._name = repository, repository.name
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._tables = [pieces(model, layout) for layout in layouts]
         self._stored: dict[str, Stored] = {}
         for path in _download(repository, self._files(repository), size):
@@ -67,31 +71,44 @@ class Checkpoint:
 
     def load(self, model: nn.Module) -> None:
         """Copies each tensor, or this rank's part of it, to its place."""
-        runs = list(self._runs())
         with progress("loading", sum(map(self._bytes, self._pieces))) as advance:
-            for run in runs:
-                with open_tensors(self._stored[run[0].key].path) as file:
-                    for piece in run:
-                        local, rows = local_rows(model.get_parameter(piece.parameter))
-                        if not piece.index:
-                            if len(local):
-                                local.copy_(file.get_slice(piece.key)[rows])
-                        elif rows.start <= piece.index[0] < rows.stop:
-                            local[piece.index[0] - rows.start, piece.index[1]].copy_(file.get_tensor(piece.key))
-                        advance(self._bytes(piece))
+            for piece, file in self._opened(self._pieces):
+                _copy(piece, file, *local_rows(model.get_parameter(piece.parameter)))
+                advance(self._bytes(piece))
+
+    def read(self, parameter: str) -> Tensor:
+        """One whole parameter, as it is stored."""
+        tensor = torch.empty(self._shapes[parameter], dtype=self.dtypes[parameter])
+        for piece, file in self._opened([piece for piece in self._pieces if piece.parameter == parameter]):
+            _copy(piece, file, tensor, slice(0, len(tensor)))
+        return tensor
+
+    def digest(self) -> str:
+        """Tells one model from another in seconds: by its config, and by three rows of each large tensor."""
+        parts = {"": json.dumps(self._repository.json(CONFIG), sort_keys=True)}
+        for piece, file in self._opened(self._pieces):
+            stored, length = file.get_slice(piece.key), piece.shape[0]
+            sample = [slice(row, row + 1) for row in (0, length // 2, length - 1)]
+            if torch.Size(piece.shape).numel() <= _WHOLLY_DIGESTED:
+                sample = [slice(0, length)]
+            content = torch.cat([stored[rows] for rows in sample]).view(torch.uint8)
+            parts[piece.key] = hashlib.sha256(content.numpy().tobytes()).hexdigest()
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _bytes(self, piece: Piece) -> int:
         return torch.Size(piece.shape).numel() * self._stored[piece.key].dtype.itemsize
 
-    def _runs(self) -> Iterator[list[Piece]]:
-        """The pieces, in groups that share a file and one opening of it."""
+    def _opened(self, wanted: list[Piece]) -> Iterator[tuple[Piece, Any]]:
+        """Each piece with its open file, in runs that share one opening."""
         runs: dict[tuple[Path, int], list[Piece]] = defaultdict(list)
         read: dict[Path, int] = defaultdict(int)
-        for piece in sorted(self._pieces, key=lambda piece: (self._stored[piece.key].path, piece.key)):
+        for piece in sorted(wanted, key=lambda piece: (self._stored[piece.key].path, piece.key)):
             path = self._stored[piece.key].path
             runs[path, read[path] // _MAPPED_BYTES].append(piece)
             read[path] += self._bytes(piece)
-        yield from runs.values()
+        for (path, _), run in runs.items():
+            with open_tensors(path) as file:
+                yield from ((piece, file) for piece in run)
 
     def _files(self, repository: Repository) -> list[str]:
         if repository.has(SINGLE_FILE):
@@ -145,6 +162,15 @@ class Checkpoint:
                     f"{self._name}: config.json ties {_HEAD} to the embedding, but the checkpoint holds a different "
                     "one. Set tie_word_embeddings to false to use it."
                 )
+
+
+def _copy(piece: Piece, file: Any, local: Tensor, rows: slice) -> None:
+    """Reads what the piece has of these rows of its parameter, and no more."""
+    if not piece.index:
+        if len(local):
+            local.copy_(file.get_slice(piece.key)[rows])
+    elif rows.start <= piece.index[0] < rows.stop:
+        local[piece.index[0] - rows.start, piece.index[1]].copy_(file.get_tensor(piece.key))
 
 
 def _download(repository: Repository, files: list[str], size: int) -> list[Path]:

@@ -1,0 +1,121 @@
+"""One checkpoint's folder, and the manifest that says what it holds and proves it whole."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import torch.distributed as dist
+from pydantic import BaseModel
+
+from moezoo.console import warn
+from moezoo.errors import ModelError
+from moezoo.ranks import exchange, on_first_rank
+from moezoo.recipe import Recipe
+from moezoo.weights.source import CHECKPOINT_MANIFEST
+
+FORMAT = 1
+MODEL_FOLDER = "model"  # the config and the tokenizer, as the result will carry them
+
+Seal = tuple[int, int]  # a file's size and CRC-32
+
+
+class Base(BaseModel):
+    name: str
+    revision: str | None
+    digest: str
+    dtypes: dict[str, str]  # as stored, by parameter
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    step: int
+    steps: int  # of the whole schedule
+    recipe: Recipe  # with each `auto` that bears on the result resolved
+    chosen: dict[str, Any]
+    started: datetime  # the date that chat templates see
+    data_digest: str
+    base: Base
+    files: dict[str, Seal] = {}
+
+
+class DamagedError(ModelError):
+    """A checkpoint is not as it was written."""
+
+
+def seal(file: Path) -> Seal:
+    checksum = 0
+    with file.open("rb") as opened:
+        while block := opened.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+        return opened.tell(), checksum
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Checks every byte. With several ranks, every rank calls this and checks a share of the files."""
+        manifest = on_first_rank(lambda: _read_manifest(path))
+        if isinstance(manifest, str):
+            raise DamagedError(f"The checkpoint {path} is damaged: {manifest}.")
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        mine = [_fault(path, name, sealed) for name, sealed in sorted(manifest.files.items())[rank::size]]
+        if fault := next((fault for faults in exchange(mine) for fault in faults if fault), None):
+            raise DamagedError(f"The checkpoint {path} is damaged: {fault}.")
+        return cls(path, manifest)
+
+
+def listed(folder: Path) -> dict[int, Path]:
+    """The checkpoints in a run's checkpoints/ by step, oldest first."""
+    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-[1-9][0-9]*", path.name))
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
+
+
+def newest_whole(folder: Path) -> Checkpoint | None:
+    for path in reversed(on_first_rank(lambda: listed(folder)).values()):
+        try:
+            return Checkpoint.open(path)
+        except DamagedError as error:
+            warn(f"{error} It is passed over.")
+    return None
+
+
+def _read_manifest(path: Path) -> Manifest | str:
+    """The manifest, or what is wrong with it."""
+    try:
+        content = json.loads((path / CHECKPOINT_MANIFEST).read_bytes())
+        if content["format"] > FORMAT:
+            raise ModelError(
+                f"The checkpoint {path} has format {content['format']}, and this moezoo reads up to {FORMAT}. "
+                "Upgrade moezoo."
+            )
+        if content.pop("checksum") != _checksum(content):
+            return f"{CHECKPOINT_MANIFEST} has changed since it was written"
+        return Manifest.model_validate(content)
+    except FileNotFoundError:
+        return f"{CHECKPOINT_MANIFEST} is missing"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return f"{CHECKPOINT_MANIFEST} is not valid"
+
+
+def manifest_bytes(manifest: Manifest) -> bytes:
+    content = manifest.model_dump(mode="json")
+    return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode()
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _fault(folder: Path, name: str, sealed: Seal) -> str | None:
+    """Any other error in reading may pass, so it is raised, and the checkpoint is not given up."""
+    if not (folder / name).is_file():
+        return f"{name} is missing"
+    return None if seal(folder / name) == sealed else f"{name} has changed since it was written"

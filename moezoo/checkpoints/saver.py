@@ -1,0 +1,106 @@
+"""Writes a run's checkpoints, in the background where memory allows, and deletes the old ones."""
+
+import shutil
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moezoo.checkpoints import tensors as storage
+from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Manifest, Seal, listed, manifest_bytes, seal
+from moezoo.console import size
+from moezoo.errors import OutputError
+from moezoo.parallel.world import TIMEOUT, World
+from moezoo.ranks import barrier
+from moezoo.weights.capacity import free_disk, free_memory
+from moezoo.weights.folder import PARTIAL, sync, write_files
+from moezoo.weights.shards import local_rows
+from moezoo.weights.source import CHECKPOINT_MANIFEST
+
+
+class Saver:
+    """Every rank has one, and makes the same calls. Leaving it as a context waits for the last save."""
+
+    def __init__(self, folder: Path, keep: int, world: World, model_files: Mapping[str, bytes]) -> None:
+        self._folder, self._keep, self._world, self._model_files = folder, keep, world, model_files
+        # A group of its own, as its collectives run beside those of training.
+        self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if world.size > 1 else None
+        self._writer: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.wait()
+        elif self._writer and issubclass(kind, Exception):  # what was saved before an error is still good
+            self._writer.join()
+
+    def save(self, manifest: Manifest, tensors: Mapping[str, Tensor], *, in_background: bool = True) -> None:
+        self.wait()
+        barrier()
+        held = sum(local_rows(tensor)[0].nbytes for tensor in tensors.values()) * self._world.local_size
+        if in_background and held < free_memory(torch.device("cpu")) / 2:
+            copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+            self._writer = threading.Thread(target=self._write, args=(manifest, copies), daemon=True)
+            self._writer.start()
+        else:
+            self._write(manifest, {key: tensor.detach() for key, tensor in tensors.items()})
+            self.check()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._error:
+            raise self._error
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.join()
+        self.check()
+
+    def _write(self, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
+        path = self._folder / f"step-{manifest.step}"
+        staging = path.with_name(f".{path.name}{PARTIAL}")
+        try:
+            on_host = all(local_rows(tensor)[0].is_cpu for tensor in tensors.values())
+            storage.write(tensors, staging, self._group, on_host=on_host)
+            seals = self._gather({file.name: seal(file) for file in storage.files_of(self._world.rank, staging)})
+            if self._world.rank == 0:
+                self._complete(staging, manifest, seals)
+                sync(self._folder.parent / "metrics.jsonl")  # a checkpoint is never ahead of its metrics
+                staging.rename(path)
+                sync(self._folder)
+                self._prune()
+        except Exception as error:  # torch reports a full disk in several ways
+            room = free_disk(self._folder)
+            shutil.rmtree(staging, ignore_errors=True)
+            self._error = OutputError(
+                f"Cannot write the checkpoint {path}: {getattr(error, 'strerror', None) or error}. Its disk had "
+                f"{size(room)} free. Any earlier checkpoint is whole: make room, then go on with --resume."
+            )
+            self._error.__cause__ = error
+
+    def _gather(self, seals: dict[str, Seal]) -> dict[str, Seal]:
+        each = [seals] * self._world.size
+        if self._group:
+            dist.all_gather_object(each, seals, self._group)
+        return {name: sealed for some in each for name, sealed in some.items()}
+
+    def _complete(self, staging: Path, manifest: Manifest, seals: dict[str, Seal]) -> None:
+        (staging / MODEL_FOLDER).mkdir()
+        write_files(staging / MODEL_FOLDER, self._model_files)
+        names = [storage.INDEX_FILE, *(f"{MODEL_FOLDER}/{name}" for name in self._model_files)]
+        seals |= {name: seal(staging / name) for name in names}
+        write_files(staging, {CHECKPOINT_MANIFEST: manifest_bytes(manifest.model_copy(update={"files": seals}))})
+        for name in (*names, CHECKPOINT_MANIFEST, MODEL_FOLDER, "."):
+            sync(staging / name)
+
+    def _prune(self) -> None:
+        for old in list(listed(self._folder).values())[: -self._keep]:
+            # Renamed first, so that a kill in the middle leaves no half of a checkpoint under a checkpoint's name.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL}")), ignore_errors=True)

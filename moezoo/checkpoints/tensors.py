@@ -1,0 +1,89 @@
+"""A checkpoint's tensors, through `torch.distributed.checkpoint`, which reads any layout into any other."""
+
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from moezoo.errors import ModelError
+
+INDEX_FILE = ".metadata"
+
+
+def weight_key(parameter: str) -> str:
+    return f"weights/{parameter}"
+
+
+def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup | None, *, on_host: bool) -> None:
+    """Every rank calls this. Tensors not `on_host` get a file each, as a file's are all copied there at once."""
+    writer = dcp.FileSystemWriter(folder, single_file_per_rank=on_host, per_thread_copy_ahead=0)
+    with _plain_errors():
+        dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
+
+
+def files_of(rank: int, folder: Path) -> list[Path]:
+    return list(folder.glob(f"__{rank}_*.distcp"))
+
+
+class Reader(dcp.FileSystemReader):
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Reads this rank's part of each tensor, in place. It needs no other rank."""
+        try:
+            self.read_metadata()  # here, as torch would log a fault in it and then raise another
+            with _plain_errors():
+                dcp.load(dict(tensors), storage_reader=self, no_dist=True)
+        except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
+            raise ModelError(f"Cannot read the tensors of {self.path}: {error}") from error
+
+    def weight(self, parameter: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype)
+        self.fill({weight_key(parameter): tensor})
+        return tensor
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return self._index
+
+    @cached_property
+    def _index(self) -> dcp.Metadata:
+        with Path(self.path, INDEX_FILE).open("rb") as file:
+            return _IndexUnpickler(file).load()
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """The index is a pickle, and a checkpoint may come from anyone, so only the index's own types are built."""
+
+    _HELPERS = frozenset({("torch.serialization", "_get_layout"), ("torch", "Size")})
+    _HOMES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+    _TYPES = frozenset(
+        {"Metadata", "MetadataIndex", "StorageMeta", "_StorageInfo", "_MEM_FORMAT_ENCODING"}
+        | {"TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"}
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib"):  # where it was written; each system and version of Python has its own class
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or (module, name) in self._HELPERS or (module in self._HOMES and name in self._TYPES):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"its index refers to {module}.{name}, which was not loaded.")
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raises the first rank's first cause, and not a report with every rank's traceback."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # as was asked for
+    try:
+        yield
+    except dcp.CheckpointException as report:
+        error = cause = report.failures[min(report.failures)][0]
+        while not isinstance(cause, OSError) and cause.__context__:
+            cause = cause.__context__
+        raise (cause if isinstance(cause, OSError) else error) from None

@@ -1,0 +1,95 @@
+"""A run, with everything checked and chosen."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from moezoo.checkpoints.checkpoint import Base, Manifest
+from moezoo.data.batching import Step
+from moezoo.data.examples import Encoder, Example
+from moezoo.loading import DTYPES, Blueprint
+from moezoo.nn.decoder import Decoder
+from moezoo.parallel.sharding import Sharding
+from moezoo.parallel.world import World
+from moezoo.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # with the compute dtype and the balance weight resolved
+    world: World
+    sharding: Sharding
+    blueprint: Blueprint
+    encoder: Encoder
+    trains_chat: bool
+    started: datetime
+    steps: list[Step]
+    steps_an_epoch: int
+    data_digest: str
+    held_out: list[Example]
+    micro_batch_tokens: int
+    recompute: str
+    reduce_once: bool  # gradients stay whole on each rank until a step's last micro-batch
+    base: Base | None = None  # this and the next are known once the weights are loaded
+    flex: bool = False
+
+    @property
+    def model(self) -> Decoder:
+        return self.blueprint.model
+
+    @property
+    def balance_weight(self) -> float:
+        return float(self.recipe.train.balance_weight)
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """What each `auto` came to, by recipe key, and the choices that have no key."""
+        return {
+            "model.device": self.world.device.type,
+            "model.dtype": self.recipe.model.dtype,
+            "train.micro_batch_tokens": self.micro_batch_tokens,
+            "train.balance_weight": self.balance_weight,
+            "train.compile": self.model.may_compile,
+            "train.recompute": self.recompute,
+            "parallel.replicas": self.sharding.replicas,
+            "parallel.expert_degree": self.sharding.expert_degree,
+            "parallel.reshard": self.sharding.reshard,
+            "ranks": self.world.size,
+            "reduce_once": self.reduce_once,
+            "experts": self.model.strategy,
+        }
+
+    @property
+    def paths(self) -> list[str]:
+        """The kernels that the device takes."""
+        return [
+            "FlexAttention" if self.flex else "SDPA",
+            *[f"{self.model.strategy} experts"] * bool(self.model.strategy),
+        ]
+
+    @property
+    def result_bytes(self) -> int:
+        return self._trained * (4 if self.recipe.lora else self.blueprint.stored_dtype.itemsize)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._trained * 3 * DTYPES[self.recipe.optimizer.precision].itemsize
+
+    @property
+    def _trained(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+
+    def is_due(self, every: int | str, number: int) -> bool:
+        return number % every == 0 if isinstance(every, int) else self.steps[number - 1].ends_epoch
+
+    def manifest(self, step: int) -> Manifest:
+        assert self.base is not None
+        return Manifest(
+            step=step,
+            steps=len(self.steps),
+            recipe=self.recipe,
+            chosen=self.chosen,
+            started=self.started,
+            data_digest=self.data_digest,
+            base=self.base,
+        )

@@ -1,0 +1,79 @@
+"""What may differ between a checkpoint and the run that goes on from it, and what may not."""
+
+import json
+from typing import Any
+
+from moezoo.checkpoints.checkpoint import Base, Manifest
+from moezoo.console import say
+from moezoo.errors import DataError, ModelError, UsageError
+from moezoo.recipe import KEYS, Recipe
+from moezoo.training.job import Job
+from moezoo.training.optimizer import learning_rate, warmup_steps
+
+# Any other key alters the result, and so will a new one unless it is listed.
+_FREE = (
+    *("model.device", "train.micro_batch_tokens", "train.compile", "train.recompute", "parallel.", "output."),
+    *("data.eval", "train.eval_every"),
+    *("model.name", "data.train", "data.template", "train.epochs", "train.steps"),  # checked by what they come to
+)
+_START_AFRESH = "or start a new run in another --output"
+
+
+def check_settings(before: Recipe, now: Recipe) -> None:
+    if bool(before.lora) != bool(now.lora):
+        kind = "has a [lora] table" if before.lora else "is a full fine-tune, with no [lora]"
+        raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {_START_AFRESH}.")
+    changes = [
+        f"{key} was {_spell(old)} and is now {_spell(new)}"
+        for key in KEYS
+        if key not in _FREE and f"{key.partition('.')[0]}." not in _FREE
+        if (old := _value(before, key)) != (new := _value(now, key))
+    ]
+    if changes:
+        raise UsageError(
+            f"Cannot resume, as the result would change: {'; '.join(changes)}. Undo that, {_START_AFRESH}."
+        )
+
+
+def check_data_and_length(earlier: Manifest, job: Job) -> None:
+    if job.data_digest != earlier.data_digest:
+        before, now = earlier.recipe.data, job.recipe.data
+        cause = f"The data in data.train ({now.train}), the template or the tokenizer has changed"
+        if before.template != now.template:
+            cause = f"data.template was {_spell(before.template)} and is now {_spell(now.template)}"
+        raise DataError(f"Cannot resume: the examples are not those of the run. {cause}. Undo that, {_START_AFRESH}.")
+    if len(job.steps) < earlier.steps:
+        key = "train.steps" if job.recipe.train.steps else "train.epochs"
+        raise UsageError(
+            f"Cannot resume: the run has {earlier.steps} steps, and {key} now gives {len(job.steps)}. A run can only "
+            "grow. To stop where it is, give moezoo export its newest checkpoint."
+        )
+
+
+def check_base(before: Base, now: Base) -> None:
+    if now.digest != before.digest:
+        raise ModelError(
+            f"Cannot resume: the weights or the config of model.name ({now.name}) are not those that the run began "
+            f"from ({before.name}). Give that model, {_START_AFRESH}."
+        )
+
+
+def say_how_schedule_changes(earlier: Manifest, job: Job) -> None:
+    settings, step, steps = job.recipe.optimizer, earlier.step, len(job.steps)
+    if steps != earlier.steps:
+        say(
+            f"schedule  stretched from {earlier.steps:,} steps to {steps:,}, and its warm-up from "
+            f"{warmup_steps(settings, earlier.steps):,} to {warmup_steps(settings, steps):,}: the rate goes from "
+            f"{learning_rate(settings, step, earlier.steps):.3g} at step {step:,} to "
+            f"{learning_rate(settings, step + 1, steps):.3g} at the next"
+        )
+
+
+def _value(recipe: Recipe, key: str) -> Any:
+    table, name = key.split(".")
+    value = getattr(getattr(recipe, table), name, None)
+    return sorted(set(value)) if key == "lora.targets" and value else value
+
+
+def _spell(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value)

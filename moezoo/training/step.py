@@ -1,0 +1,90 @@
+"""One update: forward, backward and the optimizer, on this rank's share of a step.  L MoE layers, E experts."""
+
+import math
+import time
+import zlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moezoo.checkpoints.tensors import weight_key
+from moezoo.data.batching import Step
+from moezoo.errors import DivergenceError
+from moezoo.nn.batch import Batch
+from moezoo.parallel.fsdp import before_pass
+from moezoo.training.job import Job
+from moezoo.training.optimizer import Optimizer, learning_rate
+
+
+class Trainer:
+    def __init__(self, job: Job, wants_to_stop: Callable[[], bool] = lambda: False) -> None:
+        self.job, self._wants_to_stop = job, wants_to_stop
+        self.must_stop = False  # whether any rank wanted to, by the end of the last step
+        self.optimizer = Optimizer(job.model, job.recipe.optimizer, compiled=job.model.may_compile)
+        # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
+        # load taken from the step before, it is a sum over tokens and does not.
+        uniform = [[moe.router.top_k / moe.router.experts] * moe.router.experts for moe in job.model.spec.moes]
+        self.load_LE = torch.tensor(uniform, device=job.world.device)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a step leaves for the next, under its keys in a checkpoint. The rest follows from its number."""
+        state = {"expert_load": self.load_LE} if len(self.load_LE) else {}
+        for name, weight in self.optimizer.weights.items():
+            state[weight_key(name)] = weight.detach()
+            state[f"means/{name}"], state[f"squares/{name}"] = self.optimizer.means[name], self.optimizer.squares[name]
+        return state
+
+    def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, float]:
+        """Returns the step's metrics. `batches` is this rank's share of its examples."""
+        started, job, world = time.perf_counter(), self.job, self.job.world
+        self._seed("dropout", number, world.rank)
+        losses = self._accumulate(step, batches)
+        squared_norm = self.optimizer.squared_norm().to(world.device) / job.sharding.replicas
+        sums = world.sum(torch.stack([*losses, squared_norm, torch.full_like(squared_norm, self._wants_to_stop())]))
+        loss, aux_loss, grad_norm, stops = sums.tolist()  # the step's one wait for the device
+        grad_norm, self.must_stop = math.sqrt(grad_norm), stops > 0
+        check_finite(number, "loss", loss)
+        check_finite(number, "gradient", grad_norm)
+        lr = learning_rate(job.recipe.optimizer, number, len(job.steps))
+        self._seed("rounding", number, world.rank % job.sharding.shards)  # replicas must round alike
+        self.optimizer.step(number, lr, grad_norm)
+        return {
+            "step": number,
+            "loss": loss,
+            "aux_loss": aux_loss,
+            "lr": lr,
+            "grad_norm": grad_norm,
+            "seconds": time.perf_counter() - started,
+            "tokens": step.tokens,
+            "label_tokens": step.label_tokens,
+        }
+
+    def _seed(self, *purpose: str | int) -> None:
+        torch.manual_seed(zlib.crc32(repr((self.job.recipe.train.seed, *purpose)).encode()))
+
+    def _accumulate(self, step: Step, batches: list[Batch]) -> Tensor:
+        """Leaves the step's gradients on the model, and returns this rank's share of its loss and balance loss."""
+        job, model, world = self.job, self.job.model, self.job.world
+        tokens, label_tokens = step.tokens, step.label_tokens
+        losses, counts_LE = torch.zeros(2, device=world.device), torch.zeros_like(self.load_LE)
+        for index, batch in enumerate(batches, 1):
+            before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.reduce_once)
+            summed, balance = model.loss_sums(batch.to(world.device))
+            loss, aux_loss = summed / label_tokens, torch.zeros_like(summed)
+            if balance is not None:
+                aux_loss = balance.loss(model.spec.balance, self.load_LE, tokens, len(step.examples))
+                counts_LE += balance.counts_LE
+            (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
+            losses += torch.stack([loss, aux_loss]).detach()
+        if model.spec.moes:
+            self.load_LE = world.sum(counts_LE) / tokens
+        return losses
+
+
+def check_finite(number: int, what: str, value: float) -> None:
+    if not math.isfinite(value):
+        raise DivergenceError(
+            f"At step {number} the {what} is not finite ({value}), so the run stopped with no further update. "
+            "Lower optimizer.lr, or try --set model.dtype=float32. At step 1, suspect the model's own weights."
+        )

@@ -1,0 +1,178 @@
+"""Resumed = uninterrupted, and what --resume refuses."""
+
+import json
+import shutil
+import signal
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+import moezoo
+from moezoo.ops import paths
+from moezoo.training import choices, setup
+from moezoo.training.step import Trainer
+from tests import tiny
+from tests.runs import rewind
+
+RUN = {"train__steps": 6, "train__batch_examples": 4, "optimizer__lr": 0.01, "train__balance_weight": 0.5}
+RUN |= {"output__dir": "run", "output__save_every": 2, "output__keep": 3}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "more"),
+    [
+        ("full", "qwen2_moe", {}),
+        ("full", "llama", {"optimizer__precision": "bfloat16"}),
+        ("lora", "deepseek_v2", {"lora__dropout": 0.2}),
+        ("lora", "granitemoe", {"model__dtype": "bfloat16", "data__eval_fraction": 0.2}),
+    ],
+)
+def test_a_resumed_run_equals_the_uninterrupted_one(train, capsys, recipe, family, more):
+    expected = tiny.outcome(run := train(recipe, family, **RUN, **more))
+    with (rewind(run, 2) / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 7, "lo')
+    capsys.readouterr()
+    tiny.assert_close(tiny.outcome(train(recipe, family, resume=True, **RUN, **more)), expected, 0)
+    said = capsys.readouterr().err
+    assert "from run/checkpoints/step-2" in said and "step 3/6" in said and "step 2/6  loss" not in said
+
+
+@pytest.mark.parametrize("stop", [3, 6])
+def test_ctrl_c_saves_at_the_end_of_the_step_and_its_evaluation_is_made_up(train, data, monkeypatch, stop):
+    settings, take_step = RUN | {"data__eval": data, "output__save_every": 500}, Trainer.step
+
+    def step(self, number, *arguments):
+        if number == stop:
+            signal.raise_signal(signal.SIGINT)
+        return take_step(self, number, *arguments)
+
+    expected = tiny.outcome(train(**settings | {"output__dir": "whole"}))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "step", step)
+        train(**settings)
+    assert Path(f"run/checkpoints/step-{stop}").exists() and not Path("run/final").exists()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    tiny.assert_close(tiny.outcome(train(resume=True, **settings)), expected, 0)
+
+
+def test_resume_can_always_be_passed(train, capsys):
+    expected = tiny.outcome(run := train(resume=True, **RUN))
+    tiny.assert_close(tiny.outcome(train(resume=True, **RUN | {"output__dir": rewind(run, 0)})), expected, 0)
+    assert capsys.readouterr().err.count("from the beginning") == 2
+    for _ in ("with its checkpoints", "without"):
+        before = contents(run)
+        train(resume=True, **RUN)
+        assert "finished" in capsys.readouterr().err and contents(run) == before
+        shutil.rmtree(run / "checkpoints", ignore_errors=True)
+    for change, message in (({"train__steps": 8}, "no checkpoint to go on from"), ({"train__seed": 1}, "train.seed")):
+        with pytest.raises(moezoo.MoezooError, match=message):
+            train(resume=True, **RUN | change)
+    assert contents(run) == before
+
+
+def test_a_finished_run_takes_more_steps_and_keeps_its_earlier_result(train, capsys):
+    constant = RUN | {"optimizer__schedule": "constant"}
+    expected = tiny.outcome(train(**constant | {"output__dir": "whole"}))
+    earlier = tiny.tensors_in((run := train(**constant | {"train__steps": 3})) / "final")
+    tiny.assert_close(tiny.outcome(train(resume=True, **constant)), expected, 0)
+    tiny.assert_close(tiny.tensors_in(run / "final-step-3"), earlier, 0)
+    assert "stretched from 3 steps to 6" in capsys.readouterr().err
+    assert moezoo.Recipe.load(run / "recipe.toml").train.steps == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"optimizer__lr": 0.02}, "optimizer.lr was 0.01 and is now 0.02"),
+        ({"train__seed": 1, "lora__rank": 4}, "lora.rank was 16 and is now 4; train.seed"),
+        ({"train__batch_examples": 5}, "train.batch_examples"),
+        ({"data__eval_fraction": 0.2}, "data.eval_fraction"),
+        ({"model__dtype": "bfloat16"}, "model.dtype"),
+        ({"train__steps": 5}, "train.steps now gives 5"),
+        ({"data__train": "other.jsonl"}, r"data.train \(other.jsonl\)"),
+        ({"model__name": "own"}, "model.name .*own.* are not those"),
+        ({"recipe": "full"}, r"has a \[lora\] table"),
+    ],
+)
+def test_a_change_that_alters_the_result_is_refused_by_name(train, own_checkpoint, data, change, message):
+    records = tiny.read_lines(data)
+    records[7]["labels"][-1] += 1
+    tiny.write_lines(Path("other.jsonl"), records)
+    tiny.edit_tensors(own_checkpoint() / "model.safetensors", lambda tensors: tensors["lm_head.weight"][9, 9].add_(1))
+    before = contents(rewind(train("lora", **RUN), 4))
+    with pytest.raises(moezoo.MoezooError, match=message):
+        train(**{"recipe": "lora", "resume": True} | RUN | change)
+    assert contents("run") == before
+
+
+def test_files_may_move_and_what_leaves_the_result_alone_may_change(train, own_checkpoint, data):
+    expected = tiny.outcome(run := train("lora", **RUN))
+    changes = {"model__name": own_checkpoint(), "data__train": shutil.copy(data, "moved.jsonl")}
+    changes |= {"output__dir": rewind(run, 4).rename("moved"), "output__keep": 1, "train__recompute": "full"}
+    changes |= {"train__micro_batch_tokens": 40, "lora__targets": ["experts", "mlp", "attention"]}
+    tiny.assert_close(tiny.outcome(train("lora", resume=True, **RUN | changes)), expected, 1e-3)
+    assert [path.name for path in Path("moved/checkpoints").iterdir()] == ["step-6"]
+
+
+def test_a_resumed_run_keeps_its_dtype_its_timed_strategy_and_its_templates_date(train, monkeypatch):
+    class Later(datetime):
+        now = classmethod(lambda cls: cls(2099, 1, 1))
+
+    def on_machine(native, faster):
+        monkeypatch.setattr(choices, "cpu_has_native", lambda dtype: native)
+        monkeypatch.setattr(paths, "_winners", {})
+        monkeypatch.setattr(paths, "_seconds", lambda *arguments: arguments[-1] != faster)
+
+    Path("dated.jinja").write_text('{{ strftime_now("%Y") }}' + tiny.CHATML)
+    chats = tiny.write_lines(Path("chats.jsonl"), [{"prompt": "2+2", "completion": "four"}])
+    settings = RUN | {"data__train": chats, "data__template": "dated.jinja", "model__dtype": "auto"}
+    monkeypatch.setattr(paths, "strategies", lambda *_: ("bmm", "fused"))
+    on_machine(False, "fused")
+    expected = tiny.outcome(run := train(**settings))
+    rewind(run, 2)
+    on_machine(True, "bmm")
+    monkeypatch.setattr(setup, "datetime", Later)
+    tiny.assert_close(tiny.outcome(train(resume=True, **settings)), expected, 0)
+    assert "fused experts" in (run / "recipe.toml").read_text()
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", "checkpoint.json", "model/config.json"])
+@pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-9])])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, command, capsys, file, damage):
+    expected = tiny.outcome(run := train(**RUN))
+    damage(rewind(run, 4) / "checkpoints/step-4" / file)
+    assert "step-4 is damaged" in command("export", run / "checkpoints/step-4", "--output", "out", status=2).err
+    tiny.assert_close(tiny.outcome(train(resume=True, **RUN)), expected, 0)
+    said = capsys.readouterr().err
+    assert f"step-4 is damaged: {file}" in said and "from run/checkpoints/step-2" in said
+    assert (run / "checkpoints/step-4.damaged").exists()
+
+
+def test_a_later_format_is_refused_and_left_alone(train):
+    run = rewind(train(**RUN), 4)
+    tiny.edit_json(run / "checkpoints/step-4/checkpoint.json", format=2)
+    before = contents(run)
+    with pytest.raises(moezoo.MoezooError, match=r"has format 2.*Upgrade"):
+        train(resume=True, **RUN)
+    assert contents(run) == before
+
+
+def test_a_run_stored_in_format_1_goes_on_as_it_first_did(tmp_path):
+    """The folder is never written again: it stands for what users have on their disks."""
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+    expected = tiny.outcome(tmp_path / "run")[0]  # its metrics run on past its checkpoint
+    assert json.loads(Path("run/checkpoints/step-2/checkpoint.json").read_text())["format"] == 1
+    run = moezoo.finetune(moezoo.Recipe.load("run/recipe.toml"), resume=True)
+    tiny.assert_close(tiny.outcome(run)[0], expected)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2", "step-4"]

@@ -1,0 +1,61 @@
+"""Run under torchrun: a user's own loop on `mesh=`. The arguments are a small checkpoint and a deep one."""
+
+import json
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import moezoo
+from moezoo.weights import export, pretrained
+
+small, deep = sys.argv[1:]
+dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+rank, meshes = dist.get_rank(), {"plain": None, "sharded": init_device_mesh("cpu", (4,))}
+meshes["replicated"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
+
+for name, mesh in meshes.items():
+    moezoo.save_pretrained(moezoo.from_config(small, seed=3, mesh=mesh), f"random-{name}")
+    for lora in (False, True):
+        torch.manual_seed(0)
+        model, ids = moezoo.from_pretrained(small, mesh=mesh).train(), torch.arange(80).view(4, 20)
+        if lora:
+            moezoo.add_lora(model, rank=3)
+        optimizer, ids = torch.optim.SGD(model.parameters(), lr=0.1), ids if mesh is None else ids[[rank]]
+        for _ in range(2):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if lora:
+            moezoo.save_adapter(model, f"adapter-{name}")
+            moezoo.merge_lora(model)
+        moezoo.save_pretrained(model, f"{'merged' if lora else 'full'}-{name}")
+
+download, downloads = pretrained._download, []
+
+
+def timed_download(*arguments):
+    downloads.append(time.time())
+    time.sleep(0.3)
+    downloads.append(time.time())
+    return download(*arguments)
+
+
+def peak(action):
+    """The most bytes of tensors that are allocated at once, beyond those there already."""
+    with torch.profiler.profile(profile_memory=True) as trace:
+        result = action()
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return result, int(torch.tensor([event.nbytes() for event in events]).cumsum(dim=0).max())
+
+
+pretrained._download, export.SHARD_BYTES = timed_download, 100_000
+model, loading = peak(lambda: moezoo.from_pretrained(deep, mesh=meshes["sharded"]))
+_, saving = peak(lambda: moezoo.save_pretrained(model, "deep"))
+Path(f"rank-{rank}.json").write_text(json.dumps({"loading": loading, "saving": saving, "download": downloads}))
+dist.destroy_process_group()
+time.sleep(0.5)  # as `joined` does, for gloo's threads

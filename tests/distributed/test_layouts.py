@@ -1,0 +1,141 @@
+"""Every layout = one process, and a resumed run = the uninterrupted one."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import moezoo
+from tests import plain_loop, tiny
+from tests.runs import rewind
+
+RUN_RECIPES = Path(__file__).with_name("run_recipes.py")
+EXPERTS = {"qwen2_moe": 4, "deepseek_v2": 6, "llama": 1}
+# Steps of 7 and of 3 examples, so that ranks differ in their micro-batches and some have none.
+SETTINGS = plain_loop.SETTINGS | {"train.batch_examples": 7, "train.micro_batch_tokens": 40, "train.compile": False}
+SETTINGS |= {"train.eval_every": 3, "output.save_every": 2}
+VARIANTS = [{}, {"parallel.reshard": False}, {"parallel.offload": True}]
+VARIANTS += [VARIANTS[1] | VARIANTS[2]]
+
+
+def layout(replicas=1, degree=1, **more):
+    return {"parallel.replicas": replicas, "parallel.expert_degree": degree} | {
+        key.replace("__", "."): value for key, value in more.items()
+    }
+
+
+def every_layout(ranks, family):
+    for replicas in (n for n in range(1, ranks + 1) if ranks % n == 0):
+        for degree in (n for n in range(1, ranks + 1) if ranks // replicas % n == EXPERTS[family] % n == 0):
+            yield from (layout(replicas, degree) | variant for variant in VARIANTS)
+
+
+@pytest.fixture
+def runs(torchrun, checkpoint, data):
+    """Runs cases of (recipe, family, settings) by name, on some ranks or with none in this process."""
+
+    def run(cases, ranks=None, **launch):
+        recipes = []
+        for name, (recipe, family, more) in cases.items():
+            base = {"model.name": str(checkpoint(family, tie_word_embeddings=True)), "output.dir": str(name)}
+            recipes.append([recipe, SETTINGS | base | {"data.train": str(data), "data.eval": str(data)} | more])
+        if ranks:
+            torchrun(RUN_RECIPES, json.dumps(recipes), ranks=ranks, **launch)
+        for recipe, overrides in () if ranks else recipes:
+            moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=True)
+
+    return run
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    outcomes = tiny.outcome(Path(actual)), tiny.outcome(Path(expected))
+    torch.testing.assert_close(*outcomes, rtol=tolerance, atol=tolerance, msg=lambda text: f"{actual}: {text}")
+
+
+def assert_like_one_process(runs, cases, ranks, **launch):
+    runs({f"case-{index}": case for index, case in enumerate(cases)}, ranks, **launch)
+    runs({f"{recipe}-{family}": (recipe, family, {}) for recipe, family, _ in cases})
+    for index, (recipe, family, _) in enumerate(cases):
+        assert_same(f"case-{index}", f"{recipe}-{family}")
+
+
+def test_layouts_on_four_ranks_of_two_nodes(runs):
+    cases = [
+        ("full", "qwen2_moe", layout(1, 4, train__recompute="selective")),
+        ("full", "deepseek_v2", layout(1, 2, train__recompute="full")),  # three experts over two ranks
+        ("lora", "deepseek_v2", layout(1, 2, parallel__offload=True)),
+        ("lora", "qwen2_moe", layout(2, 2, parallel__reshard=False, train__recompute="full")),
+        ("full", "qwen2_moe", layout(2, 1, parallel__offload=True, parallel__reshard=False)),
+        ("full", "llama", layout(4)),
+        ("lora", "llama", layout(2)),
+    ]
+    assert_like_one_process(runs, cases, ranks=4, nodes=2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", EXPERTS)
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_every_layout(runs, ranks, family):
+    settings = [(recipe, each) for each in every_layout(ranks, family) for recipe in ("full", "lora")]
+    cases = [
+        (recipe, family, each | {"train.recompute": ("none", "selective", "full")[index % 3]})
+        for index, (recipe, each) in enumerate(settings)
+    ]
+    assert_like_one_process(runs, cases, ranks)
+
+
+@pytest.mark.full
+def test_compiled_layouts(runs):
+    cases = [
+        ("full", "qwen2_moe", layout(2, 2, parallel__reshard=False, train__recompute="selective")),
+        ("lora", "qwen2_moe", layout(1, 2, parallel__offload=True, train__recompute="full")),
+        ("full", "qwen2_moe", layout(2, 1, parallel__offload=True)),
+    ]
+    assert_like_one_process(runs, [(*case[:2], case[2] | {"train.compile": True}) for case in cases], ranks=4)
+
+
+def test_one_process_can_offload(runs):
+    assert_like_one_process(runs, [("full", "qwen2_moe", layout(parallel__offload=True))], ranks=1)
+
+
+def test_a_run_resumes_exactly_on_its_layout_and_closely_on_any_other(runs, command):
+    plain = {"full": ("full", "deepseek_v2", layout(1, 2)), "lora": ("lora", "qwen2_moe", layout(2, 2))}
+    noisy = {"noisy": ("lora", "qwen2_moe", layout(2, 2, lora__dropout=0.2, optimizer__precision="bfloat16"))}
+
+    def again(suffix, cases, **more):
+        return {f"{name}-{suffix}": (*case[:2], case[2] | {"from": name} | more) for name, case in cases.items()}
+
+    runs(plain | noisy | again("same", plain | noisy) | again("other", plain, **layout(4)), ranks=4)
+    for name, (recipe, family, _) in plain.items():
+        runs({rewind(Path(name), 2, Path(f"{name}-alone")): (recipe, family, {})})
+        assert_same(f"{name}-other", name)
+        assert_same(f"{name}-alone", name)
+        command("export", f"{name}/checkpoints/step-4", "--output", f"{name}-export")
+        tiny.assert_close(tiny.tensors_in(Path(f"{name}-export")), tiny.tensors_in(Path(name, "final")), 0)
+    for name in plain | noisy:
+        assert_same(f"{name}-same", name, 0)
+
+
+def test_every_token_on_one_expert(runs, own_checkpoint):
+    """The other rank receives no row, and idle experts get a gradient of zero."""
+
+    def favour_expert_1(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 100
+        for key, tensor in tensors.items():
+            if key.endswith("post_attention_layernorm.weight"):
+                tensor[0] = 1
+            if key.endswith("mlp.gate.weight"):
+                tensor[:, 0] = torch.tensor([0, 1, 0, 0])
+
+    base = own_checkpoint(num_experts_per_tok=1)
+    tiny.edit_tensors(base / "model.safetensors", favour_expert_1)
+    settings = {"model.name": str(base), "optimizer.weight_decay": 0}
+    runs({"alone": ("full", "qwen2_moe", settings)})
+    divided = {f"divided-{each}": layout(1, 2, train__recompute=each) for each in ("none", "full")}
+    runs({name: ("full", "qwen2_moe", settings | more) for name, more in divided.items()}, ranks=2)
+    for name in divided:
+        assert_same(name, "alone")
+        before, after = tiny.tensors_in(base), tiny.tensors_in(Path(name, "final"))
+        moved = {key.split(".")[5] for key in before if ".experts." in key and not torch.equal(before[key], after[key])}
+        assert moved == {"1"}

@@ -1,0 +1,31 @@
+"""`mesh=`: a user's own sharded loop = the plain one, and no rank holds the whole model."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import moezoo
+from tests import tiny
+
+
+def test_a_model_loaded_on_a_mesh_trains_and_saves(torchrun, checkpoint, tmp_path):
+    # In small files, as one counts as memory while it is mapped.
+    deep = checkpoint(num_hidden_layers=16, moe_intermediate_size=64, save={"max_shard_size": 100_000})
+    torchrun(Path(__file__).with_name("mesh_loop.py"), checkpoint(tie_word_embeddings=True), deep, ranks=4)
+    for result in ("random", "full", "adapter", "merged"):
+        for mesh in ("sharded", "replicated"):
+            tiny.assert_close(*(tiny.tensors_in(tmp_path / f"{result}-{name}") for name in (mesh, "plain")))
+
+    tiny.assert_close(tiny.tensors_in(tmp_path / "deep"), weights := tiny.tensors_in(deep), 0)
+    whole = sum(tensor.nbytes for tensor in weights.values())
+    leader, *others = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(4))
+    for rank in (leader, *others):
+        assert 0.2 * whole < rank["loading"] < 0.35 * whole
+        assert 0 < rank["saving"] < 0.2 * whole
+    assert all(leader["download"][1] <= rank["download"][0] for rank in others)
+
+
+def test_a_mesh_must_be_one(checkpoint):
+    with pytest.raises(moezoo.MoezooError, match="must be a DeviceMesh"):
+        moezoo.from_pretrained(checkpoint(), mesh=(2, 2))
