@@ -7,6 +7,7 @@ what the trace leaves out.
 import argparse
 import json
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,20 +17,23 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed._tools import fake_collectives  # noqa: F401  # lets collectives take fake tensors
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import moezoo
 from benchmark.cases import Case
 from moezoo.cli.options import read_overrides
 from moezoo.data.batching import micro_batches
-from moezoo.loading import set_recompute
+from moezoo.loading import DTYPES, set_recompute
+from moezoo.nn.decoder import Decoder
 from moezoo.ops import loss
+from moezoo.parallel.fsdp import shard_for_trainer
 from moezoo.parallel.world import World
 from moezoo.training.job import Job
-from moezoo.training.setup import build, prepare
+from moezoo.training.setup import prepare
 from moezoo.training.step import Trainer
 
 TOKENS = 4096  # in a micro-batch, as one document
@@ -42,8 +46,39 @@ _COLLECTIVES = {
 }
 
 
-class Traffic(TorchDispatchMode):
-    sent = 0.0
+class Meter(TorchDispatchMode):
+    """Counts the bytes of live storages, and those that collectives send."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held, self.peak, self.sent = 0, 0, 0.0
+        self._sizes: dict[int, int] = {}
+
+    def note(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._release, id(storage))
+        self.held += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.held)
+
+    def note_all(self, tensors: Any) -> None:
+        for tensor in tree_leaves(tensors):
+            if isinstance(tensor, torch.Tensor):
+                self.note(getattr(tensor, "_local_tensor", tensor).untyped_storage())
+
+    @contextmanager
+    def following_resizes(self) -> Iterator[None]:
+        """FSDP frees a gathered weight by resizing its storage, which is no operator."""
+        resize = torch.UntypedStorage.resize_
+
+        def noted(storage: torch.UntypedStorage, size: int) -> None:
+            resize(storage, size)
+            self.note(storage)
+
+        with patch.object(torch.UntypedStorage, "resize_", noted):
+            yield
+
+    def _release(self, key: int) -> None:
+        self.held -= self._sizes.pop(key)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "c10d":
@@ -51,7 +86,8 @@ class Traffic(TorchDispatchMode):
             tensors = args[place] if isinstance(args[place], list) else [args[place]]
             group = next(dist.ProcessGroup.unbox(each) for each in args if isinstance(each, torch.ScriptObject))
             self.sent += times * sum(tensor.nbytes for tensor in tensors) * (1 - 1 / group.size())
-        return operator(*args, **kwargs or {})
+        self.note_all(result := operator(*args, **kwargs or {}))
+        return result
 
 
 @contextmanager
@@ -89,24 +125,36 @@ def plan(entry: str, method: str, ranks: int, passes: int, overrides: dict[str, 
         return prepare(recipe, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))
 
 
+def fake_model(job: Job) -> Decoder:
+    """A model on the meta device cannot be given fake tensors, so it is made anew."""
+    model, recipe = Decoder(job.model.spec), job.recipe
+    if recipe.lora:
+        moezoo.add_lora(model, **dict(recipe.lora))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(
+            DTYPES[recipe.optimizer.precision if parameter.requires_grad else "bfloat16"]
+        )
+    model.compute_dtype, model.may_compile = torch.bfloat16, False
+    with unset_fake_temporarily():  # a mesh computes with real tensors
+        shard_for_trainer(model, job.sharding, job.world.device)
+    set_recompute(model, job.recompute)
+    return model
+
+
 def trace(job: Job) -> dict[str, float]:
     step, world = job.steps[0], job.world
     batches = micro_batches(step.examples, TOKENS, 0, world.size)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world.size)
     with as_on_an_h100(), FakeTensorMode(allow_non_fake_inputs=True) as fake:
-        with patch("moezoo.training.setup.barrier"):
-            model = build(job.blueprint, job.recipe, world, job.sharding).train()
-        set_recompute(model, job.recompute)
-        trainer, memory = Trainer(job), MemTracker()
-        memory.track_external(*model.parameters(), *trainer.state().values())
+        model = job.blueprint.model = fake_model(job)
+        trainer, meter = Trainer(job), Meter()
+        meter.note_all([*model.parameters(), *trainer.state().values()])
         for index, batch in enumerate(batches):
             tensors = {name: fake.from_tensor(x) for name, x in vars(batch).items() if isinstance(x, torch.Tensor)}
             batches[index] = replace(batch, lengths=batch.lengths, **tensors)
-        model.embed_tokens.register_forward_pre_hook(lambda *_: memory.reset_mod_stats(), prepend=True)
-        with memory, Traffic() as traffic:
+        with meter, meter.following_resizes():
             trainer.step(1, step, batches)
-    peak = memory.get_tracker_snapshot("peak")[world.device]["Total"]
-    return {"peak_gib": round(peak / 2**30, 1), "sent_gib": round(traffic.sent / 2**30, 1)}
+    return {"peak_gib": round(meter.peak / 2**30, 1), "sent_gib": round(meter.sent / 2**30, 1)}
 
 
 def main() -> None:

@@ -101,10 +101,10 @@ def torchrun():
         with ExitStack() as stack:
             out, err = (stack.enter_context(tempfile.TemporaryFile("a+")) for _ in range(2))
             commands = ([*launcher, f"--nnodes={nodes}", f"--node-rank={node}", *arguments] for node in range(nodes))
-            processes = [subprocess.Popen(command, stdout=out, stderr=err, env=environment) for command in commands]
-            for process in processes:
-                stack.callback(process.terminate)
-            statuses = [process.wait(500) for process in processes]
+            agents = [subprocess.Popen(command, stdout=out, stderr=err, env=environment) for command in commands]
+            for agent in agents:
+                stack.callback(agent.terminate)
+            statuses = [agent.wait(500) for agent in agents]
             out.seek(0), err.seek(0)
             ran = SimpleNamespace(stdout=out.read(), stderr=err.read())
         assert [status == 0 for status in statuses] == [succeeds] * nodes, ran.stderr

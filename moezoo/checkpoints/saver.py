@@ -18,7 +18,7 @@ from moezoo.parallel.world import TIMEOUT, World
 from moezoo.ranks import barrier
 from moezoo.weights.capacity import free_disk, free_memory
 from moezoo.weights.folder import PARTIAL, sync, write_files
-from moezoo.weights.shards import local_rows
+from moezoo.weights.shards import local
 from moezoo.weights.source import CHECKPOINT_MANIFEST
 
 
@@ -44,7 +44,7 @@ class Saver:
     def save(self, manifest: Manifest, tensors: Mapping[str, Tensor], *, in_background: bool = True) -> None:
         self.wait()
         barrier()
-        held = sum(local_rows(tensor)[0].nbytes for tensor in tensors.values()) * self._world.local_size
+        held = sum(local(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
         if in_background and held < free_memory(torch.device("cpu")) / 2:
             copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
             self._writer = threading.Thread(target=self._write, args=(manifest, copies), daemon=True)
@@ -67,7 +67,7 @@ class Saver:
         path = self._folder / f"step-{manifest.step}"
         staging = path.with_name(f".{path.name}{PARTIAL}")
         try:
-            on_host = all(local_rows(tensor)[0].is_cpu for tensor in tensors.values())
+            on_host = all(local(tensor).is_cpu for tensor in tensors.values())
             storage.write(tensors, staging, self._group, on_host=on_host)
             seals = self._gather({file.name: seal(file) for file in storage.files_of(self._world.rank, staging)})
             if self._world.rank == 0:

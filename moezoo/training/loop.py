@@ -24,7 +24,7 @@ from moezoo.training.summary import announce
 from moezoo.weights.adapter import save_adapter
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.export import model_files, save_pretrained
-from moezoo.weights.shards import local_rows
+from moezoo.weights.shards import local
 
 
 def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
@@ -116,6 +116,6 @@ def _check_result(job: Job) -> None:
     spoiled = torch.zeros((), device=job.world.device)
     for name, parameter in job.model.named_parameters():
         if parameter.requires_grad:
-            spoiled += ~local_rows(parameter)[0].to(job.model.origin.dtypes.get(name, torch.float32)).isfinite().all()
+            spoiled += ~local(parameter).to(job.model.origin.dtypes.get(name, torch.float32)).isfinite().all()
     if job.world.sum(spoiled):
         raise DivergenceError("The trained weights are not finite, so no result was written. Lower optimizer.lr.")

@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from moezoo.ops import rounding
 from moezoo.ops.compiled import compile_by_row
 from moezoo.recipe import OptimizerSettings
-from moezoo.weights.shards import local_rows
+from moezoo.weights.shards import local
 
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
@@ -63,9 +63,9 @@ class Optimizer:
 
     def _parts(self) -> Iterator[_Part]:
         for name, weight in self.weights.items():
-            if weight.grad is not None and local_rows(weight)[0].numel():
+            if weight.grad is not None and local(weight).numel():
                 tensors = (weight, weight.grad, self.means[name], self.squares[name])
-                yield _Part(*(local_rows(tensor)[0] for tensor in tensors))
+                yield _Part(*map(local, tensors))
 
     def _update_float32(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
         weights, grads, means, squares = map(list, zip(*parts, strict=True))

@@ -1,10 +1,17 @@
 """Reading and writing parameters that may be sharded over ranks, along their first dimension as FSDP2 does."""
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from moezoo.errors import UsageError
+
+
+@torch.no_grad()
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
@@ -20,7 +27,7 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
             start, rows = start + skipped, min(each, rows - skipped)
         elif not placement.is_replicate():
             raise UsageError(f"Only parameters sharded along their first dimension are supported, not {placement}.")
-    return parameter.detach().to_local(), slice(start, start + rows)  # type: ignore[attr-defined]
+    return local(parameter), slice(start, start + rows)
 
 
 def whole(tensor: Tensor) -> Tensor:
