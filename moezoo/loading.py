@@ -102,6 +102,7 @@ class Blueprint:
         self._raw = source.base.json(CONFIG)
         config = read_config(self._raw, source.base.name)
         self._layouts = config.LAYOUTS
+        self._files = {} if device.type == "meta" else source.files
         self._weights: Pretrained | None = None
         self.stored_dtype = DTYPES[config.torch_dtype or "float32"]  # by the config's word
         with torch.device("meta"):
@@ -168,9 +169,8 @@ class Blueprint:
 
     def origin(self, stored: dict[str, torch.dtype]) -> Origin:
         config = with_version_4_keys(self._raw) | {"torch_dtype": dtype_name(stored["embed_tokens.weight"])}
-        files = {} if self.device.type == "meta" else self.source.files
         name, commit = (self.source.base.name, self.source.base.commit) if self._weights else (None, None)
-        return Origin(name, commit, config, self._layouts[0], stored, files)
+        return Origin(name, commit, config, self._layouts[0], stored, self._files)
 
 
 def set_recompute(model: Decoder, recompute: str) -> None:

@@ -7,12 +7,15 @@ signal handlers run, and ends as soon as any rank fails.
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -22,20 +25,26 @@ Value = TypeVar("Value")
 
 HEAD_START = 2  # seconds for the first rank to report an error that others have too
 GRACE = 10  # seconds for a rank to notice another's error, before it counts as stuck
+SILENCE = 120  # seconds without a rank's heartbeat, after which it counts as dead
 
 
 class _Meeting:
     """The keys of one outermost `together`. Each has its own, so that ranks start afresh after an error."""
 
-    numbers = count()
     current: "_Meeting | None" = None
+    _prefixes: ClassVar[WeakKeyDictionary[dist.ProcessGroup, Iterator[str]]] = WeakKeyDictionary()
 
-    def __init__(self) -> None:
-        assert dist.group.WORLD is not None
-        prefix = f"moezoo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(self.numbers)}"
-        self.store = dist.PrefixStore(prefix, dist.group.WORLD.get_group_store())
+    def __init__(self, owns_process: bool) -> None:
+        group = dist.group.WORLD
+        assert group is not None
+        if group not in self._prefixes:
+            # torchrun keeps its store when it restarts the ranks, and its nodes count restarts differently.
+            dist.broadcast_object_list(names := [uuid.uuid4().hex])
+            self._prefixes[group] = (f"moezoo/{names[0]}/{number}" for number in count())
+        self.store = dist.PrefixStore(next(self._prefixes[group]), group.get_group_store())
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.rounds = count()
+        self.rounds, self.over = count(), threading.Event()
+        threading.Thread(target=self._watch, args=[owns_process], daemon=True).start()
 
     def exchange(self, value: Value) -> list[Value]:
         number = next(self.rounds)
@@ -58,8 +67,7 @@ class _Meeting:
             told = type(error)(f"{place * (self.rank > 0)}{error}")
         else:
             told = ResourceError(f"{place}{type(error).__name__}: {error}")
-        told.reporter = self.rank
-        self.store.compare_set("failure", "", pickle.dumps(told))  # type: ignore[arg-type]
+        self._post(told)
         first = self._failure()
         is_bug = first.reporter == self.rank and not isinstance(error, MoezooError | OSError)
         return error if is_bug else first
@@ -69,6 +77,27 @@ class _Meeting:
         self.store.add("left", 1)
         if self.rank == 0:
             _wait(lambda: self.store.add("left", 0) == self.size, HEAD_START)
+
+    def _watch(self, owns_process: bool) -> None:
+        """Shows that this rank lives, and checks that the next one does: a killed rank tells nobody."""
+        neighbour, beats, heard = (self.rank + 1) % self.size, 0, time.monotonic()
+        with suppress(dist.DistError):  # the store has gone with its host
+            self.store.add(f"beats/{self.rank}", 1)
+            while not (self.over.wait(1) or self.has_failed()):
+                self.store.add(f"beats/{self.rank}", 1)
+                if (latest := self.store.add(f"beats/{neighbour}", 0)) != beats or not latest:
+                    beats, heard = latest, time.monotonic()
+                elif time.monotonic() - heard > SILENCE:
+                    self._post(ResourceError(f"Rank {neighbour} no longer answers. See its node's log for the cause."))
+        if owns_process and not self.over.wait(GRACE):
+            with suppress(dist.DistError):
+                if self._failure().reporter == self.rank:
+                    print("error:", self._failure(), file=sys.stderr, flush=True)
+            os._exit(2)
+
+    def _post(self, error: MoezooError) -> None:
+        error.reporter = self.rank
+        self.store.compare_set("failure", "", pickle.dumps(error))  # type: ignore[arg-type]
 
     def _failure(self) -> MoezooError:
         return pickle.loads(self.store.get("failure"))
@@ -90,12 +119,15 @@ def is_first() -> bool:
 
 
 @contextmanager
-def together() -> Iterator[None]:
-    """Every rank enters. If one raises, all do, with the same message."""
+def together(*, owns_process: bool = False) -> Iterator[None]:
+    """Every rank enters. If one raises, all do, with the same message.
+
+    A rank that is in a collective by then cannot raise. If this `owns_process`, it ends that rank's process.
+    """
     if _alone() or _Meeting.current:
         yield
         return
-    meeting = _Meeting.current = _Meeting()
+    meeting = _Meeting.current = _Meeting(owns_process)
     try:
         yield
         meeting.exchange(None)
@@ -107,26 +139,8 @@ def together() -> Iterator[None]:
             meeting.leave()
         raise settled from error.__cause__
     finally:
+        meeting.over.set()
         _Meeting.current = None
-
-
-@contextmanager
-def never_stuck() -> Iterator[None]:
-    """Inside `together`: ends this process if another rank has failed and left it waiting in a collective."""
-    meeting, done = _Meeting.current, threading.Event()
-
-    def watch(meeting: _Meeting) -> None:
-        with suppress(dist.DistError):
-            while not done.wait(1):
-                if meeting.has_failed() and not done.wait(GRACE):
-                    os._exit(2)
-
-    if meeting:
-        threading.Thread(target=watch, args=[meeting], daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
 
 
 def exchange(value: Value) -> list[Value]:

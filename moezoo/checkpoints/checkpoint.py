@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from moezoo.console import warn
 from moezoo.errors import ModelError
@@ -91,18 +91,20 @@ def _read_manifest(path: Path) -> Manifest | str:
     """The manifest, or what is wrong with it."""
     try:
         content = json.loads((path / CHECKPOINT_MANIFEST).read_bytes())
-        if content["format"] > FORMAT:
-            raise ModelError(
-                f"The checkpoint {path} has format {content['format']}, and this moezoo reads up to {FORMAT}. "
-                "Upgrade moezoo."
-            )
-        if content.pop("checksum") != _checksum(content):
+        is_later = content["format"] > FORMAT
+        if not is_later and content.pop("checksum") != _checksum(content):
             return f"{CHECKPOINT_MANIFEST} has changed since it was written"
-        return Manifest.model_validate(content)
     except FileNotFoundError:
         return f"{CHECKPOINT_MANIFEST} is missing"
     except (ValueError, KeyError, TypeError, RecursionError):
         return f"{CHECKPOINT_MANIFEST} is not valid"
+    unknown = f"format {content['format']}, and this moezoo reads up to {FORMAT}"
+    if not is_later:
+        try:
+            return Manifest.model_validate(content)
+        except ValidationError as error:  # it is whole, so it must not be given up as damaged
+            unknown = f"a value of {'.'.join(map(str, error.errors()[0]['loc']))} that this moezoo does not know"
+    raise ModelError(f"The checkpoint {path} has {unknown}. Upgrade moezoo.")
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:

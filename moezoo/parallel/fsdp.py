@@ -20,7 +20,8 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.feed_forward import Moe
+from moezoo.nn.feed_forward import Moe, Router
+from moezoo.nn.linear import RMSNorm
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.sharding import Sharding
 
@@ -75,6 +76,10 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
                 dist.broadcast(parameter.detach(), group=mesh.get_group(0), group_src=0)  # replicas must start equal
         fully_shard(module, mesh=mesh, ignored_params=cast(Any, held))
 
+    for module in model.modules():  # the trained parameters of a group must share a dtype
+        may_differ = isinstance(module, Router | RMSNorm) and module.weight.requires_grad
+        if may_differ and module.weight.dtype != model.head_VD.dtype:
+            fully_shard(module, mesh=mesh)
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh)
     model.shard_added = shard_added

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moezoo.parallel.devices import pick_device, warn_of_idle_gpus
-from moezoo.ranks import never_stuck, together
+from moezoo.ranks import together
 
 TIMEOUT = timedelta(hours=3)  # of a collective, in which ranks also wait while one compiles or writes
 
@@ -56,7 +56,7 @@ def joined(device_setting: str, *, needs_group: bool = False) -> Iterator[World]
         # interpreter has begun to shut down aborts the process.
         atexit.register(time.sleep, 0.5)
     atexit.unregister(_leave)  # after an error it would wait for ranks that are still in a collective
-    with together(), never_stuck():
+    with together(owns_process=True):
         yield World(device, dist.get_rank(), dist.get_world_size(), local_size)
     atexit.register(_leave)
 

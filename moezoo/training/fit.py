@@ -1,5 +1,7 @@
 """Refuses, before the download, weights and optimizer state that cannot fit."""
 
+from collections import Counter
+
 import torch
 
 from moezoo.loading import DTYPES, Blueprint
@@ -16,11 +18,13 @@ _HOST = torch.device("cpu")
 def check_fit(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding) -> int:
     """Returns the bytes that are left to each rank on its device."""
     model, device = blueprint.model, world.device
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+    held: Counter[bool] = Counter()
+    for parameter in model.parameters():  # each is cut along its first dimension alone, and padded
+        held[parameter.requires_grad] += -(-len(parameter) // sharding.shards) * parameter.shape[1:].numel()
+    trained, frozen = held[True], held[False]
     frozen_bytes = (choices.frozen_dtype(recipe, device) or blueprint.stored_dtype).itemsize
     state_bytes = 4 * DTYPES[recipe.optimizer.precision].itemsize  # a weight, its gradient and Adam's two moments
-    needed = (trained * state_bytes + frozen * frozen_bytes) // sharding.shards
+    needed = trained * state_bytes + frozen * frozen_bytes
     what = f"{blueprint.source.base.name}{', with gradients and optimizer state,' if trained else ''}"
     fix = f"Use more devices with torchrun, or {'a smaller model' if frozen else 'the recipe lora'}."
     if sharding.replicas > 1:

@@ -18,7 +18,7 @@ from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
 from moezoo.training.run_folder import RunFolder
-from moezoo.training.setup import load, prepare
+from moezoo.training.setup import fetch_base, load, prepare
 from moezoo.training.step import Trainer, check_finite
 from moezoo.training.summary import announce
 from moezoo.weights.adapter import save_adapter
@@ -43,6 +43,8 @@ def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
         earlier, start = (checkpoint.manifest, checkpoint.manifest.step) if checkpoint else (None, 0)
         job = prepare(recipe, world, earlier)
         if folder.is_finished(job, start):
+            if earlier:
+                fetch_base(job, earlier)
             say(f"finished  all {len(job.steps):,} steps already")
         else:
             folder.check_room(job, start)

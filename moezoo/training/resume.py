@@ -11,22 +11,24 @@ from moezoo.training.job import Job
 from moezoo.training.optimizer import learning_rate, warmup_steps
 
 # Any other key alters the result, and so will a new one unless it is listed.
+_SOURCES = ("model.name", "data.train", "data.template")  # compared by their content, which a checkpoint knows
 _FREE = (
     *("model.device", "train.micro_batch_tokens", "train.compile", "train.recompute", "parallel.", "output."),
-    *("data.eval", "train.eval_every"),
-    *("model.name", "data.train", "data.template", "train.epochs", "train.steps"),  # checked by what they come to
+    *("data.eval", "train.eval_every", "train.epochs", "train.steps"),
 )
 _START_AFRESH = "or start a new run in another --output"
 
 
-def check_settings(before: Recipe, now: Recipe) -> None:
+def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> None:
+    """With `by_name`, the model and the data must also be where they were."""
+    free = _FREE if by_name else _FREE + _SOURCES
     if bool(before.lora) != bool(now.lora):
         kind = "has a [lora] table" if before.lora else "is a full fine-tune, with no [lora]"
         raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {_START_AFRESH}.")
     changes = [
         f"{key} was {_spell(old)} and is now {_spell(new)}"
         for key in KEYS
-        if key not in _FREE and f"{key.partition('.')[0]}." not in _FREE
+        if key not in free and f"{key.partition('.')[0]}." not in free
         if (old := _value(before, key)) != (new := _value(now, key))
     ]
     if changes:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from moezoo.checkpoints.checkpoint import listed
-from moezoo.console import say, size
+from moezoo.console import say, size, warn
 from moezoo.errors import OutputError
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.recipe import Recipe, to_toml
 from moezoo.training import resume
 from moezoo.training.folder_claim import RECIPE_FILE, RECIPE_HEADING
 from moezoo.training.job import Job
-from moezoo.weights.capacity import check_disk
+from moezoo.weights.capacity import check_disk, free_disk
 from moezoo.weights.folder import PARTIAL, replace_file
 
 
@@ -33,7 +33,7 @@ class RunFolder:
             if not self.final.exists():
                 return False
             if not start:  # so nothing has been compared yet
-                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._recipe)
+                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._recipe, by_name=True)
             if (finished := self._last_step(start) == len(job.steps)) or start:
                 return finished
             raise OutputError(f"{self.path} has a result and no checkpoint to go on from. Choose another --output.")
@@ -53,6 +53,10 @@ class RunFolder:
                 fix = "Choose another --output, lower output.keep, or raise output.save_every."
             self._remove_leftovers()
             check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)
+            if free_disk(self.path) < job.checkpoint_bytes:
+                warn(
+                    f"{self.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all."
+                )
 
         on_first_rank(check)
 

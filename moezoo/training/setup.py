@@ -81,14 +81,20 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
     return job
 
 
-def load(job: Job, earlier: Manifest | None = None) -> Job:
-    """Gives the job's model its base weights, and makes it ready to train."""
-    blueprint, model, recipe = job.blueprint, job.model, job.recipe
-    weights, repository = leaders_first(blueprint.fetch), blueprint.source.base
+def fetch_base(job: Job, earlier: Manifest | None) -> Base:
+    """Downloads the base weights, and checks that they are those of the earlier run."""
+    weights, repository = leaders_first(job.blueprint.fetch), job.blueprint.source.base
     dtypes = {name: dtype_name(dtype) for name, dtype in weights.dtypes.items()}
     base = Base(name=repository.name, revision=repository.commit, digest=on_first_rank(weights.digest), dtypes=dtypes)
     if earlier:
         resume.check_base(earlier.base, base)
+    return base
+
+
+def load(job: Job, earlier: Manifest | None = None) -> Job:
+    """Gives the job's model its base weights, and makes it ready to train."""
+    blueprint, model, recipe = job.blueprint, job.model, job.recipe
+    base = fetch_base(job, earlier)
     torch.manual_seed(recipe.train.seed)  # for LoRA's initial values, which all ranks must agree on
     build(blueprint, recipe, job.world, job.sharding, read=not earlier or bool(recipe.lora))
     if job.trains_chat:
@@ -137,5 +143,4 @@ def _blueprint(recipe: Recipe, world: World, earlier: Manifest | None) -> Bluepr
             f"{name} is an adapter, and training starts from a whole model. "
             f"Make one with: moezoo export {name} --merge --output DIR"
         )
-    _ = source.files  # downloaded now, by one rank of each node
     return Blueprint(source, world.device)

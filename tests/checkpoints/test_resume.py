@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import moezoo
+from moezoo.checkpoints.checkpoint import _checksum
 from moezoo.ops import paths
 from moezoo.training import choices, setup
 from moezoo.training.step import Trainer
@@ -60,13 +61,15 @@ def test_ctrl_c_saves_at_the_end_of_the_step_and_its_evaluation_is_made_up(train
     tiny.assert_close(tiny.outcome(train(resume=True, **settings)), expected, 0)
 
 
-def test_resume_can_always_be_passed(train, capsys):
+def test_resume_can_always_be_passed(train, checkpoint, capsys):
     expected = tiny.outcome(run := train(resume=True, **RUN))
     tiny.assert_close(tiny.outcome(train(resume=True, **RUN | {"output__dir": rewind(run, 0)})), expected, 0)
     assert capsys.readouterr().err.count("from the beginning") == 2
     for _ in ("with its checkpoints", "without"):
         before = contents(run)
         train(resume=True, **RUN)
+        with pytest.raises(moezoo.MoezooError, match=r"model\.name"):
+            train(resume=True, **RUN, model__name=checkpoint(tie_word_embeddings=True))
         assert "finished" in capsys.readouterr().err and contents(run) == before
         shutil.rmtree(run / "checkpoints", ignore_errors=True)
     for change, message in (({"train__steps": 8}, "no checkpoint to go on from"), ({"train__seed": 1}, "train.seed")):
@@ -159,11 +162,16 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, command
     assert (run / "checkpoints/step-4.damaged").exists()
 
 
-def test_a_later_format_is_refused_and_left_alone(train):
+@pytest.mark.parametrize(
+    ("later", "message"), [({"format": 2}, "has format 2"), ({"recipe": {"train": {"new": 1}}}, "recipe.train.new")]
+)
+def test_a_later_releases_checkpoint_is_refused_and_left_alone(train, later, message):
     run = rewind(train(**RUN), 4)
-    tiny.edit_json(run / "checkpoints/step-4/checkpoint.json", format=2)
+    content = json.loads((file := run / "checkpoints/step-4/checkpoint.json").read_text()) | later
+    del content["checksum"]
+    file.write_text(json.dumps(content | {"checksum": _checksum(content)}))
     before = contents(run)
-    with pytest.raises(moezoo.MoezooError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(moezoo.MoezooError, match=f"{message}.*Upgrade"):
         train(resume=True, **RUN)
     assert contents(run) == before
 

@@ -35,6 +35,10 @@ for name, mesh in meshes.items():
             moezoo.merge_lora(model)
         moezoo.save_pretrained(model, f"{'merged' if lora else 'full'}-{name}")
 
+narrow = moezoo.from_pretrained(small, dtype=torch.bfloat16, mesh=meshes["sharded"])  # its routers stay in float32
+narrow(ids, labels=ids).loss.backward()
+assert {parameter.grad.dtype for parameter in narrow.parameters()} == {torch.bfloat16, torch.float32}
+
 download, downloads = pretrained._download, []
 
 

@@ -3,14 +3,17 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
 
-from moezoo import cli
+from moezoo import cli, ranks
+from moezoo.training import setup
 from moezoo.training.step import Trainer
 
 mishap, take_step = sys.argv.pop(1), Trainer.step
+ranks.SILENCE = 5 if mishap == "killed early" else ranks.SILENCE
 
 
 def step(self, number, *arguments):
@@ -23,6 +26,8 @@ def step(self, number, *arguments):
 
 if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
     Trainer.step = step
+    if mishap == "killed early":
+        setup.check_fit = lambda *_: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))
     if Path(mishap).is_dir():
         os.chdir(mishap)
 cli.main()

@@ -43,6 +43,11 @@ def test_one_ranks_error_is_one_message(launch, tmp_path, mishap, shared, nodes,
     assert (tmp_path / "run").exists() == (mishap == "memory")
 
 
+@pytest.mark.full
+def test_a_rank_that_is_killed_outside_a_step_is_missed_by_the_other_node(launch):
+    assert launch("killed early", "--output", "run", nodes=2, succeeds=False).count("error: Rank 1 no longer") == 1
+
+
 @pytest.mark.parametrize("mishap", ["SIGTERM", pytest.param("SIGKILL", marks=pytest.mark.full)])
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(launch, command, tmp_path, mishap):
     said = launch(mishap, "--output", "run", succeeds=False)
