@@ -1,6 +1,7 @@
 """Messages and progress bars, on standard error and from the first rank alone."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,14 +17,20 @@ def is_first_rank() -> bool:
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """With control codes, and the marks that reorder text, spelled out. A terminal would obey them."""
+    hidden = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(hidden, lambda match: ascii(match[0])[1:-1], text)
+
+
 def say(message: str) -> None:
     if is_first_rank():
-        console.print(message)
+        console.print(printable(message))
 
 
 def warn(message: str, *, any_rank: bool = False) -> None:
     if any_rank or is_first_rank():
-        console.print(f"warning: {message}", style="yellow")
+        console.print(f"warning: {printable(message)}", style="yellow")
 
 
 def size(count: float) -> str:

@@ -21,6 +21,10 @@ class ModelError(MoezooError):
 class DataError(MoezooError):
     """A data file or one of its records cannot be used."""
 
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line  # if the message does not have it yet
+
 
 class ResourceError(MoezooError):
     """The machine lacks memory, disk space, a usable device or a compiler."""

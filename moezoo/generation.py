@@ -12,7 +12,7 @@ from moezoo.nn.batch import Batch, unpad
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.ops.attention import KeyValueCache
 from moezoo.ops.gemm import linear
-from moezoo.weights.origin import generation_config, stop_tokens
+from moezoo.weights.stopping import generation_config, stop_tokens
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from moezoo.bundled import bundled
 from moezoo.errors import UsageError, suggest
@@ -20,6 +20,13 @@ NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 _AS_TUPLE = BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else (v,) if isinstance(v, str) else v)
+Files = (
+    Location
+    | Annotated[
+        tuple[Location, ...], Field(min_length=1), BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else v)
+    ]
+)
+Column = Annotated[str, Field(min_length=1)]
 
 
 class Table(BaseModel):
@@ -33,11 +40,28 @@ class ModelSettings(Table):
 
 
 class DataSettings(Table):
-    train: Location | None = None
-    eval: Location | None = None
+    train: Files | None = None
+    eval: Files | None = None
     eval_fraction: Fraction = 0.0
     template: Location = "auto"
     max_length: Annotated[int, Field(ge=2)] = 2048
+    on_long: Literal["cut", "drop"] = "cut"
+    on_error: Literal["stop", "skip"] = "stop"
+    encoding: str = "auto"
+    prompt_column: Column | None = None
+    completion_column: Column | None = None
+    system_column: Column | None = None
+    messages_column: Column | None = None
+    text_column: Column | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "a".encode("utf-8" if name == "auto" else name)
+        except LookupError:
+            raise ValueError('Give "auto", or an encoding such as utf-8, cp1252 or shift_jis') from None
+        return name
 
     @model_validator(mode="after")
     def _one_held_out_set(self) -> Self:
@@ -129,6 +153,7 @@ _TABLES: dict[str, Any] = {
     name: (get_args(field.annotation) or (field.annotation,))[0] for name, field in Recipe.model_fields.items()
 }
 KEYS = [f"{table}.{key}" for table, settings in _TABLES.items() for key in settings.model_fields]
+ENCODING_KEYS = [key for key in KEYS if key.startswith("data.") and not key.startswith(("data.train", "data.eval"))]
 
 
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
@@ -184,7 +209,9 @@ def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
     if len(first["loc"]) < 2:
         return f"The recipe is not valid: {first['msg'].removeprefix('Value error, ')}."
-    faults = [fault["msg"] for fault in error.errors() if fault["loc"][:2] == first["loc"][:2]]
+    faults = [
+        fault["msg"].removeprefix("Value error, ") for fault in error.errors() if fault["loc"][:2] == first["loc"][:2]
+    ]
     wanted = ", or ".join(dict.fromkeys(fault.removeprefix("Input should be ") for fault in faults))
     lead = "It should be " if faults[0].startswith("Input should be") else ""
     return f"{first['loc'][0]}.{first['loc'][1]} cannot be {first['input']!r}. {lead}{wanted}."

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+IGNORE = -100  # the label of a token that is not learned
+
 Recompute = Literal["none", "selective", "full"]
 HeadShapes = tuple[tuple[int, int], ...]  # the number and the size of the query, key and value heads
 

@@ -17,7 +17,7 @@ SETTINGS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", dest="model.name", required=True, help="a hub id or a folder")
-    parser.add_argument("--data", dest="data.train", required=True, help="JSON or JSON Lines")
+    parser.add_argument("--data", dest="data.train", required=True, help="a data file, or a glob")
     parser.add_argument("--output", dest="output.dir", help="by default, a new folder in runs/")
     try:
         moezoo.finetune(moezoo.Recipe.load("full", overrides=SETTINGS | vars(parser.parse_args())))

@@ -25,9 +25,10 @@ transformers.logging.disable_progress_bar()
 
 
 @pytest.fixture(autouse=True)
-def isolated(request, tmp_path, monkeypatch):
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     """A test runs in its own folder, on the CPU, and reaches the hub only if it is marked `full`."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MOEZOO_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("full"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")

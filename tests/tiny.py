@@ -3,6 +3,7 @@
 import json
 import random
 import tomllib
+from itertools import groupby
 
 import tokenizers
 import torch
@@ -146,6 +147,13 @@ def read_lines(file):
 def outcome(run):
     """All that a run gives, apart from its timings."""
     return [line | {"seconds": 0} for line in read_lines(run / "metrics.jsonl")], tensors_in(run / "final")
+
+
+def bracketed(tokenizer, input_ids, labels):
+    """An example as text, with brackets around what is labelled."""
+    runs = groupby(zip(input_ids, labels, strict=True), lambda pair: bool(pair[1] != -100))
+    texts = ((learned, tokenizer.decode(pair[learned] for pair in run)) for learned, run in runs)
+    return "".join(f"[{text}]" if learned else text for learned, text in texts)
 
 
 def tokenized_records(count, seed=0):

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from moezoo.cli.data import data_command
 from moezoo.cli.eval import eval_command
 from moezoo.cli.export import export_command
 from moezoo.cli.generate import generate_command
@@ -11,7 +12,7 @@ from moezoo.cli.process import own_process
 from moezoo.cli.train import train_command
 
 
-@click.group(commands=[train_command, eval_command, generate_command, export_command])
+@click.group(commands=[train_command, eval_command, generate_command, export_command, data_command])
 @click.help_option("-h", "--help")
 @click.version_option(package_name="moezoo")
 def program() -> None:

@@ -4,18 +4,20 @@ from typing import Any
 
 import click
 
-from moezoo.cli.options import adapter_option, set_option, settings
+from moezoo.cli.options import DATA_HELP, adapter_option, set_option, settings
 from moezoo.console import is_first_rank
-from moezoo.recipe import KEYS
+from moezoo.recipe import ENCODING_KEYS, KEYS
 
 
 @click.command("eval")
 @click.argument("model")
-@click.option("--data", metavar="FILE", required=True, help="JSON or JSON Lines, as for training.")
+@click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
 @adapter_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON alone on standard output.")
 @set_option
-def eval_command(model: str, data: str, adapter: str | None, as_json: bool, overrides: dict[str, Any]) -> None:
+def eval_command(
+    model: str, data: tuple[str, ...], adapter: str | None, as_json: bool, overrides: dict[str, Any]
+) -> None:
     """Measure the loss on a file's label tokens.
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
@@ -24,9 +26,8 @@ def eval_command(model: str, data: str, adapter: str | None, as_json: bool, over
         overrides,
         "model.device",
         "model.dtype",
-        "data.template",
         "train.compile",
-        "data.max_length",
+        *ENCODING_KEYS,
         "train.micro_batch_tokens",
         *(key for key in KEYS if key.startswith("parallel.")),
     )

@@ -11,7 +11,7 @@ from moezoo.console import warn
 from moezoo.errors import UsageError, some
 from moezoo.recipe import Recipe
 
-_TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir")
+_TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding")
 
 
 def _value(text: str) -> Any:
@@ -32,7 +32,9 @@ def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
         value = _value(text)
-        overrides[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
+        is_list_of_files = key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
+        is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
+        overrides[key] = text if is_text and not isinstance(value, str) else value
     return overrides
 
 
@@ -52,4 +54,5 @@ set_option = click.option(
     callback=lambda context, option, settings: read_overrides(settings),
     help="Set a recipe key. Repeatable.",
 )
+DATA_HELP = "JSON Lines, JSON, CSV, TSV, Parquet or text; a glob in quotes; an hf://datasets/ path. Repeatable."
 adapter_option = click.option("--adapter", metavar="DIR", help="A PEFT adapter, or a LoRA run, to put on the model.")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from moezoo.console import printable
 from moezoo.errors import MoezooError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -41,7 +42,7 @@ def own_process() -> Iterator[None]:
         yield
     except (MoezooError, OSError) as error:  # the system names the path and the cause of what it refuses
         if _is_mine_to_report(error):
-            print("error:", textwrap.indent(str(error), " " * len("error: ")).lstrip(), file=sys.stderr)
+            print("error:", textwrap.indent(printable(str(error)), " " * len("error: ")).lstrip(), file=sys.stderr)
         sys.exit(2)
 
 

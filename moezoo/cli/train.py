@@ -3,25 +3,25 @@ from typing import Any
 import click
 
 import moezoo
-from moezoo.cli.options import set_option
+from moezoo.cli.options import DATA_HELP, set_option
 
 
 @click.command("train")
 @click.argument("recipe")
 @click.option("--model", metavar="M", help="A hub id or a folder. Short for model.name.")
-@click.option("--data", metavar="FILE", help="JSON or JSON Lines. Short for data.train.")
+@click.option("--data", metavar="FILE", multiple=True, help=f"{DATA_HELP} Short for data.train.")
 @click.option("--output", metavar="DIR", help="The run's folder; by default a new one in runs/. Short for output.dir.")
 @click.option("--resume", is_flag=True, help="Go on from the newest checkpoint in DIR, or start if there is none.")
 @set_option
 def train_command(
-    recipe: str, model: str | None, data: str | None, output: str | None, resume: bool, overrides: dict[str, Any]
+    recipe: str, model: str | None, data: tuple[str, ...], output: str | None, resume: bool, overrides: dict[str, Any]
 ) -> None:
     """Fine-tune a model.
 
     RECIPE is a TOML file, or the bundled recipe lora or full. For several GPUs, start it with
     torchrun --nproc-per-node N -m moezoo train ...
     """
-    flags = {"model.name": model, "data.train": data, "output.dir": output}
+    flags = {"model.name": model, "data.train": data[0] if len(data) == 1 else data or None, "output.dir": output}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
     moezoo.finetune(settings, resume=resume)

@@ -1,1 +1,1 @@
-"""From a file to batches: records, then examples of tokens and labels, then steps."""
+"""From files to packed batches. All that a tokenizing worker imports is free of torch."""

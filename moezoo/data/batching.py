@@ -1,17 +1,18 @@
 """Groups examples into steps, and packs a step into micro-batches for each rank.
 
-Which examples make a step depends on the data, the seed and the batch size alone.
+Which examples make a step depends on the data, the seed and the batch size alone.  N examples.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from moezoo.data.examples import Example
+from moezoo.data.examples import Examples
 from moezoo.errors import DataError
 from moezoo.nn.batch import Batch
 from moezoo.recipe import TrainSettings
@@ -20,43 +21,43 @@ LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
 
 
 class Step(NamedTuple):
-    examples: list[Example]
+    examples: Examples
     ends_epoch: bool
 
     @property
     def tokens(self) -> int:
-        return sum(len(example.input_ids) for example in self.examples)
+        return self.examples.tokens
 
     @property
     def label_tokens(self) -> int:
-        return sum(example.label_tokens for example in self.examples)
+        return self.examples.label_tokens
 
 
-def _shuffled(length: int, *seeds: int) -> list[int]:
+def _shuffled(length: int, *seeds: int) -> NDArray[np.int64]:
     # RandomState's stream is frozen, so a seed means the same order under every version of NumPy.
-    return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32)).permutation(length).tolist()
+    return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32)).permutation(length)
 
 
-def hold_out(examples: list[Example], fraction: float, seed: int) -> tuple[list[Example], list[Example]]:
-    held = set(_shuffled(len(examples), seed)[: max(1, round(fraction * len(examples)))])
-    if len(held) == len(examples):
-        raise DataError(f"data.eval_fraction = {fraction} holds out all {len(held)} examples. Lower it, or add data.")
-    return [x for index, x in enumerate(examples) if index not in held], [examples[index] for index in sorted(held)]
+def held_out_mask(examples: int, fraction: float, seed: int) -> NDArray[np.bool_]:
+    held_N = np.zeros(examples, bool)
+    held_N[_shuffled(examples, seed)[: max(1, round(fraction * examples))]] = True
+    if held_N.all():
+        raise DataError(f"data.eval_fraction = {fraction} holds out all {examples} examples. Lower it, or add data.")
+    return held_N
 
 
-def runs_within(examples: Sequence[Example], tokens: int) -> Iterator[list[Example]]:
+def runs_within(examples: Examples, tokens: int) -> Iterator[Examples]:
     """Consecutive examples, as many at a time as fit in `tokens`."""
-    start, used = 0, 0
-    for index, example in enumerate(examples):
-        if used and used + len(example.input_ids) > tokens:
-            yield list(examples[start:index])
-            start, used = index, 0
-        used += len(example.input_ids)
-    yield list(examples[start:])
+    ends_N, start = np.cumsum(examples.lengths_N), 0
+    while start < len(examples):
+        before = ends_N[start] - examples.lengths_N[start]
+        stop = max(start + 1, int(ends_N.searchsorted(before + min(tokens, ends_N[-1]), side="right")))
+        yield examples[start:stop]
+        start = stop
 
 
-def epoch_steps(examples: list[Example], settings: TrainSettings, epoch: int) -> list[Step]:
-    order = [examples[index] for index in _shuffled(len(examples), settings.seed, epoch)]
+def epoch_steps(examples: Examples, settings: TrainSettings, epoch: int) -> list[Step]:
+    order = examples[_shuffled(len(examples), settings.seed, epoch)]
     if size := settings.batch_examples:
         groups = [order[start : start + size] for start in range(0, len(order), size)]
     else:
@@ -64,7 +65,7 @@ def epoch_steps(examples: list[Example], settings: TrainSettings, epoch: int) ->
     return [Step(group, group is groups[-1]) for group in groups]
 
 
-def plan_steps(examples: list[Example], settings: TrainSettings) -> list[Step]:
+def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
     steps: list[Step] = []
     for epoch in count():
         if len(steps) >= settings.steps if settings.steps else epoch == settings.epochs:
@@ -73,31 +74,42 @@ def plan_steps(examples: list[Example], settings: TrainSettings) -> list[Step]:
     return steps[: settings.steps]
 
 
-def micro_batches(examples: Sequence[Example], limit: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
+def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
     """This rank's share, in batches of at most `limit` tokens. All ranks get as many, so some may be all filler."""
-    longest_first = sorted(examples, key=lambda example: -len(example.input_ids))
-    assert len(longest_first[0].input_ids) <= limit
-    rounds = -(-sum(len(example.input_ids) for example in examples) // (limit * ranks))
+    return [_pack(examples[group], limit) for group in _bins(examples, limit, ranks)[rank::ranks]]
+
+
+def computed_tokens(examples: Examples, limit: int, ranks: int = 1) -> list[int]:
+    """The size of each of a step's micro-batches, filler included."""
+    return [_padded(examples[group].tokens, limit) for group in _bins(examples, limit, ranks)]
+
+
+def _bins(examples: Examples, limit: int, ranks: int) -> list[list[int]]:
+    longest_first = sorted(enumerate(examples.lengths_N.tolist()), key=lambda example: -example[1])
+    assert longest_first[0][1] <= limit
+    rounds = -(-examples.tokens // (limit * ranks))
     while (bins := _spread(longest_first, rounds * ranks, limit)) is None:
         rounds += 1
-    return [_pack(group, limit) for group in bins[rank::ranks]]
+    return bins
 
 
-def _spread(longest_first: list[Example], number: int, limit: int) -> list[list[Example]] | None:
+def _spread(longest_first: list[tuple[int, int]], number: int, limit: int) -> list[list[int]] | None:
     """Each example goes to the emptiest bin, which keeps the ranks equally busy. None if a bin overflows."""
-    bins: list[list[Example]] = [[] for _ in range(number)]
+    bins: list[list[int]] = [[] for _ in range(number)]
     loads = [(0, index) for index in range(number)]
-    for example in longest_first:
+    for example, length in longest_first:
         load, index = loads[0]
-        if load + len(example.input_ids) > limit:
+        if load + length > limit:
             return None
-        heapq.heapreplace(loads, (load + len(example.input_ids), index))
+        heapq.heapreplace(loads, (load + length, index))
         bins[index].append(example)
     return bins
 
 
-def _pack(examples: list[Example], limit: int) -> Batch:
-    lengths = [len(example.input_ids) for example in examples]
+def _padded(tokens: int, limit: int) -> int:
+    return min(max(tokens + -tokens % LENGTH_MULTIPLE, LENGTH_MULTIPLE), limit)
+
+
+def _pack(examples: Examples, limit: int) -> Batch:
     ids, labels = (torch.from_numpy(np.concatenate([np.empty(0, np.int32), *(x[i] for x in examples)])) for i in (0, 1))
-    size = max(len(ids) + -len(ids) % LENGTH_MULTIPLE, LENGTH_MULTIPLE)
-    return Batch.pack(ids, labels, lengths, min(size, limit))
+    return Batch.pack(ids, labels, examples.lengths_N.tolist(), _padded(len(ids), limit))

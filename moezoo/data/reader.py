@@ -1,85 +1,92 @@
-"""Reads JSON and JSON Lines, and keeps each record's line number. The content decides which of the two a file is."""
+"""Streams a file's records, each with its line. The content decides the format where the extension misleads."""
 
-import json
 import re
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from moezoo.data import json_files, tables
+from moezoo.data.decoding import as_text, head, unzipped
+from moezoo.data.files import File
+from moezoo.data.records import Shapes
 from moezoo.errors import DataError
 
-_SPACE = re.compile(r"[ \t\r\n]*")
-_DECODER = json.JSONDecoder()
+MOST_TEXT = 2**28  # characters in a plain text file, which is one record
+_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
+_ARRAY = re.compile(r"\s*\[\s*(\{|\[|\]\s*$|$)")
+
+Raw = str | dict[str, Any] | DataError  # a record's JSON, a row, or why there is neither
 
 
-def read_values(file: str) -> Iterator[tuple[int, Any]]:
-    text = _text(file)
-    start = _skip(text, 0)
-    line, counted = 1, 0
-    try:
-        if text.startswith("[", start):
-            for position, value in _array(text, start):
-                line, counted = line + text.count("\n", counted, position), position
-                yield line, value
-        elif re.compile(r"\{\s*\n").match(text, start):  # one object, spread over lines
-            yield text.count("\n", 0, start) + 1, json.loads(text)
-        else:
-            yield from _lines(file, text)
-    except json.JSONDecodeError as error:
-        raise _not_json(file, error.lineno, error) from None
-    except (RecursionError, ValueError):
-        raise _too_large(file, line) from None
+class Reader:
+    def __init__(self, file: File, shapes: Shapes, encoding: str) -> None:
+        self._file, self._shapes, self._encoding = file, shapes, encoding
+        self.format = ""  # this and the next are known from the first record on
+        self.guessed_encoding: str | None = None
+        self.bytes_read = 0
 
-
-def _lines(file: str, text: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(text.split("\n"), 1):  # splitlines would also split at U+2028 inside a string
+    def __iter__(self) -> Iterator[tuple[int, Raw]]:
+        name = self._file.name
         try:
-            if line.strip():
-                yield number, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise _not_json(file, number, error) from None
-        except (RecursionError, ValueError):
-            raise _too_large(file, number) from None
+            with self._file.path.open("rb") as raw:
+                for count, record in enumerate(self._records(unzipped(raw))):
+                    self.bytes_read = self.bytes_read if count % 256 else raw.tell()
+                    yield record
+        except DataError as error:
+            raise DataError(f"{name}{f', line {error.line}' if error.line else ''}: {error}") from None
+        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            raise DataError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+    def _records(self, stream: IO[bytes]) -> Iterator[tuple[int, Raw]]:
+        if head(stream, 4) == b"PAR1":
+            self.format = "Parquet"
+            yield from tables.parquet(stream)
+            return
+        text, self.guessed_encoding = as_text(stream, self._encoding)
+        start = text.read(2**16)
+        text.seek(0)
+        self.format, header = self._recognise(start.lstrip("\ufeff"))
+        if header:
+            yield from tables.delimited(text, header)
+        elif self.format == "text":
+            yield from _whole(text, self._shapes)
+        else:
+            yield from (json_files.values if self.format == "JSON" else json_files.lines)(text)
+
+    def _recognise(self, start: str) -> tuple[str, tables.Header | None]:
+        suffix = self._file.path.name.lower().removesuffix(".gz").rpartition(".")[2]
+        lines = [line for line in start.split("\n")[:40] if line.strip()]
+        if "\0" in start:
+            raise DataError("it is not text. Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not.")
+        if _ARRAY.match(start) and start.strip() and (suffix != "txt" or re.match(r'\s*\[\s*\{\s*"', start)):
+            return "JSON", None
+        if _OBJECT.match(start):
+            spreads = len(lines) > 1 and not any(line.rstrip().endswith("}") for line in lines[:1])
+            is_broken_line = spreads and lines[1].startswith("{") and lines[1].rstrip().endswith("}")
+            return "JSON" if spreads and not is_broken_line else "JSON Lines", None
+        header, claims_table = tables.find_header(start, self._shapes), suffix in ("csv", "tsv", "tab")
+        # In prose, a line that reads "text", or "Text, images, sound", is no header.
+        if header and (claims_table or suffix in ("json", "jsonl") or _is_surely_header(header, self._shapes)):
+            return "TSV" if header.delimiter == "\t" else "CSV", header
+        objects = sum(bool(_OBJECT.match(line)) and line.rstrip().endswith("}") for line in lines)
+        if suffix in ("json", "jsonl", "ndjson") or 2 * objects >= len(lines):
+            return "JSON Lines", None
+        if claims_table:
+            raise DataError(f"no header was found: the first line is {lines[0][:80]!r}. {self._shapes.advice}")
+        if suffix == "parquet":
+            raise DataError("it is not a Parquet file. Download or write it again.")
+        return "text", None
 
 
-def _array(text: str, start: int) -> Iterator[tuple[int, Any]]:
-    position = _skip(text, start + 1)
-    while not text.startswith("]", position):
-        value, end = _DECODER.raw_decode(text, position)
-        yield position, value
-        position = _skip(text, end)
-        if text.startswith(",", position):
-            position = _skip(text, position + 1)
-        elif not text.startswith("]", position):
-            raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
-    if (end := _skip(text, position + 1)) < len(text):
-        raise json.JSONDecodeError("Extra data", text, end)
+def _is_surely_header(header: tables.Header, shapes: Shapes) -> bool:
+    is_bare = header.line == 1 and len(header.names) > 1 and not header.spaced
+    return is_bare or any(len(shape.keys) > 1 for shape in shapes.fit(tuple(header.names)))
 
 
-def _skip(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
-
-
-def _text(file: str) -> str:
-    try:
-        content = Path(file).expanduser().read_bytes()
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}. Give a JSON or JSON Lines file.") from error
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{file}, line {line}: this is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def _not_json(file: str, line: int, error: json.JSONDecodeError) -> DataError:
-    return DataError(
-        f"{file}, line {line}: not valid JSON ({error.msg}, column {error.colno}). "
-        "The file must hold one JSON object on each line, or one array of them."
-    )
-
-
-def _too_large(file: str, line: int) -> DataError:
-    return DataError(f"{file}, line {line}: the record is nested too deeply, or holds a huge number. Remove it.")
+def _whole(text: IO[str], shapes: Shapes) -> Iterator[tuple[int, Raw]]:
+    blocks: list[str] = []
+    while block := text.read(2**20):
+        blocks.append(block)
+        if len(blocks) > MOST_TEXT // 2**20:
+            raise DataError(f"a text file is one document, and this has over {MOST_TEXT:,} characters. Split it.")
+    yield 1, shapes.as_text_record("".join(blocks))

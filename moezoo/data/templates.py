@@ -15,8 +15,10 @@ from moezoo.errors import DataError, ModelError
 # For a model that has no template.
 PLAIN = """\
 {{- bos_token }}
+{{- 'Tools: ' + tools | tojson + '\\n\\n' if tools }}
 {%- for message in messages %}
     {{- message.role | capitalize }}: {{ message.content }}
+    {%- for call in message.tool_calls or () %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
     {{- eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}
 {%- endfor %}
 {{- 'Assistant:' if add_generation_prompt }}"""

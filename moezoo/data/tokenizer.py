@@ -9,11 +9,13 @@ from typing import Any
 
 import tokenizers
 
+from moezoo.data import sentencepiece_bpe
 from moezoo.data.templates import BUILT_IN, PLAIN, compile_template
+from moezoo.data.words import Words
 from moezoo.errors import ModelError, UsageError
-from moezoo.weights.origin import generation_config, stop_tokens
 from moezoo.weights.repository import parse_object
 from moezoo.weights.source import TEMPLATE_FILE, Name, Source
+from moezoo.weights.stopping import generation_config, stop_tokens
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -28,27 +30,22 @@ class Tokenizer:
         self, files: Mapping[str, bytes], name: str, template: str = "auto", now: datetime | None = None
     ) -> None:
         """`template` is as the recipe's `data.template`."""
-        if "tokenizer.json" not in files:
-            raise ModelError(
-                f"{name} has no tokenizer.json. Copy the model's own into it, or write one with "
-                "AutoTokenizer.save_pretrained of transformers."
-            )
-        try:
-            self._backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"tokenizer.json of {name} is damaged ({error}). Download it again.") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
         config: dict[str, Any] = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
+        self._backend = _backend(files, config, name)
+        if "tokenizer.json" not in files:
+            config = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | config
         try:
-            self._add_listed_tokens(config.get("added_tokens_decoder") or {})
+            self._add_listed_tokens(config.get("added_tokens_decoder") or _older_added_tokens(files))
             self._special = {
                 key: str(token["content"] if isinstance(token, dict) else token)
                 for key in ("bos_token", "eos_token", "pad_token", "unk_token")
                 if (token := config.get(key))
             }
+            if "tokenizer.json" not in files:
+                self._backend.add_special_tokens([t for t in self._special.values() if t not in self._added()])
+                sentencepiece_bpe.set_ends(self._backend, config, self._special)
             self._own_template = _own_template(files, config)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ModelError(
@@ -58,7 +55,7 @@ class Tokenizer:
         if "eos_token" not in self._special and stops and (eos := self._backend.id_to_token(stops[0])):
             self._special["eos_token"] = eos
         self.bos_token_id, self.eos_token_id, self.pad_token_id = map(self._id, ("bos_token", "eos_token", "pad_token"))
-        self._template = (self._own_template or PLAIN) if template == "auto" else _chosen_template(template)
+        self._template = (self._own_template or PLAIN) if template == "auto" else chosen_template(template)
         self._template_place = f"The chat template of {name}" if template == "auto" else template
         self._now = now or datetime.now()
 
@@ -84,6 +81,13 @@ class Tokenizer:
     def _render(self) -> Callable[..., str]:
         return compile_template(self._template, self._template_place, self._now)
 
+    @cached_property
+    def _words(self) -> Words:
+        return Words(self._backend)
+
+    def _added(self) -> set[str]:
+        return {token.content for token in self._backend.get_added_tokens_decoder().values()}
+
     def _id(self, key: str) -> int | None:
         return self._backend.token_to_id(self._special[key]) if key in self._special else None
 
@@ -96,6 +100,34 @@ class Tokenizer:
                 self._backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
 
 
+def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -> tokenizers.Tokenizer:
+    if (file := next((file for file in ("tokenizer.json", "tokenizer.model") if file in files), None)) is None:
+        raise ModelError(
+            f"{name} has no tokenizer.json or tokenizer.model. Copy the model's own into it, or write one with "
+            "AutoTokenizer.save_pretrained of transformers."
+        )
+    try:
+        if file == "tokenizer.model":
+            return sentencepiece_bpe.convert(files[file], config)
+        backend = tokenizers.Tokenizer.from_buffer(files[file])
+    except Exception as error:  # the libraries raise nothing narrower
+        raise ModelError(f"{file} of {name} is damaged or not supported ({error}). Get its tokenizer.json.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    # For Llama's own kind, transformers takes the treatment of spaces from the config and not from the file.
+    is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llamas and getattr(backend.model, "byte_fallback", False):
+        sentencepiece_bpe.set_spaces(backend, config)
+    return backend
+
+
+def _older_added_tokens(files: Mapping[str, bytes]) -> dict[str, Any]:
+    if "tokenizer.json" in files or "added_tokens.json" not in files:
+        return {}
+    listed = parse_object(files["added_tokens.json"], "added_tokens.json")
+    return {index: {"content": content} for content, index in listed.items()}
+
+
 def _own_template(files: Mapping[str, bytes], config: Mapping[str, Any]) -> str | None:
     if TEMPLATE_FILE in files:
         return files[TEMPLATE_FILE].decode(errors="replace")
@@ -105,7 +137,7 @@ def _own_template(files: Mapping[str, bytes], config: Mapping[str, Any]) -> str 
     return template.get("default") if isinstance(template, dict) else template
 
 
-def _chosen_template(choice: str) -> str:
+def chosen_template(choice: str) -> str:
     try:
         return BUILT_IN.get(choice) or Path(choice).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:

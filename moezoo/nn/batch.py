@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.errors import UsageError
-
-IGNORE = -100
+from moezoo.spec import IGNORE
 
 
 @dataclass(frozen=True)

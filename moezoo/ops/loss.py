@@ -48,8 +48,11 @@ class _CrossEntropySum(torch.autograd.Function):
                 total += _loss_and_gradient(part, targets)
             if d_hidden_ND is not None:
                 d_hidden_ND[rows] = logits_CV @ head_VD
-            if d_head_VD is not None:
+            if d_head_VD is not None and dtype == torch.float32:
+                d_head_VD.addmm_(logits_CV.T, hidden_CD)
+            elif d_head_VD is not None:
                 d_head_VD += logits_CV.T @ hidden_CD
+            del logits_CV, part  # before the next chunk's are made
         ctx.save_for_backward(d_hidden_ND, d_head_VD)
         return total
 

@@ -1,11 +1,9 @@
 """What each `auto` in a recipe comes to on this machine, by simple rules."""
 
-from collections.abc import Sequence
-
 import torch
 
 from moezoo.console import say
-from moezoo.data.examples import Example
+from moezoo.data.examples import Examples
 from moezoo.errors import ResourceError, UsageError
 from moezoo.loading import dtype_name
 from moezoo.ops.compiled import missing_compiler
@@ -38,16 +36,17 @@ def resolved(recipe: Recipe, spec: ModelSpec, device: torch.device, earlier: Rec
     return recipe.model_copy(update={"model": model, "train": train})
 
 
-def micro_batch_tokens(recipe: Recipe, device: torch.device, examples: Sequence[Example]) -> int:
+def micro_batch_tokens(recipe: Recipe, device: torch.device, *examples: Examples) -> int:
     tokens = recipe.train.micro_batch_tokens
     if tokens == "auto":
         return max(recipe.data.max_length, 4096 if device.type == "cuda" else 2048)
-    check_examples_fit(examples, "train.micro_batch_tokens", tokens)
+    for each in examples:
+        check_examples_fit(each, "train.micro_batch_tokens", tokens)
     return tokens
 
 
-def check_examples_fit(examples: Sequence[Example], key: str, tokens: int) -> None:
-    if (longest := max(len(example.input_ids) for example in examples)) > tokens:
+def check_examples_fit(examples: Examples, key: str, tokens: int) -> None:
+    if (longest := examples.lengths_N.max(initial=0)) > tokens:
         raise UsageError(
             f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "
             f"Raise it to {longest}, or cut examples with --set data.max_length={tokens}."

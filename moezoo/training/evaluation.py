@@ -6,7 +6,7 @@ import torch
 
 from moezoo.console import progress
 from moezoo.data.batching import micro_batches, runs_within
-from moezoo.data.examples import Example
+from moezoo.data.examples import Examples
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
 from moezoo.weights.shards import reshard
@@ -20,15 +20,14 @@ class Evaluation(NamedTuple):
 
 
 @torch.no_grad()
-def evaluate(model: Decoder, examples: list[Example], world: World, micro_batch_tokens: int) -> Evaluation:
+def evaluate(model: Decoder, examples: Examples, world: World, micro_batch_tokens: int) -> Evaluation:
     was_training = model.training
     model.eval()
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    with progress("evaluating", sum(len(example.input_ids) for example in examples)) as advance:
+    with progress("evaluating", examples.tokens) as advance:
         for group in runs_within(examples, _ROUNDS * micro_batch_tokens * world.size):
             for batch in micro_batches(group, micro_batch_tokens, world.rank, world.size):
                 total += model.loss_sums(batch.to(world.device))[0]
                 advance(batch.tokens * world.size)
     reshard(model.train(was_training))
-    label_tokens = sum(example.label_tokens for example in examples)
-    return Evaluation(world.sum(total).item() / label_tokens, label_tokens)
+    return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)

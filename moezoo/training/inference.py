@@ -1,9 +1,12 @@
 """Tries a stored model with the trainer's own device, dtype and template, for `moezoo eval` and `moezoo generate`."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
+from moezoo.data.cache import load_data
 from moezoo.errors import DivergenceError
 from moezoo.generation import generate
 from moezoo.loading import Blueprint
@@ -22,10 +25,10 @@ from moezoo.weights.capacity import explain_out_of_memory
 from moezoo.weights.source import rebased
 
 
-def evaluate_file(name: str, adapter: str | None, file: str, recipe: Recipe) -> Evaluation:
+def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world, explain_out_of_memory():
         blueprint, sharding = _frozen(name, adapter, recipe, world)
-        examples = make_encoder(blueprint, recipe).read(file)
+        examples = leaders_first(partial(load_data, files, make_encoder(blueprint, recipe))).examples
         micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples)
         result = evaluate(_load(blueprint, recipe, world, sharding), examples, world, micro_batch_tokens)
     if not math.isfinite(result.loss):

@@ -6,7 +6,9 @@ from typing import Any
 
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.data.batching import Step
-from moezoo.data.examples import Encoder, Example
+from moezoo.data.cache import Data
+from moezoo.data.encoder import Encoder
+from moezoo.data.examples import Examples
 from moezoo.loading import DTYPES, Blueprint
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.sharding import Sharding
@@ -21,12 +23,11 @@ class Job:
     sharding: Sharding
     blueprint: Blueprint
     encoder: Encoder
-    trains_chat: bool
+    data: Data
     started: datetime
     steps: list[Step]
     steps_an_epoch: int
-    data_digest: str
-    held_out: list[Example]
+    held_out: Examples
     micro_batch_tokens: int
     recompute: str
     reduce_once: bool  # gradients stay whole on each rank until a step's last micro-batch
@@ -90,6 +91,6 @@ class Job:
             recipe=self.recipe,
             chosen=self.chosen,
             started=self.started,
-            data_digest=self.data_digest,
+            data_digest=self.data.digest,
             base=self.base,
         )

@@ -69,11 +69,11 @@ class Optimizer:
 
     def _update_float32(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
         weights, grads, means, squares = map(list, zip(*parts, strict=True))
-        for grad in grads if scale != 1 else ():
-            grad.mul_(scale)
         earlier = [torch.full((), number - 1.0, dtype=torch.float32, device=weight.device) for weight in weights]
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
+        if scale != 1:  # the kernel divides by it on the way
+            options["grad_scale"] = torch.full_like(earlier[0], 1 / scale)
         # The fused kernel updates in place, where the default one would hold a copy of every moment.
         adamw(weights, grads, means, squares, [], earlier, fused=True, amsgrad=False, maximize=False, **options)
 

@@ -11,7 +11,13 @@ from moezoo.training.job import Job
 from moezoo.training.optimizer import learning_rate, warmup_steps
 
 # Any other key alters the result, and so will a new one unless it is listed.
-_SOURCES = ("model.name", "data.train", "data.template")  # compared by their content, which a checkpoint knows
+_SOURCES = (
+    "model.name",
+    "data.train",
+    "data.template",
+    "data.encoding",
+    "data.on_error",
+)  # compared by their content, which a checkpoint knows
 _FREE = (
     *("model.device", "train.micro_batch_tokens", "train.compile", "train.recompute", "parallel.", "output."),
     *("data.eval", "train.eval_every", "train.epochs", "train.steps"),
@@ -38,7 +44,7 @@ def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> Non
 
 
 def check_data_and_length(earlier: Manifest, job: Job) -> None:
-    if job.data_digest != earlier.data_digest:
+    if job.data.digest != earlier.data_digest:
         before, now = earlier.recipe.data, job.recipe.data
         cause = f"The data in data.train ({now.train}), the template or the tokenizer has changed"
         if before.template != now.template:

@@ -54,9 +54,7 @@ class RunFolder:
             self._remove_leftovers()
             check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)
             if free_disk(self.path) < job.checkpoint_bytes:
-                warn(
-                    f"{self.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all."
-                )
+                warn(f"{self.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all.")
 
         on_first_rank(check)
 

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 
 from moezoo.checkpoints.checkpoint import Base, Manifest
-from moezoo.data.batching import epoch_steps, hold_out, plan_steps
-from moezoo.data.examples import Encoder, digest
-from moezoo.data.tokenizer import Tokenizer
+from moezoo.data.batching import epoch_steps, held_out_mask, plan_steps
+from moezoo.data.cache import Data, load_data
+from moezoo.data.encoder import Encoder
+from moezoo.data.examples import Examples
 from moezoo.errors import DataError, UsageError
 from moezoo.loading import DTYPES, Blueprint, dtype_name, set_recompute
 from moezoo.nn.block import compile_blocks
@@ -22,6 +23,7 @@ from moezoo.ranks import barrier, exchange, leaders_first, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.training import choices, resume
 from moezoo.training.fit import check_fit, gathered
+from moezoo.training.inspection import warn_of_overlap, warn_of_untrained_end
 from moezoo.training.job import Job
 from moezoo.weights.source import Source
 
@@ -41,17 +43,10 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
-    assert recipe.data.train
-    examples = encoder.read(recipe.data.train)
-    trains_chat, data_digest = encoder.saw_chat, digest(examples)
-    held_out = encoder.read(recipe.data.eval) if recipe.data.eval else []
-    if len(set(exchange((data_digest, digest(held_out))))) > 1:
-        raise DataError("The ranks do not all see the same data. Give each node the same files and the same model.")
-    if recipe.data.eval_fraction:
-        examples, held_out = hold_out(examples, recipe.data.eval_fraction, settings.seed)
+    data, examples, held_out = _read(recipe, encoder)
     if not settings.batch_examples:
         choices.check_examples_fit(examples, "train.batch_tokens", settings.batch_tokens)
-    micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples + held_out)
+    micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples, held_out)
     steps = plan_steps(examples, settings)
 
     whole_gradients = 4 * gathered(model, sharding, trained=True)
@@ -66,11 +61,10 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
         sharding=sharding,
         blueprint=blueprint,
         encoder=encoder,
-        trains_chat=trains_chat,
+        data=data,
         started=started,
         steps=steps,
         steps_an_epoch=len(epoch_steps(examples, settings, 0)),
-        data_digest=data_digest,
         held_out=held_out,
         micro_batch_tokens=micro_batch_tokens,
         recompute=choices.recompute(recipe, model.spec, largest_pass, dtype, spare_bytes, sharding.expert_degree),
@@ -85,6 +79,8 @@ def fetch_base(job: Job, earlier: Manifest | None) -> Base:
     """Downloads the base weights, and checks that they are those of the earlier run."""
     weights, repository = leaders_first(job.blueprint.fetch), job.blueprint.source.base
     dtypes = {name: dtype_name(dtype) for name, dtype in weights.dtypes.items()}
+    if job.recipe.lora and job.data.report.has_chats and not earlier:
+        on_first_rank(lambda: warn_of_untrained_end(job.encoder, weights))
     base = Base(name=repository.name, revision=repository.commit, digest=on_first_rank(weights.digest), dtypes=dtypes)
     if earlier:
         resume.check_base(earlier.base, base)
@@ -97,7 +93,7 @@ def load(job: Job, earlier: Manifest | None = None) -> Job:
     base = fetch_base(job, earlier)
     torch.manual_seed(recipe.train.seed)  # for LoRA's initial values, which all ranks must agree on
     build(blueprint, recipe, job.world, job.sharding, read=not earlier or bool(recipe.lora))
-    if job.trains_chat:
+    if job.data.report.has_chats:
         files = job.encoder.chat.files_after_training(model.origin.files, model.origin.config)
         model.origin = replace(model.origin, files=files)
     set_recompute(model, job.recompute)
@@ -113,8 +109,7 @@ def load(job: Job, earlier: Manifest | None = None) -> Job:
 
 def make_encoder(blueprint: Blueprint, recipe: Recipe, now: datetime | None = None) -> Encoder:
     source, now = blueprint.source, now or on_first_rank(datetime.now)
-    tokenizer = partial(Tokenizer, source.files, source.base.name, recipe.data.template, now)
-    encoder = Encoder(tokenizer, blueprint.model.spec.vocab_size, recipe.data.max_length)
+    encoder = Encoder(source.files, source.base.name, blueprint.model.spec.vocab_size, recipe.data, now)
     if recipe.data.template != "auto":
         _ = encoder.chat.end_of_turn  # a template that was asked for is checked even if no record needs it
     return encoder
@@ -133,6 +128,24 @@ def build(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding
     model = blueprint.build(choices.frozen_dtype(recipe, world.device), arrange, on_host=sharding.offload, read=read)
     barrier()
     return model
+
+
+def _read(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples]:
+    """The training files, the examples to train on, and those that are held out."""
+    settings = recipe.data
+    data, *others = leaders_first(
+        lambda: [load_data(files, encoder) for files in (settings.train, settings.eval) if files]
+    )
+    if len(set(exchange(tuple(each.digest for each in (data, *others))))) > 1:
+        raise DataError("The ranks do not all see the same data. Give each node the same files and the same model.")
+    if others:
+        warn_of_overlap(data.hashes_N, others[0].hashes_N)
+        return data, data.examples, others[0].examples
+    if not settings.eval_fraction:
+        return data, data.examples, data.examples[:0]
+    held_N = held_out_mask(len(data.examples), settings.eval_fraction, recipe.train.seed)
+    warn_of_overlap(data.hashes_N[~held_N], data.hashes_N[held_N])
+    return data, data.examples[~held_N], data.examples[held_N]
 
 
 def _blueprint(recipe: Recipe, world: World, earlier: Manifest | None) -> Blueprint:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from moezoo.checkpoints.checkpoint import Checkpoint
 from moezoo.console import say, warn
+from moezoo.data.overview import in_brief
 from moezoo.training.job import Job
 from moezoo.training.resume import say_how_schedule_changes
 
@@ -33,6 +34,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     ]
     tokens = sum(step.tokens for step in steps) / len(steps)
     say(f"model     {job.recipe.model.name}")
+    say(f"data      {in_brief(job.data)}")
     say(f"trained   {trained.total():,} of {everything:,} parameters ({'LoRA' if job.recipe.lora else 'full'})")
     for group, count in trained.items():
         say(f"          {count:>{len(f'{trained.total():,}')},} {group}")

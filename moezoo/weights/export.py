@@ -14,12 +14,13 @@ from moezoo.ranks import is_first, on_first_rank
 from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.folder import check_destination, staged, write_files, write_tensors
-from moezoo.weights.origin import GENERATION_CONFIG, Origin, generation_config
+from moezoo.weights.origin import Origin
 from moezoo.weights.pieces import Piece, pieces
 from moezoo.weights.pretrained import INDEX_FILE, SINGLE_FILE
 from moezoo.weights.repository import CONFIG, json_bytes, parse_object
 from moezoo.weights.shards import reshard, whole
 from moezoo.weights.source import Name
+from moezoo.weights.stopping import GENERATION_CONFIG, generation_config
 
 SHARD_BYTES = 4 * 10**9
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import moezoo
 from benchmark.cases import Case
-from moezoo.data.examples import Encoder
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.feed_forward import Router
+from moezoo.training.inspection import read
 
 Record = dict[str, list[int]]
 
@@ -40,8 +40,7 @@ def write(case: Case, folder: Path, steps: int, data: Path | None, device: str) 
 
 
 def _real(case: Case, data: Path) -> Iterator[Record]:
-    tokenizer = moezoo.load_tokenizer(case.published["id"])
-    examples = Encoder(lambda: tokenizer, case.config["vocab_size"], 2048).read(str(data))
+    examples = read([str(data)], moezoo.Recipe.load("full", overrides={"model.name": case.published["id"]}))[0].examples
     return ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in cycle(examples))
 
 

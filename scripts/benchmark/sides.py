@@ -5,14 +5,13 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 import moezoo
 from benchmark.cases import Case
 from benchmark.inputs import Record
 from moezoo.data.batching import Step, micro_batches
-from moezoo.data.examples import Example
+from moezoo.data.examples import Examples
 from moezoo.parallel.devices import pick_device
 from moezoo.parallel.world import World
 from moezoo.training.setup import load, prepare
@@ -48,11 +47,10 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
     numbers = count(1)
 
     def step(batches: list[list[Record]]) -> float:
-        groups = [[Example(*(np.array(x[key], np.int32) for key in Example._fields)) for x in b] for b in batches]
-        packed = [batch for group in groups for batch in micro_batches(group, case.tokens)]
-        return trainer.step(next(numbers), Step([x for group in groups for x in group], ends_epoch=False), packed)[
-            "loss"
-        ]
+        groups = [[(record["input_ids"], record["labels"]) for record in batch] for batch in batches]
+        packed = [batch for group in groups for batch in micro_batches(Examples.of(group), case.tokens)]
+        everything = Examples.of(pair for group in groups for pair in group)
+        return trainer.step(next(numbers), Step(everything, ends_epoch=False), packed)["loss"]
 
     job = trainer.job
     settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.recompute}"]

@@ -17,6 +17,9 @@ from moezoo.ops.gemm import gemm_dtype, matmul
 
 
 class _OneExpert:
+    def __init__(self, grads: Sequence[Tensor] = ()) -> None:
+        self._grads = iter(grads)  # where each `outer` goes, in the order of the calls
+
     def matmul(self, x_RI: Tensor, weight_IO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
         if onto_RO is None:
             return matmul(x_RI, weight_IO)
@@ -25,7 +28,10 @@ class _OneExpert:
         return onto_RO.addmm_(x_RI, weight_IO)
 
     def outer(self, dy_RO: Tensor, x_RI: Tensor) -> Tensor:
-        return matmul(dy_RO.T, x_RI)
+        grad_OI = next(self._grads)
+        if grad_OI.dtype == x_RI.dtype == gemm_dtype(x_RI.dtype, x_RI.device.type):
+            return torch.mm(dy_RO.T, x_RI, out=grad_OI)
+        return grad_OI.copy_(matmul(dy_RO.T, x_RI))
 
 
 def padded_count(count: int) -> int:
@@ -83,6 +89,7 @@ def _backward(
     trained: Sequence[bool],
 ) -> list[Tensor]:
     grads = empty_grads(x_TD, rows, stack, trained)
+    down = 2 + sum(trained[:3])  # backward reaches its gradients first
     for idle in (counts_E == 0).nonzero().flatten().tolist():
         for grad in grads[2:]:
             grad[idle] = 0
@@ -91,11 +98,10 @@ def _backward(
         mine, weights = Rows(*_pick(rows, group.computed)), Stack(*_pick(stack, group.expert))
         dy_RD = dy_TD.index_select(0, mine.token_R)
         dy_RD[group.size :] = 0
-        results = maths.backward(_OneExpert(), x_TD, dy_RD, mine, weights, _pick(saved, group.computed), trained)
+        gemm = _OneExpert(_pick(grads[down:] + grads[2:down], group.expert))
+        results = maths.backward(gemm, x_TD, dy_RD, mine, weights, _pick(saved, group.computed), trained)
         for grad, result in zip(grads[:2], results[:2], strict=True):
             grad[group.own] = result[: group.size]
-        for grad, result in zip(grads[2:], results[2:], strict=True):
-            grad[group.expert] = result
 
     _each_expert(compute, x_TD, stack, counts_E)
     return grads

@@ -1,0 +1,41 @@
+import json
+import os
+import sys
+from typing import Any
+
+import click
+
+from moezoo.cli.options import set_option, settings
+from moezoo.recipe import ENCODING_KEYS
+
+
+@click.command("data")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--model", metavar="M", help="A hub id or a folder. Its weights are not needed. Short for model.name.")
+@click.option("--json", "as_json", is_flag=True, help="Print each example's input_ids and labels, a line each.")
+@set_option
+def data_command(files: tuple[str, ...], model: str | None, as_json: bool, overrides: dict[str, Any]) -> None:
+    """Show what a model would learn from a file.
+
+    FILE is JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not, a glob, or an hf://datasets/ path.
+    """
+    batching = ("train.batch_tokens", "train.batch_examples", "train.micro_batch_tokens", "train.seed")
+    recipe = settings(overrides | ({"model.name": model} if model else {}), *ENCODING_KEYS, *batching)
+    if recipe.model.name is None:
+        raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
+    from rich.console import Console
+
+    from moezoo.training.inspection import describe, read
+
+    data, encoder = read(files, recipe)
+    try:
+        if as_json:
+            for ids, labels in data.examples:
+                print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
+        else:
+            console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+            for line in describe(data, encoder, recipe):
+                console.print(line)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as when piped to head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,176 @@
+"""Tokenizes data once, into a folder whose name is a hash of all that the tokens depend on.  N examples."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from moezoo.console import progress, warn
+from moezoo.data.encoder import Chunk, Encoder
+from moezoo.data.examples import Examples
+from moezoo.data.files import File, locate
+from moezoo.data.reader import Raw, Reader
+from moezoo.data.report import Report
+from moezoo.data.tokenizer import chosen_template
+from moezoo.data.workers import encode_all
+from moezoo.errors import DataError, ResourceError, some
+from moezoo.weights.folder import PARTIAL, sync
+
+CHUNK_CHARACTERS = 2**19
+KEPT_DAYS = 30  # since it was last used
+
+
+class _Summary(BaseModel):
+    report: Report
+    digest: str
+    sizes: dict[str, int]  # of the other files
+
+
+@dataclass(frozen=True)
+class Data:
+    names: list[str]  # of its files
+    examples: Examples
+    hashes_N: NDArray[np.int64]  # equal where the ids are
+    report: Report
+    digest: str  # equal only for the same examples in the same order. Checkpoints hold it, so it must never change
+
+    @property
+    def duplicates(self) -> int:
+        return len(self.hashes_N) - len(np.unique(self.hashes_N))
+
+
+def load_data(names: str | Sequence[str], encoder: Encoder) -> Data:
+    """The examples of some files that have something to learn from, in order. Says what was cut or left out."""
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        files = locate(names, scratch)
+        folder = (_home() or scratch) / _key(files, encoder)
+        with suppress(NotImplementedError):  # with no locks, the work may be done twice
+            stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
+        summary = _whole(folder) or _build(files, encoder, folder)
+        shown, report, limit = [file.name for file in files], summary.report, encoder.settings.max_length
+        if not summary.sizes["index"]:
+            reasons = [report.told(fate, shown, limit) for fate in report.notes] or ["it is empty."]
+            raise DataError(f"{some(shown)} has nothing to learn from: {' '.join(reasons)}")
+        report.warn(shown, limit)
+        lengths_N, labelled_N, hashes_N = np.fromfile(folder / "index", np.int64).reshape(-1, 3).T
+        store = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))
+        return Data(shown, Examples.in_order(store, lengths_N, labelled_N), hashes_N, report, summary.digest)
+
+
+def _home() -> Path | None:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moezoo")
+    home = Path(os.environ.get("MOEZOO_CACHE") or usual).expanduser() / "data"
+    with suppress(OSError):
+        home.mkdir(parents=True, exist_ok=True)
+    if os.access(home, os.W_OK):
+        return home
+    warn(f"Cannot write to {home}, so the tokens are not kept for the next start. Point MOEZOO_CACHE elsewhere.")
+    return None
+
+
+def _key(files: list[File], encoder: Encoder) -> str:
+    settings = encoder.settings
+    template = b"" if settings.template == "auto" else chosen_template(settings.template).encode()
+    # Only what a template prints of the date counts, so that a start later on the same day finds the cache.
+    asked = re.findall(rb"""strftime_now\((?:\s*\\?["']([^"'\\]*))?""", b"".join([template, *encoder.files.values()]))
+    dates = [encoder.now.strftime(form.decode(errors="replace")) if form else str(encoder.now) for form in asked]
+    options = settings.model_dump_json(exclude={"train", "eval", "eval_fraction", "template"})
+    parts = [
+        repr((options, dates, encoder.vocab_size, sorted(encoder.files), version("tokenizers"))).encode(),
+        template,
+    ]
+    parts += [content for _, content in sorted(encoder.files.items())]
+    parts += [module.read_bytes() for module in sorted(Path(__file__).parent.glob("*.py"))]
+    for file in files:
+        try:
+            with file.path.open("rb") as opened:
+                parts.append(hashlib.file_digest(opened, "sha256").digest() + "".join(file.path.suffixes).encode())
+        except OSError as error:
+            raise DataError(f"Cannot read {file.name}: {error.strerror}.") from error
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:32]
+
+
+def _whole(folder: Path) -> _Summary | None:
+    with suppress(OSError, ValueError):
+        summary = _Summary.model_validate_json((folder / "summary.json").read_bytes())
+        if all((folder / name).stat().st_size == size for name, size in summary.sizes.items()):
+            folder.touch()
+            return summary
+    return None
+
+
+def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
+    """In a hidden folder, which gets its name only when it is whole."""
+    _prune(folder)
+    readers = [Reader(file, encoder.shapes, encoder.settings.encoding) for file in files]
+    staging = Path(tempfile.mkdtemp(PARTIAL, f".{folder.name}.", folder.parent))
+    report, digest, total, done = Report(), hashlib.sha256(), sum(file.path.stat().st_size for file in files), 0
+    try:
+        with (
+            (staging / "tokens").open("wb") as tokens,
+            (staging / "index").open("wb") as index,
+            progress("tokenizing", total) as advance,
+        ):
+            for number, encoded in enumerate(encode_all(encoder, _chunks(files, readers)), 1):
+                tokens.write(encoded.tokens)
+                index.write(encoded.entries)
+                digest.update(encoded.tokens)
+                report.add(encoded.report)
+                read = sum(reader.bytes_read for reader in readers)
+                advance(read - done, "" if number % 200 else f"tokenized {report.records:,} records")
+                done = read
+        report.formats = [reader.format for reader in readers]
+        report.guessed_encodings = [reader.guessed_encoding for reader in readers]
+        sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
+        summary = _Summary(report=report, digest=digest.hexdigest(), sizes=sizes)
+        (staging / "summary.json").write_text(json.dumps(summary.model_dump(), default=sorted))
+        for file in staging.iterdir():
+            sync(file)
+        staging.rename(folder)
+        return summary
+    except OSError as error:
+        if built := _whole(folder):  # by another process, where there are no locks
+            return built
+        raise ResourceError(
+            f"Cannot keep the tokens in {folder.parent}: {error.strerror}. Point MOEZOO_CACHE at a larger disk."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _chunks(files: list[File], readers: list[Reader]) -> Iterator[Chunk]:
+    for number, (file, reader) in enumerate(zip(files, readers, strict=True)):
+        records: list[tuple[int, Raw]] = []
+        size = 0
+        for line, raw in reader:
+            records.append((line, raw))
+            size += len(raw) if isinstance(raw, str) else 1024
+            if size >= CHUNK_CHARACTERS or isinstance(raw, DataError):
+                yield Chunk(number, file.name, reader.format, records)
+                records, size = [], 0
+        if records:
+            yield Chunk(number, file.name, reader.format, records)
+
+
+def _prune(folder: Path) -> None:
+    """Deletes what is left of this entry, and the entries that have long been unused."""
+    for entry in folder.parent.iterdir():
+        with suppress(OSError):
+            is_old = time.time() - entry.stat().st_mtime > KEPT_DAYS * 86400
+            is_ours = re.fullmatch(r"\.?[0-9a-f]{32}(\..*)?", entry.name)
+            if is_ours and entry.is_dir() and (is_old or folder.name in entry.name):
+                shutil.rmtree(entry)

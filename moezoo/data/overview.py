@@ -1,0 +1,84 @@
+"""Shows what a model will learn from some data."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+from rich.text import Text
+
+from moezoo.console import printable
+from moezoo.data.batching import computed_tokens, epoch_steps
+from moezoo.data.cache import Data
+from moezoo.data.encoder import Encoder
+from moezoo.data.examples import Example
+from moezoo.data.report import FATES
+from moezoo.errors import ModelError, some
+from moezoo.recipe import TrainSettings
+from moezoo.spec import IGNORE
+
+SHOWN_EXAMPLES = 3
+_LONGEST_RUN = 600  # characters that are shown of one stretch of an example
+_PACKED_STEPS = 200  # are enough to tell how full batches are
+
+
+def in_brief(data: Data) -> str:
+    examples = data.examples
+    return (
+        f"{len(examples):,} examples ({some(data.report.shapes)}), {examples.tokens:,} tokens, "
+        f"{examples.label_tokens / examples.tokens:.0%} of them learned; the longest has {examples.lengths_N.max():,}"
+    )
+
+
+def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_tokens: int) -> Iterator[Text | str]:
+    report, examples = data.report, data.examples
+    yield printable(f"files      {some(data.names)}: {', '.join(dict.fromkeys(report.formats))}")
+    shapes = ", ".join(f"{count:,} {shape}" for shape, count in report.shapes.most_common())
+    yield printable(f"records    {report.records:,}: {shapes}")
+    for fate in FATES:
+        if fate in report.notes:
+            yield printable(f"           {report.told(fate, data.names, encoder.settings.max_length)}")
+    yield f"examples   {len(examples):,}, with {data.duplicates:,} duplicates"
+    share = examples.label_tokens / examples.tokens
+    yield f"tokens     {examples.tokens:,}, of which {examples.label_tokens:,} are learned ({share:.0%})"
+
+    steps = epoch_steps(examples, settings, 0)
+    sizes = [size for step in steps[:_PACKED_STEPS] for size in computed_tokens(step.examples, micro_batch_tokens)]
+    real = sum(step.tokens for step in steps[:_PACKED_STEPS])
+    yield f"steps      {len(steps):,} an epoch"
+    yield (
+        f"packing    micro-batches of {micro_batch_tokens:,} tokens are {real / len(sizes) / micro_batch_tokens:.0%} "
+        f"full, and padding is {1 - real / sum(sizes):.1%} of the computed tokens"
+    )
+    yield f"lengths    median {np.median(examples.lengths_N):,.0f}"
+    yield from _histogram(examples.lengths_N)
+
+    chosen = np.unique(np.linspace(0, len(examples) - 1, SHOWN_EXAMPLES).astype(int))
+    for index, example in zip(chosen, examples[chosen], strict=True):
+        yield f"\nexample {index + 1:,}, with what is learned in \u27e6 \u27e7:"
+        yield _highlighted(example, encoder)
+
+
+def _histogram(lengths_N: np.ndarray) -> Iterator[str]:
+    shortest = int(lengths_N.min())
+    width = -(-(int(lengths_N.max()) - shortest + 1) // 10)
+    counts = np.bincount((lengths_N - shortest) // width)
+    for row, count in enumerate(counts):
+        span = f"{shortest + row * width:,} to {shortest + (row + 1) * width - 1:,}"
+        yield f"{span:>24}  {'#' * -(-40 * count // counts.max()):<40}  {count:,}"
+
+
+def _highlighted(example: Example, encoder: Encoder) -> Text:
+    def decode(ids: list[int]) -> str:
+        try:
+            return encoder.tokenizer.decode(ids)
+        except ModelError:  # tokenized data needs no tokenizer
+            return "".join(f" {token}" for token in ids)
+
+    ids, text, stop = example.input_ids.tolist(), Text(), 0
+    for is_learned, run in groupby([False, *(example.labels[1:] != IGNORE)]):
+        start, stop = stop, stop + len(list(run))
+        part = decode(ids[:stop])[len(decode(ids[:start])) :]  # alone, a stretch could lose its first space
+        if len(part) > _LONGEST_RUN:
+            part = f"{part[: _LONGEST_RUN // 2]} ... {part[-_LONGEST_RUN // 2 :]}"
+        text.append(*(f"\u27e6{printable(part)}\u27e7", "bold green") if is_learned else (printable(part), "dim"))
+    return text

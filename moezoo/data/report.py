@@ -1,0 +1,79 @@
+"""What reading some files found, beside the examples."""
+
+from collections import Counter
+
+from pydantic import BaseModel
+
+from moezoo.console import warn
+from moezoo.errors import some
+
+# What can befall a record, as it is told after "3 of 100 records".
+FATES = {
+    "skipped": "skipped as not valid",
+    "cut": "cut at data.max_length ({limit} tokens)",
+    "dropped": "dropped as longer than data.max_length ({limit} tokens)",
+    "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",
+    "split": "of text split into several examples",
+    "special": "spell out a special token, which is encoded as that token",
+    "empty": "have an empty answer",
+    "tools": "have tools that the chat template does not show to the model",
+}
+_MOST_KEYS = 20
+
+
+class Note(BaseModel):
+    count: int
+    file: int  # this and the rest are of the first such record
+    line: int
+    detail: str
+
+
+class Report(BaseModel):
+    records: int = 0
+    shapes: Counter[str] = Counter()
+    notes: dict[str, Note] = {}
+    unused_keys: set[str] = set()
+    has_chats: bool = False
+    never_stops: bool = False  # the template has no end-of-turn token
+    formats: list[str] = []  # this and the next are by file
+    guessed_encodings: list[str | None] = []
+
+    def note(self, fate: str, file: int, line: int, detail: str = "", count: int = 1) -> None:
+        if fate in self.notes:
+            self.notes[fate].count += count
+        else:
+            self.notes[fate] = Note(count=count, file=file, line=line, detail=detail)
+
+    def add(self, later: "Report") -> None:
+        self.records += later.records
+        self.shapes += later.shapes
+        self.unused_keys = set(sorted(self.unused_keys | later.unused_keys)[:_MOST_KEYS])
+        self.has_chats |= later.has_chats
+        self.never_stops |= later.never_stops
+        for fate, note in later.notes.items():
+            self.note(fate, note.file, note.line, note.detail, note.count)
+
+    def told(self, fate: str, names: list[str], max_length: int) -> str:
+        note = self.notes[fate]
+        first = place(names[note.file], self.formats[note.file], note.line) + (
+            f": {note.detail}" if note.detail else "."
+        )
+        return (
+            f"{note.count:,} of {self.records:,} records {FATES[fate].format(limit=max_length)}. The first is {first}"
+        )
+
+    def warn(self, names: list[str], max_length: int) -> None:
+        for name, encoding in zip(names, self.guessed_encodings, strict=True):
+            if encoding:
+                warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong: --set data.encoding=NAME")
+        for fate in FATES:
+            if fate in self.notes and fate != "split":
+                warn(self.told(fate, names, max_length))
+        if self.never_stops:
+            warn("The chat template ends an answer with no special token, so the model will not learn to stop.")
+        if self.unused_keys:
+            warn(f"{some(names)}: the model will not see these keys: {some(map(repr, self.unused_keys))}.")
+
+
+def place(name: str, file_format: str, line: int) -> str:
+    return f"{name}, {'row' if file_format == 'Parquet' else 'line'} {line}"

@@ -1,0 +1,120 @@
+"""Rows of CSV, TSV and Parquet, as records."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, NamedTuple
+
+from moezoo.data.json_files import MOST_CHARACTERS, TOO_LARGE, bounded_lines
+from moezoo.data.records import Shapes
+from moezoo.data.values import fold
+from moezoo.errors import DataError
+
+DELIMITERS = ",\t;|"
+_MOST_TITLE_LINES = 30
+
+Row = tuple[int, dict[str, Any] | DataError]
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    spaced: bool  # a space follows each delimiter
+
+
+def find_header(start: str, shapes: Shapes) -> Header | None:
+    """The first line that names the columns of a known shape. Lines above it are a title."""
+    for number, line in enumerate(start.split("\n")[:_MOST_TITLE_LINES], 1):
+        found = []
+        for delimiter in DELIMITERS:
+            with suppress(csv.Error):
+                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                if shapes.fit(tuple(names)):
+                    spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+                    found.append(Header(number, delimiter, names, spaced))
+        if found:
+            return max(found, key=lambda header: len(header.names))
+    return None
+
+
+def delimited(text: IO[str], header: Header) -> Iterator[Row]:
+    names = [fold(name) for name in header.names]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise DataError(f"two columns are named {twice!r}. Rename or remove one.", line=header.line)
+    with _long_fields():
+        # In CSV a quote always opens a cell. Many programs write TSV with no quoting at all.
+        quoted = header.delimiter != "\t" or _is_regular(text, header, True) or not _is_regular(text, header, False)
+        for line, cells in _rows(text, header, quoted):
+            if isinstance(cells, DataError):
+                yield line, cells
+            elif any(cell.strip() for cell in cells[len(names) :]):
+                reason = f"the row has {len(cells)} cells and the header {len(names)}."
+                yield line, DataError(f"{reason} Put quotes around a cell that holds {header.delimiter!r}.")
+            elif cells != header.names:  # as it comes again where files were joined
+                yield line, dict.fromkeys(header.names) | dict(zip(header.names, cells, strict=False))
+
+
+def _rows(text: IO[str], header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | DataError]]:
+    def body() -> Iterator[str]:
+        for number, line in enumerate(bounded_lines(text), 1):
+            if line is None:
+                raise DataError(TOO_LARGE, line=number)
+            if number > header.line:
+                yield line
+
+    text.seek(0)
+    options: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": header.spaced, "strict": True}
+    reader = csv.reader(body(), quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, **options)
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader)
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+        except StopIteration:
+            return
+        except csv.Error as error:
+            fault = DataError(f'a quote is out of place or never closed ({error}). Inside quotes, write " as "".', line)
+            if header.line + reader.line_num > line:  # it has swallowed other rows, which a skip would not count
+                raise fault from None
+            yield line, fault
+
+
+def _is_regular(text: IO[str], header: Header, quoted: bool) -> bool:
+    with suppress(DataError):
+        rows = _rows(text, header, quoted)
+        return all(isinstance(cells, list) and len(cells) == len(header.names) for _, cells in rows)
+    return False
+
+
+@contextmanager
+def _long_fields() -> Iterator[None]:
+    limit = csv.field_size_limit(MOST_CHARACTERS)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
+
+
+def parquet(stream: IO[bytes]) -> Iterator[Row]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise DataError("Parquet needs pyarrow. Install it with: pip install 'moezoo[parquet]'") from None
+    try:
+        batches = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20).iter_batches(256, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield number, {name: _without_nulls(value) for name, value in row.items()}
+    except (pyarrow.ArrowException, ValueError, OverflowError, RecursionError) as error:
+        raise DataError(f"it is not a valid Parquet file ({error}). Download or write it again.") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any other in its column has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value

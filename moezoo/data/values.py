@@ -1,0 +1,58 @@
+"""A record's values, in the spellings that files have them in."""
+
+import ast
+import warnings
+from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from moezoo.data import json_files
+from moezoo.errors import DataError
+
+
+@lru_cache(1024)
+def fold(name: str) -> str:
+    """A key, a header or a role, whatever its spaces and letter case."""
+    return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+def text_of(value: Any, place: str) -> str:
+    """A string, a number as it was spelled, or a list of parts."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, json_files.Number):
+        return value.text
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal | date) and value == value:  # NaN stands for a missing value
+        return str(value)
+    if isinstance(value, list) and all(isinstance(part, dict) for part in value):
+        return "".join(_part(part, place) for part in value)
+    raise DataError(f"{place} must be a string, not {shown(value)}.")
+
+
+def _part(part: dict[str, Any], place: str) -> str:
+    if part.get("type", "text") not in ("text", "input_text", "output_text"):
+        raise DataError(f"{place} has a part of type {shown(part['type'])}, and only text can be learned.")
+    return text_of(part.get("text"), f'"text" in {place}')
+
+
+def structured(value: Any) -> Any:
+    """A list or an object that a table's cell holds as text, in JSON or as pandas writes it."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("[", "{")):
+        with suppress(DataError):
+            return json_files.parse(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            json_files.check_depth(literal := ast.literal_eval(value.strip()))
+            return literal
+    return value if value.strip() else None
+
+
+def shown(value: Any) -> str:
+    text = "null" if value is None else repr(value)  # repr escapes control codes
+    return text if len(text) <= 80 else f"{text[:77]}..."

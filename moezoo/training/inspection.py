@@ -1,0 +1,69 @@
+"""Checks of the data against the model, for `moezoo data` and before a run.  V vocab, D hidden size."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from rich.text import Text
+from torch import Tensor
+
+from moezoo.console import warn
+from moezoo.data.cache import Data, load_data
+from moezoo.data.encoder import Encoder
+from moezoo.data.overview import in_full
+from moezoo.families import read_config
+from moezoo.recipe import Recipe
+from moezoo.training import choices
+from moezoo.weights.pretrained import Pretrained
+from moezoo.weights.repository import CONFIG
+from moezoo.weights.source import Source
+
+_FAINT = 0.1  # of the median norm of a row
+_ALIKE = 0.99  # the cosine of two rows
+
+
+def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:
+    source = Source(recipe.model.name or "")
+    vocab_size = read_config(source.base.json(CONFIG), source.base.name).spec().vocab_size
+    encoder = Encoder(source.files, source.base.name, vocab_size, recipe.data, datetime.now())
+    return load_data(files, encoder), encoder
+
+
+def describe(data: Data, encoder: Encoder, recipe: Recipe) -> Iterator[Text | str]:
+    """With the batches of one GPU, which is what the data is most likely being checked for."""
+    return in_full(data, encoder, recipe.train, choices.micro_batch_tokens(recipe, torch.device("cuda"), data.examples))
+
+
+def warn_of_overlap(trained_N: NDArray[np.int64], held_out_N: NDArray[np.int64]) -> None:
+    """Takes the examples' hashes."""
+    if shared := int(np.isin(held_out_N, trained_N).sum()):
+        warn(
+            f"{shared:,} of {len(held_out_N):,} evaluation examples also occur in the training data, "
+            "so the evaluation loss will look better than it is."
+        )
+
+
+def warn_of_untrained_end(encoder: Encoder, weights: Pretrained) -> None:
+    """For a run that leaves the embedding and the head frozen."""
+    if (token := encoder.chat.end_of_turn) is None or token >= encoder.vocab_size:
+        return
+    names = [name for name in ("embed_tokens.weight", "lm_head.weight") if name in weights.dtypes]
+    if any(_looks_untrained(weights.read(name), token) for name in names):
+        warn(
+            f"The end-of-turn token {encoder.tokenizer.decode([token])!r} looks untrained in this model, and LoRA "
+            "leaves its row frozen, so the result may never stop. Start from the instruct model, use the recipe full, "
+            "or choose a template that ends with the model's own EOS, such as --set data.template=alpaca."
+        )
+
+
+def _looks_untrained(matrix_VD: Tensor, token: int) -> bool:
+    """A token that was never an input decays towards zero. All that were never a target drift the same way."""
+    row_D = matrix_VD[token].float()
+    norms_V, products_V = (
+        torch.cat([measure(part.float()) for part in matrix_VD.split(4096)])
+        for measure in (lambda rows: rows.norm(dim=1), lambda rows: rows @ row_D)
+    )
+    twins = int((products_V > _ALIKE * norms_V * norms_V[token]).sum()) - 1
+    return bool(norms_V[token] < _FAINT * norms_V.median()) or twins >= 2

@@ -1,0 +1,52 @@
+"""Chat templates in the styles of published ones, on the tiny tokenizer's special tokens."""
+
+from tests.tiny import CHATML
+
+LLAMA_2 = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}{{ bos_token }}(INST) "
+    "{% if loop.first and messages[0].role == 'system' %}<<SYS>>\n{{ messages[0].content }}\n<</SYS>>\n\n{% endif %}"
+    "{{ m.content | trim }} (/INST){% else %} {{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}"
+)
+LLAMA_3 = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n\n{{ m.content | trim }}<|end|>{% endfor %}"
+    "{{ '<|start|>assistant\n\n' if add_generation_prompt }}"
+)
+DEEPSEEK = (
+    "{{ bos_token }}{% for m in messages %}{{ {'user': 'User: ', 'assistant': 'Assistant: '}.get(m.role, '') }}"
+    "{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
+)
+GRANITE = (
+    "{% for m in messages %}<|start|>{{ m.role }}<|end|>{{ m.content }}</s>\n"
+    "{{ '<|start|>assistant<|end|>' if loop.last and add_generation_prompt }}{% endfor %}"
+)
+
+# These rewrite what came before, or write a turn otherwise than they prompt for it.
+COUNTED = "{{ messages | length }}" + CHATML
+SYSTEM_LAST = (
+    "{{ bos_token }}{% set asked = messages | selectattr('role', '==', 'user') | list %}{% for m in messages %}"
+    "{% if m.role == 'user' %}({{ messages[0].content + ': ' if messages[0].role == 'system' and "
+    "m is sameas asked[-1] }}{{ m.content }}){% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}"
+    "{% endfor %}"
+)
+OPENS_A_THOUGHT = (
+    "{% for m in messages %}{{ {'user': 'Q: ', 'assistant': ' A:'}.get(m.role, '') }}{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}{% endfor %}{{ ' A:<think>' if add_generation_prompt }}"
+)
+LAST_ENDS_ANOTHER_WAY = (
+    "{% for m in messages %}<|start|>{{ m.content }}{{ '</s>' if loop.last and m.role == 'assistant' else '<|end|>' }}"
+    "{% endfor %}{{ '<|start|>' if add_generation_prompt }}"
+)
+FORGETS_THOUGHTS = CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.role == 'assistant' and loop.last %}{{ '<think></think>' if '</think>' not in m.content }}{{ m.content }}"
+    "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}",
+)
+
+_CALLS = (
+    "{% for tool in tools or () %}{{ tool.function.name }};{% endfor %}{% for m in messages %}{{ m.role }}:"
+    "{% if IS_CALL %}{% for call in m.tool_calls %}{{ call.function.name + '(' + ARGUMENTS + ')' }}{% endfor %}"
+    "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+CALLS_AS_OBJECTS = _CALLS.replace("IS_CALL", "m.tool_calls").replace("ARGUMENTS", "call.function.arguments | tojson")
+CALLS_AS_TEXT = _CALLS.replace("IS_CALL", "m['content'] is none").replace("ARGUMENTS", "call.function.arguments")

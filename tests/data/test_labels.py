@@ -1,0 +1,243 @@
+"""From a record to tokens, with labels on exactly what is to be learned."""
+
+import json
+
+import pytest
+
+import moezoo
+from tests import tiny
+from tests.data import templates
+
+PAIR = {"prompt": "Q", "completion": "B"}
+YES = [{"role": role, "content": "yes"} for role in ("system", "user", "assistant", "user", "assistant")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        PAIR,
+        {"question": "Q", "answer": "B", "id": 7},
+        {"source": "Q", "target": "B"},
+        {"instruction": "Q", "input": "", "output": "B", "text": "rendered by someone else"},
+        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "B"}]},
+    ],
+    ids=lambda record: next(iter(record)),
+)
+def test_a_pair_is_one_turn_each_with_no_added_wording(learned, record):
+    assert learned([record]) == ["<|start|>user\nQ<|end|>\n<|start|>assistant\n[B<|end|>]\n"]
+
+
+def test_alpacas_input_follows_its_instruction(learned):
+    records = [{"instruction": "Q", "input": "I", "output": "B"}, {"instruction": "Q", "output": "B"}]
+    assert learned(records, template="none") == ["<s>Q\n\nI[B</s>]", "<s>Q[B</s>]"]
+    task = "<s>Below is an instruction that describes a task"
+    request = ". Write a response that appropriately completes the request.\n\n### Instruction:\nQ\n\n"
+    assert learned(records, template="alpaca") == [
+        f"{task}, paired with an input that provides further context{request}### Input:\nI\n\n### Response:[B</s>]",
+        f"{task}{request}### Response:[B</s>]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        (
+            tiny.CHATML,
+            "<|start|>system\nyes<|end|>\n" + "<|start|>user\nyes<|end|>\n<|start|>assistant\n[yes<|end|>]\n" * 2,
+        ),
+        (None, "<s>System: yes\n\n" + "User: yes\n\nAssistant:[ yes</s>]\n\n" * 2),
+        (
+            "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{% generation %} {{ m.content }} "
+            "{{ eos_token }}{% endgeneration %}{% else %}({{ m.content }}){% endif %}{% endfor %}",
+            "<s>(yes)" + "(yes)[ yes </s>]" * 2,
+        ),
+        (
+            "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}"
+            "{{ '<|start|>' if add_generation_prompt else eos_token }}",
+            "<|start|>yes<|end|>" + "<|start|>yes<|end|><|start|>[yes<|end|>]" * 2 + "</s>",
+        ),
+        (
+            "{% for m in messages %}<|start|>{{ m.content }}{% endfor %}"
+            "{{ '<|start|>' if add_generation_prompt else eos_token }}",
+            "<|start|>yes" + "<|start|>yes<|start|>[yes]<|start|>yes<|start|>[yes</s>]",
+        ),
+    ],
+    ids=["chatml", "plain", "generation tag", "closing token", "closing token alone"],
+)
+def test_labels_are_on_the_assistants_turns_and_their_end(learned, own, expected):
+    assert learned([{"messages": YES}], own=own) == [expected]
+
+
+def test_a_token_that_spans_prompt_and_answer_is_labelled(learned):
+    assert learned([{"prompt": "Q:", "completion": "A"}], template="none") == ["<s>Q[:A</s>]"]
+
+
+def test_a_template_is_sandboxed_and_sees_one_date(learned):
+    assert learned([PAIR], own="{{ strftime_now('%Y') }}" + tiny.CHATML)[0].startswith("2031")
+    with pytest.raises(moezoo.MoezooError, match="unsafe"):
+        learned([PAIR], own="{{ messages.append(1) }}")
+
+
+def test_a_text_has_eos_only_at_its_true_end(learned):
+    assert learned([{"text": "abc"}]) == ["[<s>abc</s>]"]
+    assert learned([{"text": "abcdefg"}], max_length=4) == ["[<s>abc]", "[cdef]", "[fg</s>]"]
+
+
+def test_tokens_are_used_as_given(learned):
+    assert learned([{"input_ids": [2, 3, 1], "labels": [-100, 0, -100]}, {"input_ids": [2, 3]}]) == [
+        "<|start|>[<s>]</s>",
+        "[<|start|><|end|>]",
+    ]
+
+
+def test_padding_in_tokenized_records_is_dropped(learned):
+    assert learned([{"input_ids": [2, 3, 1, 1], "attention_mask": [1, 1, 0, 0]}]) == ["[<|start|><|end|>]"]
+
+
+def test_keys_that_the_model_will_not_see_are_named(learned, capsys):
+    learned([PAIR | {"context": "C", "notes": ""}, {"instruction": "Q", "input": "I", "output": "B"}])
+    assert capsys.readouterr().err.endswith("will not see these keys: 'context'.\n")
+
+
+def test_long_examples_are_cut_or_left_out_and_counted(learned, capsys):
+    records = [PAIR, {"prompt": "Q" * 9, "completion": "B"}, {"prompt": "Q", "completion": "B" * 9}]
+    assert learned(records, template="none", max_length=5) == ["<s>Q[B</s>]", "<s>Q[BBB]"]
+    cut, unusable = capsys.readouterr().err.splitlines()
+    assert "cut" in cut and "1 of 3" in cut and "line 3" in cut
+    assert "unusable" in unusable and "1 of 3" in unusable and "line 2" in unusable
+    with pytest.raises(moezoo.MoezooError, match="nothing to learn from"):
+        learned(records[1:2], template="none", max_length=5)
+
+
+def test_long_examples_can_be_dropped(learned, capsys):
+    records = [PAIR, {"prompt": "Q", "completion": "B" * 9}, {"text": "abcdef"}]
+    assert learned(records, template="none", max_length=5, on_long="drop") == ["<s>Q[B</s>]", "[<s>abcd]", "[def</s>]"]
+    assert "1 of 3 records dropped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    [
+        ("LLAMA_2", "<s>(INST) <<SYS>>\nyes\n<</SYS>>\n\nyes (/INST)[ yes </s>]<s>(INST) yes (/INST)[ yes </s>]"),
+        (
+            "LLAMA_3",
+            "<s><|start|>system\n\nyes<|end|>" + "<|start|>user\n\nyes<|end|><|start|>assistant\n\n[yes<|end|>]" * 2,
+        ),
+        ("DEEPSEEK", "<s>yes\n\n" + "User: yes\n\nAssistant:[ yes</s>]" * 2),
+        (
+            "GRANITE",
+            "<|start|>system<|end|>yes</s>\n" + "<|start|>user<|end|>yes</s>\n<|start|>assistant<|end|>[yes</s>]\n" * 2,
+        ),
+        ("SYSTEM_LAST", "<s>(yes)[ yes</s>](yes: yes)[ yes</s>]"),
+        (
+            "COUNTED",
+            "5<|start|>system\nyes<|end|>\n" + "<|start|>user\nyes<|end|>\n<|start|>assistant\n[yes<|end|>]\n" * 2,
+        ),
+        ("OPENS_A_THOUGHT", "yes" + "Q: yes A:[yes</s>]" * 2),
+        (
+            "LAST_ENDS_ANOTHER_WAY",
+            "<|start|>yes<|end|>" * 2 + "<|start|>[yes<|end|>]<|start|>yes<|end|><|start|>[yes</s>]",
+        ),
+    ],
+)
+def test_the_styles_of_published_templates(learned, style, expected):
+    assert learned([{"messages": YES}], own=getattr(templates, style)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "shown_last"),
+    [("<think>a</think>b", "<think>c</think>d", "<think>c</think>d"), ("b", "d", "<think></think>d")],
+)
+def test_a_template_that_strips_earlier_thoughts(learned, first, last, shown_last):
+    turns = zip(["user", "assistant"] * 2, ["b", first, "b", last], strict=True)
+    asked = "<|start|>user\nb<|end|>\n<|start|>assistant\n"
+    assert learned([{"messages": [{"role": r, "content": c} for r, c in turns]}], own=templates.FORGETS_THOUGHTS) == [
+        f"{asked}[b<|end|>]\n{asked}[{shown_last}<|end|>]\n"
+    ]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        tiny.CHATML.replace("in messages", "in messages[-2:]"),
+        "{{ messages | map(attribute='content') | join | length }}" + tiny.CHATML,
+        "{{ messages | length }}" + tiny.CHATML.replace("{{ m.content }}", "{{ m.content * 2 }}"),
+    ],
+    ids=["drops turns", "depends on the answer", "says it twice"],
+)
+def test_a_turn_that_cannot_be_found_is_refused_not_guessed(learned, own):
+    with pytest.raises(moezoo.MoezooError, match="line 1: message 3 cannot be found"):
+        learned([{"messages": YES}], own=own)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": "yes", "conversations": [{"from": who, "value": "yes"} for who in ("human", "gpt") * 2]},
+        {" Messages ": [{"Role ": f" {m['role'].upper()}", "CONTENT": "yes", "name": None} for m in YES]},
+        {"messages": [m | {"content": [{"type": "text", "text": part} for part in ("y", "es")]} for m in YES]},
+        {"messages": json.dumps([YES[0] | {"role": "developer"}, *YES[1:]]), "tools": "[]"},
+        {"messages": str(YES), "input_ids": None},
+        {"prompt": YES[:-1], "completion": YES[-1:]},
+    ],
+    ids=["sharegpt", "case and spaces", "parts", "in a string", "as pandas writes it", "prompt and completion"],
+)
+def test_a_chat_in_another_spelling(learned, record):
+    assert learned([record]) == learned([{"messages": YES}])
+
+
+def test_numbers_keep_their_spelling_and_a_null_that_may_be_absent_is(learned):
+    line = b'{"instruction": 12, "input": null, "system": NaN, "output": 1.50}\n{"prompt": true, "completion": 0}'
+    assert learned(line, template="none") == ["<s>12[1.50</s>]", "<s>true[0</s>]"]
+
+
+def test_recipe_keys_map_other_columns(learned):
+    record = {"Ask": "Q", "reply": "B", "mood": "S", "text": "T", "log": YES, "completion": "C"}
+    mapped = {"prompt_column": "ask", "completion_column": "Reply", "system_column": "mood"}
+    assert learned([record], template="none", **mapped) == ["<s>SQ[B</s>]"]
+    assert learned([record], template="none", prompt_column="ask") == ["<s>Q[C</s>]"]
+    assert learned([record], text_column="reply") == ["[<s>B</s>]"]
+    assert learned([record], messages_column="log") == learned([{"messages": YES}])
+    with pytest.raises(moezoo.MoezooError, match="call for absent"):
+        learned([record], text_column="absent")
+
+
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+OPENAI_CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1.5}'}}
+OPENAI = [YES[1], {"role": "assistant", "content": None, "tool_calls": [OPENAI_CALL]}, {"role": "tool", "content": "2"}]
+SHAREGPT = [("human", "yes"), ("function_call", '{"name": "add", "arguments": {"x": 1.5}}'), ("observation", "2")]
+
+
+@pytest.mark.parametrize("style", ["CALLS_AS_OBJECTS", "CALLS_AS_TEXT"])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [*OPENAI, YES[2]], "tools": TOOLS},
+        {
+            "conversations": [{"from": f, "value": v} for f, v in (*SHAREGPT, ("gpt", "yes"))],
+            "tools": json.dumps(TOOLS),
+        },
+    ],
+    ids=["openai", "sharegpt"],
+)
+def test_a_tool_call_is_learned_and_its_result_is_not(learned, record, style):
+    expected = 'add;user:yes</s>assistant:[add({"x": 1.5})</s>]tool:2</s>assistant:[yes</s>]'
+    assert learned([record], own=getattr(templates, style)) == [expected]
+
+
+def test_tools_under_templates_that_know_none(learned, capsys):
+    assert learned([{"messages": OPENAI, "tools": TOOLS}], own=None) == [
+        f"<s>Tools: {json.dumps(TOOLS)}\n\nUser: yes\n\nAssistant:"
+        '[ <tool_call>{"name": "add", "arguments": {"x": 1.5}}</tool_call></s>]\n\nTool: 2\n\n'
+    ]
+    with pytest.raises(moezoo.MoezooError, match="leaves out the tool call of message 2"):
+        learned([{"messages": OPENAI}])
+    learned([{"messages": YES, "tools": TOOLS}])
+    assert "have tools that the chat template does not show" in capsys.readouterr().err
+
+
+def test_a_spelled_special_token_is_that_token_and_is_counted(learned, capsys):
+    records = [PAIR, {"prompt": "Q", "completion": "a</s>b"}, {"text": "<|end|>"}]
+    assert learned(records, template="none", max_length=6)[1] == "<s>Q[a</s>b</s>]"
+    assert "2 of 3 records spell out a special token" in (said := capsys.readouterr().err)
+    assert "line 2: '</s>'" in said

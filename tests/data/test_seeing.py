@@ -1,0 +1,61 @@
+"""`moezoo data`, and what `train` says of the data."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+PAIRS = [{"prompt": "Q" * count, "completion": "B"} for count in (1, 2, 2, 30, 99)]
+
+
+def test_the_overview_needs_no_weights(command, own_checkpoint):
+    (own_checkpoint() / "model.safetensors").unlink()
+    tiny.write_lines(Path("a.jsonl"), [*PAIRS, {"oops": 1}])
+    out = command("data", "a.jsonl", "--model", "own", "--set=data.max_length=60", "--set=data.on_error=skip").out
+    assert "a.jsonl: JSON Lines" in out and "6: 5 prompt/completion" in out
+    assert "1 of 6 records skipped" in out and "1 of 6 records left out" in out and "4, with 1 duplicates" in out
+    assert "of which 8 are learned" in out
+    assert "#" * 40 in out and "of the computed tokens" in out
+    assert out.count("<|start|>assistant\n⟦B<|end|>⟧\n") == 3
+
+
+def test_the_json_is_itself_a_data_format(command, checkpoint):
+    lines = command("data", tiny.write_lines(Path("a.jsonl"), PAIRS), "--model", checkpoint(), "--json").out
+    assert [list(json.loads(line)) for line in lines.splitlines()] == [["input_ids", "labels"]] * 5
+    Path("b.jsonl").write_text(lines)
+    assert command("data", "b.jsonl", "--model", checkpoint(), "--json").out == lines
+
+
+def test_text_from_a_file_is_never_markup_or_a_control_code(command, checkpoint):
+    nasty = "[red]\x1b[2J\x9b\x07\r\u202e:smile:"
+    file = tiny.write_lines(Path("a\x1b[1m.jsonl"), [{"prompt": nasty, "completion": nasty, nasty: 1}, {nasty: 1}])
+    shown = command("data", file, "--model", checkpoint(), "--set=data.on_error=skip")
+    refused = command("data", file, "--model", checkpoint(), status=2)
+    assert r"⟦[red]\x1b[2J\x9b\x07\r\u202e:smile:" in shown.out
+    assert all(character.isprintable() or character == "\n" for character in shown.out + shown.err + refused.err)
+
+
+def test_train_prints_the_short_form_and_warns_of_overlap(command, checkpoint):
+    for name, records in (("a.jsonl", PAIRS[:2]), ("b.jsonl", PAIRS[3:4]), ("dev.jsonl", PAIRS[2:])):
+        tiny.write_lines(Path(name), records)
+    files = ("--data", "a.jsonl", "--data", "b.jsonl", "--set=data.eval=dev.jsonl", "--set=train.compile=false")
+    said = command("train", "lora", "--model", checkpoint(), *files, "--output", "run").err
+    assert "data      3 examples (prompt/completion)" in said and "untrained" not in said
+    assert "2 of 3 evaluation examples also occur in the training data" in said
+    assert "finished" in command("train", "run/recipe.toml", "--resume").err
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("model.embed_tokens.weight", lambda rows: rows[tiny.END].mul_(1e-6)),
+        ("lm_head.weight", lambda rows: rows[-5:].copy_(rows[tiny.END] + 1e-3)),
+    ],
+)
+def test_lora_warns_of_an_untrained_end_of_turn(train, own_checkpoint, capsys, key, change):
+    tiny.edit_tensors((base := own_checkpoint()) / "model.safetensors", lambda tensors: change(tensors[key]))
+    for recipe in ("lora", "full"):
+        train(recipe, model__name=base, data__train=tiny.write_lines(Path("a.jsonl"), PAIRS))
+        assert ("'<|end|>' looks untrained" in capsys.readouterr().err) == (recipe == "lora")
