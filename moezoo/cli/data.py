@@ -33,6 +33,7 @@ def data_command(files: tuple[str, ...], model: str | None, as_json: bool, overr
             for ids, labels in data.examples:
                 print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
         else:
+            sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
             console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
             for line in describe(data, encoder, recipe):
                 console.print(line)

@@ -9,6 +9,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from moezoo.data import json_files
 from moezoo.data.chat import Chat, check_unicode
 from moezoo.data.reader import Raw
@@ -95,7 +97,9 @@ class Encoder:
         if isinstance(record, Conversation):
             ids, labels, rendered = self.chat.encode(*record)
             texts = [message["content"] for message in record.messages]
-            if any(m["role"] == "assistant" and not (m["content"] or "tool_calls" in m) for m in record.messages):
+            if any(
+                m["role"] in ("user", "assistant") and not (m["content"] or "tool_calls" in m) for m in record.messages
+            ):
                 fates["empty"] = ""
             if record.tools and not any(_tool_name(tool) in rendered for tool in record.tools):
                 fates["tools"] = ""
@@ -127,7 +131,7 @@ class Encoder:
             return
         for start in starts:
             part = labels[start : start + limit]
-            if count := len(part[1:]) - part[1:].count(IGNORE):  # nothing predicts the first token
+            if count := int(np.count_nonzero(np.frombuffer(part, np.int32)[1:] != IGNORE)):  # none predicts the first
                 yield ids[start : start + limit], part, count
                 if len(ids) > limit and len(starts) == 1:
                     fates["cut"] = ""

@@ -26,6 +26,8 @@ def read_messages(value: Any, key: str) -> list[Message]:
 
 
 def _message(given: dict[Any, Any], number: int) -> Message:
+    if len(given) == 2 and given.get("role") in ("system", "user", "assistant") and type(given.get("content")) is str:
+        return given
     message = {_KEYS.get(fold(str(key)), key): value for key, value in given.items() if value is not None}
     message |= {key: given[key] for key in ("role", "content") if given.get(key) is not None}
     spelled, content = fold(str(message.get("role"))), message.get("content")

@@ -56,7 +56,7 @@ class Reader:
     def _recognise(self, start: str) -> tuple[str, tables.Header | None]:
         suffix = self._file.path.name.lower().removesuffix(".gz").rpartition(".")[2]
         lines = [line for line in start.split("\n")[:40] if line.strip()]
-        if "\0" in start:
+        if start.count("\0") > max(2, len(start) // 100):
             raise DataError("it is not text. Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not.")
         if _ARRAY.match(start) and start.strip() and (suffix != "txt" or re.match(r'\s*\[\s*\{\s*"', start)):
             return "JSON", None
@@ -89,4 +89,6 @@ def _whole(text: IO[str], shapes: Shapes) -> Iterator[tuple[int, Raw]]:
         blocks.append(block)
         if len(blocks) > MOST_TEXT // 2**20:
             raise DataError(f"a text file is one document, and this has over {MOST_TEXT:,} characters. Split it.")
-    yield 1, shapes.as_text_record("".join(blocks))
+    whole = "".join(blocks)
+    end = whole.find("\n", len(whole.rstrip())) + 1  # blank lines after the last one do not count
+    yield 1, shapes.as_text_record(whole[: end or None])

@@ -90,7 +90,7 @@ class Shapes:
         if len(rest) < len(value):  # two keys differ only in their spelling, so the plain one wins
             rest |= {key: item for key, item in value.items() if key in rest}
         # Where shapes are mixed in a table, each row has every column.
-        shape = next((each for each in fitting if all(rest[key] not in (None, "") for key in each.keys)), fitting[0])
+        shape = next((each for each in fitting if all(rest[key] is not None for key in each.keys)), fitting[0])
         record = self._record(shape, rest)
         return shape, record, [key for key, item in rest.items() if item and key]
 

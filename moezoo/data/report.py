@@ -15,7 +15,7 @@ FATES = {
     "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",
     "split": "of text split into several examples",
     "special": "spell out a special token, which is encoded as that token",
-    "empty": "have an empty answer",
+    "empty": "have an empty prompt or answer",
     "tools": "have tools that the chat template does not show to the model",
 }
 _MOST_KEYS = 20

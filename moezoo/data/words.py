@@ -1,12 +1,13 @@
 """Tokenizes a text a word at a time, and remembers each word, where that provably gives the tokens of the whole.
 
 A byte-level tokenizer first cuts a text at its added tokens and then by a pattern, and no merge crosses a cut. The
-patterns below always cut between a character that is not white space and a space after it. Any other tokenizer gets
-each text whole.
+patterns below always cut before a space that follows anything but white space, after a letter or digit that
+punctuation follows, and before a digit that follows punctuation. Any other tokenizer gets each text whole.
 """
 
 import json
 import re
+import string
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable
@@ -23,6 +24,9 @@ _PATTERNS = {
     for digits in _DIGITS
 }
 _WORD = re.compile(r"\s*\S+(?:(?! )\s+\S*)*|\s+")
+_PUNCTUATION = f"[{re.escape(string.punctuation)}]"
+_WITHIN_WORD = re.compile(rf"(?<=[A-Za-z0-9])(?={_PUNCTUATION}|\n)|(?<={_PUNCTUATION})(?=[0-9])")
+_IRREGULAR = re.compile(r" (?<=\s )")
 _CUT = re.compile(r"(?<=\S) ")
 _MOST_WORDS, _LONGEST_WORD = 2**18, 64
 _BLOCK = 2**18  # characters of a long document that are tokenized at a time
@@ -43,10 +47,12 @@ class Words(dict[str, bytes]):
         self._added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         is_plain = not any(t.lstrip or t.rstrip or t.single_word or re.search(r"\s", t.content) for t in added)
         self.is_exact = is_plain and _cuts_at_spaces(backend)
+        self._stretch = lru_cache(64)(self._between_added)  # a template's own wording comes again and again
         self._ends = lru_cache(2**14)(lambda word: [end for _, end in self._whole(word).offsets])
 
     def __missing__(self, word: str) -> bytes:
-        ids = array("i", self._whole(word).ids).tobytes()
+        pieces = [word] if self._added.fullmatch(word) else _WITHIN_WORD.split(word)
+        ids = b"".join(map(self.__getitem__, pieces)) if pieces[1:] else array("i", self._whole(word).ids).tobytes()
         if len(self) >= _MOST_WORDS:
             self.clear()
         if len(word) <= _LONGEST_WORD:
@@ -59,16 +65,21 @@ class Words(dict[str, bytes]):
             whole = self._whole(text)
             offsets = whole.offsets
             return Encoded(array("i", whole.ids), lambda at: bisect_right(offsets, at, key=lambda span: span[1]))
-        words: list[str] = []
-        for index, part in enumerate(self._added.split(text)):
-            words += [part] if index % 2 else _WORD.findall(part)
-        each = list(map(self.__getitem__, words))
-        starts = [0, *accumulate(map(len, words))]
+        parts = self._added.split(text)
+        each = [
+            self.get(part) or (self[part] if index % 2 else self._stretch(part)) for index, part in enumerate(parts)
+        ]
+        starts = [0, *accumulate(map(len, parts))]
 
         def tokens_by(at: int) -> int:
-            before = bisect_right(starts, at) - 1
-            inside = at - starts[before] if before < len(words) else 0
-            return sum(map(len, each[:before])) // 4 + (inside and bisect_right(self._ends(words[before]), inside))
+            index = bisect_right(starts, at) - 1
+            count, inside = sum(map(len, each[:index])) // 4, at - starts[index]
+            if inside and index < len(parts) and not index % 2:
+                for word in (match[0] for match in _WORD.finditer(parts[index])):
+                    if inside < len(word):
+                        return count + (inside and bisect_right(self._ends(word), inside))
+                    count, inside = count + len(self[word]) // 4, inside - len(word)
+            return count
 
         return Encoded(array("i", b"".join(each)), tokens_by)
 
@@ -81,6 +92,11 @@ class Words(dict[str, bytes]):
             ids += self.encode(lead + text[start:stop]).ids[len(self.encode(lead).ids) :]
             start = stop
         return ids
+
+    def _between_added(self, text: str) -> bytes:
+        is_regular = "\0" not in text and not _IRREGULAR.search(text)  # then a plain split does, ten times faster
+        words = text.replace(" ", "\0 ").split("\0") if is_regular else _WORD.findall(text)
+        return b"".join(map(self.__getitem__, words))
 
     def _whole(self, text: str) -> Any:
         return self._backend.encode(text, add_special_tokens=False)

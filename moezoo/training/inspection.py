@@ -21,7 +21,7 @@ from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source
 
 _FAINT = 0.1  # of the median norm of a row
-_ALIKE = 0.99  # the cosine of two rows
+_ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took it from 1.000 to 0.991
 
 
 def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:

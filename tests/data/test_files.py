@@ -88,6 +88,10 @@ def test_prose_is_one_document(learned, text):
     assert learned(text.replace("\n", "\r\n").encode(), "book.txt") == [f"[<s>{text}</s>]"]
 
 
+def test_blank_lines_after_a_text_do_not_count(learned):
+    assert learned(b"a\n\nb\n \n\n", "a.txt") == learned(b"a\n\nb\n", "a.txt") == ["[<s>a\n\nb\n</s>]"]
+
+
 def test_a_tsv_may_have_no_quoting(learned):
     assert learned(b'prompt\tcompletion\n"Q" he said\tB\n', "a.tsv", template="none") == ['<s>"Q" he said[B</s>]']
 

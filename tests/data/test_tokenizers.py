@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
@@ -20,23 +20,7 @@ from tests import tiny
 from tests.data import templates
 
 YES = [{"role": role, "content": "yes"} for role in ("system", "user", "assistant", "user", "assistant")]
-BITS = [
-    *"ab1.'é数😀",
-    "e\u0301",
-    " ",
-    " ",
-    "  ",
-    "\n",
-    "\r",
-    "\t",
-    "\x1c",
-    "\xa0",
-    "'s",
-    "yes",
-    "<|end|>",
-    "<|e",
-    "</s>",
-]
+BITS = [*"ab12.'=_é数😀\u0338\0   \n\r\t\x1c\xa0", "e\u0301", "  ", "'s", "yes", "<|end|>", "<|e", "</s>"]
 CORPUS = ["".join(random.Random(seed).choices(BITS, k=60)) for seed in range(200)]
 
 
@@ -140,6 +124,7 @@ def test_a_word_at_a_time_gives_the_tokens_and_the_offsets_of_the_whole(pattern)
     by_word = words.Words(backend := byte_level(step, use_regex=not pattern))
     assert by_word.is_exact
 
+    @settings(max_examples=400)
     @given(st.lists(st.sampled_from(BITS) | st.characters(codec="utf-8"), max_size=40).map("".join))
     def check(text):
         whole, (ids, tokens_by) = backend.encode(text), by_word.encode(text)
