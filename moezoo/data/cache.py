@@ -158,7 +158,7 @@ def _chunks(files: list[File], readers: list[Reader]) -> Iterator[Chunk]:
         size = 0
         for line, raw in reader:
             records.append((line, raw))
-            size += len(raw) if isinstance(raw, str) else 1024
+            size += len(raw) if isinstance(raw, str) else len(str(raw))
             if size >= CHUNK_CHARACTERS or isinstance(raw, DataError):
                 yield Chunk(number, file.name, reader.format, records)
                 records, size = [], 0

@@ -1,6 +1,7 @@
 """Finds the assistant's tokens in a conversation, under any template, and the token that ends its turns."""
 
 import json
+import math
 import re
 from array import array
 from collections.abc import Mapping
@@ -46,8 +47,8 @@ class Chat:
         """The first special token that the template writes after an answer."""
         return self._first_special(self._probed[1])
 
-    def encode(self, messages: list[Message], tools: Any = None) -> Labelled:
-        """The text is tokenized as a whole, and a token that touches an answer is labelled."""
+    def encode(self, messages: list[Message], tools: Any = None, limit: float = math.inf) -> Labelled:
+        """The text is tokenized as a whole, and a token that touches an answer is labelled, at least up to `limit`."""
         if any("tool_calls" in message for message in messages):
             messages = self._with_calls_as_wanted(messages, tools)
         text = self._render(messages, tools=tools)
@@ -55,7 +56,7 @@ class Chat:
         ids, tokens_by = self._tokenizer._words.encode(text)
         labels = array("i", [IGNORE]) * len(ids)
         for index, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and message.get("weight") != 0:
                 turn = self._locate(messages, index, tools, text)
                 first, last = tokens_by(turn.start), tokens_by(turn.end)
                 if turn.start < turn.said == turn.end:
@@ -63,7 +64,12 @@ class Chat:
                 with suppress(ValueError):
                     last = ids.index(self.end_of_turn, tokens_by(turn.said), last) + 1  # type: ignore[arg-type]
                 labels[first:last] = ids[first:last]
+                if last >= limit:  # each turn costs two renders of the chat before it
+                    break
         return Labelled(ids, labels, text)
+
+    def shows_tools(self, tools: Any) -> bool:
+        return self._try([_QUESTION], tools) != self._try([_QUESTION], None)
 
     def _locate(self, messages: list[Message], index: int, tools: Any, text: str) -> Turn:
         """A turn lies between the chat before it, with the generation prompt, and the chat up to its end."""
@@ -145,16 +151,18 @@ class Chat:
             return None
 
     def _with_calls_as_wanted(self, messages: list[Message], tools: Any) -> list[Message]:
-        """Most templates take a call's arguments as an object. Some join them as text, and know a call by its None."""
+        """Most templates take a call's arguments as an object. Some want text, and know a call by its None."""
 
         def spelled(call: dict[str, Any]) -> dict[str, Any]:
             arguments = call["function"]["arguments"]
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
             return call | {"function": call["function"] | {"arguments": text}}
 
-        if re.search(r"content\W*\sis (not )?none", self._tokenizer._template):
+        if re.search(r"\bcontent\W*\sis (not )?none", self._tokenizer._template):
             messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
-        if self._try(messages, tools) is not None:
+        arguments = (call["function"]["arguments"] for m in messages for call in m.get("tool_calls", ()))
+        text = self._try(messages, tools)
+        if text is not None and not any(isinstance(each, dict) and each and str(each) in text for each in arguments):
             return messages
         return [m | {"tool_calls": list(map(spelled, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from moezoo.data import json_files
 from moezoo.data.chat import Chat, check_unicode
+from moezoo.data.messages import Message
 from moezoo.data.reader import Raw
 from moezoo.data.records import Conversation, Document, Record, Shapes
 from moezoo.data.report import Report, place
@@ -95,14 +96,16 @@ class Encoder:
 
     def _label(self, record: Record, fates: dict[str, str]) -> Pair:
         if isinstance(record, Conversation):
-            ids, labels, rendered = self.chat.encode(*record)
+            ids, labels, rendered = self.chat.encode(*record, self.settings.max_length)
             texts = [message["content"] for message in record.messages]
             if any(
                 m["role"] in ("user", "assistant") and not (m["content"] or "tool_calls" in m) for m in record.messages
             ):
                 fates["empty"] = ""
-            if record.tools and not any(_tool_name(tool) in rendered for tool in record.tools):
+            if record.tools and not self.chat.shows_tools(record.tools):
                 fates["tools"] = ""
+            if number := _first_hidden(record.messages, rendered):
+                fates["hidden"] = f"message {number}."
         elif isinstance(record, Document):
             check_unicode(record.text)
             (before, after), texts = self._ends, [record.text]
@@ -163,6 +166,12 @@ class Encoder:
         return array("i", probe.ids[: own[0]]), array("i", probe.ids[own[-1] + 1 :])
 
 
-def _tool_name(tool: dict[str, Any]) -> str:
-    function = tool.get("function", tool)
-    return str(function.get("name", "")) if isinstance(function, dict) else ""
+def _first_hidden(messages: list[Message], rendered: str) -> int | None:
+    """Templates may respace any message, quote a tool's reply, and shorten answers before the last."""
+    for number, message in enumerate(messages, 1):
+        content = message.get("instruction", message["content"])
+        must_show = message["role"] in ("system", "user") or (message["role"], number) == ("assistant", len(messages))
+        if must_show and isinstance(content, str) and content not in rendered:  # noqa: SIM102
+            if "".join(content.split()) not in "".join(rendered.split()):
+                return number
+    return None

@@ -21,8 +21,13 @@ class File(NamedTuple):
 
 def locate(names: str | Sequence[str], scratch: Path) -> list[File]:
     """Each name is a file, a glob or a hub path. A glob's files come in the order of their names."""
-    listed = [names] if isinstance(names, str) else names
-    return [file for name in listed for file in (_on_hub(name) if name.startswith("hf://") else _local(name, scratch))]
+    files = []
+    for name in [names] if isinstance(names, str) else names:
+        try:
+            files += _on_hub(name) if name.startswith("hf://") else _local(name, scratch)
+        except OSError as error:
+            raise DataError(f"Cannot read {name}: {error.strerror}.") from error
+    return files
 
 
 def _local(name: str, scratch: Path) -> list[File]:

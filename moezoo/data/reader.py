@@ -64,7 +64,8 @@ class Reader:
             spreads = len(lines) > 1 and not any(line.rstrip().endswith("}") for line in lines[:1])
             is_broken_line = spreads and lines[1].startswith("{") and lines[1].rstrip().endswith("}")
             return "JSON" if spreads and not is_broken_line else "JSON Lines", None
-        header, claims_table = tables.find_header(start, self._shapes), suffix in ("csv", "tsv", "tab")
+        header = tables.find_header(start, self._shapes, "," if suffix == "csv" else "\t")
+        claims_table = suffix in ("csv", "tsv", "tab")
         # In prose, a line that reads "text", or "Text, images, sound", is no header.
         if header and (claims_table or suffix in ("json", "jsonl") or _is_surely_header(header, self._shapes)):
             return "TSV" if header.delimiter == "\t" else "CSV", header

@@ -108,9 +108,16 @@ class Shapes:
         messages = read_messages(rest.pop(key), key) if shape.kind == "chat" else _pair(rest, *shape.keys)
         if all(message["role"] != "assistant" for message in messages):
             raise DataError(f'"{shape.keys[-1]}" has no assistant turn, so there is nothing to learn from. Add one.')
-        if messages[0]["role"] != "system" and rest.get(self._system) not in (None, ""):
+        if messages[0]["role"] != "system" and rest.get(self._system):
             messages.insert(0, {"role": "system", "content": text_of(rest.pop(self._system), f'"{self._system}"')})
-        return Conversation(messages, read_tools(rest.pop("tools", None)))
+        try:
+            tools = read_tools(rest.get("tools"))
+        except DataError:
+            if shape.kind == "chat":
+                raise
+            return Conversation(messages)  # beside a pair, it is just another column
+        rest.pop("tools", None)
+        return Conversation(messages, tools)
 
 
 def _document(value: Any, key: str) -> Document:

@@ -16,6 +16,7 @@ FATES = {
     "split": "of text split into several examples",
     "special": "spell out a special token, which is encoded as that token",
     "empty": "have an empty prompt or answer",
+    "hidden": "have text that the chat template leaves out or changes, so the model will not see it",
     "tools": "have tools that the chat template does not show to the model",
 }
 _MOST_KEYS = 20

@@ -1,6 +1,7 @@
 """Rows of CSV, TSV and Parquet, as records."""
 
 import csv
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
@@ -23,19 +24,22 @@ class Header(NamedTuple):
     spaced: bool  # a space follows each delimiter
 
 
-def find_header(start: str, shapes: Shapes) -> Header | None:
+def find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header | None:
     """The first line that names the columns of a known shape. Lines above it are a title."""
+    found: list[Header] = []
+    widest: dict[str, int] = defaultdict(int)  # of the lines so far, by delimiter
     for number, line in enumerate(start.split("\n")[:_MOST_TITLE_LINES], 1):
-        found = []
-        for delimiter in DELIMITERS:
+        for delimiter in dict.fromkeys(likeliest_delimiter + DELIMITERS):
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if shapes.fit(tuple(names)):
+                width, fitting = sum(map(bool, names)), shapes.fit(tuple(names))
+                # One cell that reads "text", under a line that is just as wide, is more likely data.
+                if fitting and (any(len(shape.keys) > 1 for shape in fitting) or not 1 < width <= widest[delimiter]):
                     spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
                     found.append(Header(number, delimiter, names, spaced))
-        if found:
-            return max(found, key=lambda header: len(header.names))
-    return None
+                widest[delimiter] = max(widest[delimiter], width)
+    # A title may itself read "Messages".
+    return min(found, key=lambda header: (sum(map(bool, header.names)) == 1, header.line), default=None)
 
 
 def delimited(text: IO[str], header: Header) -> Iterator[Row]:

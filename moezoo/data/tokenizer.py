@@ -116,7 +116,7 @@ def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -
     backend.no_padding()
     # For Llama's own kind, transformers takes the treatment of spaces from the config and not from the file.
     is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if is_llamas and getattr(backend.model, "byte_fallback", False):
+    if is_llamas and getattr(backend.model, "byte_fallback", False) and backend.pre_tokenizer is None:
         sentencepiece_bpe.set_spaces(backend, config)
     return backend
 

@@ -54,6 +54,7 @@ SAVED = {
     "excel.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
     "unicode.txt": table("\t").encode("utf-16"),
     "titled.csv": f"sep=;\nMy data, 2031;\n\n{table(';')};\n\n".encode("utf-8-sig"),
+    "named.csv": f"Messages\n{table()}".encode(),
     "headers.tsv": table("\t", (" Prompt", "COMPLETION ")).encode(),
     "table.json": table().encode(),
     "table.csv.gz": gzip.compress(table().encode()),
@@ -94,6 +95,7 @@ def test_blank_lines_after_a_text_do_not_count(learned):
 
 def test_a_tsv_may_have_no_quoting(learned):
     assert learned(b'prompt\tcompletion\n"Q" he said\tB\n', "a.tsv", template="none") == ['<s>"Q" he said[B</s>]']
+    assert learned(b"text\nHello, world\n", "a.tsv") == ["[<s>Hello, world</s>]"]
 
 
 def test_parquet_adds_no_keys_to_a_tool_calls_arguments(learned):
@@ -121,7 +123,12 @@ def test_several_files_a_glob_a_pipe_and_the_hub(encoder, monkeypatch):
     os.mkfifo("pipe")
     threading.Thread(target=tiny.write_lines, args=(Path("pipe"), [{"input_ids": [3, 9]}])).start()
     assert firsts("pipe") == [3]
-    wrong = {"*.csv": "no file matches", "hub": "is a folder", "hf://datasets/some/set": "must name files"}
+    wrong = {
+        "*.csv": "no file matches",
+        "hub": "is a folder",
+        "x" * 300: "too long",
+        "hf://datasets/some/set": "must name files",
+    }
     for name, message in (wrong | {"hf://datasets/other/set/a.csv": "Cannot fetch"}).items():
         with pytest.raises(moezoo.MoezooError, match=message):
             firsts(name)
@@ -161,6 +168,7 @@ def test_a_bad_record_is_named_by_its_line(learned, frame, bad, message):
         ("a.csv", b'prompt,completion\nQ,B\n"Q,B\nQ,B\n', "line 3: a quote is out of place"),
         ("a.csv", b"prompt,completion,Prompt\nQ,B,Q\n", "two columns are named 'prompt'"),
         ("a.csv", b"ask,reply\nQ,B\n", "no header was found.*data.prompt_column"),
+        ("a.csv", b"id,type,body\n1,text,Hello\n2,text,World\n", "no header was found"),
         ("a.jsonl", b"My data\n" + LINES.encode(), "line 1: not valid JSON"),
         ("a.jsonl", LINES.encode() + b'{"text": "ab\xff"}', "line 3: after 'ab' comes a byte"),
         ("a.jsonl", b"\n", "it is empty"),

@@ -236,6 +236,37 @@ def test_tools_under_templates_that_know_none(learned, capsys):
     assert "have tools that the chat template does not show" in capsys.readouterr().err
 
 
+def test_arguments_that_a_template_prints_as_they_are_stay_json(learned):
+    bare = templates.CALLS_AS_OBJECTS.replace("call.function.arguments | tojson", "call.function.arguments | string")
+    assert learned([{"messages": OPENAI}], own=bare) == learned([{"messages": OPENAI}], own=templates.CALLS_AS_OBJECTS)
+
+
+def test_a_call_has_empty_content_unless_the_template_looks_for_none(learned):
+    own = "{% for m in messages if m.reasoning_content is not none and 'x' in m.content %}{% endfor %}"
+    assert "[add(" in learned([{"messages": OPENAI}], own=own + templates.CALLS_AS_OBJECTS)[0]
+
+
+@pytest.mark.parametrize(
+    ("own", "number"),
+    [
+        (tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"), 1),
+        (tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1]"), 3),
+    ],
+)
+def test_text_that_the_template_leaves_out_is_counted(learned, capsys, own, number):
+    learned([{"system": "Be brief", "prompt": "Q", "completion": "<think>why</think>B"}], own=own)
+    assert f"so the model will not see it. The first is data.jsonl, line 1: message {number}" in capsys.readouterr().err
+
+
+def test_an_answer_of_weight_zero_is_not_learned(learned):
+    chat = [*YES[:2], YES[2] | {"weight": 0}, *YES[3:]]
+    assert learned([{"messages": chat}], template="none") == ["<s>yesyesyes</s>yes[yes</s>]"]
+
+
+def test_columns_that_only_share_a_name_with_a_chats_are_ignored(learned):
+    assert learned([PAIR | {"system": False, "tools": "hammer"}]) == learned([PAIR])
+
+
 def test_a_spelled_special_token_is_that_token_and_is_counted(learned, capsys):
     records = [PAIR, {"prompt": "Q", "completion": "a</s>b"}, {"text": "<|end|>"}]
     assert learned(records, template="none", max_length=6)[1] == "<s>Q[a</s>b</s>]"
