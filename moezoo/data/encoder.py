@@ -3,6 +3,7 @@
 import hashlib
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,7 +16,7 @@ from moezoo.data import json_files
 from moezoo.data.chat import Chat, check_unicode
 from moezoo.data.messages import Message
 from moezoo.data.reader import Raw
-from moezoo.data.records import Conversation, Document, Record, Shapes
+from moezoo.data.records import Conversation, Document, Record, Shape, Shapes
 from moezoo.data.report import Report, place
 from moezoo.data.tokenizer import Tokenizer
 from moezoo.errors import DataError
@@ -67,6 +68,7 @@ class Encoder:
 
     def encode(self, chunk: Chunk) -> Encoded:
         tokens, index, report = array("i"), array("q"), Report(records=len(chunk.records))
+        shapes: Counter[Shape] = Counter()
         for line, raw in chunk.records:
             fates: dict[str, str] = {}
             try:
@@ -82,7 +84,7 @@ class Encoder:
                     ) from None
                 report.note("skipped", chunk.file, line, str(error))
                 continue
-            report.shapes[str(shape)] += 1
+            shapes[shape] += 1
             report.unused_keys.update(unused)
             if not report.has_chats and isinstance(record, Conversation):
                 report.has_chats, report.never_stops = True, self.chat.end_of_turn is None
@@ -91,21 +93,20 @@ class Encoder:
             for ids, labels, count in parts:
                 tokens.append(len(ids))
                 tokens += ids + labels
-                index.extend((len(ids), count, int.from_bytes(hashlib.blake2b(ids, digest_size=7).digest())))
+                index.extend((len(ids), count, int.from_bytes(hashlib.sha1(ids, usedforsecurity=False).digest()[:7])))
+        report.shapes.update({str(shape): count for shape, count in shapes.items()})
         return Encoded(tokens.tobytes(), index.tobytes(), report)
 
     def _label(self, record: Record, fates: dict[str, str]) -> Pair:
         if isinstance(record, Conversation):
-            ids, labels, rendered = self.chat.encode(*record, self.settings.max_length)
+            ids, labels, hidden = self.chat.encode(*record, self.settings.max_length)
             texts = [message["content"] for message in record.messages]
-            if any(
-                m["role"] in ("user", "assistant") and not (m["content"] or "tool_calls" in m) for m in record.messages
-            ):
+            if not all(texts) and any(map(_is_empty, record.messages)):
                 fates["empty"] = ""
-            if record.tools and not self.chat.shows_tools(record.tools):
+            if record.tools and not self.chat.turns.shows_tools(record.tools):
                 fates["tools"] = ""
-            if number := _first_hidden(record.messages, rendered):
-                fates["hidden"] = f"message {number}."
+            if hidden:
+                fates["hidden"] = f"message {hidden}."
         elif isinstance(record, Document):
             check_unicode(record.text)
             (before, after), texts = self._ends, [record.text]
@@ -166,12 +167,5 @@ class Encoder:
         return array("i", probe.ids[: own[0]]), array("i", probe.ids[own[-1] + 1 :])
 
 
-def _first_hidden(messages: list[Message], rendered: str) -> int | None:
-    """Templates may respace any message, quote a tool's reply, and shorten answers before the last."""
-    for number, message in enumerate(messages, 1):
-        content = message.get("instruction", message["content"])
-        must_show = message["role"] in ("system", "user") or (message["role"], number) == ("assistant", len(messages))
-        if must_show and isinstance(content, str) and content not in rendered:  # noqa: SIM102
-            if "".join(content.split()) not in "".join(rendered.split()):
-                return number
-    return None
+def _is_empty(message: Message) -> bool:
+    return message["role"] in ("user", "assistant") and not (message["content"] or "tool_calls" in message)

@@ -140,8 +140,9 @@ def test_long_examples_can_be_dropped(learned, capsys):
         ),
     ],
 )
-def test_the_styles_of_published_templates(learned, style, expected):
-    assert learned([{"messages": YES}], own=getattr(templates, style)) == [expected]
+@pytest.mark.parametrize("name", [None, "x"], ids=["framed", "located"])
+def test_the_styles_of_published_templates(learned, style, expected, name):
+    assert learned([{"messages": [m | {"name": name} for m in YES]}], own=getattr(templates, style)) == [expected]
 
 
 @pytest.mark.parametrize(
