@@ -6,6 +6,7 @@ A whole model passes through memory one parameter and one output file at a time.
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -22,9 +23,9 @@ from moezoo.weights.adapter import ADAPTER_FILE, write_adapter
 from moezoo.weights.export import write_model
 from moezoo.weights.folder import check_destination, staged, write_files
 from moezoo.weights.merge import merged
-from moezoo.weights.pretrained import open_tensors
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
 from moezoo.weights.source import Source, is_checkpoint, rebased
+from moezoo.weights.tensor_files import open_tensors
 
 _META = torch.device("meta")
 
@@ -60,7 +61,7 @@ def _export_checkpoint(checkpoint: Checkpoint, output: str, base: str | None, me
             raise UsageError(
                 f"model.name names the base of an adapter, and {checkpoint.path} needs none. Leave it out."
             )
-        read = _finite(lambda name: reader.weight(name, model.get_parameter(name).shape, origin.dtypes[name]))
+        read = _finite(lambda name: reader.weight(name, attrgetter(name)(model).shape, origin.dtypes[name]))
         write_model(model.spec, origin, read, output, overwrite)
         return
     add_lora(model, **dict(recipe.lora))

@@ -1,5 +1,6 @@
 """From a name to a model. It is built on the meta device, and gets memory only when everything has been checked."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -11,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moezoo.errors import ResourceError, UsageError, suggest
 from moezoo.families import read_config
-from moezoo.families.config import with_version_4_keys
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora, RMSNorm
 from moezoo.parallel.fsdp import shard_for_user
@@ -100,7 +100,7 @@ class Blueprint:
     def __init__(self, source: Source, device: torch.device, recompute: str = "none") -> None:
         self.source, self.device = source, device
         self._raw = source.base.json(CONFIG)
-        config = read_config(self._raw, source.base.name)
+        config = self._config = read_config(self._raw, source.base.name)
         self._layouts = config.LAYOUTS
         self._files = {} if device.type == "meta" else source.files
         self._weights: Pretrained | None = None
@@ -126,7 +126,8 @@ class Blueprint:
     def fetch(self) -> Pretrained:
         """Downloads the weights, and checks their names and shapes."""
         size = self.parameter_count * self.stored_dtype.itemsize
-        self._weights = Pretrained(self.source.base, self._bare, self._layouts, size)
+        last_layer = len(self._bare.layers) - 1 if self._config.HAS_DRAFT_LAYERS else math.inf
+        self._weights = Pretrained(self.source.base, self._bare, self._layouts, size, last_layer)
         return self._weights
 
     def build(
@@ -143,7 +144,8 @@ class Blueprint:
         """
         model, weights = self.model, self._weights
         stored = weights.dtypes if weights else dict.fromkeys(self._bare.state_dict(), self.stored_dtype)
-        for name, stored_dtype in stored.items():
+        for name, _ in self._bare.named_parameters():  # a buffer stays in float32
+            stored_dtype = stored[name]
             # The router computes in float32, so one that is stored so loses nothing to a narrower model.
             keeps = dtype is None or (name.endswith("router.weight") and stored_dtype == torch.float32)
             parameter = model.get_parameter(name)
@@ -163,12 +165,15 @@ class Blueprint:
         for module in reversed(list(model.modules())):  # FSDP takes note of new storage when it reaches a parent
             if not isinstance(module, Lora):
                 module.to_empty(device="cpu" if on_host else self.device, recurse=False)
+        for module in model.modules():  # FSDP neither shards nor offloads a buffer
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device=self.device))
         if weights and read:
             weights.load(model)
         return model.eval()
 
     def origin(self, stored: dict[str, torch.dtype]) -> Origin:
-        config = with_version_4_keys(self._raw) | {"torch_dtype": dtype_name(stored["embed_tokens.weight"])}
+        config = self._config.portable(self._raw) | {"torch_dtype": dtype_name(stored["embed_tokens.weight"])}
         name, commit = (self.source.base.name, self.source.base.commit) if self._weights else (None, None)
         return Origin(name, commit, config, self._layouts[0], stored, self._files)
 

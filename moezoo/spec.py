@@ -41,6 +41,8 @@ class GroupedQuerySpec:
     qkv_bias: bool = False
     out_bias: bool = False
     window: int | None = None  # a token sees this many, itself included
+    qk_norm: Literal["head", "all"] | None = None  # over each head of the queries and keys, or over all of them
+    clip: float | None = None  # of queries, keys and values
 
     @property
     def shapes(self) -> HeadShapes:
@@ -79,10 +81,15 @@ class RouterSpec:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    sigmoid: bool = (
+        False  # in place of a softmax. The choice then adds a fixed bias, and scores a group by its best two
+    )
 
     def __post_init__(self) -> None:
         if self.experts % self.groups or self.top_groups > self.groups:
             raise ValueError(f"{self.experts} experts cannot form {self.groups} groups with {self.top_groups} chosen")
+        if self.sigmoid and self.top_groups < self.groups == self.experts:
+            raise ValueError("a group must have at least two experts")
         if self.top_k > (offered := self.experts // self.groups * self.top_groups):
             raise ValueError(f"num_experts_per_tok is {self.top_k}, but a token has {offered} experts to choose from")
 

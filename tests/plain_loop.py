@@ -38,13 +38,13 @@ def train(model, records):
     for lr in RATES:
         summed, labels, scores = 0, 0, []
         for record in records:
-            routed = {} if model.config.model_type == "llama" else {"output_router_logits": True}
+            routed = {"output_router_logits": True} if model.config.model_type in tiny.MOE_FAMILIES else {}
             out = model(torch.tensor([record["input_ids"]]), **routed)
             targets = torch.tensor(record["labels"][1:])
             summed += F.cross_entropy(out.logits[0, :-1], targets, reduction="sum")
             labels += int((targets != -100).sum())
-            scores += [torch.stack(out.router_logits).softmax(dim=-1)] if routed else []
-        aux_loss, load = _balance(model.config, scores, load) if scores else (torch.zeros(()), None)
+            scores += [torch.stack(out.router_logits)] if routed else []
+        aux_loss, load = _balance(model, scores, load) if scores else (torch.zeros(()), None)
         (summed / labels + BALANCE * aux_loss).backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, CLIP)
         for group in optimizer.param_groups:
@@ -56,16 +56,27 @@ def train(model, records):
     return metrics
 
 
-def _balance(config, scores, previous_load):
-    """`scores` has a [layers, tokens, experts] for each document."""
-    top_k, experts = config.num_experts_per_tok, scores[0].shape[-1]
+def _balance(model, logits, previous_load):
+    """`logits` has a [layers, tokens, experts] for each document."""
+    top_k, experts = model.config.num_experts_per_tok, logits[0].shape[-1]
+    scores = [each.softmax(dim=-1) for each in logits]
 
     def load(rows):
         return F.one_hot(rows.topk(top_k).indices, experts).sum(dim=1).float().mean(dim=0)
 
-    if config.model_type == "deepseek_v2":
-        each = [(load(rows) * experts / top_k * rows.mean(dim=0)).sum() for layers in scores for rows in layers]
-        return sum(each) / len(scores), None
+    def per_document(pairs):
+        return sum((load(ranked) * experts / top_k * rows.mean(dim=0)).sum() for ranked, rows in pairs) / len(logits)
+
+    if model.config.model_type == "deepseek_v2":
+        return per_document((rows, rows) for layers in scores for rows in layers), None
+    if model.config.model_type == "deepseek_v3":  # the tiny one closes the worst of three groups of two
+        biases = [buffer for name, buffer in model.named_buffers() if name.endswith("bias")]
+        pairs = []
+        for rows, bias in (pair for layers in logits for pair in zip(layers.sigmoid(), biases, strict=True)):
+            groups = (rows + bias).view(-1, 3, 2)
+            ranked = groups - 9 * F.one_hot(groups.sum(dim=-1).argmin(dim=-1), 3)[..., None]
+            pairs.append((ranked.flatten(1), rows / rows.sum(dim=-1, keepdim=True)))
+        return per_document(pairs), None
     rows = torch.cat([layers.flatten(0, 1) for layers in scores])
     before = top_k / experts if previous_load is None else previous_load
     return experts * (before * rows.mean(dim=0)).sum(), load(rows)

@@ -58,7 +58,16 @@ FAMILIES = {
         "logits_scaling": 2.0,
     },
 }
-MOE_FAMILIES = [family for family in FAMILIES if family != "llama"]
+FAMILIES |= {
+    "qwen2": {},
+    "qwen3": {"head_dim": 10},
+    "qwen3_moe": {"head_dim": 10, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {"sliding_window": 7},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": FAMILIES["deepseek_v2"] | {"n_group": 3, "topk_group": 2},
+}
+MOE_FAMILIES = [family for family, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -91,7 +100,8 @@ def write_tokenizer(folder, template=CHATML):
 def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settings):
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(COMMON | FAMILIES[family] | settings)))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("bias")]
+    for name, parameter in (*model.named_parameters(), *biases):
         generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
         parameter.data.normal_(mean=float("norm" in name), std=0.2, generator=generator)
     model.to(dtype).save_pretrained(folder, **(save or {}))

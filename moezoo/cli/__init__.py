@@ -8,11 +8,22 @@ from moezoo.cli.data import data_command
 from moezoo.cli.eval import eval_command
 from moezoo.cli.export import export_command
 from moezoo.cli.generate import generate_command
+from moezoo.cli.lists import models_command, recipes_command
 from moezoo.cli.process import own_process
 from moezoo.cli.train import train_command
 
 
-@click.group(commands=[train_command, eval_command, generate_command, export_command, data_command])
+@click.group(
+    commands=[
+        train_command,
+        eval_command,
+        generate_command,
+        export_command,
+        data_command,
+        models_command,
+        recipes_command,
+    ]
+)
 @click.help_option("-h", "--help")
 @click.version_option(package_name="moezoo")
 def program() -> None:

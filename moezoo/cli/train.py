@@ -18,7 +18,7 @@ def train_command(
 ) -> None:
     """Fine-tune a model.
 
-    RECIPE is a TOML file, or the bundled recipe lora or full. For several GPUs, start it with
+    RECIPE is a TOML file, or a name from moezoo recipes. For several GPUs, start it with
     torchrun --nproc-per-node N -m moezoo train ...
     """
     flags = {"model.name": model, "data.train": data[0] if len(data) == 1 else data or None, "output.dir": output}

@@ -102,6 +102,12 @@ class Tokenizer:
 
 def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -> tokenizers.Tokenizer:
     if (file := next((file for file in ("tokenizer.json", "tokenizer.model") if file in files), None)) is None:
+        if "tiktoken.model" in files:
+            raise ModelError(
+                f"{name} has only a tiktoken vocabulary, whose pattern is in Python that moezoo does not run. In a "
+                "copy of its folder, write a tokenizer.json with transformers.integrations.tiktoken."
+                "convert_tiktoken_to_fast(encoding, folder), where encoding is its tokenizer's tiktoken.Encoding."
+            )
         raise ModelError(
             f"{name} has no tokenizer.json or tokenizer.model. Copy the model's own into it, or write one with "
             "AutoTokenizer.save_pretrained of transformers."

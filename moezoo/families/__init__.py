@@ -5,17 +5,31 @@ from typing import Any
 from pydantic import ValidationError
 
 from moezoo.errors import ModelError
-from moezoo.families.config import Config, with_version_4_keys
+from moezoo.families.config import Config
 from moezoo.families.deepseek_v2 import DeepseekV2
+from moezoo.families.deepseek_v3 import DeepseekV3
 from moezoo.families.granitemoe import GraniteMoe
 from moezoo.families.llama import Llama
+from moezoo.families.mistral import Mistral
+from moezoo.families.mixtral import Mixtral
+from moezoo.families.olmoe import Olmoe
+from moezoo.families.qwen2 import Qwen2
 from moezoo.families.qwen2_moe import Qwen2Moe
+from moezoo.families.qwen3 import Qwen3
+from moezoo.families.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Config]] = {
     "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
     "granitemoe": GraniteMoe,
     "llama": Llama,
+    "mistral": Mistral,
+    "mixtral": Mixtral,
+    "olmoe": Olmoe,
+    "qwen2": Qwen2,
     "qwen2_moe": Qwen2Moe,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }
 
 
@@ -26,8 +40,14 @@ def read_config(raw: dict[str, Any], name: str) -> Config:
             f"{name} has model_type {model_type!r}, an architecture that is not supported. "
             f"The supported ones are: {', '.join(FAMILIES)}."
         )
+    if quantized := raw.get("quantization_config"):
+        method = quantized.get("quant_method") if isinstance(quantized, dict) else quantized
+        raise ModelError(
+            f"{name} is quantized (its quantization_config names {method}), which is not read. "
+            "Use the model's bfloat16 weights."
+        )
     try:
-        return FAMILIES[model_type].model_validate(with_version_4_keys(raw))
+        return FAMILIES[model_type].model_validate(FAMILIES[model_type].portable(raw))
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))

@@ -14,23 +14,6 @@ from moezoo.spec import GroupedQuerySpec, LayerSpec, ModelSpec, Ramp, RotarySpec
 from moezoo.weights.pieces import Layout
 
 
-def with_version_4_keys(raw: dict[str, Any]) -> dict[str, Any]:
-    """A config in the spelling of transformers 4, which version 5 reads too. Version 4 silently ignores the new keys.
-
-    `auto_map` goes, as the Python files that it names are neither run nor exported.
-    """
-    config = {key: value for key, value in raw.items() if key not in ("rope_parameters", "dtype", "auto_map")}
-    if raw.get("dtype"):
-        config["torch_dtype"] = raw["dtype"]
-    given = raw.get("rope_scaling") or raw.get("rope_parameters")
-    if isinstance(given, dict) and ("rope_theta" in given or not raw.get("rope_scaling")):
-        rope = dict(given)
-        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        config["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind, "type": kind}
-    return config
-
-
 def yarn_gain(factor: float, mscale: float) -> float:
     return 0.1 * mscale * math.log(factor) + 1 if factor > 1 else 1.0
 
@@ -61,6 +44,8 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     LAYOUTS: ClassVar[tuple[Layout, ...]] = (Layout(),)  # those that are read; the first is the published one
+    RENAMED: ClassVar[tuple[tuple[str, str], ...]] = ()  # keys as transformers 5 may write them, and as 4 does
+    HAS_DRAFT_LAYERS: ClassVar[bool] = False  # stored after the last, for speculative decoding, and not read
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -80,7 +65,23 @@ class Config(BaseModel):
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeScaling | None = None
     partial_rotary_factor: Literal[1, None] = 1
-    quantization_config: Literal[None] = None
+
+    @classmethod
+    def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """In the spelling of transformers 4, which version 5 reads too. Version 4 silently ignores the new keys.
+
+        `auto_map` goes, as the Python files that it names are neither run nor exported.
+        """
+        renamed = {"dtype": "torch_dtype", **dict(cls.RENAMED)}
+        config = {key: value for key, value in raw.items() if key not in ("rope_parameters", "auto_map", *renamed)}
+        config |= {old: raw[new] for new, old in renamed.items() if raw.get(new)}
+        given = raw.get("rope_scaling") or raw.get("rope_parameters")
+        if isinstance(given, dict) and ("rope_theta" in given or not raw.get("rope_scaling")):
+            rope = dict(given)
+            config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+            kind = rope.get("rope_type", rope.get("type", "default"))
+            config["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind, "type": kind}
+        return config
 
     @abstractmethod
     def spec(self) -> ModelSpec: ...

@@ -71,13 +71,17 @@ class DeepseekV2(Config):
             return MlpSpec(self.intermediate_size, self.mlp_bias)
         if self.num_experts_per_tok is None:
             raise ValueError("num_experts_per_tok is missing")
-        groups, top_groups = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
-        if groups is None or top_groups is None:
-            raise ValueError("group_limited_greedy routing needs n_group and topk_group")
-        normalize = bool(self.norm_topk_prob) and self.num_experts_per_tok > 1
-        scale = 1.0 if normalize else self.routed_scaling_factor
-        router = RouterSpec(self.n_routed_experts, self.num_experts_per_tok, normalize, scale, groups, top_groups)
+        router = self._router(self.n_routed_experts, self.num_experts_per_tok)
         shared_width = self.moe_intermediate_size * (self.n_shared_experts or 0)
         return MoeSpec(
             router, self.moe_intermediate_size, MlpSpec(shared_width, self.mlp_bias) if shared_width else None
+        )
+
+    def _router(self, experts: int, top_k: int) -> RouterSpec:
+        groups, top_groups = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
+        if groups is None or top_groups is None:
+            raise ValueError("group_limited_greedy routing needs n_group and topk_group")
+        normalize = bool(self.norm_topk_prob) and top_k > 1
+        return RouterSpec(
+            experts, top_k, normalize, 1.0 if normalize else self.routed_scaling_factor, groups, top_groups
         )

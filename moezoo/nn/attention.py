@@ -14,19 +14,26 @@ LATENT_NORM_EPS = 1e-6  # fixed by DeepSeek's code, whatever the config says
 
 
 class GroupedQueryAttention(nn.Module):
-    def __init__(self, hidden: int, spec: GroupedQuerySpec) -> None:
+    def __init__(self, hidden: int, spec: GroupedQuerySpec, norm_eps: float) -> None:
         super().__init__()
         self.spec = spec
         self.q_proj = Linear(hidden, spec.heads * spec.head_size, spec.qkv_bias)
         self.k_proj = Linear(hidden, spec.kv_heads * spec.head_size, spec.qkv_bias)
         self.v_proj = Linear(hidden, spec.kv_heads * spec.head_size, spec.qkv_bias)
         self.o_proj = Linear(spec.heads * spec.head_size, hidden, spec.out_bias)
+        if spec.qk_norm:
+            heads = (1, 1) if spec.qk_norm == "head" else (spec.heads, spec.kv_heads)
+            self.q_norm, self.k_norm = (RMSNorm(count * spec.head_size, norm_eps) for count in heads)
 
     def forward(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q_THS, k_TGS, v_TGS = (
-            project(x_TD).unflatten(-1, (-1, self.spec.head_size))
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        spec, q, k, v = self.spec, self.q_proj(x_TD), self.k_proj(x_TD), self.v_proj(x_TD)
+        if spec.qk_norm == "all":
+            q, k = self.q_norm(q), self.k_norm(k)
+        if spec.clip is not None:
+            q, k, v = (x.clamp(-spec.clip, spec.clip) for x in (q, k, v))
+        q_THS, k_TGS, v_TGS = (x.unflatten(-1, (-1, spec.head_size)) for x in (q, k, v))
+        if spec.qk_norm == "head":
+            q_THS, k_TGS = self.q_norm(q_THS), self.k_norm(k_TGS)
         return rotate(q_THS, cos, sin), rotate(k_TGS, cos, sin), v_TGS
 
 

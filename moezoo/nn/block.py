@@ -22,6 +22,7 @@ from moezoo.spec import LatentSpec, LayerSpec, ModelSpec, MoeSpec
 
 
 class Routing(NamedTuple):
+    logits_TE: Tensor
     scores_TE: Tensor
     experts_TK: Tensor
 
@@ -34,7 +35,7 @@ class Block(nn.Module):
         self.self_attn = (
             LatentAttention(hidden, attention)
             if isinstance(attention, LatentSpec)
-            else GroupedQueryAttention(hidden, attention)
+            else GroupedQueryAttention(hidden, attention, model.norm_eps)
         )
         self.post_attention_layernorm = RMSNorm(hidden, model.norm_eps)
         self.mlp = Moe(hidden, feed_forward) if isinstance(feed_forward, MoeSpec) else Mlp(hidden, feed_forward)
@@ -61,22 +62,25 @@ class Block(nn.Module):
         def run(x_TD: Tensor) -> tuple[Tensor, Routing | None]:
             q, k, v = regions.before_attention(self, x_TD, cos, sin)
             heads_THV = attend(q, k, v, self.self_attn.spec.scale)
-            x_TD, normed_TD, scores_TE = regions.after_attention(self, x_TD, heads_THV)
+            x_TD, normed_TD, logits_TE, scores_TE = regions.after_attention(self, x_TD, heads_THV)
             if isinstance(self.mlp, Moe) and not kept:
                 experts_TK = self.mlp.router.choose(scores_TE)
                 kept.extend([experts_TK, self.mlp.dispatcher(experts_TK) if self.mlp.dispatcher else None])
             x_TD = _call(feed_forward, x_TD, normed_TD, scores_TE, again=recompute == "selective")
-            return x_TD, Routing(scores_TE, kept[0]) if kept else None
+            return x_TD, Routing(logits_TE, scores_TE, kept[0]) if kept else None
 
         return _call(run, x_TD, again=recompute == "full")
 
     def before_attention(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.self_attn(self.input_layernorm(x_TD), cos, sin)
 
-    def after_attention(self, x_TD: Tensor, heads_THV: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def after_attention(self, x_TD: Tensor, heads_THV: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         x_TD = self._onto_residual(x_TD, self.self_attn.o_proj(heads_THV.flatten(1)))
         normed_TD = self.post_attention_layernorm(x_TD)
-        return x_TD, normed_TD, self.mlp.router(normed_TD) if isinstance(self.mlp, Moe) else None
+        if not isinstance(self.mlp, Moe):
+            return x_TD, normed_TD, None, None
+        logits_TE = self.mlp.router(normed_TD)
+        return x_TD, normed_TD, logits_TE, self.mlp.router.score(logits_TE)
 
     def feed_forward(self, x_TD: Tensor, normed_TD: Tensor, *routing: Any) -> Tensor:
         return self._onto_residual(x_TD, self.mlp(normed_TD, *routing))

@@ -16,7 +16,7 @@ from moezoo.ops import attention, balance, paths, rotary
 from moezoo.ops.attention import Attend
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
-from moezoo.ops.loss import cross_entropy_sum
+from moezoo.ops.loss import cross_entropies, cross_entropy_sum
 from moezoo.spec import ModelSpec
 
 
@@ -26,9 +26,19 @@ class Output:
     loss: Tensor | None  # mean cross-entropy; None without labels
     label_tokens: Tensor | None
     aux_loss: Tensor  # the balance loss, unweighted
+    token_losses: Tensor | None = None  # [B, L]; this and the rest only if asked for, and zero at padding
+    hidden_states: tuple[Tensor, ...] | None = None  # [B, L, D]: each layer's input, then the normed output
+    router_logits: tuple[Tensor, ...] | None = None  # [B * L, E] for each MoE layer
 
 
 torch.export.register_dataclass(Output)  # so that FSDP finds the tensors to hang its backward hooks on
+
+
+class Trace(NamedTuple):
+    """What a pass leaves along the way."""
+
+    states: list[Tensor] | None
+    routings: list[Routing]
 
 
 class Paths(NamedTuple):
@@ -71,37 +81,60 @@ class Decoder(nn.Module):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         document_ids: Tensor | None = None,
+        output_token_losses: bool = False,
+        output_hidden_states: bool = False,
+        output_router_logits: bool = False,
     ) -> Output:
         """Logits, or with `labels` the loss. All arguments are [batch, tokens].
 
         Labels align with `input_ids`, and -100 is ignored. A run of equal `document_ids` is one document: attention,
         positions and the label shift stop at its ends. Padding is dropped before the first layer.
         """
+        if output_token_losses and labels is None:
+            raise UsageError("output_token_losses needs labels.")
         batch, real_BL = unpad(self.spec.vocab_size, input_ids, attention_mask, labels, document_ids)
-        batch = batch.to(self.device)
-        if labels is not None:
-            loss, sums = self.loss_sums(batch)
+        batch, trace = batch.to(self.device), Trace([] if output_hidden_states else None, [])
+
+        def padded(x_T: Tensor) -> Tensor:
+            x_T = x_T[: batch.tokens]
+            if not real_BL.all():
+                places_T = real_BL.flatten().nonzero().flatten().to(self.device)
+                x_T = x_T.new_zeros(real_BL.numel(), *x_T.shape[1:]).index_copy(0, places_T, x_T)
+            return x_T.unflatten(0, real_BL.shape)
+
+        hidden_TD, sums = self.hidden_states(batch, trace=trace)
+        out = Output(None, None, None, self._aux(sums, batch))
+        if labels is None:
+            out.logits = linear(padded(hidden_TD).flatten(0, 1), self.head_VD).unflatten(0, real_BL.shape)
+        else:
             count = len(batch.targets_N)
-            return Output(None, loss / max(count, 1), torch.tensor(count, device=self.device), self._aux(sums, batch))
-        hidden_TD, sums = self.hidden_states(batch)
-        hidden_TD = hidden_TD[: batch.tokens]
-        if not real_BL.all():
-            spread = hidden_TD.new_zeros(real_BL.numel(), hidden_TD.shape[1])
-            hidden_TD = spread.index_copy(0, real_BL.flatten().nonzero().flatten().to(self.device), hidden_TD)
-        return Output(linear(hidden_TD, self.head_VD).unflatten(0, real_BL.shape), None, None, self._aux(sums, batch))
+            losses = self._cross_entropy(
+                cross_entropies if output_token_losses else cross_entropy_sum, hidden_TD, batch
+            )
+            out.loss, out.label_tokens = losses.sum() / max(count, 1), torch.tensor(count, device=self.device)
+            if output_token_losses:
+                out.token_losses = padded(
+                    losses.new_zeros(len(hidden_TD)).index_copy(0, batch.predictors_N + 1, losses)
+                )
+        if trace.states is not None:
+            out.hidden_states = tuple(map(padded, trace.states))
+        if output_router_logits:
+            out.router_logits = tuple(padded(routing.logits_TE).flatten(0, 1) for routing in trace.routings)
+        return out
 
     def loss_sums(self, batch: Batch) -> tuple[Tensor, Balance | None]:
         """The summed cross-entropy and the sums behind the balance loss, for a trainer to divide by a step's counts."""
         hidden_TD, sums = self.hidden_states(batch)
-        with _no_autocast(self.device):
-            return cross_entropy_sum(hidden_TD.index_select(0, batch.predictors_N), self.head_VD, batch.targets_N), sums
+        return self._cross_entropy(cross_entropy_sum, hidden_TD, batch), sums
 
-    def hidden_states(self, batch: Batch, attends: Sequence[Attend] | None = None) -> tuple[Tensor, Balance | None]:
+    def hidden_states(
+        self, batch: Batch, attends: Sequence[Attend] | None = None, trace: Trace | None = None
+    ) -> tuple[Tensor, Balance | None]:
         """What the head multiplies. `attends` replaces each layer's attention, as a key-value cache does."""
         x_TD = self.embed_tokens(batch.input_ids_T).to(self._dtype()) * self.spec.embedding_scale
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
-        routings: list[Routing] = []
+        states, routings = trace or Trace(None, [])
         with _no_autocast(self.device):
             cos, sin = rotary.tables(self.spec.rotary, batch.positions_T)
             # One block of tokens gains nothing from a block mask, and would need kernels of its own.
@@ -109,9 +142,14 @@ class Decoder(nn.Module):
                 x_TD.dtype, len(x_TD), may_flex=not attends and len(x_TD) > attention.FLEX_BLOCK
             )
             for block, attend in zip(self.layers, attends or self._attends(batch, flex), strict=True):
+                if states is not None:
+                    states.append(x_TD)
                 x_TD, routing = block(x_TD, cos, sin, attend, strategy)
                 routings += [routing] if routing else []
-            return self.norm(x_TD) * self.spec.logit_scale, None if attends else self._measure(routings, batch)
+            x_TD = self.norm(x_TD)
+            if states is not None:
+                states.append(x_TD)
+            return x_TD * self.spec.logit_scale, None if attends else self._measure(routings, batch)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def paths(self, dtype: torch.dtype, tokens: int, *, may_flex: bool = True) -> Paths:
@@ -125,6 +163,10 @@ class Decoder(nn.Module):
                 )
             flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, heads.shapes, heads.scale)
         return Paths(experts, flex)
+
+    def _cross_entropy(self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch) -> Tensor:
+        with _no_autocast(self.device):
+            return function(hidden_TD.index_select(0, batch.predictors_N), self.head_VD, batch.targets_N)
 
     def _dtype(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
@@ -143,7 +185,9 @@ class Decoder(nn.Module):
         if not routings:
             return None
         real = slice(batch.tokens)
-        scores, experts = (torch.stack(layers)[:, real] for layers in zip(*routings, strict=True))
+        scores, experts = (torch.stack(layers)[:, real] for layers in list(zip(*routings, strict=True))[1:])
+        if self.spec.moes[0].router.sigmoid:
+            scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
         return balance.measure(self.spec.balance, scores, experts, batch.positions_T[real], len(batch.lengths))
 
     def _aux(self, sums: Balance | None, batch: Batch) -> Tensor:

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.gemm import gemm_dtype, linear
 
 CPU_CHUNK_LOGITS = 2**25
 GPU_CHUNK_LOGITS = 2**28
@@ -17,6 +19,21 @@ def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> 
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
     return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N)
+
+
+def cross_entropies(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+    """Each label's own. Its weight in the loss is not known yet, so backward computes each chunk's logits again."""
+
+    def of_chunk(hidden_CD: Tensor, targets_C: Tensor) -> Tensor:
+        return F.cross_entropy(linear(hidden_CD, head_VD).float(), targets_C, reduction="none")
+
+    size = _chunk(hidden_ND, head_VD)
+    chunks = zip(hidden_ND.split(size), targets_N.split(size), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _chunk(hidden_ND: Tensor, head_VD: Tensor) -> int:
+    return max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
 
 
 def _loss_and_gradient(logits_CV: Tensor, targets_C1: Tensor) -> Tensor:
@@ -37,7 +54,7 @@ class _CrossEntropySum(torch.autograd.Function):
         d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         dtype = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type)
         head_VD = head_VD.to(dtype)
-        chunk = max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
+        chunk = _chunk(hidden_ND, head_VD)
         at_once = max(1, CPU_CACHED_LOGITS // len(head_VD)) if hidden_ND.is_cpu else chunk
         total = hidden_ND.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets_N), chunk):

@@ -30,6 +30,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that a step leaves for the next, under its keys in a checkpoint. The rest follows from its number."""
         state = {"expert_load": self.load_LE} if len(self.load_LE) else {}
+        if not self.job.recipe.lora:  # so that the checkpoint is a whole model
+            state |= {weight_key(name): buffer for name, buffer in self.job.model.named_buffers()}
         for name, weight in self.optimizer.weights.items():
             state[weight_key(name)] = weight.detach()
             state[f"means/{name}"], state[f"squares/{name}"] = self.optimizer.means[name], self.optimizer.squares[name]

@@ -19,10 +19,10 @@ from moezoo.ranks import on_first_rank
 from moezoo.weights.export import check_saveable, companion_files
 from moezoo.weights.folder import staged, write_files, write_tensors
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
-from moezoo.weights.pretrained import open_tensors
 from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
 from moezoo.weights.shards import whole
 from moezoo.weights.source import Name
+from moezoo.weights.tensor_files import open_tensors
 
 ADAPTER_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

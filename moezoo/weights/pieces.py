@@ -16,12 +16,14 @@ class Layout:
     shared_gate: str = "shared_expert_gate"
     each_expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     stacked: tuple[str, str] | None = None  # the keys of gate/up and down, if the experts are not stored one by one
+    router_bias: str = "gate.e_score_correction_bias"
 
     def key(self, parameter: str) -> str:
         """The checkpoint's key for any parameter but a stack of experts."""
         if parameter.startswith("lm_head."):
             return parameter
-        for ours, theirs in (("router.weight", self.router), ("shared.", self.shared + ".")):
+        names = {"router.weight": self.router, "router.bias": self.router_bias, "shared.": self.shared + "."}
+        for ours, theirs in names.items():
             parameter = parameter.replace(f".mlp.{ours}", f".{self.moe}.{theirs}")
         return "model." + parameter.replace(".mlp.shared_gate.", f".{self.moe}.{self.shared_gate}.")
 
@@ -41,9 +43,9 @@ class Piece:
 
 
 def pieces(model: nn.Module, layout: Layout) -> list[Piece]:
-    """Pieces that tile each base parameter exactly once. `model` has no LoRA and no wrappers."""
+    """Pieces that tile each base parameter and buffer exactly once. `model` has no LoRA and no wrappers."""
     table = []
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         shape = tuple(parameter.shape)
         stack = re.fullmatch(r".*\.experts\.(gate_up|down)", name)
         if stack is None:

@@ -1,15 +1,15 @@
-"""A model's safetensors files: checked against the model as early as possible, then streamed into it."""
+"""A model's weight files: checked against the model as early as possible, then streamed into it."""
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from moezoo.console import progress
@@ -18,10 +18,11 @@ from moezoo.weights.capacity import check_disk
 from moezoo.weights.pieces import Layout, Piece, pieces
 from moezoo.weights.repository import CONFIG, Repository
 from moezoo.weights.shards import local_rows
+from moezoo.weights.tensor_files import describe, open_tensors
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_FILES = {SINGLE_FILE: INDEX_FILE, "pytorch_model.bin": "pytorch_model.bin.index.json"}  # the first is preferred
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed
 _WHOLLY_DIGESTED = 2**16  # values in a tensor
@@ -33,23 +34,16 @@ class Stored(NamedTuple):
     dtype: torch.dtype
 
 
-@contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(
-            f"{path} is truncated, damaged or unreadable ({error}). Delete it, then download or copy it again."
-        ) from error
-
-
 class Pretrained:
     """Making one downloads the weights and checks every name and shape. No tensor's data is read before `load`."""
 
-    def __init__(self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int) -> None:
+    def __init__(
+        self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int, last_layer: float
+    ) -> None:
+        """Tensors of layers after `last_layer` are passed over."""
+        self._last_layer = last_layer
         self._repository, self._name = repository, repository.name
-        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
         self._tables = [pieces(model, layout) for layout in layouts]
         self._stored: dict[str, Stored] = {}
         for path in _download(repository, self._files(repository), size):
@@ -73,7 +67,7 @@ class Pretrained:
         """Copies each tensor, or this rank's part of it, to its place."""
         with progress("loading", sum(map(self._bytes, self._pieces))) as advance:
             for piece, file in self._opened(self._pieces):
-                _copy(piece, file, *local_rows(model.get_parameter(piece.parameter)))
+                _copy(piece, file, *local_rows(attrgetter(piece.parameter)(model)))
                 advance(self._bytes(piece))
 
     def read(self, parameter: str) -> Tensor:
@@ -111,36 +105,35 @@ class Pretrained:
                 yield from ((piece, file) for piece in run)
 
     def _files(self, repository: Repository) -> list[str]:
-        if repository.has(SINGLE_FILE):
-            return [SINGLE_FILE]
-        if not repository.has(INDEX_FILE):
-            if repository.has("pytorch_model.bin") or repository.has("pytorch_model.bin.index.json"):
-                raise ModelError(
-                    f"{self._name} has only .bin weights, which are not read. Convert them to safetensors."
-                )
-            return [SINGLE_FILE]  # fetching it says why it is absent
-        places = repository.json(INDEX_FILE).get("weight_map")
+        single, index = next((pair for pair in _FILES.items() if any(map(repository.has, pair))), (SINGLE_FILE, ""))
+        if repository.has(single) or not index:
+            return [single]  # if it is absent, fetching it says why
+        places = repository.json(index).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-            raise ModelError(f"{INDEX_FILE} of {self._name} has no valid weight_map. Download it again.")
+            raise ModelError(f"{index} of {self._name} has no valid weight_map. Download it again.")
         self._match(places.keys())
-        return sorted(set(places.values()))
+        return sorted({file for key, file in places.items() if self._is_read(key)})
 
     def _read_header(self, path: Path) -> None:
         with open_tensors(path) as file:
-            for key in file.keys():  # noqa: SIM118
-                tensor = file.get_slice(key)
+            for key in filter(self._is_read, file.keys()):
+                shape, dtype = describe(file, key)
                 if key in self._stored:
                     raise ModelError(f"{self._name}: {key} is in both {self._stored[key].path.name} and {path.name}.")
-                if tensor.get_dtype() not in _DTYPES:
+                if isinstance(dtype, str):
                     raise ModelError(
-                        f"{self._name}: {key} is stored as {tensor.get_dtype()}, which is not supported. "
+                        f"{self._name}: {key} is stored as {dtype}, which is not supported. "
                         "Use the model's unquantized weights."
                     )
-                self._stored[key] = Stored(path, tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
+                self._stored[key] = Stored(path, shape, dtype)
+
+    def _is_read(self, key: str) -> bool:
+        layer = re.match(r"model\.layers\.([0-9]{1,9})\.", key)
+        return not (key.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) > self._last_layer))
 
     def _match(self, keys: Collection[str]) -> list[Piece]:
         """The pieces of the layout that these keys are in."""
-        present = {key for key in keys if not key.endswith("rotary_emb.inv_freq")}
+        present = set(filter(self._is_read, keys))
         table = min(self._tables, key=lambda table: len(present ^ {piece.key for piece in table}))
         expected = {piece.key for piece in table}
         faults = [

@@ -29,7 +29,7 @@ def with_lora(folder, **options):
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [(f, t) for f in tiny.FAMILIES for t in TARGETS if (f, t) != ("llama", ("experts",))],
+    [(f, t) for f in tiny.FAMILIES for t in TARGETS if f in tiny.MOE_FAMILIES or t != ("experts",)],
     ids=str,
 )
 def test_adapter_gives_the_same_logits_everywhere(checkpoint, tmp_path, family, targets):

@@ -39,7 +39,7 @@ def test_an_moe_layer_keeps_at_most_half(checkpoint, strategy, lora):
         theirs = peft.get_peft_model(theirs, peft.LoraConfig(r=16, target_modules=[], target_parameters=stacks))
 
     def run_ours(x):
-        scores = our_layer.router(x)
+        scores = our_layer.router.score(our_layer.router(x))
         return our_layer(x, scores, our_layer.router.choose(scores), strategy)
 
     assert kept_bytes(ours, run_ours) <= kept_bytes(theirs, lambda x: their_layer(x[None])) / 2
@@ -56,7 +56,7 @@ def test_compiling_the_grouped_layer_keeps_no_more(checkpoint, monkeypatch, lora
 
     def run(x):
         x = x.bfloat16()
-        scores = layer.router(x)
+        scores = layer.router.score(layer.router(x))
         return layer(x, scores, layer.router.choose(scores), "grouped")
 
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager_decomp_partition")

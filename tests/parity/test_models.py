@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import moezoo
 from tests import tiny
@@ -50,6 +51,22 @@ FLAGS = [
     ("granitemoe", {"embedding_multiplier": 1.0}),
     ("granitemoe", {"residual_multiplier": 1.0}),
     ("granitemoe", {"logits_scaling": 1.0}),
+    ("qwen2", SLIDING | {"max_window_layers": 1}),
+    ("qwen3", {"attention_bias": True}),
+    ("qwen3", {"rms_norm_eps": 0.1}),
+    ("qwen3_moe", {"norm_topk_prob": True}),
+    ("qwen3_moe", {"mlp_only_layers": [0]}),
+    ("qwen3_moe", SLIDING),
+    ("mistral", {"sliding_window": None}),
+    ("mixtral", {"sliding_window": 4}),
+    ("olmoe", {"clip_qkv": 0.8}),
+    ("olmoe", {"norm_topk_prob": True}),
+    ("olmoe", {"attention_bias": True}),
+    ("deepseek_v3", {"norm_topk_prob": False}),
+    ("deepseek_v3", {"n_group": 1, "topk_group": 1}),
+    ("deepseek_v3", {"n_group": 2, "topk_group": 1}),
+    ("deepseek_v3", {"routed_scaling_factor": 1.0, "q_lora_rank": 14}),
+    ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
 ]
 PADDING_ROW = ("granitemoe", {"pad_token_id": int(tiny.token_ids()[0, 3])})
 
@@ -96,12 +113,33 @@ def test_left_and_right_padding_match(checkpoint, family):
     tiny.assert_close(ours[mask == 1], tiny.peer(checkpoint(family))(ids, attention_mask=mask).logits[mask == 1])
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize("family", [family for family in tiny.MOE_FAMILIES if "deepseek" not in family])
 def test_balance_loss_matches(checkpoint, family):
     ids, mask = tiny.token_ids(), torch.ones(2, 19, dtype=torch.long)
     mask[1, -7:] = 0
     expected = tiny.peer(checkpoint(family))(ids, attention_mask=mask, output_router_logits=True).aux_loss
     tiny.assert_close(moezoo.from_pretrained(checkpoint(family))(ids, attention_mask=mask).aux_loss, expected)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_hidden_states_router_logits_and_token_losses_match(checkpoint, monkeypatch, family):
+    monkeypatch.setattr("moezoo.ops.loss.CPU_CHUNK_LOGITS", 5 * tiny.VOCAB)
+    ids, mask = tiny.token_ids(), torch.ones(2, 19, dtype=torch.long)
+    mask[1, -7:] = 0
+    labels, real, weights = ids.masked_fill((mask == 0) | (ids % 3 == 0), -100), mask == 1, torch.rand(2, 19)
+    asked = {"attention_mask": mask, "output_hidden_states": True, "output_router_logits": family in tiny.MOE_FAMILIES}
+    ours, theirs = moezoo.from_pretrained(checkpoint(family)), tiny.peer(checkpoint(family))
+    out, expected = ours(ids, labels=labels, output_token_losses=True, **asked), theirs(ids, **asked)
+    tiny.assert_close(*([states[real] for states in each.hidden_states] for each in (out, expected)))
+    if family in tiny.MOE_FAMILIES:
+        tiny.assert_close(*([logits[real.flatten()] for logits in each.router_logits] for each in (out, expected)))
+    losses = F.pad(F.cross_entropy(expected.logits[:, :-1].mT, labels[:, 1:], reduction="none"), (1, 0))
+    tiny.assert_close((out.token_losses, out.loss), (losses, losses.sum() / out.label_tokens))
+    assert out.logits is None
+    tiny.assert_close(
+        torch.autograd.grad((weights * out.token_losses).sum(), [ours.embed_tokens.weight, ours.head_VD]),
+        torch.autograd.grad((weights * losses).sum(), [theirs.model.embed_tokens.weight, theirs.lm_head.weight]),
+    )
 
 
 @pytest.mark.parametrize("rope", [{"rope_type": "default", "rope_theta": 50.0}, LLAMA3, YARN], ids=str)

@@ -14,7 +14,9 @@ def test_eager_full_fine_tune(command, checkpoint, data, tmp_path, family, recom
     plain_loop.assert_run_matches(tmp_path / "run", checkpoint(family), data)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.full] * (index >= 4)) for index, name in enumerate(tiny.FAMILIES)]
+)
 def test_compiled_full_fine_tune(command, checkpoint, data, tmp_path, family):
     flags = plain_loop.flags(compile="true", recompute="full")
     ran = command("train", "full", "--model", checkpoint(family), "--data", data, "--output", "run", *flags)

@@ -27,6 +27,8 @@ def test_published_shapes_have_the_published_parameter_count(tmp_path, entry):
     published = tiny.write_published_config(tmp_path, entry)
     model = moezoo.from_pretrained(tmp_path, device="meta")
     assert sum(parameter.numel() for parameter in model.parameters()) == published["parameters"]
+    idle = sum((moe.router.experts - moe.router.top_k) * 3 * moe.width for moe in model.spec.moes)
+    assert published["active"] == published["parameters"] - idle * model.spec.hidden_size
     assert {parameter.dtype for parameter in model.parameters()} == {
         getattr(torch, published["figures"]["torch_dtype"])
     }
@@ -120,9 +122,12 @@ def test_absent_keys_take_the_familys_defaults():
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic' is not implemented"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ("llama", {"rope_scaling": {"type": "yarn"}}, "needs a factor"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config = .*gptq"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config names gptq"),
         ("llama", {"hidden_size": "wide"}, "hidden_size = 'wide' is not valid"),
         ("llama", {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "is quantized .* fp8"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave = False is not implemented"),
+        ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise = 0.01 is not implemented"),
         ("qwen2_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
         ("qwen2_moe", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("deepseek_v2", {"scoring_func": "sigmoid"}, "scoring_func = 'sigmoid' is not implemented"),

@@ -133,7 +133,7 @@ def test_a_grouped_layer_reads_nothing_and_has_as_many_operators_for_any_number_
             moezoo.add_lora(model)
         moe, x = model.layers[0].mlp, torch.empty(64, 48, device="meta", dtype=torch.bfloat16, requires_grad=True)
         with Operators() as operators:
-            scores = moe.router(x)
+            scores = moe.router.score(moe.router(x))
             moe(x, scores, moe.router.choose(scores), "grouped").sum().backward()
         assert operators.host_reads == 0
         counts.append(operators.count)

@@ -182,3 +182,51 @@ def test_new_and_stored_lora_go_to_the_models_device(checkpoint, monkeypatch, st
     monkeypatch.setattr(Lora, "to", lambda lora, device: sent.append(device))
     assert not any(parameter.is_meta for parameter in blueprint.build(None).parameters())
     assert sent == [torch.device("cpu", 0)] * len(adapted(model))
+
+
+@pytest.mark.parametrize(("shards", "zipped"), [(1, True), (1, False), (2, True)])
+def test_bin_files_are_read(own_checkpoint, tmp_path, shards, zipped):
+    tensors = tiny.tensors_in(folder := own_checkpoint(tie_word_embeddings=True))
+    stored = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    places = {key: f"pytorch_model{f'-{n % shards}' * (shards > 1)}.bin" for n, key in enumerate(stored)}
+    for file in set(places.values()):
+        part = {key: stored[key] for key in stored if places[key] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=zipped)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "model.safetensors").rename("elsewhere")
+    moezoo.save_pretrained(moezoo.from_pretrained(folder), "out")
+    tiny.assert_close(tiny.tensors_in(tmp_path / "out"), tensors, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [({"a": print}, "more than tensors"), ([1], "does not map"), (None, "truncated")]
+)
+def test_a_bin_file_of_anything_else_is_refused(own_checkpoint, content, message):
+    (folder := own_checkpoint()).joinpath("model.safetensors").unlink()
+    torch.save(content, file := folder / "pytorch_model.bin")
+    file.write_bytes(file.read_bytes()[: None if content else 200])
+    with pytest.raises(moezoo.MoezooError, match=message):
+        moezoo.from_pretrained(folder)
+
+
+def test_deepseek_v3s_draft_layer_is_passed_over_and_its_bias_stays(train, own_checkpoint, command, tmp_path):
+    expected, bias = (
+        tiny.tensors_in(base := own_checkpoint("deepseek_v3")),
+        "model.layers.1.mlp.gate.e_score_correction_bias",
+    )
+    tiny.edit_tensors(base / "model.safetensors", lambda t: t.update({"model.layers.3.enorm.weight": torch.ones(2)}))
+    settings = {"model__name": base, "output__dir": "run", "optimizer__schedule": "constant", "optimizer__lr": 0.01}
+    train(**settings, train__steps=1)
+    run = train(resume=True, **settings, train__steps=2)
+    command("export", run / "checkpoints/step-2", "--output", "out")
+    for result in (run / "final", tmp_path / "out"):
+        assert tiny.tensors_in(result).keys() == expected.keys()
+        assert torch.equal(tiny.tensors_in(result)[bias], expected[bias])
+        assert json.loads((result / "config.json").read_text())["num_nextn_predict_layers"] == 0
+
+
+def test_a_tiktoken_vocabulary_gets_advice(own_checkpoint):
+    (folder := own_checkpoint()).joinpath("tokenizer.json").rename(folder / "tiktoken.model")
+    with pytest.raises(moezoo.MoezooError, match="convert_tiktoken_to_fast"):
+        moezoo.load_tokenizer(folder)

@@ -1,0 +1,41 @@
+"""DeepSeek-V3 and Moonlight: DeepSeek-V2 with sigmoid scores, and a bias that steers the choice of experts."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from moezoo.families.deepseek_v2 import DeepseekV2
+from moezoo.spec import RouterSpec
+
+
+class DeepseekV3(DeepseekV2):
+    HAS_DRAFT_LAYERS = True
+    RENAMED = (("num_local_experts", "n_routed_experts"), ("num_mtp_layers", "num_nextn_predict_layers"))
+
+    vocab_size: PositiveInt = 129280
+    hidden_size: PositiveInt = 7168
+    intermediate_size: PositiveInt = 18432
+    num_hidden_layers: PositiveInt = 61
+    num_attention_heads: PositiveInt = 128
+    max_position_embeddings: PositiveInt = 4096
+    rope_interleave: Literal[True] = True
+
+    first_k_dense_replace: NonNegativeInt = 3
+    moe_intermediate_size: PositiveInt = 2048
+    n_routed_experts: PositiveInt | None = 256
+    n_shared_experts: NonNegativeInt | None = 1
+    num_experts_per_tok: PositiveInt | None = 8
+    scoring_func: Literal["sigmoid"] = "sigmoid"  # type: ignore[assignment]
+    topk_method: Literal["noaux_tc"] = "noaux_tc"  # type: ignore[assignment]
+    n_group: PositiveInt | None = 8
+    topk_group: PositiveInt | None = 4
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: float = 2.5
+
+    @classmethod
+    def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().portable(raw) | {"num_nextn_predict_layers": 0}  # they are not read, so an export has none
+
+    def _router(self, experts: int, top_k: int) -> RouterSpec:
+        groups = self.n_group or 1, self.topk_group or 1
+        return RouterSpec(experts, top_k, bool(self.norm_topk_prob), self.routed_scaling_factor, *groups, sigmoid=True)

@@ -1,0 +1,41 @@
+"""Qwen2 and Qwen2.5: Llama with biased queries, keys and values, and an optional window in the later layers."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from moezoo.families.config import Config
+from moezoo.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
+
+
+class Qwen2(Config):
+    vocab_size: PositiveInt = 151936
+    intermediate_size: PositiveInt = 22016
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32768
+
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    max_window_layers: int = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def spec(self) -> ModelSpec:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have one entry for each of num_hidden_layers")
+        return self.decoder(
+            LayerSpec(self.grouped_query(window=self._window(index), **self._attention()), self._feed_forward(index))
+            for index in range(self.num_hidden_layers)
+        )
+
+    def _window(self, index: int) -> int | None:
+        slides = self._slides(index) if self.layer_types is None else self.layer_types[index] == "sliding_attention"
+        return (self.sliding_window or None) if slides and self.use_sliding_window else None
+
+    def _slides(self, index: int) -> bool:
+        return index >= self.max_window_layers
+
+    def _attention(self) -> dict[str, Any]:
+        return {"qkv_bias": True}
+
+    def _feed_forward(self, index: int) -> MlpSpec | MoeSpec:
+        return MlpSpec(self.intermediate_size)

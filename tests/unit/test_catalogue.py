@@ -1,0 +1,28 @@
+"""The bundled models and recipes."""
+
+import pytest
+
+import moezoo
+from moezoo import catalogue
+from moezoo.families import FAMILIES
+from tests import tiny
+
+
+def test_every_family_has_a_tiny_model():
+    assert tiny.FAMILIES.keys() == FAMILIES.keys()
+
+
+def test_the_lists(command):
+    rows = [line.split() for line in command("models").out.splitlines()]
+    assert ["Qwen/Qwen2-57B-A14B", "qwen2_moe", "57.41B", "14.25B"] in rows
+    assert [line.split()[0] for line in command("recipes").out.splitlines()] == list(catalogue.recipes())
+
+
+@pytest.mark.parametrize("name", [name for name in catalogue.recipes() if name not in ("full", "lora")])
+def test_a_preset_runs_on_a_tiny_model_of_its_family(command, checkpoint, tmp_path, name):
+    recipe = moezoo.Recipe.load(name)
+    (family,) = (entry["figures"]["model_type"] for entry in catalogue.models() if entry["id"] == recipe.model.name)
+    data = tiny.write_lines(tmp_path / "a.jsonl", [{"instruction": "2+2", "output": "four"}])
+    command("train", name, "--model", checkpoint(family), "--data", data, "--output=run", "--set=train.compile=false")
+    assert (tmp_path / "run/final/adapter_config.json").exists() == name.endswith("lora")
+    assert len(tiny.read_lines(tmp_path / "run/metrics.jsonl")) == recipe.train.epochs
