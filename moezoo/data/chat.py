@@ -44,7 +44,8 @@ class Chat:
             first, last = tokens_by(start), tokens_by(end)
             if start < said == end:
                 last = max(last, tokens_by(said - 1) + 1)
-            if self.end_of_turn in (ending := ids[(after := tokens_by(said)) : last]):
+            ending = ids[(after := tokens_by(said)) : last]
+            if self.end_of_turn is not None and self.end_of_turn in ending:
                 last = after + ending.index(self.end_of_turn) + 1
             labels[first:last] = ids[first:last]
             if last >= limit:

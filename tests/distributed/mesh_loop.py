@@ -3,12 +3,15 @@
 import json
 import sys
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
 from moezoo.weights import export, pretrained
@@ -49,12 +52,26 @@ def timed_download(*arguments):
     return download(*arguments)
 
 
+class Live(TorchDispatchMode):
+    """The most bytes that the tensors made under it hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self.storages = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on plain tensors
+        result = operator(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not result.is_meta and not operator.is_view:
+            self.storages.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+        return result
+
+
 def peak(action):
-    """The most bytes of tensors that are allocated at once, beyond those there already."""
-    with torch.profiler.profile(profile_memory=True) as trace:
-        result = action()
-    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return result, int(torch.tensor([event.nbytes() for event in events]).cumsum(dim=0).max())
+    with Live() as live:
+        return action(), live.peak
 
 
 pretrained._download, export.SHARD_BYTES = timed_download, 100_000

@@ -10,8 +10,7 @@ from tests import tiny
 
 
 def test_a_model_loaded_on_a_mesh_trains_and_saves(torchrun, checkpoint, tmp_path):
-    # In small files, as one counts as memory while it is mapped.
-    deep = checkpoint(num_hidden_layers=16, moe_intermediate_size=64, save={"max_shard_size": 100_000})
+    deep = checkpoint(num_hidden_layers=16, moe_intermediate_size=64)
     torchrun(Path(__file__).with_name("mesh_loop.py"), checkpoint(tie_word_embeddings=True), deep, ranks=4)
     for result in ("random", "full", "adapter", "merged"):
         for mesh in ("sharded", "replicated"):
@@ -21,7 +20,7 @@ def test_a_model_loaded_on_a_mesh_trains_and_saves(torchrun, checkpoint, tmp_pat
     whole = sum(tensor.nbytes for tensor in weights.values())
     leader, *others = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(4))
     for rank in (leader, *others):
-        assert 0.2 * whole < rank["loading"] < 0.35 * whole
+        assert 0.2 * whole < rank["loading"] < 0.3 * whole
         assert 0 < rank["saving"] < 0.2 * whole
     assert all(leader["download"][1] <= rank["download"][0] for rank in others)
 
