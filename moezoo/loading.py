@@ -111,7 +111,7 @@ class Blueprint:
         self.parameter_count = sum(parameter.numel() for parameter in self._bare.parameters())
         set_recompute(self.model, recompute)
         if source.adapter:
-            attach_adapter(self.model, self._layouts[0], source.adapter)
+            attach_adapter(self.model, self._layouts, source.adapter)
 
     def check_weights_fit(self, dtype: torch.dtype | None, shards: int) -> None:
         dtype = dtype or self.stored_dtype

@@ -99,6 +99,7 @@ class TrainSettings(Table):
     recompute: Literal[Auto, Recompute] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     eval_every: Count | Literal["epoch"] = "epoch"
+    patience: Annotated[int, Field(ge=0)] = 0
 
 
 class ParallelSettings(Table):
@@ -112,6 +113,8 @@ class OutputSettings(Table):
     dir: Location | None = None
     save_every: Count | Literal["epoch"] = 500
     keep: Count = 2
+    best: bool = False
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _AS_TUPLE] = ()
 
 
 class Recipe(Table):

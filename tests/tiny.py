@@ -156,7 +156,8 @@ def read_lines(file):
 
 def outcome(run):
     """All that a run gives, apart from its timings."""
-    return [line | {"seconds": 0} for line in read_lines(run / "metrics.jsonl")], tensors_in(run / "final")
+    measured = dict.fromkeys(("seconds", "tokens_per_second", "peak_gib"), 0)
+    return [line | measured for line in read_lines(run / "metrics.jsonl")], tensors_in(run / "final")
 
 
 def bracketed(tokenizer, input_ids, labels):

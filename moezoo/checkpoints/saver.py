@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moezoo.checkpoints import tensors as storage
 from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Manifest, Seal, listed, manifest_bytes, seal
+from moezoo.checkpoints.metrics import METRICS_FILE
 from moezoo.console import size
 from moezoo.errors import OutputError
 from moezoo.parallel.world import TIMEOUT, World
@@ -30,6 +31,7 @@ class Saver:
         # A group of its own, as its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if world.size > 1 else None
         self._writer: threading.Thread | None = None
+        self._spare: int | None = None
         self._error: Exception | None = None
 
     def __enter__(self) -> Self:
@@ -41,8 +43,12 @@ class Saver:
         elif self._writer and issubclass(kind, Exception):  # what was saved before an error is still good
             self._writer.join()
 
-    def save(self, manifest: Manifest, tensors: Mapping[str, Tensor], *, in_background: bool = True) -> None:
+    def save(
+        self, manifest: Manifest, tensors: Mapping[str, Tensor], *, spare: int | None, in_background: bool = True
+    ) -> None:
+        """The checkpoint of step `spare` is kept, however old."""
         self.wait()
+        self._spare = spare
         barrier()
         held = sum(local(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
         if in_background and held < free_memory(torch.device("cpu")) / 2:
@@ -72,7 +78,7 @@ class Saver:
             seals = self._gather({file.name: seal(file) for file in storage.files_of(self._world.rank, staging)})
             if self._world.rank == 0:
                 self._complete(staging, manifest, seals)
-                sync(self._folder.parent / "metrics.jsonl")  # a checkpoint is never ahead of its metrics
+                sync(self._folder.parent / METRICS_FILE)
                 staging.rename(path)
                 sync(self._folder)
                 self._prune()
@@ -101,6 +107,6 @@ class Saver:
             sync(staging / name)
 
     def _prune(self) -> None:
-        for old in list(listed(self._folder).values())[: -self._keep]:
+        for old in (path for step, path in list(listed(self._folder).items())[: -self._keep] if step != self._spare):
             # Renamed first, so that a kill in the middle leaves no half of a checkpoint under a checkpoint's name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL}")), ignore_errors=True)

@@ -11,15 +11,27 @@ from moezoo.cli.options import adapter_option, set_option, settings
 @adapter_option
 @click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), default=256, show_default=True)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@click.option("--temperature", metavar="T", type=float, default=0.0, help="Sample; by default it is greedy.")
+@click.option("--top-p", metavar="P", type=float, default=1.0, help="Sample from the likeliest tokens that reach P.")
+@click.option("--seed", metavar="N", type=int, help="Repeat a sample.")
 @set_option
 def generate_command(
-    model: str, prompt: str, adapter: str | None, max_new_tokens: int, raw: bool, overrides: dict[str, Any]
+    model: str,
+    prompt: str,
+    adapter: str | None,
+    max_new_tokens: int,
+    raw: bool,
+    overrides: dict[str, Any],
+    **sampling: Any,
 ) -> None:
-    """Answer a prompt, greedily.
+    """Answer a prompt.
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
     recipe = settings(overrides, "model.device", "model.dtype", "data.template", "train.compile")
+    from moezoo.generation import Sampling
     from moezoo.training.inference import answer
 
-    click.echo(answer(model, adapter, prompt, recipe, max_new_tokens=max_new_tokens, raw=raw))
+    for text in answer(model, adapter, prompt, recipe, Sampling(**sampling), max_new_tokens=max_new_tokens, raw=raw):
+        click.echo(text, nl=False)
+    click.echo()

@@ -3,10 +3,14 @@
 T tokens, D hidden size, H query heads, G key-value heads, S head size, V value size, C a latent's size.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.ops.attention import Attend
+from moezoo.ops.gemm import matmul
 from moezoo.ops.rotary import rotate
 from moezoo.spec import GroupedQuerySpec, LatentSpec
 
@@ -37,6 +41,14 @@ class GroupedQueryAttention(nn.Module):
         return rotate(q_THS, cos, sin), rotate(k_TGS, cos, sin), v_TGS
 
 
+class OverLatents(NamedTuple):
+    """Attention that takes the latents for both keys and values, so that a cache need hold nothing else."""
+
+    attend: Attend
+    key_HSC: Tensor  # the matrices that would have expanded them
+    value_HCV: Tensor
+
+
 class LatentAttention(nn.Module):
     """Keys and values expand from one small latent. Position enters by a rotated key that all heads share."""
 
@@ -57,11 +69,31 @@ class LatentAttention(nn.Module):
 
     def forward(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         spec = self.spec
+        q_plain, q_rotary, latent_TC, k_rotary = self._parts(x_TD, cos, sin)
+        expanded = self.kv_b_proj(latent_TC).unflatten(-1, (spec.heads, -1))
+        k_plain, v_THV = expanded.split([spec.plain_size, spec.value_size], dim=-1)
+        k_THS = torch.cat([k_plain, k_rotary.expand(-1, spec.heads, -1)], dim=-1)
+        return torch.cat([q_plain, q_rotary], dim=-1), k_THS, v_THV.contiguous()
+
+    def expansion(self) -> tuple[Tensor, Tensor]:
+        """The matrices of `OverLatents`, with any LoRA in them."""
+        spec = self.spec
+        expanded = self.kv_b_proj(torch.eye(spec.kv_rank, device=self.kv_b_proj.weight.device))
+        key, value = expanded.unflatten(-1, (spec.heads, -1)).split([spec.plain_size, spec.value_size], dim=-1)
+        return key.permute(1, 2, 0).contiguous(), value.transpose(0, 1).contiguous()
+
+    def heads_from_latents(self, x_TD: Tensor, cos: Tensor, sin: Tensor, over: OverLatents) -> Tensor:
+        """The same heads, with the keys' expansion moved to the queries and the values' to the output."""
+        q_plain, q_rotary, latent_TC, k_rotary = self._parts(x_TD, cos, sin)
+        q_THC = matmul(q_plain.transpose(0, 1), over.key_HSC).transpose(0, 1)
+        shared = torch.cat([latent_TC[:, None], k_rotary], dim=-1)
+        mixed = over.attend(torch.cat([q_THC, q_rotary], dim=-1), shared, shared, self.spec.scale)
+        return matmul(mixed[..., : self.spec.kv_rank].transpose(0, 1), over.value_HCV).transpose(0, 1)
+
+    def _parts(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        spec = self.spec
         q = self.q_proj(x_TD) if spec.query_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x_TD)))
         q_plain, q_rotary = q.unflatten(-1, (spec.heads, -1)).split([spec.plain_size, spec.rotary_size], dim=-1)
         latent_TC, k_rotary = self.kv_a_proj_with_mqa(x_TD).split([spec.kv_rank, spec.rotary_size], dim=-1)
-        expanded = self.kv_b_proj(self.kv_a_layernorm(latent_TC)).unflatten(-1, (spec.heads, -1))
-        k_plain, v_THV = expanded.split([spec.plain_size, spec.value_size], dim=-1)
-        q_rotary = rotate(q_rotary, cos, sin, adjacent=True)
-        k_rotary = rotate(k_rotary[:, None], cos, sin, adjacent=True).expand(-1, spec.heads, -1)
-        return torch.cat([q_plain, q_rotary], dim=-1), torch.cat([k_plain, k_rotary], dim=-1), v_THV.contiguous()
+        q_rotary, k_rotary = (rotate(x, cos, sin, adjacent=True) for x in (q_rotary, k_rotary[:, None]))
+        return q_plain, q_rotary, self.kv_a_layernorm(latent_TC), k_rotary

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moezoo.nn.attention import GroupedQueryAttention, LatentAttention
+from moezoo.nn.attention import GroupedQueryAttention, LatentAttention, OverLatents
 from moezoo.nn.feed_forward import Mlp, Moe, run_experts
 from moezoo.nn.linear import RMSNorm
 from moezoo.ops.attention import Attend
@@ -44,7 +44,7 @@ class Block(nn.Module):
         self.training_regions: Regions = EAGER
 
     def forward(
-        self, x_TD: Tensor, cos: Tensor, sin: Tensor, attend: Attend, strategy: str
+        self, x_TD: Tensor, cos: Tensor, sin: Tensor, attend: Attend | OverLatents, strategy: str
     ) -> tuple[Tensor, Routing | None]:
         # Only passes that train are compiled: another set of graphs would cost evaluation more than it gains.
         regions, recompute = (self.training_regions, self.recompute) if torch.is_grad_enabled() else (EAGER, "none")
@@ -60,8 +60,12 @@ class Block(nn.Module):
             return regions.after_experts(self, x_TD, normed_TD, routed_TD)
 
         def run(x_TD: Tensor) -> tuple[Tensor, Routing | None]:
-            q, k, v = regions.before_attention(self, x_TD, cos, sin)
-            heads_THV = attend(q, k, v, self.self_attn.spec.scale)
+            if isinstance(attend, OverLatents):
+                assert isinstance(self.self_attn, LatentAttention)
+                heads_THV = self.self_attn.heads_from_latents(self.input_layernorm(x_TD), cos, sin, attend)
+            else:
+                q, k, v = regions.before_attention(self, x_TD, cos, sin)
+                heads_THV = attend(q, k, v, self.self_attn.spec.scale)
             x_TD, normed_TD, logits_TE, scores_TE = regions.after_attention(self, x_TD, heads_THV)
             if isinstance(self.mlp, Moe) and not kept:
                 experts_TK = self.mlp.router.choose(scores_TE)

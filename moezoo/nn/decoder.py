@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import UsageError
+from moezoo.nn.attention import OverLatents
 from moezoo.nn.batch import Batch, unpad
 from moezoo.nn.block import Block, Routing
 from moezoo.nn.feed_forward import Moe
@@ -128,7 +129,7 @@ class Decoder(nn.Module):
         return self._cross_entropy(cross_entropy_sum, hidden_TD, batch), sums
 
     def hidden_states(
-        self, batch: Batch, attends: Sequence[Attend] | None = None, trace: Trace | None = None
+        self, batch: Batch, attends: Sequence[Attend | OverLatents] | None = None, trace: Trace | None = None
     ) -> tuple[Tensor, Balance | None]:
         """What the head multiplies. `attends` replaces each layer's attention, as a key-value cache does."""
         x_TD = self.embed_tokens(batch.input_ids_T).to(self._dtype()) * self.spec.embedding_scale

@@ -64,8 +64,8 @@ def per_document(lengths: Sequence[int], window: int | None) -> Attend:
 class KeyValueCache:
     """One layer's keys and values for documents that grow, as in generation."""
 
-    def __init__(self, window: int | None) -> None:
-        self.window = window
+    def __init__(self, window: int | None, *, keys_are_values: bool = False) -> None:
+        self.window, self.keys_are_values = window, keys_are_values
         self.past: dict[int, tuple[Tensor, Tensor]] = {}
 
     def extend(self, lengths: dict[int, int]) -> Attend:
@@ -76,7 +76,8 @@ class KeyValueCache:
             parts = (x.split(list(lengths.values())) for x in (q_THS, k_TGS, v_TGV))
             for document, q, k, v in zip(lengths, *parts, strict=True):
                 if document in self.past:
-                    k, v = (torch.cat(pair) for pair in zip(self.past[document], (k, v), strict=True))
+                    k = torch.cat([self.past[document][0], k])
+                    v = k if self.keys_are_values else torch.cat([self.past[document][1], v])
                 self.past[document] = k, v
                 outputs.append(_sdpa(q, k, v, scale, self.window))
             return torch.cat(outputs)

@@ -19,6 +19,17 @@ class Evaluation(NamedTuple):
     label_tokens: int
 
 
+class History(dict[int, float]):
+    """A run's evaluation losses by step, in order."""
+
+    @property
+    def best(self) -> int | None:
+        return min(self, key=self.__getitem__, default=None)
+
+    def has_stalled(self, patience: int) -> bool:
+        return 0 < patience <= sum(step > (self.best or 0) for step in self)
+
+
 @torch.no_grad()
 def evaluate(model: Decoder, examples: Examples, world: World, micro_batch_tokens: int) -> Evaluation:
     was_training = model.training

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import filelock
 
+from moezoo.checkpoints.metrics import METRICS_FILE
 from moezoo.console import warn
 from moezoo.errors import OutputError, some
 from moezoo.ranks import exchange, on_first_rank
@@ -71,7 +72,7 @@ def _check_unused(path: Path, resume: bool) -> None:
     names = {entry.name for entry in path.glob("*") if entry.suffix != PARTIAL} - {_LOCK}
     # A user's own recipe of that name is never written over.
     holds_run = RECIPE_FILE in names and (path / RECIPE_FILE).read_bytes().startswith(RECIPE_HEADING.encode())
-    if holds_run or {RECIPE_FILE, "metrics.jsonl"} <= names:
+    if holds_run or {RECIPE_FILE, METRICS_FILE} <= names:
         if not resume:
             raise OutputError(f"{path} is in use: it holds a run. Go on with --resume, or choose another --output.")
     elif names:

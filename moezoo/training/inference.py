@@ -1,16 +1,16 @@
 """Tries a stored model with the trainer's own device, dtype and template, for `moezoo eval` and `moezoo generate`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 
 import torch
 
 from moezoo.data.cache import load_data
 from moezoo.errors import DivergenceError
-from moezoo.generation import generate
+from moezoo.generation import Sampling, decode, prompts
 from moezoo.loading import Blueprint
-from moezoo.nn.batch import unpad
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.devices import pick_device
 from moezoo.parallel.sharding import Sharding, choose_sharding
@@ -36,16 +36,23 @@ def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: 
     return result
 
 
-def answer(name: str, adapter: str | None, prompt: str, recipe: Recipe, *, max_new_tokens: int, raw: bool) -> str:
+def answer(
+    name: str, adapter: str | None, prompt: str, recipe: Recipe, sampling: Sampling, *, max_new_tokens: int, raw: bool
+) -> Iterator[str]:
+    """Yields the text as it comes."""
     world, recipe = World(pick_device(recipe.model.device)), recipe.model_copy(update={"parallel": ParallelSettings()})
     blueprint, sharding = _frozen(name, adapter, recipe, world)
     tokenizer = make_encoder(blueprint, recipe).tokenizer
     if not raw:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
     input_ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=raw)], dtype=torch.long)
-    unpad(blueprint.model.spec.vocab_size, input_ids)  # checks the ids before the weights load
-    output_ids = generate(_load(blueprint, recipe, world, sharding), input_ids, max_new_tokens=max_new_tokens)
-    return tokenizer.decode(output_ids[0, input_ids.shape[1] :].tolist(), skip_special_tokens=True)
+    batch, ids, shown = prompts(blueprint.model, input_ids), [], 0  # checked before the weights load
+    for column in islice(decode(_load(blueprint, recipe, world, sharding), batch, sampling), max_new_tokens):
+        ids.append(int(column))
+        text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several tokens
+        yield text[shown:]
+        shown = max(shown, len(text))
+    yield tokenizer.decode(ids, skip_special_tokens=True)[shown:]
 
 
 def _frozen(name: str, adapter: str | None, recipe: Recipe, world: World) -> tuple[Blueprint, Sharding]:

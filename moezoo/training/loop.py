@@ -1,10 +1,12 @@
 """The training loop: full or LoRA, in one process or many, from the start or from a checkpoint."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
+from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
 from moezoo.console import progress, say, size, warn
@@ -21,8 +23,10 @@ from moezoo.training.run_folder import RunFolder
 from moezoo.training.setup import fetch_base, load, prepare
 from moezoo.training.step import Trainer, check_finite
 from moezoo.training.summary import announce
+from moezoo.training.trackers import check_installed, tracking
 from moezoo.weights.adapter import save_adapter
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
+from moezoo.weights.card import CARD, model_card
 from moezoo.weights.export import model_files, save_pretrained
 from moezoo.weights.shards import local
 
@@ -45,19 +49,18 @@ def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
         if folder.is_finished(job, start):
             if earlier:
                 fetch_base(job, earlier)
-            say(f"finished  all {len(job.steps):,} steps already")
+            say("finished  already")
         else:
             folder.check_room(job, start)
             job = load(job, earlier)
             announce(job, checkpoint, resume)
-            _train(job, folder, checkpoint)
-            _check_result(job)
-            (save_adapter if recipe.lora else save_pretrained)(job.model, folder.final)
+            _write_result(job, folder, _train(job, folder, checkpoint))
     say(f"result    {folder.final}")
     return folder.path
 
 
-def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
+    """Returns the step whose weights are the result, and leaves them in the model."""
     interrupts, world, output, total = Interrupts(), job.world, job.recipe.output, len(job.steps)
     trainer = Trainer(job, interrupts.received)
     number = saved = checkpoint.manifest.step if checkpoint else 0
@@ -65,34 +68,61 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         Reader(checkpoint.path).fill(trainer.state())
     barrier()
     saver = Saver(folder.checkpoints, output.keep, world, model_files(job.model.origin))
-    with interrupts, saver, progress("training", total - saved) as advance:
-        if not folder.begin(job, number) and number:
-            _evaluate_if_due(job, folder, number)  # an interrupted run saves without waiting for that
-        while number < total and not trainer.must_stop:
+    history = folder.begin(job, number)
+
+    def log(line: dict[str, float]) -> None:
+        folder.log(line)
+        track(line)
+
+    def evaluate_if_due() -> None:
+        if (
+            job.held_out
+            and number not in history
+            and (job.is_due(job.recipe.train.eval_every, number) or number == total)
+        ):
+            loss = history[number] = evaluate(job.model, job.held_out, world, job.micro_batch_tokens).loss
+            check_finite(number, "evaluation loss", loss)
+            log({"step": number, "eval_loss": loss})
+            say(f"step {number}/{total}  eval loss {loss:.4f}")
+
+    def best() -> int | None:
+        return history.best if output.best else None
+
+    with tracking(job, folder.path, number) as track, interrupts, saver, progress("training", total - saved) as advance:
+        if number:
+            evaluate_if_due()  # an interrupted run saves without waiting for that
+        while number < total and not trainer.must_stop and not history.has_stalled(job.recipe.train.patience):
             step, number = job.steps[number], number + 1
             batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
-            folder.log(metrics := trainer.step(number, step, batches))
-            speed = step.tokens / metrics["seconds"]
+            log(metrics := trainer.step(number, step, batches))
+            speed = metrics["tokens_per_second"]
             advance(1, f"step {number}/{total}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
             saver.check()
             if not trainer.must_stop:
-                _evaluate_if_due(job, folder, number)
-                if job.is_due(output.save_every, number):
-                    saver.save(job.manifest(saved := number), trainer.state())
+                evaluate_if_due()
+                if job.is_due(output.save_every, number) or number == best():
+                    saver.save(job.manifest(saved := number), trainer.state(), spare=best())
         saver.wait()
         if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
-            saver.save(job.manifest(number), trainer.state(), in_background=False)
+            saver.save(job.manifest(number), trainer.state(), spare=best(), in_background=False)
         if any(exchange(interrupts.received())):
             say(f"stopped   after step {number:,}. To go on, run it again with --output {folder.path} --resume")
             interrupts.deliver()
+    if number < total:
+        say(f"stopped   after step {number:,}, as the evaluation loss has not fallen since step {history.best:,}")
+    if (chosen := best() or number) != number:
+        say(f"best      step {chosen:,}, with an evaluation loss of {history[chosen]:.4f}")
+        Reader(Checkpoint.open(folder.checkpoints / f"step-{chosen}").path).fill(trainer.state())
+        barrier()
+    return chosen
 
 
-def _evaluate_if_due(job: Job, folder: RunFolder, number: int) -> None:
-    if job.held_out and (job.is_due(job.recipe.train.eval_every, number) or number == len(job.steps)):
-        loss = evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens).loss
-        check_finite(number, "evaluation loss", loss)
-        folder.log({"step": number, "eval_loss": loss})
-        say(f"step {number}/{len(job.steps)}  eval loss {loss:.4f}")
+def _write_result(job: Job, folder: RunFolder, step: int) -> None:
+    _check_result(job)
+    origin = job.model.origin
+    card = model_card(job.recipe, origin.name if origin.revision else None, step, read_metrics(folder.path))
+    job.model.origin = replace(origin, files={**origin.files, CARD: card})
+    (save_adapter if job.recipe.lora else save_pretrained)(job.model, folder.final)
 
 
 def _has_room_for_last_checkpoint(job: Job, folder: RunFolder) -> bool:
@@ -109,6 +139,10 @@ def _check_request(recipe: Recipe, resume: bool) -> None:
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")
+    for key, is_set in (("train.patience", recipe.train.patience), ("output.best", recipe.output.best)):
+        if is_set and not (recipe.data.eval or recipe.data.eval_fraction):
+            raise UsageError(f"{key} needs held-out data. Set data.eval or data.eval_fraction.")
+    check_installed(recipe)
     if resume and recipe.output.dir is None:
         raise UsageError("--resume needs output.dir, the run's folder. Set it in the recipe, or give --output.")
 

@@ -19,7 +19,8 @@ _SOURCES = (
     "data.on_error",
 )  # compared by their content, which a checkpoint knows
 _FREE = (
-    *("model.device", "train.micro_batch_tokens", "train.compile", "train.recompute", "parallel.", "output."),
+    *("model.device", "train.micro_batch_tokens", "train.compile", "train.recompute", "parallel."),
+    *("output.dir", "output.save_every", "output.keep", "output.trackers"),
     *("data.eval", "train.eval_every", "train.epochs", "train.steps"),
 )
 _START_AFRESH = "or start a new run in another --output"
@@ -27,7 +28,9 @@ _START_AFRESH = "or start a new run in another --output"
 
 def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> None:
     """With `by_name`, the model and the data must also be where they were."""
-    free = _FREE if by_name else _FREE + _SOURCES
+    free: tuple[str, ...] = _FREE if by_name else _FREE + _SOURCES
+    if now.train.patience or now.output.best:  # then the evaluations decide the result
+        free = tuple(key for key in free if key not in ("data.eval", "train.eval_every"))
     if bool(before.lora) != bool(now.lora):
         kind = "has a [lora] table" if before.lora else "is a full fine-tune, with no [lora]"
         raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {_START_AFRESH}.")

@@ -3,17 +3,19 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from moezoo.checkpoints.checkpoint import listed
+from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
 from moezoo.console import say, size, warn
 from moezoo.errors import OutputError
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.recipe import Recipe, to_toml
 from moezoo.training import resume
+from moezoo.training.evaluation import History
 from moezoo.training.folder_claim import RECIPE_FILE, RECIPE_HEADING
 from moezoo.training.job import Job
 from moezoo.weights.capacity import check_disk, free_disk
@@ -24,7 +26,7 @@ class RunFolder:
     def __init__(self, path: Path, recipe: Recipe) -> None:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
         self._recipe = recipe.model_copy(update={"output": recipe.output.model_copy(update={"dir": str(path)})})
-        self._metrics = path / "metrics.jsonl"
+        self._metrics = path / METRICS_FILE
 
     def is_finished(self, job: Job, start: int) -> bool:
         """Whether final/ is already this job's result. `start` is the step of the checkpoint, or 0."""
@@ -34,7 +36,10 @@ class RunFolder:
                 return False
             if not start:  # so nothing has been compared yet
                 resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._recipe, by_name=True)
-            if (finished := self._last_step(start) == len(job.steps)) or start:
+            last = self._last_step(start)
+            if (
+                finished := last == len(job.steps) or self._history(last).has_stalled(job.recipe.train.patience)
+            ) or start:
                 return finished
             raise OutputError(f"{self.path} has a result and no checkpoint to go on from. Choose another --output.")
 
@@ -46,7 +51,9 @@ class RunFolder:
         def check() -> None:
             settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
             due = sum(job.is_due(settings.save_every, number) for number in range(start + 1, len(job.steps) + 1))
-            more = min(due, max(1, settings.keep + 1 - present))
+            more = min(
+                len(job.steps) - start if settings.best else due, max(1, settings.keep + 1 + settings.best - present)
+            )
             what, fix = "The result", "Choose another --output."
             if more:
                 what = f"The result, with {more} checkpoint{'s' * (more > 1)} of {size(job.checkpoint_bytes)},"
@@ -58,10 +65,10 @@ class RunFolder:
 
         on_first_rank(check)
 
-    def begin(self, job: Job, start: int) -> bool:
-        """Takes the folder back to step `start`. Returns whether that step has been evaluated."""
+    def begin(self, job: Job, start: int) -> History:
+        """Takes the folder back to step `start`. Returns the evaluations up to there."""
 
-        def write() -> bool:
+        def write() -> History:
             with self._writing():
                 if self.final.exists():
                     kept = _set_aside(self.final, f"final-step-{self._last_step(start)}")
@@ -71,9 +78,9 @@ class RunFolder:
                         _set_aside(path, f"{path.name}.damaged")
                 recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._recipe, job.chosen)}"
                 replace_file(self.path / RECIPE_FILE, recipe)
-                lines = [line for line in self._lines() if line["step"] <= start]
+                lines = [line for line in read_metrics(self.path) if line["step"] <= start]
                 replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
-            return any(line["step"] == start and "eval_loss" in line for line in lines)
+            return self._history(start)
 
         return on_first_rank(write)
 
@@ -82,14 +89,12 @@ class RunFolder:
             with self._writing(), self._metrics.open("a") as file:
                 print(json.dumps(line), file=file)
 
-    def _lines(self) -> Iterator[dict[str, Any]]:
-        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with suppress(ValueError):  # a kill or a full disk can tear a line
-                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
-                    yield line
+    def _history(self, last: float) -> History:
+        lines = (line for line in read_metrics(self.path) if "eval_loss" in line and line["step"] <= last)
+        return History({line["step"]: line["eval_loss"] for line in lines})
 
     def _last_step(self, start: int) -> int:
-        return max([start, *(line["step"] for line in self._lines())])
+        return max([start, *(line["step"] for line in read_metrics(self.path))])
 
     def _remove_leftovers(self) -> None:
         for path in (*self.path.glob(f".*{PARTIAL}"), *self.checkpoints.glob(f".*{PARTIAL}")):

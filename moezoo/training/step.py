@@ -13,6 +13,7 @@ from moezoo.data.batching import Step
 from moezoo.errors import DivergenceError
 from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
+from moezoo.training.gauges import Gauges
 from moezoo.training.job import Job
 from moezoo.training.optimizer import Optimizer, learning_rate
 
@@ -22,6 +23,7 @@ class Trainer:
         self.job, self._wants_to_stop = job, wants_to_stop
         self.must_stop = False  # whether any rank wanted to, by the end of the last step
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, compiled=job.model.may_compile)
+        self.gauges = Gauges(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
         # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
         # load taken from the step before, it is a sum over tokens and does not.
         uniform = [[moe.router.top_k / moe.router.experts] * moe.router.experts for moe in job.model.spec.moes]
@@ -57,9 +59,10 @@ class Trainer:
             "aux_loss": aux_loss,
             "lr": lr,
             "grad_norm": grad_norm,
-            "seconds": time.perf_counter() - started,
+            "seconds": (seconds := time.perf_counter() - started),
             "tokens": step.tokens,
             "label_tokens": step.label_tokens,
+            **self.gauges.read(step, seconds),
         }
 
     def _seed(self, *purpose: str | int) -> None:

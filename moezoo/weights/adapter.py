@@ -4,10 +4,13 @@ Routed experts come in two forms. The per-expert form has a pair of factors for 
 form has a pair for all of a layer's gate/up and another for all of its down; a family stored stacked is written so.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moezoo.errors import ModelError, UsageError, some
@@ -28,7 +31,18 @@ ADAPTER_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
 _UNDERSTOOD = {
-    *("r", "lora_alpha", "use_rslora", "lora_dropout", "peft_type", "bias", "init_lora_weights", "eva_config"),
+    *(
+        "r",
+        "lora_alpha",
+        "use_rslora",
+        "rank_pattern",
+        "alpha_pattern",
+        "lora_dropout",
+        "peft_type",
+        "bias",
+        "init_lora_weights",
+        "eva_config",
+    ),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size"),
@@ -142,15 +156,17 @@ def _pack(written: list[Site], layout: Layout, rank: int) -> Iterator[tuple[str,
             yield _stack_module(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
-def attach_adapter(model: Decoder, layout: Layout, repository: Repository) -> None:
+def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Repository) -> None:
     """Reads an adapter into a model that is not yet sharded, and freezes the rest."""
     config = _read_config(repository)
-    rank = config["r"]
-    scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
+    scale = _rank_and_scale(config, "")[1]
     with open_tensors(repository.fetch(ADAPTER_FILE)) as file:
         tensors = {key: file.get_tensor(key).to(torch.float32, copy=True) for key in file.keys()}  # noqa: SIM118
     model.requires_grad_(False)
-    for site, (a, b) in _unpack(model, layout, repository.name, config, tensors):
+    found = list(_unpack(model, layouts, repository.name, config, tensors))
+    rank = max(b.shape[-1] for _, (_, b) in found)
+    for site, (a, b) in found:
+        a, b = F.pad(a, (0, 0, 0, rank - b.shape[-1])), F.pad(b, (0, rank - b.shape[-1]))  # a model has one rank
         gate = site.module.gate_proj if site.group == "experts" and site.name == "up_proj" else None
         shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
@@ -158,47 +174,66 @@ def attach_adapter(model: Decoder, layout: Layout, repository: Repository) -> No
 
 
 def _unpack(
-    model: Decoder, layout: Layout, name: str, config: dict[str, Any], tensors: dict[str, Tensor]
+    model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> Iterator[tuple[Site, Pair]]:
     advice = "Check that the adapter is whole and was trained on this base model."
-    rank, used = config["r"], set[str]()
+    layout, in_memory, used = layouts[0], layouts[-1], set[str]()  # transformers 5 has the names of its stacked layout
     stack_suffixes = tuple(f".{target}" for target in config.get("target_parameters") or ())
     # A plain list of targets says which factors must be there. With a pattern or a choice of layers, the file decides.
     listed = config.get("target_modules")
     narrowed = config.get("layers_to_transform") is not None or config.get("exclude_modules")
     suffixes = tuple(f".{target}" for target in listed) if isinstance(listed, list) and not narrowed else ()
 
-    def take(module: str, shapes: tuple[tuple[int, ...], ...]) -> Pair:
-        for key, shape in zip(_keys(module), shapes, strict=True):
+    def take(module: str, target: str, shapes: Callable[[int], tuple[tuple[int, ...], ...]]) -> Pair:
+        """With B at the adapter's general scale. `target` is what PEFT matches its patterns against."""
+        rank, scale = _rank_and_scale(config, target)
+        for key, shape in zip(_keys(module), shapes(rank), strict=True):
             if key not in tensors:
                 raise ModelError(f"The adapter {name} lacks {key}. {advice}")
             if tensors[key].shape != shape:
                 raise ModelError(f"{name}: {key} has shape {list(tensors[key].shape)}, not {list(shape)}. {advice}")
         used.update(keys := _keys(module))
-        return tensors[keys[0]], tensors[keys[1]]
+        return tensors[keys[0]], tensors[keys[1]] * (scale / _rank_and_scale(config, "")[1])
 
     for site in sites(model):
-        modules, (a_shape, b_shape) = _modules(site, layout), site.shapes(rank)
-        routed = site.group == "experts"
+        modules, routed = _modules(site, layout), site.group == "experts"
         stored = any(key in tensors for module in modules for key in _keys(module))
-        stacks = [
-            f".{layout.moe_prefix(site.parameter)}.{stack}".endswith(stack_suffixes) for stack in TRANSFORMERS_5_STACKS
-        ]
+        targets = [f"{in_memory.moe_prefix(site.parameter)}.{stack}" for stack in TRANSFORMERS_5_STACKS]
+        stacks = [f".{target}".endswith(stack_suffixes) for target in targets]
         due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and (stack_suffixes or layout.stacked)))
         if due and not routed:
-            yield site, take(modules[0], (a_shape, b_shape))
+            yield site, take(modules[0], modules[0], site.shapes)
         elif due:
-            each_a, each_b = zip(*(take(module, (a_shape[1:], b_shape[1:])) for module in modules), strict=True)
-            yield site, (torch.stack(each_a), torch.stack(each_b))
-        elif routed and stacks[site.name == "down_proj"]:
+            pairs = [take(module, module, partial(_shapes_of_one, site)) for module in modules]
+            if len({a.shape for a, _ in pairs}) > 1:
+                raise ModelError(f"The experts of {name} differ in their ranks, which is not implemented.")
+            yield site, (torch.stack([a for a, _ in pairs]), torch.stack([b for _, b in pairs]))
+        elif routed and stacks[is_down := site.name == "down_proj"]:
             experts, outputs, inputs = site.weight.shape
-            module = _stack_module(site, layout, nested=all(stacks))
-            a, b = take(module, ((experts * rank, inputs), (outputs, rank * experts)))
-            yield site, (a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)[:, site.rows])
+            a, b = take(_stack_module(site, in_memory, all(stacks)), targets[is_down], partial(_shapes_of_stack, site))
+            yield site, (a.view(experts, -1, inputs), b.view(outputs, -1, experts).permute(2, 0, 1)[:, site.rows])
     if unused := tensors.keys() - used:
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
     if not used:
         raise ModelError(f"The adapter {name} holds no tensors. {advice}")
+
+
+def _shapes_of_one(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(shape[1:] for shape in site.shapes(rank))
+
+
+def _shapes_of_stack(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:
+    experts, outputs, inputs = site.weight.shape
+    return (experts * rank, inputs), (outputs, rank * experts)
+
+
+def _rank_and_scale(config: dict[str, Any], target: str) -> tuple[int, float]:
+    def setting(patterns: str, general: str) -> Any:
+        listed = (config.get(patterns) or {}).items() if target else ()
+        return next((value for key, value in listed if re.fullmatch(rf"(.*\.)?({key})", target)), config[general])
+
+    rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
+    return rank, alpha / (rank**0.5 if config.get("use_rslora") else rank)
 
 
 def _read_config(repository: Repository) -> dict[str, Any]:
@@ -209,7 +244,15 @@ def _read_config(repository: Repository) -> dict[str, Any]:
                 f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. "
                 "Merge it into its base with PEFT, and load the result."
             )
-    rank, alpha = config.get("r"), config.get("lora_alpha")
-    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
+    try:
+        patterns = [dict(config.get(key) or {}) for key in ("rank_pattern", "alpha_pattern")]
+        for key in (*patterns[0], *patterns[1]):
+            re.compile(key)
+    except (TypeError, ValueError, re.error) as error:
+        raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} has a pattern that is not valid: {error}.") from error
+    ranks, alphas = [config.get("r"), *patterns[0].values()], [config.get("lora_alpha"), *patterns[1].values()]
+    if not all(isinstance(r, int) and r > 0 for r in ranks) or not all(
+        isinstance(a, int | float) and a for a in alphas
+    ):
         raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} needs a rank r and a lora_alpha, both numbers.")
     return config

@@ -35,12 +35,19 @@ def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) 
     write_model(decoder.spec, decoder.origin, lambda name: whole(attrgetter(name)(decoder)), folder, overwrite)
 
 
-def write_model(spec: ModelSpec, origin: Origin, read: Callable[[str], Tensor], folder: Name, overwrite: bool) -> None:
+def write_model(
+    spec: ModelSpec,
+    origin: Origin,
+    read: Callable[[str], Tensor],
+    folder: Name,
+    overwrite: bool,
+    shard_bytes: int | None = None,
+) -> None:
     """`read` gives a whole parameter by name. One of them and one file's tensors are all that is held at a time."""
     with torch.device("meta"):
         table = pieces(Decoder(spec), origin.layout)
     sizes = [torch.Size(piece.shape).numel() * origin.dtypes[piece.parameter].itemsize for piece in table]
-    shards = _shards(table, sizes)
+    shards = _shards(table, sizes, shard_bytes or SHARD_BYTES)
     tensors = _tensors(table, origin, read)
 
     def write() -> None:
@@ -76,13 +83,13 @@ def companion_files(origin: Origin) -> dict[str, bytes]:
     return files
 
 
-def _shards(table: list[Piece], sizes: list[int]) -> dict[str, list[str]]:
+def _shards(table: list[Piece], sizes: list[int], shard_bytes: int) -> dict[str, list[str]]:
     groups: list[list[str]] = []
     room = 0
     for piece, size in zip(table, sizes, strict=True):
         if size > room:
             groups.append([])
-            room = SHARD_BYTES
+            room = shard_bytes
         groups[-1].append(piece.key)
         room -= size
     if len(groups) == 1:

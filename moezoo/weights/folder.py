@@ -13,6 +13,7 @@ from torch import Tensor
 
 from moezoo.errors import OutputError
 from moezoo.weights.capacity import nearest_existing
+from moezoo.weights.card import is_ours
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG
 from moezoo.weights.source import COMPANION_FILES, Name
 
@@ -80,8 +81,8 @@ def _replace(folder: Path, staging: Path) -> None:
         old.rename(folder)
         raise
     for entry in old.iterdir():
-        if not any(entry.match(pattern) for pattern in _RESULT_FILES):
-            entry.rename(folder / entry.name)
+        if not (is_ours(entry) or any(entry.match(pattern) for pattern in _RESULT_FILES)):
+            entry.replace(folder / entry.name)
     shutil.rmtree(old)
 
 

@@ -84,7 +84,7 @@ def test_separate_a_for_gate_and_up_is_read(checkpoint, tmp_path):
     tiny.assert_close(model(IDS).logits, expected)
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
 @pytest.mark.parametrize("stacks", [["gate_up_proj", "down_proj"], ["down_proj"], ["gate_up_proj"]], ids=str)
 def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):
     targets = {"target_modules": ["q_proj"], "target_parameters": [f"experts.{stack}" for stack in stacks]}
@@ -92,6 +92,21 @@ def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):
     theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(checkpoint(family)), config))
     theirs.save_pretrained("adapter")
     tiny.assert_close(moezoo.from_pretrained(checkpoint(family), adapter="adapter")(IDS).logits, theirs(IDS).logits)
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "mixtral"])
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_mixed_ranks_and_scales_that_peft_wrote_are_read(checkpoint, family, use_rslora):
+    """For gate and up of stacked experts, PEFT itself doubles the rank."""
+    targets, patterns = ["o_proj", "gate_proj", "up_proj", "down_proj"], {"rank_pattern": {"1.self_attn.o_proj": 3}}
+    config = peft.LoraConfig(
+        r=4, target_modules=targets, alpha_pattern={"o_proj": 20}, use_rslora=use_rslora, **patterns
+    )
+    theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(checkpoint(family)), config))
+    theirs.save_pretrained("adapter")
+    moezoo.save_adapter(moezoo.from_pretrained("adapter"), "again")
+    for folder in ("adapter", "again"):
+        tiny.assert_close(moezoo.from_pretrained(folder)(IDS).logits, theirs(IDS).logits)
 
 
 def test_targets_that_match_only_some_layers_or_nothing_are_read(checkpoint):
@@ -128,7 +143,7 @@ def test_damaged_adapter_is_refused(checkpoint, tmp_path, damage, message):
         {"peft_type": "IA3"},
         {"bias": "all"},
         {"init_lora_weights": "pissa"},
-        {"rank_pattern": {"q": 2}},
+        {"modules_to_save": ["lm_head"]},
     ],
     ids=str,
 )

@@ -53,7 +53,8 @@ def test_a_runs_folder(train, command, data, capsys):
     assert run.parent.name == "runs"
     assert {path.name for path in run.iterdir()} == {"recipe.toml", "metrics.jsonl", "checkpoints", "final"}
     first = tiny.read_lines(run / "metrics.jsonl")[0]
-    assert list(first) == ["step", "loss", "aux_loss", "lr", "grad_norm", "seconds", "tokens", "label_tokens"]
+    assert list(first)[:8] == ["step", "loss", "aux_loss", "lr", "grad_norm", "seconds", "tokens", "label_tokens"]
+    assert first["tokens_per_second"] == first["tokens"] / first["seconds"] and 0.1 < first["peak_gib"] < 20
     (step, _), (last_step, last_loss) = metrics(run, "step", "eval_loss")
     assert (step, last_step) == (3, 6)
     evaluated = json.loads(command("eval", run, "--data", data, "--json", "--set", "model.dtype=float32").out)

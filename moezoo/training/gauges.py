@@ -1,0 +1,59 @@
+"""How well a step used its devices."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from moezoo.data.batching import Step
+from moezoo.nn.decoder import Decoder
+
+
+class Gauges:
+    def __init__(self, model: Decoder, device: torch.device, dtype: str, ranks: int) -> None:
+        self._model, self._device = model, device
+        peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and dtype == "bfloat16" else None
+        self.peak_flops = peak and peak * ranks
+        share = model.spec.moes[0].router.top_k / model.spec.moes[0].router.experts if model.spec.moes else 1
+        self._in_layers = sum(
+            _flops_a_token(parameter) * (share if ".experts." in name else 1)
+            for name, parameter in model.layers.named_parameters()
+            if parameter.ndim > 1
+        )
+
+    def read(self, step: Step, seconds: float) -> dict[str, float]:
+        readings = {"tokens_per_second": step.tokens / seconds, "peak_gib": _peak_memory(self._device) / 2**30}
+        return readings | ({"mfu": self.flops(step) / seconds / self.peak_flops} if self.peak_flops else {})
+
+    def flops(self, step: Step) -> float:
+        """What the step's products need, forward and backward. Recomputation and padding do not count."""
+        lengths, attention = step.examples.lengths_N, 0
+        for layer in self._model.spec.layers:
+            (heads, size), _, (_, value_size) = layer.attention.shapes
+            seen = lengths.clip(max=layer.attention.window or lengths.max())
+            pairs = int((seen * (seen + 1) // 2 + (lengths - seen) * seen).sum())
+            attention += 6 * pairs * heads * (size + value_size)
+        return step.tokens * self._in_layers + step.label_tokens * _flops_a_token(self._model.head_VD) + attention
+
+
+def _flops_a_token(weight: torch.Tensor) -> int:
+    return weight.numel() * (6 if weight.requires_grad else 4)
+
+
+@cache
+def peak_flops(device_name: str) -> float | None:
+    gpus = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text())["bfloat16_tflops"]
+    return next((tflops * 1e12 for name, tflops in gpus.items() if name in device_name), None)
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Since the process began."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if psutil.WINDOWS:
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)

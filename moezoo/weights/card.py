@@ -1,0 +1,48 @@
+"""A result's model card."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from moezoo.recipe import Recipe, to_toml
+
+CARD = "README.md"
+MARK = "<!-- Written by moezoo. -->"
+
+
+def is_ours(file: Path) -> bool:
+    return file.name == CARD and file.is_file() and MARK.encode() in file.read_bytes()
+
+
+def model_card(recipe: Recipe, hub_id: str | None, step: int, metrics: list[dict[str, Any]]) -> bytes:
+    """Of the weights after `step`. A card is meant to be published, so local paths lose their folders."""
+    base = hub_id or Path(recipe.model.name or "").name
+    data = {key: _without_folders(getattr(recipe.data, key)) for key in ("train", "eval", "template")}
+    public = {
+        "model": recipe.model.model_copy(update={"name": base}),
+        "data": recipe.data.model_copy(update=data),
+        "output": recipe.output.model_copy(update={"dir": None}),
+    }
+    lines = [
+        *["---", *[f"base_model: {json.dumps(base)}"] * bool(hub_id), "pipeline_tag: text-generation"],
+        *["tags: [moezoo]", "---", MARK, "", f"# A {'LoRA' if recipe.lora else 'full'} fine-tune of `{base}`", ""],
+        *_figures(step, [line for line in metrics if line["step"] <= step]),
+        *["", "## Recipe", "", "```toml", to_toml(recipe.model_copy(update=public), {}).strip(), "```", ""],
+    ]
+    return "\n".join(lines).encode()
+
+
+def _figures(step: int, metrics: list[dict[str, Any]]) -> Iterator[str]:
+    yield f"| | |\n| --- | --- |\n| steps | {step:,} |"
+    if trained := [line for line in metrics if "loss" in line]:
+        yield f"| tokens | {sum(line['tokens'] for line in trained):,} |"
+        yield f"| training loss | {trained[0]['loss']:.4f} at the first step, {trained[-1]['loss']:.4f} at the last |"
+    if evaluated := [line for line in metrics if "eval_loss" in line]:
+        yield f"| evaluation loss | {evaluated[-1]['eval_loss']:.4f} at step {evaluated[-1]['step']:,} |"
+
+
+def _without_folders(names: Any) -> Any:
+    if isinstance(names, tuple):
+        return tuple(map(_without_folders, names))
+    return names if names is None or names.startswith("hf://") else Path(names).name

@@ -1,0 +1,116 @@
+"""Which step becomes the result, and what is told of it."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.flop_counter import FlopCounterMode
+
+import moezoo
+from moezoo.data.batching import Step
+from moezoo.data.examples import Examples
+from moezoo.training import gauges
+from moezoo.training.evaluation import Evaluation
+from tests import tiny
+from tests.runs import rewind
+
+RUN = {"train__steps": 8, "train__eval_every": 1, "data__eval_fraction": 0.2, "output__dir": "run"}
+RUN |= {"optimizer__schedule": "constant", "optimizer__lr": 0.01}
+
+
+@pytest.fixture
+def losses(monkeypatch):
+    """What the next evaluations will give."""
+    coming = []
+    monkeypatch.setattr("moezoo.training.loop.evaluate", lambda *_: Evaluation(coming.pop(0), 1))
+    return coming
+
+
+@pytest.mark.parametrize("recipe", ["full", "lora"])
+def test_patience_stops_a_run_and_best_keeps_its_lowest_step_through_a_resume(train, losses, capsys, recipe):
+    losses += [5, 6, 4]
+    expected = tiny.tensors_in(train(recipe, **RUN | {"train__steps": 3, "output__dir": "three"}) / "final")
+    settings = RUN | {"train__patience": 3, "output__best": True, "output__save_every": 1}
+    losses += [5, 6, 4, 4, 7, 5]
+    run = train(recipe, **settings)
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-3", "step-5", "step-6"]
+    losses += [5]
+    for folder in (run, rewind(run, 5, Path("again"))):
+        train(recipe, resume=True, **settings | {"output__dir": folder})
+        tiny.assert_close(tiny.tensors_in(folder / "final"), expected, 0)
+        assert "4.0000 at step 3" in (folder / "final/README.md").read_text()
+    assert not losses and capsys.readouterr().err.count("has not fallen since step 3") == 2
+    with pytest.raises(moezoo.MoezooError, match=r"train\.eval_every"):
+        train(recipe, resume=True, **settings | {"train__eval_every": 2})
+
+
+def test_patience_and_best_need_held_out_data(train):
+    with pytest.raises(moezoo.MoezooError, match=r"output\.best needs held-out data"):
+        train(output__best=True)
+
+
+def test_a_result_has_a_card_without_local_paths_which_a_merge_keeps(train, command, tmp_path):
+    text = (train("lora", **RUN) / "final/README.md").read_text()
+    assert huggingface_hub.ModelCard(text).data.tags == ["moezoo"] and tmp_path.parent.name not in text
+    assert f"{tiny.read_lines(Path('run/metrics.jsonl'))[-1]['eval_loss']:.4f} at step 8" in text
+    assert 'train = "train.jsonl"' in text and "rank = 16" in text
+    command("export", "run", "--merge", "--output", "out")
+    assert Path("out/README.md").read_text() == text
+    command("export", train("lora", train__steps=2), "--merge", "--output", "out", "--overwrite")
+    assert "| steps | 2 |" in Path("out/README.md").read_text()
+
+
+def test_an_export_can_be_cast_and_sharded(train, command, checkpoint):
+    train("lora", **RUN, model__name=checkpoint(dtype=torch.bfloat16))
+    command("export", "run", "--merge", "--output", "out", "--dtype", "float32", "--shard-size", "60KB")
+    files = list(Path("out").glob("*.safetensors"))
+    assert len(files) > 3 and max(file.stat().st_size for file in files) < 65_000
+    assert json.loads(Path("out/config.json").read_text())["torch_dtype"] == "float32"
+    adapted = moezoo.from_pretrained("run", dtype=torch.float32)
+    tiny.assert_close(tiny.peer("out")(tiny.token_ids()).logits, adapted(tiny.token_ids()).logits)
+    assert "Add --merge" in command("export", "run", "--output", "other", "--dtype", "float16", status=2).err
+    assert "500MB" in command("export", "out", "--output", "other", "--shard-size", "big", status=2).err
+
+
+def test_tensorboard_gets_each_step_once_across_a_resume(train):
+    settings = RUN | {"output__trackers": "tensorboard", "output__save_every": 6}
+    rewind(train(**settings), 6)
+    run = train(resume=True, **settings)
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    for key in ("loss", "eval_loss"):
+        expected = [[line["step"], pytest.approx(line[key])] for line in tiny.outcome(run)[0] if key in line]
+        assert [[event.step, event.value] for event in events.Scalars(key)] == expected
+
+
+@pytest.mark.full
+def test_weights_and_biases_offline(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path))
+    (log,) = (run := train(**RUN, output__trackers=["wandb"])).glob("wandb/offline-run-*/*.wandb")
+    assert str(tiny.read_lines(run / "metrics.jsonl")[0]["loss"]).encode() in log.read_bytes()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_count_of_flops_is_torchs_own(checkpoint, monkeypatch, lora):
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention", lambda q, k, v, *_, **__: q + k.sum() + v.sum()
+    )
+    model, ids = moezoo.from_pretrained(checkpoint("llama")).train(), tiny.token_ids(1, 20)
+    if lora:
+        moezoo.add_lora(model)
+    with FlopCounterMode(display=False) as counter:
+        model(ids, labels=ids).loss.backward()
+    attention = 2 * 6 * (20 * 21 // 2) * 4 * 24  # layers, passes, pairs, heads, and a key's size plus a value's
+    head_gradient = 0 if lora else 2 * 19 * 48 * tiny.VOCAB  # added in place, which the counter misses
+    step = Step(Examples.of([ids.tolist() * 2]), False)
+    counted = gauges.Gauges(model, torch.device("cpu"), "float32", 1).flops(step)
+    assert counted == counter.get_total_flops() + attention + head_gradient
+
+
+def test_a_gpus_peak_is_found_by_its_name():
+    names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "Tesla T4")
+    assert list(map(gauges.peak_flops, names)) == [989e12, 756e12, 312e12, None]
