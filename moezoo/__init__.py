@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from moezoo.nn.lora import add_lora as add_lora
     from moezoo.recipe import Recipe as Recipe
     from moezoo.training.loop import finetune as finetune
-    from moezoo.weights.adapter import save_adapter as save_adapter
+    from moezoo.weights.adapter_export import save_adapter as save_adapter
     from moezoo.weights.export import save_pretrained as save_pretrained
     from moezoo.weights.merge import merge_lora as merge_lora
 
@@ -29,7 +29,7 @@ _HOMES = {
     "generate": "generation",
     "load_tokenizer": "data.tokenizer",
     "merge_lora": "weights.merge",
-    "save_adapter": "weights.adapter",
+    "save_adapter": "weights.adapter_export",
     "save_pretrained": "weights.export",
 }
 __all__ = ["MoezooError"]

@@ -20,7 +20,8 @@ from moezoo.loading import DTYPES, Blueprint
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import add_lora
-from moezoo.weights.adapter import ADAPTER_FILE, write_adapter
+from moezoo.weights.adapter_export import write_adapter
+from moezoo.weights.adapter_names import ADAPTER_FILE
 from moezoo.weights.card import CARD, is_ours, model_card
 from moezoo.weights.export import write_model
 from moezoo.weights.folder import check_destination, staged, write_files

@@ -24,7 +24,7 @@ from moezoo.training.setup import fetch_base, load, prepare
 from moezoo.training.step import Trainer, check_finite
 from moezoo.training.summary import announce
 from moezoo.training.trackers import check_installed, tracking
-from moezoo.weights.adapter import save_adapter
+from moezoo.weights.adapter_export import save_adapter
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.card import CARD, model_card
 from moezoo.weights.export import model_files, save_pretrained

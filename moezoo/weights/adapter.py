@@ -1,8 +1,4 @@
-"""LoRA adapters in PEFT's format.  E experts, A LoRA's rank, I inputs, O outputs.
-
-Routed experts come in two forms. The per-expert form has a pair of factors for each expert and projection. The stacked
-form has a pair for all of a layer's gate/up and another for all of its down; a family stored stacked is written so.
-"""
+"""Reading an adapter in PEFT's format."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,38 +7,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from moezoo.errors import ModelError, UsageError, some
-from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.feed_forward import Experts
+from moezoo.errors import ModelError, some
+from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
-from moezoo.nn.lora import Site, adapted, sites
-from moezoo.ranks import on_first_rank
-from moezoo.weights.export import check_saveable, companion_files
-from moezoo.weights.folder import staged, write_files, write_tensors
+from moezoo.nn.lora import Site, sites
+from moezoo.weights.adapter_names import ADAPTER_FILE, Pair, factor_keys, module_names, stack_name
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
-from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
-from moezoo.weights.shards import whole
-from moezoo.weights.source import Name
+from moezoo.weights.repository import ADAPTER_CONFIG, Repository
 from moezoo.weights.tensor_files import open_tensors
 
-ADAPTER_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
 # Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
 _UNDERSTOOD = {
-    *(
-        "r",
-        "lora_alpha",
-        "use_rslora",
-        "rank_pattern",
-        "alpha_pattern",
-        "lora_dropout",
-        "peft_type",
-        "bias",
-        "init_lora_weights",
-        "eva_config",
-    ),
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout"),
+    *("peft_type", "bias", "init_lora_weights", "eva_config"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size"),
@@ -52,108 +31,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others rewrite the base's weights
 }
-
-Pair = tuple[Tensor, Tensor]
-
-
-def _keys(module: str) -> tuple[str, str]:
-    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
-
-
-def _modules(site: Site, layout: Layout) -> list[str]:
-    """PEFT's name for a site: one for each expert, if it is routed."""
-    if site.group != "experts":
-        return [layout.key(site.parameter).removesuffix(".weight")]
-    projection = layout.each_expert[Experts.PROJECTIONS.index(site.name)]
-    return [f"{layout.moe_prefix(site.parameter)}.experts.{e}.{projection}" for e in range(len(site.weight))]
-
-
-def _stack_module(site: Site, layout: Layout, nested: bool) -> str:
-    """PEFT wraps the experts once for each stack, gate/up innermost."""
-    inner = nested and site.name != "down_proj"
-    return f"{layout.moe_prefix(site.parameter)}.experts{'.base_layer' if inner else ''}"
-
-
-def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
-    """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
-    decoder = unwrap(model)
-    check_saveable(decoder)
-    write_adapter(decoder, folder, overwrite)
-
-
-def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
-    """It needs none of the base's weights."""
-    if not (present := adapted(decoder)):
-        raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
-    lora, origin = present[0].lora, decoder.origin
-    assert lora is not None
-    rank = lora.b.shape[-1]
-    written, targets = _targets(decoder, present)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": origin.name,
-        "revision": origin.revision,
-        "r": rank,
-        "lora_alpha": round(alpha) if (alpha := round(lora.scale * rank, 10)) % 1 == 0 else alpha,
-        "lora_dropout": 0.0,  # PEFT refuses dropout on stacked experts
-        "bias": "none",
-        "inference_mode": True,
-        **targets,
-    }
-    pairs = _pack(written, origin.layout, rank)
-
-    def write() -> None:
-        with staged(folder, overwrite) as staging:
-            tensors = {
-                key: factor.clone(memory_format=torch.contiguous_format)
-                for module, pair in pairs
-                for key, factor in zip(_keys(module), pair, strict=True)
-            }
-            write_tensors(staging / ADAPTER_FILE, tensors)
-            write_files(staging, {**companion_files(origin), ADAPTER_CONFIG: json_bytes(config)})
-
-    on_first_rank(write, lockstep=pairs)
-
-
-def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
-    """PEFT's target lists, and every site that they match. A site without LoRA is written as zeros."""
-    layout, everything = model.origin.layout, list(sites(model))
-    routed = any(site.group == "experts" for site in present)
-    qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
-
-    def target(site: Site) -> str:
-        if site.group == "experts":
-            stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
-            return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]
-        return ".".join(_modules(site, layout)[0].split(".")[-2 if qualify and site.group == "mlp" else -1 :])
-
-    # Serving engines want all three projections of an expert or none.
-    names = {target(site) for site in everything if site.lora or (routed and site.group == "experts")}
-    stacks = names & set(TRANSFORMERS_5_STACKS)
-    lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
-    return [site for site in everything if target(site) in names], lists
-
-
-def _pack(written: list[Site], layout: Layout, rank: int) -> Iterator[tuple[str, Pair]]:
-    def factors(site: Site) -> Pair:
-        if site.lora is None:
-            a_shape, b_shape = site.shapes(rank)
-            return torch.zeros(a_shape), torch.zeros(b_shape)
-        return whole(site.a).float().cpu(), whole(site.lora.b).float().cpu()
-
-    remaining = iter(written)
-    for site in remaining:
-        a, b = factors(site)
-        if site.group != "experts":
-            yield _modules(site, layout)[0], (a, b)
-        elif not layout.stacked:
-            yield from zip(_modules(site, layout), zip(a, b, strict=True), strict=True)
-        else:
-            if site.name == "gate_proj":
-                up_a, up_b = factors(next(remaining))
-                a, b = a if site.lora else up_a, torch.cat([b, up_b], dim=1)
-            yield _stack_module(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
 def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Repository) -> None:
@@ -187,17 +64,17 @@ def _unpack(
     def take(module: str, target: str, shapes: Callable[[int], tuple[tuple[int, ...], ...]]) -> Pair:
         """With B at the adapter's general scale. `target` is what PEFT matches its patterns against."""
         rank, scale = _rank_and_scale(config, target)
-        for key, shape in zip(_keys(module), shapes(rank), strict=True):
+        for key, shape in zip(factor_keys(module), shapes(rank), strict=True):
             if key not in tensors:
                 raise ModelError(f"The adapter {name} lacks {key}. {advice}")
             if tensors[key].shape != shape:
                 raise ModelError(f"{name}: {key} has shape {list(tensors[key].shape)}, not {list(shape)}. {advice}")
-        used.update(keys := _keys(module))
+        used.update(keys := factor_keys(module))
         return tensors[keys[0]], tensors[keys[1]] * (scale / _rank_and_scale(config, "")[1])
 
     for site in sites(model):
-        modules, routed = _modules(site, layout), site.group == "experts"
-        stored = any(key in tensors for module in modules for key in _keys(module))
+        modules, routed = module_names(site, layout), site.group == "experts"
+        stored = any(key in tensors for module in modules for key in factor_keys(module))
         targets = [f"{in_memory.moe_prefix(site.parameter)}.{stack}" for stack in TRANSFORMERS_5_STACKS]
         stacks = [f".{target}".endswith(stack_suffixes) for target in targets]
         due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and (stack_suffixes or layout.stacked)))
@@ -210,7 +87,7 @@ def _unpack(
             yield site, (torch.stack([a for a, _ in pairs]), torch.stack([b for _, b in pairs]))
         elif routed and stacks[is_down := site.name == "down_proj"]:
             experts, outputs, inputs = site.weight.shape
-            a, b = take(_stack_module(site, in_memory, all(stacks)), targets[is_down], partial(_shapes_of_stack, site))
+            a, b = take(stack_name(site, in_memory, all(stacks)), targets[is_down], partial(_shapes_of_stack, site))
             yield site, (a.view(experts, -1, inputs), b.view(outputs, -1, experts).permute(2, 0, 1)[:, site.rows])
     if unused := tensors.keys() - used:
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")

@@ -1,0 +1,101 @@
+"""Writing LoRA in PEFT's format."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from moezoo.errors import UsageError
+from moezoo.nn.decoder import Decoder, unwrap
+from moezoo.nn.feed_forward import Experts
+from moezoo.nn.lora import Site, adapted, sites
+from moezoo.ranks import on_first_rank
+from moezoo.weights.adapter_names import ADAPTER_FILE, Pair, factor_keys, module_names, stack_name
+from moezoo.weights.export import check_saveable, companion_files
+from moezoo.weights.folder import staged, write_files, write_tensors
+from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
+from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
+from moezoo.weights.shards import whole
+from moezoo.weights.source import Name
+
+
+def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
+    """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
+    decoder = unwrap(model)
+    check_saveable(decoder)
+    write_adapter(decoder, folder, overwrite)
+
+
+def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
+    """It needs none of the base's weights."""
+    if not (present := adapted(decoder)):
+        raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
+    lora, origin = present[0].lora, decoder.origin
+    assert lora is not None
+    rank = lora.b.shape[-1]
+    written, targets = _targets(decoder, present)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": origin.name,
+        "revision": origin.revision,
+        "r": rank,
+        "lora_alpha": round(alpha) if (alpha := round(lora.scale * rank, 10)) % 1 == 0 else alpha,
+        "lora_dropout": 0.0,  # PEFT refuses dropout on stacked experts
+        "bias": "none",
+        "inference_mode": True,
+        **targets,
+    }
+    pairs = _pack(written, origin.layout, rank)
+
+    def write() -> None:
+        with staged(folder, overwrite) as staging:
+            tensors = {
+                key: factor.clone(memory_format=torch.contiguous_format)
+                for module, pair in pairs
+                for key, factor in zip(factor_keys(module), pair, strict=True)
+            }
+            write_tensors(staging / ADAPTER_FILE, tensors)
+            write_files(staging, {**companion_files(origin), ADAPTER_CONFIG: json_bytes(config)})
+
+    on_first_rank(write, lockstep=pairs)
+
+
+def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
+    """PEFT's target lists, and every site that they match. A site without LoRA is written as zeros."""
+    layout, everything = model.origin.layout, list(sites(model))
+    routed = any(site.group == "experts" for site in present)
+    qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
+
+    def target(site: Site) -> str:
+        if site.group == "experts":
+            stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
+            return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]
+        return ".".join(module_names(site, layout)[0].split(".")[-2 if qualify and site.group == "mlp" else -1 :])
+
+    # Serving engines want all three projections of an expert or none.
+    names = {target(site) for site in everything if site.lora or (routed and site.group == "experts")}
+    stacks = names & set(TRANSFORMERS_5_STACKS)
+    lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
+    return [site for site in everything if target(site) in names], lists
+
+
+def _pack(written: list[Site], layout: Layout, rank: int) -> Iterator[tuple[str, Pair]]:
+    def factors(site: Site) -> Pair:
+        if site.lora is None:
+            a_shape, b_shape = site.shapes(rank)
+            return torch.zeros(a_shape), torch.zeros(b_shape)
+        return whole(site.a).float().cpu(), whole(site.lora.b).float().cpu()
+
+    remaining = iter(written)
+    for site in remaining:
+        a, b = factors(site)
+        if site.group != "experts":
+            yield module_names(site, layout)[0], (a, b)
+        elif not layout.stacked:
+            yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)
+        else:
+            if site.name == "gate_proj":
+                up_a, up_b = factors(next(remaining))
+                a, b = a if site.lora else up_a, torch.cat([b, up_b], dim=1)
+            yield stack_name(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))

@@ -1,0 +1,34 @@
+"""The names that PEFT gives to LoRA's factors.
+
+Routed experts come in two forms. The per-expert form has a pair of factors for each expert and projection. The stacked
+form has a pair for all of a layer's gate/up and another for all of its down; a family stored stacked is written so.
+"""
+
+from torch import Tensor
+
+from moezoo.nn.feed_forward import Experts
+from moezoo.nn.lora import Site
+from moezoo.weights.pieces import Layout
+
+ADAPTER_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+
+Pair = tuple[Tensor, Tensor]
+
+
+def factor_keys(module: str) -> tuple[str, str]:
+    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
+
+
+def module_names(site: Site, layout: Layout) -> list[str]:
+    """PEFT's name for a site: one for each expert, if it is routed."""
+    if site.group != "experts":
+        return [layout.key(site.parameter).removesuffix(".weight")]
+    projection = layout.each_expert[Experts.PROJECTIONS.index(site.name)]
+    return [f"{layout.moe_prefix(site.parameter)}.experts.{e}.{projection}" for e in range(len(site.weight))]
+
+
+def stack_name(site: Site, layout: Layout, nested: bool) -> str:
+    """PEFT wraps the experts once for each stack, gate/up innermost."""
+    inner = nested and site.name != "down_proj"
+    return f"{layout.moe_prefix(site.parameter)}.experts{'.base_layer' if inner else ''}"
