@@ -1,6 +1,5 @@
 """From a name to a model. It is built on the meta device, and gets memory only when everything has been checked."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -126,8 +125,8 @@ class Blueprint:
     def fetch(self) -> Pretrained:
         """Downloads the weights, and checks their names and shapes."""
         size = self.parameter_count * self.stored_dtype.itemsize
-        last_layer = len(self._bare.layers) - 1 if self._config.HAS_DRAFT_LAYERS else math.inf
-        self._weights = Pretrained(self.source.base, self._bare, self._layouts, size, last_layer)
+        drafts = range(len(self._bare.layers), len(self._bare.layers) + self._config.draft_layers)
+        self._weights = Pretrained(self.source.base, self._bare, self._layouts, size, drafts)
         return self._weights
 
     def build(
@@ -174,6 +173,7 @@ class Blueprint:
 
     def origin(self, stored: dict[str, torch.dtype]) -> Origin:
         config = self._config.portable(self._raw) | {"torch_dtype": dtype_name(stored["embed_tokens.weight"])}
+        config |= {"num_nextn_predict_layers": 0} if self._config.draft_layers else {}
         name, commit = (self.source.base.name, self.source.base.commit) if self._weights else (None, None)
         return Origin(name, commit, config, self._layouts[0], stored, self._files)
 

@@ -90,9 +90,12 @@ class _Meeting:
                 elif time.monotonic() - heard > SILENCE:
                     self._post(ResourceError(f"Rank {neighbour} no longer answers. See its node's log for the cause."))
         if owns_process and not self.over.wait(GRACE):
-            with suppress(dist.DistError):
-                if self._failure().reporter == self.rank:
-                    print("error:", self._failure(), file=sys.stderr, flush=True)
+            try:
+                error = self._failure()
+            except dist.DistError:
+                error = ResourceError("The first node no longer answers. See its log for the cause.")
+            if error.reporter == self.rank or (error.reporter is None and os.environ.get("LOCAL_RANK", "0") == "0"):
+                print("error:", error, file=sys.stderr, flush=True)
             os._exit(2)
 
     def _post(self, error: MoezooError) -> None:

@@ -38,6 +38,7 @@ class Manifest(BaseModel):
     chosen: dict[str, Any]
     started: datetime  # the date that chat templates see
     data_digest: str
+    eval_digest: str | None = None
     base: Base
     files: dict[str, Seal] = {}
 

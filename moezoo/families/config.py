@@ -45,7 +45,6 @@ class Config(BaseModel):
 
     LAYOUTS: ClassVar[tuple[Layout, ...]] = (Layout(),)  # those that are read; the first is the published one
     RENAMED: ClassVar[tuple[tuple[str, str], ...]] = ()  # keys as transformers 5 may write them, and as 4 does
-    HAS_DRAFT_LAYERS: ClassVar[bool] = False  # stored after the last, for speculative decoding, and not read
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -82,6 +81,11 @@ class Config(BaseModel):
             kind = rope.get("rope_type", rope.get("type", "default"))
             config["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind, "type": kind}
         return config
+
+    @property
+    def draft_layers(self) -> int:
+        """Stored after the last layer, for speculative decoding. They are neither read nor exported."""
+        return 0
 
     @abstractmethod
     def spec(self) -> ModelSpec: ...

@@ -1,6 +1,6 @@
 """DeepSeek-V3 and Moonlight: DeepSeek-V2 with sigmoid scores, and a bias that steers the choice of experts."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -9,7 +9,6 @@ from moezoo.spec import RouterSpec
 
 
 class DeepseekV3(DeepseekV2):
-    HAS_DRAFT_LAYERS = True
     RENAMED = (("num_local_experts", "n_routed_experts"), ("num_mtp_layers", "num_nextn_predict_layers"))
 
     vocab_size: PositiveInt = 129280
@@ -31,10 +30,11 @@ class DeepseekV3(DeepseekV2):
     topk_group: PositiveInt | None = 4
     norm_topk_prob: bool | None = True
     routed_scaling_factor: float = 2.5
+    num_nextn_predict_layers: NonNegativeInt = 1
 
-    @classmethod
-    def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return super().portable(raw) | {"num_nextn_predict_layers": 0}  # they are not read, so an export has none
+    @property
+    def draft_layers(self) -> int:
+        return self.num_nextn_predict_layers
 
     def _router(self, experts: int, top_k: int) -> RouterSpec:
         groups = self.n_group or 1, self.topk_group or 1

@@ -14,6 +14,7 @@ from moezoo.nn.feed_forward import Experts, Moe
 from moezoo.nn.linear import Linear, Lora
 
 GROUPS = ("attention", "mlp", "experts")
+_MIXTRALS_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def add_lora(
 
 def _select(model: Decoder, targets: list[str]) -> list[Site]:
     everything = list(sites(model))
+    targets = [_MIXTRALS_NAMES.get(str(target), target) for target in targets]
     known = [*GROUPS, "all-linear", *dict.fromkeys(site.name for site in everything)]
     for target in targets:
         if target not in known:

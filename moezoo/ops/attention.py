@@ -21,6 +21,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
+_LARGEST_FLASH_HEAD = 256
 
 
 def _heads_first(x_THS: Tensor) -> Tensor:
@@ -38,6 +39,9 @@ def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int
         v_UGV = F.pad(v_UGV, (0, head_size - value_size))
     dtype = gemm_dtype(q_THS.dtype, q_THS.device.type)
     q, k, v = (_heads_first(x.to(dtype)) for x in (q_THS, k_UGS, v_UGV))
+    if q.is_cuda and k.shape[1] < q.shape[1] and (mask_TU is not None or head_size > _LARGEST_FLASH_HEAD):
+        # Only the flash kernel shares key heads. Where it cannot run, torch would hold every score at once.
+        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     out = F.scaled_dot_product_attention(
         q, k, v, mask_TU, is_causal=mask_TU is None and queries > 1, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )

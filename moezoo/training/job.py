@@ -28,6 +28,7 @@ class Job:
     steps: list[Step]
     steps_an_epoch: int
     held_out: Examples
+    eval_digest: str | None  # if they have files of their own
     micro_batch_tokens: int
     recompute: str
     reduce_once: bool  # gradients stay whole on each rank until a step's last micro-batch
@@ -92,5 +93,6 @@ class Job:
             chosen=self.chosen,
             started=self.started,
             data_digest=self.data.digest,
+            eval_digest=self.eval_digest,
             base=self.base,
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
+from moezoo.checkpoints.checkpoint import Checkpoint, listed, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
@@ -15,7 +15,7 @@ from moezoo.errors import DivergenceError, UsageError
 from moezoo.parallel.world import joined
 from moezoo.ranks import barrier, exchange, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.training.evaluation import evaluate
+from moezoo.training.evaluation import History, evaluate
 from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
@@ -69,6 +69,9 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
     barrier()
     saver = Saver(folder.checkpoints, output.keep, world, model_files(job.model.origin))
     history = folder.begin(job, number)
+    lost = history.keys() - on_first_rank(lambda: listed(folder.checkpoints)).keys()
+    if output.best and history.best in lost:
+        warn(f"The checkpoint of step {history.best:,}, the best so far, is gone. The best of the rest will be taken.")
 
     def log(line: dict[str, float]) -> None:
         folder.log(line)
@@ -86,7 +89,8 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
             say(f"step {number}/{total}  eval loss {loss:.4f}")
 
     def best() -> int | None:
-        return history.best if output.best else None
+        kept = History({step: loss for step, loss in history.items() if step not in lost})
+        return kept.best if output.best else None
 
     with tracking(job, folder.path, number) as track, interrupts, saver, progress("training", total - saved) as advance:
         if number:

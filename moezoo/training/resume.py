@@ -29,8 +29,8 @@ _START_AFRESH = "or start a new run in another --output"
 def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> None:
     """With `by_name`, the model and the data must also be where they were."""
     free: tuple[str, ...] = _FREE if by_name else _FREE + _SOURCES
-    if now.train.patience or now.output.best:  # then the evaluations decide the result
-        free = tuple(key for key in free if key not in ("data.eval", "train.eval_every"))
+    if _evaluations_decide(now):
+        free = tuple(key for key in free if key != "train.eval_every")
     if bool(before.lora) != bool(now.lora):
         kind = "has a [lora] table" if before.lora else "is a full fine-tune, with no [lora]"
         raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {_START_AFRESH}.")
@@ -53,6 +53,8 @@ def check_data_and_length(earlier: Manifest, job: Job) -> None:
         if before.template != now.template:
             cause = f"data.template was {_spell(before.template)} and is now {_spell(now.template)}"
         raise DataError(f"Cannot resume: the examples are not those of the run. {cause}. Undo that, {_START_AFRESH}.")
+    if _evaluations_decide(job.recipe) and job.eval_digest != earlier.eval_digest:
+        raise DataError(f"Cannot resume: data.eval has changed, and it decides the result. Undo that, {_START_AFRESH}.")
     if len(job.steps) < earlier.steps:
         key = "train.steps" if job.recipe.train.steps else "train.epochs"
         raise UsageError(
@@ -78,6 +80,10 @@ def say_how_schedule_changes(earlier: Manifest, job: Job) -> None:
             f"{learning_rate(settings, step, earlier.steps):.3g} at step {step:,} to "
             f"{learning_rate(settings, step + 1, steps):.3g} at the next"
         )
+
+
+def _evaluations_decide(recipe: Recipe) -> bool:
+    return bool(recipe.train.patience or recipe.output.best)
 
 
 def _value(recipe: Recipe, key: str) -> Any:

@@ -43,7 +43,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
-    data, examples, held_out = _read(recipe, encoder)
+    data, examples, held_out, eval_digest = _read(recipe, encoder)
     if not settings.batch_examples:
         choices.check_examples_fit(examples, "train.batch_tokens", settings.batch_tokens)
     micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples, held_out)
@@ -66,6 +66,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
         steps=steps,
         steps_an_epoch=len(epoch_steps(examples, settings, 0)),
         held_out=held_out,
+        eval_digest=eval_digest,
         micro_batch_tokens=micro_batch_tokens,
         recompute=choices.recompute(recipe, model.spec, largest_pass, dtype, spare_bytes, sharding.expert_degree),
         reduce_once=reduce_once,
@@ -130,8 +131,8 @@ def build(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding
     return model
 
 
-def _read(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples]:
-    """The training files, the examples to train on, and those that are held out."""
+def _read(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples, str | None]:
+    """The training files, the examples to train on, those that are held out, and the digest of their files."""
     settings = recipe.data
     data, *others = leaders_first(
         lambda: [load_data(files, encoder) for files in (settings.train, settings.eval) if files]
@@ -140,12 +141,12 @@ def _read(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples]:
         raise DataError("The ranks do not all see the same data. Give each node the same files and the same model.")
     if others:
         warn_of_overlap(data.hashes_N, others[0].hashes_N)
-        return data, data.examples, others[0].examples
+        return data, data.examples, others[0].examples, others[0].digest
     if not settings.eval_fraction:
-        return data, data.examples, data.examples[:0]
+        return data, data.examples, data.examples[:0], None
     held_N = held_out_mask(len(data.examples), settings.eval_fraction, recipe.train.seed)
     warn_of_overlap(data.hashes_N[~held_N], data.hashes_N[held_N])
-    return data, data.examples[~held_N], data.examples[held_N]
+    return data, data.examples[~held_N], data.examples[held_N], None
 
 
 def _blueprint(recipe: Recipe, world: World, earlier: Manifest | None) -> Blueprint:

@@ -26,6 +26,7 @@ _UNDERSTOOD = {
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size"),
 }
+_MERGE_IN_PEFT = "Merge it into its base with PEFT, and load the result."
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
@@ -90,6 +91,8 @@ def _unpack(
             a, b = take(stack_name(site, in_memory, all(stacks)), targets[is_down], partial(_shapes_of_stack, site))
             yield site, (a.view(experts, -1, inputs), b.view(outputs, -1, experts).permute(2, 0, 1)[:, site.rows])
     if unused := tensors.keys() - used:
+        if all(re.search(r"\.(gate|router|layer|shared_expert_gate|lm_head|embed_tokens)\.", key) for key in unused):
+            advice = f"LoRA on routers, gates and embeddings is not implemented. {_MERGE_IN_PEFT}"
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
     if not used:
         raise ModelError(f"The adapter {name} holds no tensors. {advice}")
@@ -118,8 +121,7 @@ def _read_config(repository: Repository) -> dict[str, Any]:
     for key, value in config.items():
         if (value and key not in _UNDERSTOOD) or value not in _CHOICES.get(key, (value,)):
             raise ModelError(
-                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. "
-                "Merge it into its base with PEFT, and load the result."
+                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. {_MERGE_IN_PEFT}"
             )
     try:
         patterns = [dict(config.get(key) or {}) for key in ("rank_pattern", "alpha_pattern")]

@@ -1,6 +1,7 @@
 """A result's model card."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,19 @@ from typing import Any
 from moezoo.recipe import Recipe, to_toml
 
 CARD = "README.md"
-MARK = "<!-- Written by moezoo. -->"
+_MARK = b"<!-- Written by moezoo "
 
 
 def is_ours(file: Path) -> bool:
-    return file.name == CARD and file.is_file() and MARK.encode() in file.read_bytes()
+    return file.name == CARD and file.is_file() and _MARK in file.read_bytes()
+
+
+def is_unedited(file: Path) -> bool:
+    return is_ours(file) and _marked(file.read_bytes().rpartition(_MARK)[0]) == file.read_bytes()
+
+
+def _marked(body: bytes) -> bytes:
+    return b"%s%s%08x -->\n" % (body, _MARK, zlib.crc32(body))
 
 
 def model_card(recipe: Recipe, hub_id: str | None, step: int, metrics: list[dict[str, Any]]) -> bytes:
@@ -26,11 +35,11 @@ def model_card(recipe: Recipe, hub_id: str | None, step: int, metrics: list[dict
     }
     lines = [
         *["---", *[f"base_model: {json.dumps(base)}"] * bool(hub_id), "pipeline_tag: text-generation"],
-        *["tags: [moezoo]", "---", MARK, "", f"# A {'LoRA' if recipe.lora else 'full'} fine-tune of `{base}`", ""],
+        *["tags: [moezoo]", "---", "", f"# A {'LoRA' if recipe.lora else 'full'} fine-tune of `{base}`", ""],
         *_figures(step, [line for line in metrics if line["step"] <= step]),
         *["", "## Recipe", "", "```toml", to_toml(recipe.model_copy(update=public), {}).strip(), "```", ""],
     ]
-    return "\n".join(lines).encode()
+    return _marked("\n".join([*lines, ""]).encode())
 
 
 def _figures(step: int, metrics: list[dict[str, Any]]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moezoo.errors import OutputError
 from moezoo.weights.capacity import nearest_existing
-from moezoo.weights.card import is_ours
+from moezoo.weights.card import is_unedited
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG
 from moezoo.weights.source import COMPANION_FILES, Name
 
@@ -81,7 +81,7 @@ def _replace(folder: Path, staging: Path) -> None:
         old.rename(folder)
         raise
     for entry in old.iterdir():
-        if not (is_ours(entry) or any(entry.match(pattern) for pattern in _RESULT_FILES)):
+        if not (is_unedited(entry) or any(entry.match(pattern) for pattern in _RESULT_FILES)):
             entry.replace(folder / entry.name)
     shutil.rmtree(old)
 

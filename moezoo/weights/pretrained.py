@@ -38,10 +38,9 @@ class Pretrained:
     """Making one downloads the weights and checks every name and shape. No tensor's data is read before `load`."""
 
     def __init__(
-        self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int, last_layer: float
+        self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int, unread_layers: range
     ) -> None:
-        """Tensors of layers after `last_layer` are passed over."""
-        self._last_layer = last_layer
+        self._unread_layers = unread_layers
         self._repository, self._name = repository, repository.name
         self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
         self._tables = [pieces(model, layout) for layout in layouts]
@@ -129,7 +128,7 @@ class Pretrained:
 
     def _is_read(self, key: str) -> bool:
         layer = re.match(r"model\.layers\.([0-9]{1,9})\.", key)
-        return not (key.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) > self._last_layer))
+        return not (key.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) in self._unread_layers))
 
     def _match(self, keys: Collection[str]) -> list[Piece]:
         """The pieces of the layout that these keys are in."""

@@ -5,7 +5,8 @@ import torch
 
 import moezoo
 from moezoo.nn.block import compile_blocks
-from moezoo.ops import paths
+from moezoo.ops import paths, reference
+from moezoo.ops.attention import KeyValueCache
 from moezoo.ops.experts import STRATEGIES
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer
@@ -56,6 +57,14 @@ def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path,
     train = ("train", recipe, "--model", checkpoint(), "--data", data, "--output", "run")
     command(*train, on_device, *(f"--set={setting}" for setting in settings))
     assert command("generate", "run", "--prompt", "2+2", on_device).out == "four\n"
+
+
+@pytest.mark.parametrize(("heads", "size", "window"), [(1, 576, None), (2, 64, 50)], ids=["latents", "window"])
+def test_a_cache_attends_where_the_flash_kernel_cannot(device, heads, size, window):
+    q, k, v = torch.randn(200, 4, size), torch.randn(200, heads, size), torch.randn(200, heads, size)
+    actual = KeyValueCache(window).extend({0: 200})(*(x.to(device, torch.bfloat16) for x in (q, k, v)), size**-0.5)
+    expected = reference.attention(q, k, v, size**-0.5, torch.arange(200), window)
+    assert (actual.float().cpu() - expected).norm() < 0.02 * expected.norm()
 
 
 def test_compiled_rounding_keeps_small_updates(device):

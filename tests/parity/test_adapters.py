@@ -109,6 +109,18 @@ def test_mixed_ranks_and_scales_that_peft_wrote_are_read(checkpoint, family, use
         tiny.assert_close(moezoo.from_pretrained(folder)(IDS).logits, theirs(IDS).logits)
 
 
+def test_lora_on_a_router_is_refused_by_name(checkpoint):
+    config = peft.LoraConfig(target_modules=["q_proj", "shared_expert_gate"], target_parameters=["gate.weight"])
+    peft.get_peft_model(tiny.peer(checkpoint()), config).save_pretrained("adapter")
+    with pytest.raises(moezoo.MoezooError, match="LoRA on routers, gates and embeddings is not implemented"):
+        moezoo.from_pretrained("adapter")
+
+
+def test_mixtrals_own_target_names(checkpoint):
+    ours, theirs = (with_lora(checkpoint("mixtral"), targets=names) for names in (["experts"], ["w1", "w2", "w3"]))
+    assert torch.equal(ours(IDS).logits, theirs(IDS).logits)
+
+
 def test_targets_that_match_only_some_layers_or_nothing_are_read(checkpoint):
     targets = {"target_modules": ["q_proj", "up_proj"], "target_parameters": ["0.block_sparse_moe.experts.down_proj"]}
     theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(checkpoint("granitemoe")), peft.LoraConfig(**targets)))

@@ -1,6 +1,7 @@
 """Which step becomes the result, and what is told of it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -47,6 +48,18 @@ def test_patience_stops_a_run_and_best_keeps_its_lowest_step_through_a_resume(tr
         train(recipe, resume=True, **settings | {"train__eval_every": 2})
 
 
+def test_best_outlives_the_loss_of_its_checkpoint_and_refuses_other_held_out_data(train, losses, data, capsys):
+    settings = RUN | {"train__steps": 4, "output__best": True, "output__save_every": 1, "data__eval_fraction": 0}
+    settings |= {"data__eval": tiny.write_lines(Path("dev.jsonl"), tiny.tokenized_records(2, seed=1))}
+    losses += [1, 4, 2, 3, 3]
+    shutil.rmtree(rewind(train(**settings), 3) / "checkpoints/step-1")
+    assert "2.0000 at step 3" in (train(resume=True, **settings) / "final/README.md").read_text()
+    assert "step 1, the best so far, is gone" in capsys.readouterr().err
+    shutil.copy(data, "dev.jsonl")
+    with pytest.raises(moezoo.MoezooError, match=r"data\.eval has changed"):
+        train(resume=True, **settings)
+
+
 def test_patience_and_best_need_held_out_data(train):
     with pytest.raises(moezoo.MoezooError, match=r"output\.best needs held-out data"):
         train(output__best=True)
@@ -60,7 +73,11 @@ def test_a_result_has_a_card_without_local_paths_which_a_merge_keeps(train, comm
     command("export", "run", "--merge", "--output", "out")
     assert Path("out/README.md").read_text() == text
     command("export", train("lora", train__steps=2), "--merge", "--output", "out", "--overwrite")
-    assert "| steps | 2 |" in Path("out/README.md").read_text()
+    edited = "My words.\n" + Path("out/README.md").read_text()
+    assert "| steps | 2 |" in edited
+    Path("out/README.md").write_text(edited)
+    command("export", "run", "--merge", "--output", "out", "--overwrite")
+    assert Path("out/README.md").read_text() == edited
 
 
 def test_an_export_can_be_cast_and_sharded(train, command, checkpoint):

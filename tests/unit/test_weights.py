@@ -224,6 +224,9 @@ def test_deepseek_v3s_draft_layer_is_passed_over_and_its_bias_stays(train, own_c
         assert tiny.tensors_in(result).keys() == expected.keys()
         assert torch.equal(tiny.tensors_in(result)[bias], expected[bias])
         assert json.loads((result / "config.json").read_text())["num_nextn_predict_layers"] == 0
+    tiny.edit_json(base / "config.json", remove=["num_mtp_layers"], num_nextn_predict_layers=0)
+    with pytest.raises(moezoo.MoezooError, match=r"has the extra model\.layers\.3"):
+        moezoo.from_pretrained(base)
 
 
 def test_a_tiktoken_vocabulary_gets_advice(own_checkpoint):
