@@ -72,7 +72,7 @@ class DataSettings(Table):
 
 class LoraSettings(Table):
     rank: Count = 16
-    alpha: Positive = 32
+    alpha: Positive = 32.0
     dropout: Fraction = 0.0
     targets: Annotated[tuple[str, ...], _AS_TUPLE] = ("attention", "mlp", "experts")
 

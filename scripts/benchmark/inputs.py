@@ -73,7 +73,9 @@ def _skew_routers(model: Decoder, batch: list[Record]) -> float | None:
         x_TD, weight_ED = inputs[0].float(), router.weight.float()
         mean_D = x_TD.mean(dim=0)
         one_D = mean_D / mean_D.square().sum()  # its product with any token is near 1
-        weight_ED = weight_ED - torch.outer(weight_ED @ mean_D, one_D)  # now the load starts even
+        weight_ED = weight_ED - torch.outer(weight_ED @ mean_D, one_D)
+        spread_E1 = (x_TD @ weight_ED.T).std(dim=0)[:, None]
+        weight_ED = weight_ED * spread_E1.mean() / spread_E1  # now the load starts even
         quantiles_E = (torch.randperm(len(weight_ED), generator=draw) + 0.5) / len(weight_ED)
         bias_ED = torch.outer(torch.special.ndtri(quantiles_E).to(x_TD) * (x_TD @ weight_ED.T).std(), one_D)
 

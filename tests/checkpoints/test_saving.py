@@ -126,7 +126,7 @@ def test_an_exported_checkpoint_equals_the_result(train, command, own_checkpoint
         command(*merge, "--set", "model.name=moved")
         moezoo.merge_lora(model := moezoo.from_pretrained("moved", adapter="run"))
         moezoo.save_pretrained(model, "expected")
-        assert files("merged") == files("expected")
+        assert files("merged") == files("expected") | {"README.md": files("out")["README.md"]}
         tiny.edit_tensors(Path("moved/model.safetensors"), lambda weights: weights["model.norm.weight"].add_(1))
         assert "are not those" in command(*merge, "--overwrite", "--set", "model.name=moved", status=2).err
 
