@@ -75,6 +75,8 @@ class LoraSettings(Table):
     alpha: Positive = 32.0
     dropout: Fraction = 0.0
     targets: Annotated[tuple[str, ...], _AS_TUPLE] = ("attention", "mlp", "experts")
+    expert_rank: Count | None = None
+    rank_stabilized: bool = False
 
 
 class OptimizerSettings(Table):

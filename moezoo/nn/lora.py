@@ -83,16 +83,27 @@ def adapted(model: Decoder) -> list[Site]:
 
 
 def add_lora(
-    model: nn.Module, *, rank: int = 16, alpha: float = 32, dropout: float = 0.0, targets: Iterable[str] = GROUPS
+    model: nn.Module,
+    *,
+    rank: int = 16,
+    alpha: float = 32,
+    dropout: float = 0.0,
+    targets: Iterable[str] = GROUPS,
+    expert_rank: int | None = None,
+    rank_stabilized: bool = False,
 ) -> None:
     """Adds float32 LoRA factors in place and freezes everything else.
 
     A target is "attention", "mlp" (dense layers and shared experts), "experts" (the routed ones), "all-linear", or a
     projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed experts.
+    Those have `expert_rank`, if given. An update is scaled by `alpha` over its rank, or with `rank_stabilized` over the
+    rank's square root.
     """
     decoder = unwrap(model)
     if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
         raise UsageError(f"LoRA needs a whole rank and an alpha above 0, not rank={rank!r} and alpha={alpha!r}.")
+    if not (expert_rank is None or (isinstance(expert_rank, int) and expert_rank > 0)):
+        raise UsageError(f"LoRA's expert_rank must be a whole number above 0, not {expert_rank!r}.")
     if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
         raise UsageError(f"LoRA's dropout must be at least 0 and below 1, not {dropout!r}.")
     if adapted(decoder):
@@ -105,10 +116,11 @@ def add_lora(
     chosen = _select(decoder, [targets] if isinstance(targets, str) else list(targets))
     decoder.requires_grad_(False)
     for site in chosen:
-        a_shape, b_shape = site.shapes(rank)
+        own_rank = (site.group == "experts" and expert_rank) or rank
+        (a_shape, b_shape), scale = site.shapes(own_rank), alpha / (own_rank**0.5 if rank_stabilized else own_rank)
         shares_a = site.group == "experts" and site.name == "up_proj" and site.module.gate_proj is not None
         empty = partial(torch.empty, dtype=torch.float32, device=site.weight.device)
-        lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), alpha / rank, dropout)
+        lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), scale, dropout)
         if not lora.b.is_meta:
             lora.reset_parameters()
         site.attach(lora)

@@ -84,6 +84,10 @@ class Job:
     def is_due(self, every: int | str, number: int) -> bool:
         return number % every == 0 if isinstance(every, int) else self.steps[number - 1].ends_epoch
 
+    def evaluates(self, number: int) -> bool:
+        is_last = number == len(self.steps)
+        return bool(self.held_out and number) and (is_last or self.is_due(self.recipe.train.eval_every, number))
+
     def manifest(self, step: int) -> Manifest:
         assert self.base is not None
         return Manifest(

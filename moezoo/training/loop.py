@@ -15,7 +15,7 @@ from moezoo.errors import DivergenceError, UsageError
 from moezoo.parallel.world import joined
 from moezoo.ranks import barrier, exchange, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.training.evaluation import History, evaluate
+from moezoo.training.evaluation import evaluate
 from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
@@ -69,32 +69,23 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
     barrier()
     saver = Saver(folder.checkpoints, output.keep, world, model_files(job.model.origin))
     history = folder.begin(job, number)
-    lost = history.keys() - on_first_rank(lambda: listed(folder.checkpoints)).keys()
-    if output.best and history.best in lost:
-        warn(f"The checkpoint of step {history.best:,}, the best so far, is gone. The best of the rest will be taken.")
+    if output.best:
+        history.choose_among(on_first_rank(lambda: list(listed(folder.checkpoints))))
 
     def log(line: dict[str, float]) -> None:
         folder.log(line)
         track(line)
 
     def evaluate_if_due() -> None:
-        if (
-            job.held_out
-            and number not in history
-            and (job.is_due(job.recipe.train.eval_every, number) or number == total)
-        ):
-            loss = history[number] = evaluate(job.model, job.held_out, world, job.micro_batch_tokens).loss
+        if job.evaluates(number) and number not in history:
+            loss = evaluate(job.model, job.held_out, world, job.micro_batch_tokens).loss
             check_finite(number, "evaluation loss", loss)
+            history[number] = loss
             log({"step": number, "eval_loss": loss})
             say(f"step {number}/{total}  eval loss {loss:.4f}")
 
-    def best() -> int | None:
-        kept = History({step: loss for step, loss in history.items() if step not in lost})
-        return kept.best if output.best else None
-
     with tracking(job, folder.path, number) as track, interrupts, saver, progress("training", total - saved) as advance:
-        if number:
-            evaluate_if_due()  # an interrupted run saves without waiting for that
+        evaluate_if_due()  # an interrupted run saves without waiting for that
         while number < total and not trainer.must_stop and not history.has_stalled(job.recipe.train.patience):
             step, number = job.steps[number], number + 1
             batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
@@ -104,17 +95,17 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
             saver.check()
             if not trainer.must_stop:
                 evaluate_if_due()
-                if job.is_due(output.save_every, number) or number == best():
-                    saver.save(job.manifest(saved := number), trainer.state(), spare=best())
+                if job.is_due(output.save_every, number) or number == history.choice:
+                    saver.save(job.manifest(saved := number), trainer.state(), spare=history.choice)
         saver.wait()
         if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
-            saver.save(job.manifest(number), trainer.state(), spare=best(), in_background=False)
+            saver.save(job.manifest(number), trainer.state(), spare=history.choice, in_background=False)
         if any(exchange(interrupts.received())):
             say(f"stopped   after step {number:,}. To go on, run it again with --output {folder.path} --resume")
             interrupts.deliver()
     if number < total:
         say(f"stopped   after step {number:,}, as the evaluation loss has not fallen since step {history.best:,}")
-    if (chosen := best() or number) != number:
+    if (chosen := history.choice or number) != number:
         say(f"best      step {chosen:,}, with an evaluation loss of {history[chosen]:.4f}")
         Reader(Checkpoint.open(folder.checkpoints / f"step-{chosen}").path).fill(trainer.state())
         barrier()

@@ -37,9 +37,8 @@ class RunFolder:
             if not start:  # so nothing has been compared yet
                 resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._recipe, by_name=True)
             last = self._last_step(start)
-            if (
-                finished := last == len(job.steps) or self._history(last).has_stalled(job.recipe.train.patience)
-            ) or start:
+            finished = last == len(job.steps) or self._history(last).has_stalled(job.recipe.train.patience)
+            if finished or start:
                 return finished
             raise OutputError(f"{self.path} has a result and no checkpoint to go on from. Choose another --output.")
 
@@ -50,10 +49,9 @@ class RunFolder:
 
         def check() -> None:
             settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
-            due = sum(job.is_due(settings.save_every, number) for number in range(start + 1, len(job.steps) + 1))
-            more = min(
-                len(job.steps) - start if settings.best else due, max(1, settings.keep + 1 + settings.best - present)
-            )
+            coming = range(start + 1, len(job.steps) + 1)
+            due = sum(job.is_due(settings.save_every, n) or (settings.best and job.evaluates(n)) for n in coming)
+            more = min(due, max(1, settings.keep + settings.best + 1 - present))
             what, fix = "The result", "Choose another --output."
             if more:
                 what = f"The result, with {more} checkpoint{'s' * (more > 1)} of {size(job.checkpoint_bytes)},"

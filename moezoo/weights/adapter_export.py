@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from moezoo.errors import UsageError
@@ -30,9 +31,9 @@ def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
     """It needs none of the base's weights."""
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
-    lora, origin = present[0].lora, decoder.origin
-    assert lora is not None
-    rank = lora.b.shape[-1]
+    # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
+    widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
+    rank, scale, origin = widest.b.shape[-1], widest.scale, decoder.origin
     written, targets = _targets(decoder, present)
     config = {
         "peft_type": "LORA",
@@ -40,13 +41,13 @@ def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "r": rank,
-        "lora_alpha": round(alpha) if (alpha := round(lora.scale * rank, 10)) % 1 == 0 else alpha,
+        "lora_alpha": round(alpha) if (alpha := round(scale * rank, 10)) % 1 == 0 else alpha,
         "lora_dropout": 0.0,  # PEFT refuses dropout on stacked experts
         "bias": "none",
         "inference_mode": True,
         **targets,
     }
-    pairs = _pack(written, origin.layout, rank)
+    pairs = _pack(written, origin.layout, rank, scale)
 
     def write() -> None:
         with staged(folder, overwrite) as staging:
@@ -80,12 +81,13 @@ def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str,
     return [site for site in everything if target(site) in names], lists
 
 
-def _pack(written: list[Site], layout: Layout, rank: int) -> Iterator[tuple[str, Pair]]:
+def _pack(written: list[Site], layout: Layout, rank: int, scale: float) -> Iterator[tuple[str, Pair]]:
     def factors(site: Site) -> Pair:
         if site.lora is None:
             a_shape, b_shape = site.shapes(rank)
             return torch.zeros(a_shape), torch.zeros(b_shape)
-        return whole(site.a).float().cpu(), whole(site.lora.b).float().cpu()
+        a, b, missing = whole(site.a).float().cpu(), whole(site.lora.b).float().cpu(), rank - site.lora.b.shape[-1]
+        return F.pad(a, (0, 0, 0, missing)), F.pad(b * (site.lora.scale / scale), (0, missing))
 
     remaining = iter(written)
     for site in remaining:

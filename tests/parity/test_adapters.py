@@ -54,6 +54,18 @@ def test_adapter_gives_the_same_logits_everywhere(checkpoint, tmp_path, family, 
     tiny.assert_close(tiny.peer("merged")(IDS).logits, logits)
 
 
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize(("expert_rank", "stabilized", "scales"), [(4, False, [1, 2.25]), (16, True, [3, 2.25])])
+def test_a_rank_of_the_experts_own_and_rank_stabilised_scaling(checkpoint, family, expert_rank, stabilized, scales):
+    model = with_lora(checkpoint(family), rank=9, expert_rank=expert_rank, rank_stabilized=stabilized)
+    loras = model.layers[0].self_attn.q_proj.lora, model.layers[0].mlp.experts.down_proj
+    assert [(lora.b.shape[-1], lora.scale) for lora in loras] == list(zip([9, expert_rank], scales, strict=True))
+    moezoo.save_adapter(model, "adapter")
+    in_peft = peft.PeftModel.from_pretrained(tiny.peer(checkpoint(family)), "adapter", strict_adapter_check="error")
+    for other in (in_peft, moezoo.from_pretrained("adapter")):
+        tiny.assert_close(other(IDS).logits, model(IDS).logits)
+
+
 def test_per_expert_form_is_what_serving_engines_read(checkpoint, tmp_path):
     moezoo.save_adapter(with_lora(checkpoint("qwen2_moe")), "adapter")
     config, tensors = (
