@@ -43,6 +43,15 @@ def test_a_resumed_run_equals_the_uninterrupted_one(train, capsys, recipe, famil
     assert "from run/checkpoints/step-2" in said and "step 3/6" in said and "step 2/6  loss" not in said
 
 
+@pytest.fixture
+def ctrl_c():
+    """A job that is started in the background ignores it."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("stop", [3, 6])
 def test_ctrl_c_saves_at_the_end_of_the_step_and_its_evaluation_is_made_up(train, data, monkeypatch, stop):
     settings, take_step = RUN | {"data__eval": data, "output__save_every": 500}, Trainer.step
