@@ -4,6 +4,7 @@ import tomllib
 from typing import Any
 
 from moezoo.bundled import bundled
+from moezoo.recipe import presets
 
 
 def models() -> list[dict[str, Any]]:
@@ -13,5 +14,5 @@ def models() -> list[dict[str, Any]]:
 
 def recipes() -> dict[str, str]:
     """Each one's name, and the comment on its first line."""
-    paths = sorted(bundled("recipes").glob("*.toml"), key=lambda path: (path.stem not in ("full", "lora"), path.stem))
-    return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ") for path in paths}
+    texts = {name: path.read_text(encoding="utf-8") for name, path in presets().items()}
+    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}

@@ -4,32 +4,32 @@ A whole model passes through memory one parameter and one output file at a time.
 """
 
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from moezoo.blueprint import Blueprint
 from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Checkpoint
 from moezoo.checkpoints.metrics import read_metrics
-from moezoo.checkpoints.tensors import Reader, weight_key
+from moezoo.checkpoints.tensors import Reader
 from moezoo.errors import DivergenceError, ModelError, UsageError
-from moezoo.loading import DTYPES, Blueprint
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
-from moezoo.nn.lora import add_lora
+from moezoo.nn.lora import lora_scale, sites
+from moezoo.nn.parts import add_patch
+from moezoo.recipe import LoraSettings
 from moezoo.weights.adapter_export import write_adapter
 from moezoo.weights.adapter_names import ADAPTER_FILE
 from moezoo.weights.card import CARD, is_ours, model_card
+from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.export import write_model
 from moezoo.weights.folder import check_destination, staged, write_files
-from moezoo.weights.merge import merged
+from moezoo.weights.merge import Read, as_trained, merged
 from moezoo.weights.origin import Origin
-from moezoo.weights.pretrained import Pretrained
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
-from moezoo.weights.source import Source, is_checkpoint, rebased
+from moezoo.weights.source import Source, is_checkpoint, needs_no_base, rebased
 from moezoo.weights.tensor_files import open_tensors
 
 _META = torch.device("meta")
@@ -65,44 +65,39 @@ def export(name: str, target: Target, base: str | None) -> None:
             write_files(staging, {**source.files, **cards, ADAPTER_CONFIG: json_bytes(config)})
         return
     blueprint = Blueprint(source, torch.device("cpu"))
-    weights = blueprint.fetch()
-    model, origin = blueprint.model, blueprint.origin(weights.dtypes)
-    _write(model, replace(origin, files={**origin.files, **cards}), _merged(model, weights, target), target)
+    origin = blueprint.origin(blueprint.fetch().dtypes)
+    read = merged(blueprint.model, _reader(blueprint, target))
+    _write(blueprint.model, replace(origin, files={**origin.files, **cards}), read, target)
 
 
 def _export_checkpoint(checkpoint: Checkpoint, target: Target, base: str | None) -> None:
-    recipe, began_from, reader = checkpoint.manifest.recipe, checkpoint.manifest.base, Reader(checkpoint.path)
-    blueprint = Blueprint(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
+    manifest, began_from, reader = checkpoint.manifest, checkpoint.manifest.base, Reader(checkpoint.path)
+    recipe, blueprint = manifest.recipe, Blueprint(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
     model = blueprint.model
     origin = blueprint.origin({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
-    hub_id, metrics = began_from.name if began_from.revision else None, read_metrics(checkpoint.path.parent.parent)
-    origin = replace(
-        origin, files={**origin.files, CARD: model_card(recipe, hub_id, checkpoint.manifest.step, metrics)}
-    )
-    if recipe.lora is None:
+    card = model_card(recipe, began_from.name, began_from.revision, manifest.step, read_metrics(checkpoint.run))
+    origin = replace(origin, name=began_from.name, revision=began_from.revision, files={**origin.files, CARD: card})
+    if not (recipe.lora or recipe.esft):
         if base is not None:
-            raise UsageError(
-                f"model.name names the base of an adapter, and {checkpoint.path} needs none. Leave it out."
-            )
-        _write(model, origin, lambda name: reader.weight(name, attrgetter(name)(model).shape, torch.float32), target)
+            raise needs_no_base(str(checkpoint.path))
+        _write(model, origin, reader.weight, target)
         return
-    add_lora(model, **dict(recipe.lora))
-    _read_lora(model, reader, DTYPES[recipe.optimizer.precision])
-    model.origin = replace(origin, name=began_from.name, revision=began_from.revision)
-    if target.merge or base is not None:
-        source = _base(checkpoint, base)
-        weights = Blueprint(source, _META).fetch()
-        if weights.digest() != began_from.digest:
-            raise ModelError(
-                f"The weights or the config of {source.base.name} are not those that {checkpoint.path} was trained "
-                "on. Name its base with --set model.name=BASE."
-            )
-        model.origin = replace(origin, name=source.base.name, revision=source.base.commit)
-    if target.merge:
-        _write(model, origin, _merged(model, weights, target), target)
+    model.replaced = [name for name in model.state_dict() if reader.has(name)]
+    for parameter, ids in manifest.patches.items():
+        add_patch(model, parameter, ids)
+    if recipe.lora:
+        _read_lora(model, reader, recipe.lora)
+    is_whole = target.merge or not recipe.lora
+    if is_whole or base is not None:
+        original = _base(checkpoint, base)
+        original.model.resize(model.spec.vocab_size)
+        origin = replace(origin, name=original.source.base.name, revision=original.source.base.commit)
+    if is_whole:
+        _write(model, origin, merged(model, as_trained(model, _reader(original, target), reader.weight)), target)
     else:
         _check_stays_as_it_is(target)
-        write_adapter(model, target.output, target.overwrite)
+        model.origin = origin
+        write_adapter(model, reader.weight, target.output, target.overwrite)
 
 
 def _check_stays_as_it_is(target: Target) -> None:
@@ -110,12 +105,12 @@ def _check_stays_as_it_is(target: Target) -> None:
         raise UsageError("--dtype and --shard-size are for a whole model. Add --merge, or leave them out.")
 
 
-def _merged(model: Decoder, weights: Pretrained, target: Target) -> Callable[[str], Tensor]:
-    """In another dtype, the sum is rounded once, to that."""
-    return merged(model, (lambda name: weights.read(name).float()) if target.dtype else weights.read)
+def _reader(base: Blueprint, target: Target) -> Read:
+    """In another dtype, what is added to a weight is rounded once, to that."""
+    return (lambda name: base.read(name).float()) if target.dtype else base.read
 
 
-def _write(model: Decoder, origin: Origin, read: Callable[[str], Tensor], target: Target) -> None:
+def _write(model: Decoder, origin: Origin, read: Read, target: Target) -> None:
     if target.dtype:
         # Routing needs more precision, so a router that is stored in float32 stays so.
         kept = {name: dtype for name, dtype in origin.dtypes.items() if ".router." in name and dtype == torch.float32}
@@ -131,19 +126,24 @@ def _write(model: Decoder, origin: Origin, read: Callable[[str], Tensor], target
     write_model(model.spec, origin, checked, target.output, target.overwrite, target.shard_bytes)
 
 
-def _base(checkpoint: Checkpoint, name: str | None) -> Source:
-    began_from = checkpoint.manifest.base
+def _base(checkpoint: Checkpoint, name: str | None) -> Blueprint:
+    """With its weights fetched."""
+    began_from, hint = checkpoint.manifest.base, "Name its base with --set model.name=BASE."
     try:
-        return Source(name) if name else Source(began_from.name, revision=began_from.revision)
+        source = Source(name) if name else Source(began_from.name, revision=began_from.revision)
     except ModelError as error:
-        hint = "Name it with --set model.name=BASE."
         raise ModelError(f"The base of {checkpoint.path} cannot be opened. {hint}\n{error}") from error
+    if (blueprint := Blueprint(source, _META)).fetch().digest() != began_from.digest:
+        raise ModelError(
+            f"The weights or the config of {source.base.name} are not those that {checkpoint.path} was trained on. "
+            + hint
+        )
+    return blueprint
 
 
-def _read_lora(model: Decoder, reader: Reader, dtype: torch.dtype) -> None:
-    for module in model.modules():
-        if isinstance(module, Lora):
-            module.to_empty(device="cpu").to(dtype)
-    reader.fill(
-        {weight_key(name): weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-    )
+def _read_lora(model: Decoder, reader: Reader, settings: LoraSettings) -> None:
+    """The checkpoint says where it is, as a run that went on from an adapter has that adapter's targets."""
+    for site in (site for site in sites(model) if reader.has(f"{site.path}.b")):
+        a, b = (reader.weight(name) if reader.has(name) else None for name in (f"{site.path}.a", f"{site.path}.b"))
+        assert b is not None
+        site.attach(Lora(a, b, lora_scale(settings.alpha, b.shape[-1], settings.rank_stabilized)))

@@ -89,7 +89,7 @@ def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]
     layers = [block.self_attn for block in model.blocks]
     expansions = [layer.expansion() if isinstance(layer, LatentAttention) else None for layer in layers]
     caches = [KeyValueCache(layer.spec.window, keys_are_values=isinstance(layer, LatentAttention)) for layer in layers]
-    lengths_B = torch.tensor(batch.lengths)
+    lengths_B, head_VD = torch.tensor(batch.lengths), model.patched_head()
     growing_R = torch.arange(len(lengths_B))
     while len(growing_R):
         new_lengths = dict(zip(growing_R.tolist(), batch.lengths, strict=True))
@@ -98,7 +98,7 @@ def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]
             for cache, expansion in zip(caches, expansions, strict=True)
         ]
         hidden, _ = model.hidden_states(batch.to(model.device), attends)
-        logits_RV = linear(hidden[torch.tensor(batch.lengths).cumsum(dim=0) - 1], model.head_VD).float()
+        logits_RV = linear(hidden[torch.tensor(batch.lengths).cumsum(dim=0) - 1], head_VD).float()
         chosen_R = sampling.choose(logits_RV, generator).cpu()
         yield torch.full_like(lengths_B, padding).index_put_((growing_R,), chosen_R)
         goes_on_R = ~torch.isin(chosen_R, stops_S)

@@ -27,6 +27,7 @@ Files = (
     ]
 )
 Column = Annotated[str, Field(min_length=1)]
+Tokens = Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], _AS_TUPLE]
 
 
 class Table(BaseModel):
@@ -37,6 +38,9 @@ class ModelSettings(Table):
     name: Location | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    quantize: Literal["none", "nf4"] = "none"
+    add_tokens: Tokens = ()
+    add_special_tokens: Tokens = ()
 
 
 class DataSettings(Table):
@@ -77,6 +81,11 @@ class LoraSettings(Table):
     targets: Annotated[tuple[str, ...], _AS_TUPLE] = ("attention", "mlp", "experts")
     expert_rank: Count | None = None
     rank_stabilized: bool = False
+    also_train: Annotated[tuple[Literal["routers", "embeddings"], ...], _AS_TUPLE] = ()
+
+
+class EsftSettings(Table):
+    gate_mass: Annotated[float, Field(gt=0, le=1)] = 0.2
 
 
 class OptimizerSettings(Table):
@@ -102,6 +111,7 @@ class TrainSettings(Table):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     eval_every: Count | Literal["epoch"] = "epoch"
     patience: Annotated[int, Field(ge=0)] = 0
+    check_memory: bool = True
 
 
 class ParallelSettings(Table):
@@ -125,10 +135,17 @@ class Recipe(Table):
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     lora: LoraSettings | None = None
+    esft: EsftSettings | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
     output: OutputSettings = OutputSettings()
+
+    @model_validator(mode="after")
+    def _one_method(self) -> Self:
+        if self.lora and self.esft:
+            raise ValueError("it has both [lora] and [esft]. Remove one")
+        return self
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -143,8 +160,9 @@ class Recipe(Table):
         for dotted, value in (overrides or {}).items():
             _check_key(dotted, "")
             table, key = dotted.split(".")
-            if table == "lora" and table not in tables:
-                raise UsageError(f"{dotted} does not apply, as {source} is a full fine-tune. Use the recipe lora.")
+            if table in ("lora", "esft") and table not in tables:
+                has = next((f"has [{other}]" for other in ("lora", "esft") if other in tables), "is a full fine-tune")
+                raise UsageError(f"{dotted} does not apply, as {source} {has}. Use the recipe {table}.")
             tables.setdefault(table, {})[key] = value
         if "lora" in tables:
             tables.setdefault("optimizer", {}).setdefault("lr", 2e-4)
@@ -159,6 +177,24 @@ _TABLES: dict[str, Any] = {
 }
 KEYS = [f"{table}.{key}" for table, settings in _TABLES.items() for key in settings.model_fields]
 ENCODING_KEYS = [key for key in KEYS if key.startswith("data.") and not key.startswith(("data.train", "data.eval"))]
+
+
+def method_of(recipe: Recipe) -> str:
+    return "LoRA" if recipe.lora else "ESFT" if recipe.esft else "full"
+
+
+def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    """With other values, already valid, for some dotted keys."""
+    for dotted, value in values.items():
+        table, key = dotted.split(".")
+        recipe = recipe.model_copy(update={table: getattr(recipe, table).model_copy(update={key: value})})
+    return recipe
+
+
+def presets() -> dict[str, Path]:
+    """The general two come first."""
+    paths = sorted(bundled("recipes").glob("*.toml"), key=lambda path: (path.stem not in ("full", "lora"), path.stem))
+    return {path.stem: path for path in paths}
 
 
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
@@ -184,12 +220,11 @@ def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
 
 
 def _read(source: str) -> dict[str, Any]:
-    presets = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
     path = Path(source).expanduser()
     if not path.is_file():
-        if source not in presets:
-            raise UsageError(f"{source} is neither a file nor a bundled recipe. {suggest(source, presets)}")
-        path = presets[source]
+        if source not in (named := presets()):
+            raise UsageError(f"{source} is neither a file nor a bundled recipe. {suggest(source, named)}")
+        path = named[source]
     try:
         content = path.read_bytes()
         return tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))

@@ -1,7 +1,7 @@
 """Traces one rank's whole training step at a model's true size, with fake tensors and a fake process group.
 
-It gives the peak of that rank's tensors and the bytes that it sends, with no GPU and no weights. docs/scale.md says
-what the trace leaves out.
+It gives the peak of that rank's tensors beside the planner's figure for them, and the bytes that the rank sends, with
+no GPU and no weights. docs/planning.md says what the trace leaves out.
 """
 
 import argparse
@@ -25,16 +25,18 @@ from torch.utils._pytree import tree_leaves
 
 import moezoo
 from benchmark.cases import Case
+from moezoo.blueprint import make_room_for_nf4, set_recompute
 from moezoo.cli.options import read_overrides
 from moezoo.data.batching import micro_batches
-from moezoo.loading import DTYPES, set_recompute
 from moezoo.nn.decoder import Decoder
 from moezoo.ops import loss
 from moezoo.parallel.fsdp import shard_for_trainer
 from moezoo.parallel.world import World
+from moezoo.planning.machine import published
 from moezoo.training.job import Job
 from moezoo.training.setup import prepare
 from moezoo.training.step import Trainer
+from moezoo.weights.dtypes import DTYPES
 
 TOKENS = 4096  # in a micro-batch, as one document
 # For each collective: which argument is the whole tensor, and how often a ring sends all but a rank's own part of it.
@@ -53,17 +55,21 @@ class Meter(TorchDispatchMode):
         super().__init__()
         self.held, self.peak, self.sent = 0, 0, 0.0
         self._sizes: dict[int, int] = {}
+        self._on_host: set[int] = set()
 
     def note(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._sizes:
             weakref.finalize(storage, self._release, id(storage))
-        self.held += storage.nbytes() - self._sizes.get(id(storage), 0)
-        self._sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.held)
+        size = storage.nbytes() * (id(storage) not in self._on_host)
+        self.held += size - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)], self.peak = size, max(self.peak, self.held)
 
-    def note_all(self, tensors: Any) -> None:
+    def note_all(self, tensors: Any, on_host: bool = False) -> None:
         for tensor in tree_leaves(tensors):
             if isinstance(tensor, torch.Tensor):
-                self.note(getattr(tensor, "_local_tensor", tensor).untyped_storage())
+                storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+                self._on_host |= {id(storage)} if on_host else set()
+                self.note(storage)
 
     @contextmanager
     def following_resizes(self) -> Iterator[None]:
@@ -79,6 +85,7 @@ class Meter(TorchDispatchMode):
 
     def _release(self, key: int) -> None:
         self.held -= self._sizes.pop(key)
+        self._on_host.discard(key)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "c10d":
@@ -112,17 +119,18 @@ def as_on_an_h100() -> Iterator[None]:
         yield
 
 
-def plan(entry: str, method: str, ranks: int, passes: int, overrides: dict[str, Any], scratch: Path) -> Job:
-    """Prepared as `moezoo train` would, on nodes of eight devices with memory to spare."""
-    (scratch / "config.json").write_text(json.dumps(Case("", entry).config))
+def plan(options: argparse.Namespace, scratch: Path) -> Job:
+    """Prepared as `moezoo train` would on those GPUs, whether or not it fits them."""
+    examples, machine = options.ranks * options.passes, published(options.gpu).sized(options.ranks)
+    (scratch / "config.json").write_text(json.dumps(Case("", options.model).config))
     record = json.dumps({"input_ids": [0] * TOKENS, "labels": [0] * TOKENS})
-    (scratch / "data.jsonl").write_text(f"{record}\n" * ranks * passes)
+    (scratch / "data.jsonl").write_text(f"{record}\n" * examples)
     settings = {"model.name": scratch, "model.dtype": "bfloat16", "data.train": scratch / "data.jsonl"}
-    sizes = {"data.max_length": TOKENS, "train.batch_examples": ranks * passes}
-    fixed = {"train.recompute": "full", "train.compile": False}
-    recipe = moezoo.Recipe.load(method, overrides=settings | sizes | fixed | overrides)
-    with patch("moezoo.training.setup.check_fit", lambda *_: 2**50):
-        return prepare(recipe, World(torch.device("cpu"), 0, ranks, min(ranks, 8)))
+    sizes = {"data.max_length": TOKENS, "train.micro_batch_tokens": TOKENS, "train.batch_examples": examples}
+    fixed = {"train.compile": False, "train.check_memory": False}
+    recipe = moezoo.Recipe.load(options.recipe, overrides=settings | sizes | fixed | read_overrides(options.set))
+    with patch("moezoo.training.fit.of_world", lambda *_, **__: machine):
+        return prepare(recipe, World(torch.device("cpu"), 0, machine.ranks, machine.local_size))
 
 
 def fake_model(job: Job) -> Decoder:
@@ -131,13 +139,14 @@ def fake_model(job: Job) -> Decoder:
     if recipe.lora:
         moezoo.add_lora(model, **dict(recipe.lora))
     for parameter in model.parameters():
-        parameter.data = parameter.data.to(
-            DTYPES[recipe.optimizer.precision if parameter.requires_grad else "bfloat16"]
-        )
+        dtype = recipe.optimizer.precision if parameter.requires_grad else "bfloat16"
+        parameter.data = parameter.data.to(DTYPES[dtype])
+    if recipe.model.quantize == "nf4":
+        make_room_for_nf4(model)
     model.compute_dtype, model.may_compile = torch.bfloat16, False
     with unset_fake_temporarily():  # a mesh computes with real tensors
         shard_for_trainer(model, job.sharding, job.world.device)
-    set_recompute(model, job.recompute)
+    set_recompute(model, job.plan.settings.recompute)
     return model
 
 
@@ -148,13 +157,17 @@ def trace(job: Job) -> dict[str, float]:
     with as_on_an_h100(), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         model = job.blueprint.model = fake_model(job)
         trainer, meter = Trainer(job), Meter()
-        meter.note_all([*model.parameters(), *trainer.state().values()])
+        meter.note_all([*model.parameters(), *trainer.state().values()], job.sharding.offload)
+        for parameter in trainer.optimizer.weights.values() if job.sharding.offload else ():
+            parameter.register_post_accumulate_grad_hook(lambda weight: meter.note_all(weight.grad, on_host=True))
         for index, batch in enumerate(batches):
             tensors = {name: fake.from_tensor(x) for name, x in vars(batch).items() if isinstance(x, torch.Tensor)}
             batches[index] = replace(batch, lengths=batch.lengths, **tensors)
         with meter, meter.following_resizes():
             trainer.step(1, step, batches)
-    return {"peak_gib": round(meter.peak / 2**30, 1), "sent_gib": round(meter.sent / 2**30, 1)}
+    planned = job.plan.peak.total - job.plan.peak.overhead
+    sizes = {"peak_gib": meter.peak, "planned_gib": planned, "sent_gib": meter.sent}
+    return {name: round(size / 2**30, 1) for name, size in sizes.items()}
 
 
 def main() -> None:
@@ -162,14 +175,13 @@ def main() -> None:
     parser.add_argument("model", help="the name of a file in models/, such as qwen2-57b-a14b")
     parser.add_argument("--recipe", default="full")
     parser.add_argument("--ranks", type=int, required=True)
+    parser.add_argument("--gpu", default="h100-80g", help="for which the planner chooses what is not set")
     parser.add_argument("--passes", type=int, default=1, help="micro-batches in a step, on each rank")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a recipe key")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        job = plan(
-            options.model, options.recipe, options.ranks, options.passes, read_overrides(options.set), Path(scratch)
-        )
-        print(json.dumps({"layout": str(job.sharding), **trace(job)}))
+        job = plan(options, Path(scratch))
+        print(json.dumps({"layout": str(job.sharding), "recompute": job.plan.settings.recompute, **trace(job)}))
 
 
 if __name__ == "__main__":

@@ -176,6 +176,30 @@ def tokenized_records(count, seed=0):
         yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
 
 
+def routing_in(model, data):
+    """For each MoE layer of a `transformers` model, every token's experts and their weights."""
+    seen, hooks = {}, []
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            calls = seen[int(name.split(".")[2])] = []
+            hooks.append(module.register_forward_pre_hook(lambda _, inputs, calls=calls: calls.append(inputs[1:])))
+    with torch.no_grad():
+        for record in read_lines(data):
+            model(torch.tensor([record["input_ids"]]))
+    for hook in hooks:
+        hook.remove()
+    return {layer: tuple(map(torch.cat, zip(*calls, strict=True))) for layer, calls in seen.items()}
+
+
+def favour_expert_1(tensors):
+    tensors["model.embed_tokens.weight"][:, 0] = 100
+    for key, tensor in tensors.items():
+        if key.endswith("post_attention_layernorm.weight"):
+            tensor[0] = 1
+        if key.endswith("mlp.gate.weight"):
+            tensor[:, 0] = torch.tensor([0, 1, 0, 0])
+
+
 def write_published_config(folder, entry):
     """A config.json at a published model's true size, from its file in models/."""
     model = tomllib.loads(entry.read_text())

@@ -40,6 +40,7 @@ class Manifest(BaseModel):
     data_digest: str
     eval_digest: str | None = None
     base: Base
+    patches: dict[str, list[int]] = {}  # the rows that train, of parameters that are otherwise frozen
     files: dict[str, Seal] = {}
 
 
@@ -59,6 +60,10 @@ def seal(file: Path) -> Seal:
 class Checkpoint:
     path: Path
     manifest: Manifest
+
+    @property
+    def run(self) -> Path:
+        return self.path.parent.parent
 
     @classmethod
     def open(cls, path: Path) -> Self:

@@ -36,17 +36,28 @@ def files_of(rank: int, folder: Path) -> list[Path]:
 class Reader(dcp.FileSystemReader):
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
         """Reads this rank's part of each tensor, in place. It needs no other rank."""
-        try:
+        with self._explained(), _plain_errors():
             self.read_metadata()  # here, as torch would log a fault in it and then raise another
-            with _plain_errors():
-                dcp.load(dict(tensors), storage_reader=self, no_dist=True)
+            dcp.load(dict(tensors), storage_reader=self, no_dist=True)
+
+    def has(self, parameter: str) -> bool:
+        with self._explained():
+            return weight_key(parameter) in self._index.state_dict_metadata
+
+    def weight(self, parameter: str) -> Tensor:
+        """Whole, in float32."""
+        if not self.has(parameter):
+            raise ModelError(f"Cannot read the tensors of {self.path}: {parameter} is not among them.")
+        stored: Any = self._index.state_dict_metadata[weight_key(parameter)]
+        self.fill({weight_key(parameter): (tensor := torch.empty(stored.size))})
+        return tensor
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
             raise ModelError(f"Cannot read the tensors of {self.path}: {error}") from error
-
-    def weight(self, parameter: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype)
-        self.fill({weight_key(parameter): tensor})
-        return tensor
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._index

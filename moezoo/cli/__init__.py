@@ -9,7 +9,9 @@ from moezoo.cli.eval import eval_command
 from moezoo.cli.export import export_command
 from moezoo.cli.generate import generate_command
 from moezoo.cli.lists import models_command, recipes_command
+from moezoo.cli.plan import plan_command
 from moezoo.cli.process import own_process
+from moezoo.cli.routing import routing_command
 from moezoo.cli.train import train_command
 
 
@@ -20,6 +22,8 @@ from moezoo.cli.train import train_command
         generate_command,
         export_command,
         data_command,
+        plan_command,
+        routing_command,
         models_command,
         recipes_command,
     ]

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from moezoo.cli.options import set_option, settings
+from moezoo.cli.options import TOKEN_KEYS, set_option, settings
 from moezoo.recipe import ENCODING_KEYS
 
 
@@ -20,7 +20,7 @@ def data_command(files: tuple[str, ...], model: str | None, as_json: bool, overr
     FILE is JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not, a glob, or an hf://datasets/ path.
     """
     batching = ("train.batch_tokens", "train.batch_examples", "train.micro_batch_tokens", "train.seed")
-    recipe = settings(overrides | ({"model.name": model} if model else {}), *ENCODING_KEYS, *batching)
+    recipe = settings(overrides | ({"model.name": model} if model else {}), *ENCODING_KEYS, *TOKEN_KEYS, *batching)
     if recipe.model.name is None:
         raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
     from rich.console import Console

@@ -4,16 +4,15 @@ from typing import Any
 
 import click
 
-from moezoo.cli.options import DATA_HELP, adapter_option, set_option, settings
+from moezoo.cli.options import DATA_HELP, MEASURING_KEYS, adapter_option, json_option, set_option, settings
 from moezoo.console import is_first_rank
-from moezoo.recipe import ENCODING_KEYS, KEYS
 
 
 @click.command("eval")
 @click.argument("model")
 @click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
 @adapter_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON alone on standard output.")
+@json_option
 @set_option
 def eval_command(
     model: str, data: tuple[str, ...], adapter: str | None, as_json: bool, overrides: dict[str, Any]
@@ -22,15 +21,7 @@ def eval_command(
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
-    recipe = settings(
-        overrides,
-        "model.device",
-        "model.dtype",
-        "train.compile",
-        *ENCODING_KEYS,
-        "train.micro_batch_tokens",
-        *(key for key in KEYS if key.startswith("parallel.")),
-    )
+    recipe = settings(overrides, *MEASURING_KEYS)
     from moezoo.training.inference import evaluate_file
 
     loss, label_tokens = evaluate_file(model, adapter, data, recipe)

@@ -33,6 +33,8 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     """
     recipe = settings(overrides)
     from moezoo.exporting import Target, export
+    from moezoo.weights.serving import how_to_serve
 
     export(source, Target(**target), recipe.model.name)
     say(f"result    {target['output']}")
+    say(f"serve     {how_to_serve(target['output'])}")

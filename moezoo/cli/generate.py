@@ -28,7 +28,8 @@ def generate_command(
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
-    recipe = settings(overrides, "model.device", "model.dtype", "data.template", "train.compile")
+    used = ("model.device", "model.dtype", "model.quantize", "data.template", "train.compile", "train.check_memory")
+    recipe = settings(overrides, *used)
     from moezoo.generation import Sampling
     from moezoo.training.inference import answer
 

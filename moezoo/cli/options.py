@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,9 +10,23 @@ import click
 
 from moezoo.console import warn
 from moezoo.errors import UsageError, some
-from moezoo.recipe import Recipe
+from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe
 
 _TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding")
+TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
+# What a command reads that runs a model over a file.
+MEASURING_KEYS = (
+    *(
+        "model.device",
+        "model.dtype",
+        "model.quantize",
+        "train.compile",
+        "train.micro_batch_tokens",
+        "train.check_memory",
+    ),
+    *ENCODING_KEYS,
+    *(key for key in KEYS if key.startswith("parallel.")),
+)
 
 
 def _value(text: str) -> Any:
@@ -25,13 +40,23 @@ def _value(text: str) -> Any:
     return {"True": True, "False": False}.get(text, text)
 
 
+def _tokens(text: str) -> list[str]:
+    """A token may look like a number, or be in brackets as [PAD] is."""
+    with suppress(tomllib.TOMLDecodeError):
+        listed = tomllib.loads(f"value = {text}")["value"]
+        if isinstance(listed, list) and all(isinstance(token, str) for token in listed):
+            return listed
+    bare_list = re.fullmatch(r"\[([^][]*,[^][]*)\]", text)
+    return [token.strip() for token in (bare_list[1] if bare_list else text).split(",")]
+
+
 def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for setting in settings:
         key, equals, text = map(str.strip, setting.partition("="))
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
-        value = _value(text)
+        value = _tokens(text) if key in TOKEN_KEYS else _value(text)
         is_list_of_files = key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
         is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
         overrides[key] = text if is_text and not isinstance(value, str) else value
@@ -56,3 +81,4 @@ set_option = click.option(
 )
 DATA_HELP = "JSON Lines, JSON, CSV, TSV, Parquet or text; a glob in quotes; an hf://datasets/ path. Repeatable."
 adapter_option = click.option("--adapter", metavar="DIR", help="A PEFT adapter, or a LoRA run, to put on the model.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON alone on standard output.")

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from moezoo.console import progress
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError
 from moezoo.nn.batch import Batch
 from moezoo.recipe import TrainSettings
 
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
+_ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
 
 
 class Step(NamedTuple):
@@ -65,6 +67,15 @@ def epoch_steps(examples: Examples, settings: TrainSettings, epoch: int) -> list
     return [Step(group, group is groups[-1]) for group in groups]
 
 
+def first_tokens(examples: Examples, seed: int, tokens: int) -> Examples:
+    """Of the first epoch. The last example is cut to make the number."""
+    order = examples[_shuffled(len(examples), seed, 0)]
+    room_N = tokens - (np.cumsum(order.lengths_N) - order.lengths_N)
+    return Examples.of(
+        (ids[:room], labels[:room]) for (ids, labels), room in zip(order[room_N > 0], room_N, strict=False)
+    )
+
+
 def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
     steps: list[Step] = []
     for epoch in count():
@@ -77,6 +88,15 @@ def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
 def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
     """This rank's share, in batches of at most `limit` tokens. All ranks get as many, so some may be all filler."""
     return [_pack(examples[group], limit) for group in _bins(examples, limit, ranks)[rank::ranks]]
+
+
+def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str) -> Iterator[Batch]:
+    """This rank's share of them all, with a progress bar."""
+    with progress(title, examples.tokens) as advance:
+        for group in runs_within(examples, _ROUNDS * limit * ranks):
+            for batch in micro_batches(group, limit, rank, ranks):
+                yield batch
+                advance(batch.tokens * ranks)
 
 
 def computed_tokens(examples: Examples, limit: int, ranks: int = 1) -> list[int]:

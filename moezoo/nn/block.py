@@ -54,9 +54,13 @@ class Block(nn.Module):
             if not isinstance(self.mlp, Moe) or scores_TE is None:
                 return regions.feed_forward(self, x_TD, normed_TD)
             experts_TK, route = kept
-            if route is None:
+            if route is None and self.mlp.tuned is None:
                 return regions.feed_forward(self, x_TD, normed_TD, scores_TE, experts_TK, strategy)
-            routed_TD = route(normed_TD, self.mlp.router.weigh(scores_TE, experts_TK), strategy, regions.experts)
+            weights_TK, run = self.mlp.router.weigh(scores_TE, experts_TK), self.mlp.tuned or regions.experts
+            if route is None:
+                routed_TD = self.mlp.experts(normed_TD, weights_TK, experts_TK, strategy, run)
+            else:
+                routed_TD = route(normed_TD, weights_TK, strategy, run)
             return regions.after_experts(self, x_TD, normed_TD, routed_TD)
 
         def run(x_TD: Tensor) -> tuple[Tensor, Routing | None]:
@@ -104,7 +108,7 @@ class Regions(NamedTuple):
     before_attention: Callable[..., Any]
     after_attention: Callable[..., Any]
     feed_forward: Callable[..., Any]
-    experts: Callable[..., Any]  # with an all-to-all, this and the next take the place of feed_forward
+    experts: Callable[..., Any]  # with an all-to-all or tuned experts, this and the next take the place of feed_forward
     after_experts: Callable[..., Any]
 
 

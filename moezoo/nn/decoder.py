@@ -1,7 +1,7 @@
 """The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -57,6 +57,8 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size)
+        self.patches = nn.ModuleDict()  # of the embedding and the head
+        self.replaced: list[str] = []  # the base's tensors that belong to the adapter, whole
         self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the embedding's
         self.compute_device: torch.device | None = None  # by default, the embedding's
         self.strategy = ""  # for the experts, if a timing has already chosen
@@ -68,12 +70,32 @@ class Decoder(nn.Module):
         return cast(list[Block], list(self.layers))
 
     @property
+    def moes(self) -> dict[int, Moe]:
+        """By layer."""
+        return {index: block.mlp for index, block in enumerate(self.blocks) if isinstance(block.mlp, Moe)}
+
+    @property
+    def trains_all(self) -> bool:
+        return all(parameter.requires_grad for parameter in self.parameters())
+
+    @property
     def device(self) -> torch.device:
         return self.compute_device or self.embed_tokens.weight.device
 
     @property
     def head_VD(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
+
+    def patched_head(self) -> Tensor:
+        patch: Any = getattr(self.patches, "lm_head" if self.lm_head else "embed_tokens", None)
+        return self.head_VD if patch is None else patch.over(self.head_VD.to(self._dtype()))
+
+    def resize(self, vocab_size: int) -> None:
+        """For a model that has no weights yet."""
+        self.spec = replace(self.spec, vocab_size=vocab_size)
+        for table in filter(None, (self.embed_tokens, self.lm_head)):
+            weight = table.get_parameter("weight")
+            weight.data = weight.new_empty(vocab_size, self.spec.hidden_size)
 
     def forward(
         self,
@@ -106,7 +128,7 @@ class Decoder(nn.Module):
         hidden_TD, sums = self.hidden_states(batch, trace=trace)
         out = Output(None, None, None, self._aux(sums, batch))
         if labels is None:
-            out.logits = linear(padded(hidden_TD).flatten(0, 1), self.head_VD).unflatten(0, real_BL.shape)
+            out.logits = linear(padded(hidden_TD).flatten(0, 1), self.patched_head()).unflatten(0, real_BL.shape)
         else:
             count = len(batch.targets_N)
             losses = self._cross_entropy(
@@ -128,11 +150,16 @@ class Decoder(nn.Module):
         hidden_TD, sums = self.hidden_states(batch)
         return self._cross_entropy(cross_entropy_sum, hidden_TD, batch), sums
 
+    def routings(self, batch: Batch) -> list[Routing]:
+        """Each MoE layer's, filler included."""
+        self.hidden_states(batch, trace=(trace := Trace(None, [])))
+        return trace.routings
+
     def hidden_states(
         self, batch: Batch, attends: Sequence[Attend | OverLatents] | None = None, trace: Trace | None = None
     ) -> tuple[Tensor, Balance | None]:
         """What the head multiplies. `attends` replaces each layer's attention, as a key-value cache does."""
-        x_TD = self.embed_tokens(batch.input_ids_T).to(self._dtype()) * self.spec.embedding_scale
+        x_TD = self._embed(batch.input_ids_T) * self.spec.embedding_scale
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
@@ -158,16 +185,21 @@ class Decoder(nn.Module):
         spec, device, heads = self.spec, self.device, self.spec.layers[0].attention
         with _no_autocast(device):
             experts = ""
-            if stack := next((block.mlp.experts for block in self.blocks if isinstance(block.mlp, Moe)), None):
+            if stack := next((moe.experts for moe in self.moes.values()), None):
                 experts = paths.pick_experts(
                     device, dtype, spec.hidden_size, spec.moes[0], tokens, stack.lora_rank, self.strategy
                 )
             flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, heads.shapes, heads.scale)
         return Paths(experts, flex)
 
+    def _embed(self, input_ids_T: Tensor) -> Tensor:
+        x_TD, patch = self.embed_tokens(input_ids_T).to(self._dtype()), getattr(self.patches, "embed_tokens", None)
+        return x_TD if patch is None else patch.over_lookup(x_TD, input_ids_T)
+
     def _cross_entropy(self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch) -> Tensor:
+        head_VD = self.patched_head()
         with _no_autocast(self.device):
-            return function(hidden_TD.index_select(0, batch.predictors_N), self.head_VD, batch.targets_N)
+            return function(hidden_TD.index_select(0, batch.predictors_N), head_VD, batch.targets_N)
 
     def _dtype(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moezoo.nn.linear import Linear, Lora
+from moezoo.nn.patch import TunedExperts
 from moezoo.ops.compiled import not_kept
 from moezoo.ops.experts import routed_experts
 from moezoo.ops.experts.rows import Stack
@@ -40,10 +41,13 @@ class Router(nn.Module):
         self.spec = spec
         self.weight = nn.Parameter(torch.empty(spec.experts, hidden))
         self.bias = nn.Buffer(torch.empty(spec.experts)) if spec.sigmoid else None  # no gradient moves it
+        self.inputs = hidden
+        self.lora: Lora | None = None
 
     def forward(self, x_TD: Tensor) -> Tensor:
         # In bfloat16, close scores tie and the choice of expert flips.
-        return F.linear(x_TD.float(), self.weight.float())
+        logits_TE = F.linear(x_TD.float(), self.weight.float())
+        return logits_TE if self.lora is None else logits_TE + self.lora(x_TD.float())
 
     def score(self, logits_TE: Tensor) -> Tensor:
         return logits_TE.sigmoid() if self.spec.sigmoid else logits_TE.softmax(dim=-1)
@@ -92,6 +96,7 @@ class Experts(nn.Module):
 
     def __init__(self, hidden: int, experts: int, width: int) -> None:
         super().__init__()
+        self.hidden, self.width = hidden, width
         self.gate_up = nn.Parameter(torch.empty(experts, 2 * width, hidden))
         self.down = nn.Parameter(torch.empty(experts, hidden, width))
         self.gate_proj: Lora | None = None
@@ -118,7 +123,7 @@ class Experts(nn.Module):
         return run(x_TD, weights_TK, experts_TK, strategy, scale, dropout, parameters)
 
     def extra_repr(self) -> str:
-        return f"{self.down.shape[0]} of width {self.down.shape[2]}"
+        return f"{self.down.shape[0]} of width {self.width}"
 
 
 def factors(lora: Lora | None) -> tuple[Tensor | None, Tensor | None]:
@@ -146,6 +151,7 @@ class Moe(nn.Module):
         super().__init__()
         self.router = Router(hidden, spec.router)
         self.experts = Experts(hidden, spec.router.experts, spec.width)
+        self.tuned: TunedExperts | None = None
         self.shared = Mlp(hidden, spec.shared) if spec.shared else None
         self.shared_gate = Linear(hidden, 1) if spec.shared_gate else None
         # Set where other ranks hold some of the experts. From a batch's choice of experts, it makes a route: a

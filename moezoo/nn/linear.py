@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moezoo.ops import nf4
 from moezoo.ops.compiled import not_kept
 from moezoo.ops.gemm import linear
 
@@ -38,18 +39,19 @@ class Lora(nn.Module):
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
+        self.inputs = inputs
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.lora: Lora | None = None
 
     def forward(self, x_TI: Tensor) -> Tensor:
-        y_TO = linear(x_TI, self.weight)
+        y_TO = (nf4.linear if nf4.is_packed(self.weight) else linear)(x_TI, self.weight)
         if self.bias is not None:
             y_TO = y_TO + self.bias.to(y_TO.dtype)
         return y_TO if self.lora is None else y_TO + self.lora(x_TI)
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
+        return f"{self.inputs} -> {self.weight.shape[0]}, bias={self.bias is not None}"
 
 
 class RMSNorm(nn.Module):

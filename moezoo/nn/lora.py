@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from moezoo.errors import UsageError, suggest
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.feed_forward import Experts, Moe
+from moezoo.nn.feed_forward import Experts, Moe, Router
 from moezoo.nn.linear import Linear, Lora
+from moezoo.nn.parts import train_whole, whole_parts
 
 GROUPS = ("attention", "mlp", "experts")
 _MIXTRALS_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -23,7 +24,7 @@ class Site:
 
     group: str
     name: str  # as PEFT knows it, such as "q_proj"
-    module: Linear | Experts
+    module: Linear | Router | Experts
     parameter: str  # the path of the weight in the decoder
 
     @property
@@ -52,10 +53,22 @@ class Site:
             return slice(0, outputs)
         return slice(0, outputs // 2) if self.name == "gate_proj" else slice(outputs // 2, outputs)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of `weight`, as if it were not packed."""
+        if isinstance(module := self.module, Experts):
+            return *self.weight.shape[:-1], module.width if self.name == "down_proj" else module.hidden
+        return len(self.weight), module.inputs
+
     def shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of A and of B."""
-        *experts, _, inputs = self.weight.shape
+        *experts, _, inputs = self.shape
         return (*experts, rank, inputs), (*experts, self.rows.stop - self.rows.start, rank)
+
+    @property
+    def path(self) -> str:
+        """Of its `lora` in the decoder."""
+        return f"{self.parameter.rpartition('.')[0]}.{self._slot}"
 
     @property
     def _slot(self) -> str:
@@ -74,12 +87,24 @@ def sites(model: Decoder) -> Iterator[Site]:
             yield from linears("mlp", block.mlp.shared, f"layers.{index}.mlp.shared")
             for name, stack in zip(Experts.PROJECTIONS, ("gate_up", "gate_up", "down"), strict=True):
                 yield Site("experts", name, block.mlp.experts, f"layers.{index}.mlp.experts.{stack}")
+            yield Site("gates", "gate", block.mlp.router, f"layers.{index}.mlp.router.weight")
+            if gate := block.mlp.shared_gate:
+                yield Site("gates", "shared_expert_gate", gate, f"layers.{index}.mlp.shared_gate.weight")
         else:
             yield from linears("mlp", block.mlp, f"layers.{index}.mlp")
 
 
 def adapted(model: Decoder) -> list[Site]:
     return [site for site in sites(model) if site.lora]
+
+
+def quantizable(model: Decoder) -> list[Site]:
+    """The projections whose weights may be packed. Gate and up stand for the same stack of experts."""
+    return [site for site in sites(model) if site.group != "gates" and site.parameter not in model.replaced]
+
+
+def lora_scale(alpha: float, rank: int, rank_stabilized: bool) -> float:
+    return alpha / (rank**0.5 if rank_stabilized else rank)
 
 
 def add_lora(
@@ -91,13 +116,14 @@ def add_lora(
     targets: Iterable[str] = GROUPS,
     expert_rank: int | None = None,
     rank_stabilized: bool = False,
+    also_train: Iterable[str] = (),
 ) -> None:
     """Adds float32 LoRA factors in place and freezes everything else.
 
     A target is "attention", "mlp" (dense layers and shared experts), "experts" (the routed ones), "all-linear", or a
     projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed experts.
     Those have `expert_rank`, if given. An update is scaled by `alpha` over its rank, or with `rank_stabilized` over the
-    rank's square root.
+    rank's square root. `also_train` may name "routers" and "embeddings", which then train whole, in float32.
     """
     decoder = unwrap(model)
     if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
@@ -114,10 +140,12 @@ def add_lora(
             "with mesh=, before the first forward pass."
         )
     chosen = _select(decoder, [targets] if isinstance(targets, str) else list(targets))
+    whole = whole_parts(decoder, also_train)
     decoder.requires_grad_(False)
+    train_whole(decoder, whole)
     for site in chosen:
         own_rank = (site.group == "experts" and expert_rank) or rank
-        (a_shape, b_shape), scale = site.shapes(own_rank), alpha / (own_rank**0.5 if rank_stabilized else own_rank)
+        (a_shape, b_shape), scale = site.shapes(own_rank), lora_scale(alpha, own_rank, rank_stabilized)
         shares_a = site.group == "experts" and site.name == "up_proj" and site.module.gate_proj is not None
         empty = partial(torch.empty, dtype=torch.float32, device=site.weight.device)
         lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), scale, dropout)
@@ -132,7 +160,7 @@ def add_lora(
 
 
 def _select(model: Decoder, targets: list[str]) -> list[Site]:
-    everything = list(sites(model))
+    everything = [site for site in sites(model) if site.group != "gates"]  # only an adapter brings LoRA to those
     targets = [_MIXTRALS_NAMES.get(str(target), target) for target in targets]
     known = [*GROUPS, "all-linear", *dict.fromkeys(site.name for site in everything)]
     for target in targets:

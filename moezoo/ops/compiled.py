@@ -34,6 +34,23 @@ def not_kept(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     return checkpoint(function, *inputs, use_reentrant=False) if torch.compiler.is_compiling() else function(*inputs)
 
 
+def not_before(x: Tensor, after: Tensor) -> Tensor:
+    """`x`, for a backward pass that works something out from it again.
+
+    The compiler would merge that work with its twin in forward, and then save the result. A copy that it cannot see
+    through, and cannot make until `after` exists, keeps the two apart.
+    """
+    return _opaque_copy(x, after) if torch.compiler.is_compiling() else x
+
+
+@torch.library.custom_op("moezoo::opaque_copy", mutates_args=())
+def _opaque_copy(x: Tensor, after: Tensor) -> Tensor:
+    return x.clone()
+
+
+_opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
+
+
 def compile_apart(function: Callable[..., Any], *, dynamic: bool | None) -> Callable[..., Any]:
     """Compiles a copy, whole. Graphs are cached on the code object, eight at most, so each caller needs its own."""
     copy = FunctionType(function.__code__.replace(), function.__globals__)

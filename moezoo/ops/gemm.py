@@ -22,6 +22,13 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
     return in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def native_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it, or else float32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if cpu_has_native(torch.bfloat16) else torch.float32
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def gemm_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
     """The dtype in which to multiply activations of `dtype`."""

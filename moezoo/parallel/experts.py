@@ -20,7 +20,9 @@ SPARE_ROWS = 2  # of zeros, after those received: the compiler would treat no ro
 
 
 def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
-    """Splits the stacks, and their LoRA, along the experts."""
+    """Splits the stacks, and their LoRA, along the experts. Tuned ones stay with the block, as they fall unevenly."""
+    if moe.tuned:
+        moe.tuned.first = mesh.get_local_rank() * moe.router.spec.experts // mesh.size()
     for module in moe.experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             share = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
@@ -34,7 +36,7 @@ class Route:
     def __init__(self, experts: Experts, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
         self._experts, self._group = experts, group
         self._order_R, sent_E = sort_by_expert(experts_TK, count)
-        self._row_TK = inverse(self._order_R).view(experts_TK.shape)
+        self._row_TK = inverse(self._order_R, experts_TK)
         received_PN = torch.empty_like(sent_E)
         dist.all_to_all_single(received_PN, sent_E, group=group)
         self._sent, self._received = self._split_sizes(torch.stack([sent_E, received_PN]).view(2, group.size(), -1))

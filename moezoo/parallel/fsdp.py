@@ -20,7 +20,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.feed_forward import Moe, Router
+from moezoo.nn.feed_forward import Router
 from moezoo.nn.linear import RMSNorm
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.sharding import Sharding
@@ -29,8 +29,8 @@ from moezoo.parallel.sharding import Sharding
 def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) -> None:
     if not sharding.uses_fsdp:
         return
-    # Trained base weights travel in the compute dtype. Frozen ones travel as stored, so a float32 router stays whole.
-    gathered = model.compute_dtype if model.head_VD.requires_grad else None
+    # A full fine-tune's weights travel in the compute dtype. Any other's go as held, so a float32 router stays whole.
+    gathered = model.compute_dtype if model.trains_all else None
     wrap = partial(
         fully_shard,
         mp_policy=MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False),
@@ -40,7 +40,7 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
     replicas = {"replica": sharding.replicas} if sharding.replicas > 1 else {}
     if (degree := sharding.expert_degree) > 1:
         mesh = _mesh(device, **replicas, shard=sharding.shards // degree, expert=degree)
-        for moe in (block.mlp for block in model.blocks if isinstance(block.mlp, Moe)):
+        for moe in model.moes.values():
             divide_experts(moe, mesh["expert"])
             wrap(moe.experts, mesh=mesh[(*replicas, "shard")])
     mesh = _mesh(device, **replicas, shard=sharding.shards)
@@ -52,7 +52,8 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
         unit.set_force_sum_reduction_for_comms(True)
     if degree > 1:
         _prefetch_by_hand(model)
-    register_fsdp_forward_method(model, "loss_sums")
+    for method in ("loss_sums", "routings"):
+        register_fsdp_forward_method(model, method)
     model.compute_device = device
 
 

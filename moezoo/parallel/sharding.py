@@ -1,10 +1,9 @@
-"""How a run lays its model over the ranks: the `[parallel]` table, checked and with each `auto` chosen."""
+"""How a run lays its model over the ranks: the `[parallel]` table, checked, and what its `auto`s allow."""
 
 import math
 from dataclasses import dataclass
 
 from moezoo.errors import UsageError
-from moezoo.parallel.world import World
 from moezoo.recipe import ParallelSettings
 from moezoo.spec import ModelSpec
 
@@ -34,24 +33,32 @@ class Sharding:
         return ", ".join(part for part, applies in parts.items() if applies)
 
 
-def choose_sharding(settings: ParallelSettings, spec: ModelSpec, world: World) -> Sharding:
-    replicas = 1 if settings.replicas == "auto" else settings.replicas
-    if world.size % replicas:
-        raise _refusal("replicas", replicas, f"it must divide the number of ranks, {world.size}", world.size)
-    shards = world.size // replicas
-    widest = math.gcd(shards, *(moe.router.experts for moe in spec.moes)) if spec.moes else 1
-    # An all-to-all waits for its slowest link, so by default it stays within a node.
-    degree = math.gcd(widest, world.local_size) if settings.expert_degree == "auto" else settings.expert_degree
-    if widest % degree:
+def shardings(settings: ParallelSettings, spec: ModelSpec, ranks: int, local_size: int) -> list[Sharding]:
+    """All that the table allows, the usual one first. An `auto` cuts no node in two, and keeps experts within one."""
+    if settings.replicas != "auto" and ranks % settings.replicas:
+        raise _refusal("replicas", settings.replicas, f"it must divide the number of ranks, {ranks}", ranks)
+    groups = _divisors(math.gcd(ranks, ranks // local_size)) if settings.replicas == "auto" else [settings.replicas]
+    reshards = [settings.reshard] if settings.reshard != "auto" else [True, False] if ranks > 1 else [True]
+    widest = {n: math.gcd(ranks // n, *(moe.router.experts for moe in spec.moes)) if spec.moes else 1 for n in groups}
+    if (degree := settings.expert_degree) != "auto" and widest[groups[0]] % degree:
         reason = "the model has no routed experts"
         if spec.moes:
-            reason = (
-                f"it must divide both the {spec.moes[0].router.experts} experts and the ranks of a replica, {shards}"
-            )
-        raise _refusal("expert_degree", degree, reason, widest)
-    return Sharding(replicas, shards, degree, settings.reshard is not False, settings.offload)
+            experts, shards = spec.moes[0].router.experts, ranks // groups[0]
+            reason = f"it must divide both the {experts} experts and the ranks of a replica, {shards}"
+        raise _refusal("expert_degree", degree, reason, widest[groups[0]])
+    return [
+        Sharding(replicas, ranks // replicas, each, reshard, settings.offload)
+        for replicas in groups
+        for each in (_divisors(math.gcd(widest[replicas], local_size))[::-1] if degree == "auto" else [degree])
+        if widest[replicas] % each == 0
+        for reshard in reshards
+    ]
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 def _refusal(key: str, value: int, reason: str, multiple: int) -> UsageError:
-    working = ", ".join(str(number) for number in range(1, multiple + 1) if multiple % number == 0)
+    working = ", ".join(map(str, _divisors(multiple)))
     return UsageError(f"parallel.{key} cannot be {value}: {reason}. With these ranks, choose from: {working}.")

@@ -4,14 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from moezoo.console import progress, warn
-from moezoo.data.batching import micro_batches, runs_within
+from moezoo.console import warn
+from moezoo.data.batching import in_passes
 from moezoo.data.examples import Examples
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
 from moezoo.weights.shards import reshard
-
-_ROUNDS = 16  # of micro-batches that are packed at a time
 
 
 class Evaluation(NamedTuple):
@@ -50,10 +48,7 @@ def evaluate(model: Decoder, examples: Examples, world: World, micro_batch_token
     was_training = model.training
     model.eval()
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    with progress("evaluating", examples.tokens) as advance:
-        for group in runs_within(examples, _ROUNDS * micro_batch_tokens * world.size):
-            for batch in micro_batches(group, micro_batch_tokens, world.rank, world.size):
-                total += model.loss_sums(batch.to(world.device))[0]
-                advance(batch.tokens * world.size)
+    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating"):
+        total += model.loss_sums(batch.to(world.device))[0]
     reshard(model.train(was_training))
     return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)

@@ -1,50 +1,42 @@
-"""Refuses, before the download, weights and optimizer state that cannot fit."""
+"""Has the planner fit a run to the devices that it is on."""
 
-from collections import Counter
+from dataclasses import replace
 
-import torch
-
-from moezoo.loading import DTYPES, Blueprint
-from moezoo.nn.decoder import Decoder
-from moezoo.parallel.sharding import Sharding
+from moezoo.blueprint import Blueprint
+from moezoo.checkpoints.checkpoint import Manifest
+from moezoo.errors import ResourceError
 from moezoo.parallel.world import World
+from moezoo.planning.advice import refusal
+from moezoo.planning.machine import of_world
+from moezoo.planning.problems import pose
+from moezoo.planning.search import Plan, Problem
 from moezoo.recipe import Recipe
-from moezoo.training import choices
-from moezoo.weights.capacity import check_memory, free_memory
 
-_HOST = torch.device("cpu")
+_SUM_ORDER = ("train.micro_batch_tokens", "parallel.replicas", "parallel.expert_degree", "parallel.reshard")
 
 
-def check_fit(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding) -> int:
-    """Returns the bytes that are left to each rank on its device."""
-    model, device = blueprint.model, world.device
-    held: Counter[bool] = Counter()
-    for parameter in model.parameters():  # each is cut along its first dimension alone, and padded
-        held[parameter.requires_grad] += -(-len(parameter) // sharding.shards) * parameter.shape[1:].numel()
-    trained, frozen = held[True], held[False]
-    frozen_bytes = (choices.frozen_dtype(recipe, device) or blueprint.stored_dtype).itemsize
-    state_bytes = 4 * DTYPES[recipe.optimizer.precision].itemsize  # a weight, its gradient and Adam's two moments
-    needed = trained * state_bytes + frozen * frozen_bytes
-    what = f"{blueprint.source.base.name}{', with gradients and optimizer state,' if trained else ''}"
-    fix = f"Use more devices with torchrun, or {'a smaller model' if frozen else 'the recipe lora'}."
-    if sharding.replicas > 1:
-        fix = "Lower parallel.replicas, or use more devices."
-    if sharding.offload and device != _HOST:
-        check_memory(needed * world.local_size, _HOST, what, fix)
-        needed = 0
-    if sharding.uses_fsdp and not sharding.reshard:
-        needed += gathered(model, sharding, trained=True) * choices.compute_dtype(recipe, device).itemsize
-        needed += gathered(model, sharding, trained=False) * frozen_bytes
-        fix = "Use --set parallel.reshard=true, so that weights do not stay gathered, or more devices."
-    sharing = world.local_size if device == _HOST else 1
-    check_memory(needed * sharing, device, what, fix)
-    return free_memory(device) // sharing - needed
+def on_world(blueprint: Blueprint, recipe: Recipe, world: World) -> Problem:
+    """Every rank calls this. Weights and state that cannot fit with any data are refused at once."""
+    problem = pose(blueprint, recipe, of_world(world, measure=recipe.parallel.reshard == "auto"))
+    if not replace(problem, largest_step=1).fastest().fits:
+        fitted(problem)
+    return problem
 
 
-def gathered(model: Decoder, sharding: Sharding, *, trained: bool) -> int:
-    """How many trained, or frozen, parameters a rank holds when all that it computes with is gathered."""
-    return sum(
-        parameter.numel() // (sharding.expert_degree if ".experts." in name else 1)
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad == trained
-    )
+def fitted(problem: Problem, earlier: Manifest | None = None) -> Plan:
+    """A resumed run keeps the choices that bear on the order of a sum, if they still fit."""
+    if earlier and earlier.chosen["ranks"] == problem.machine.ranks:
+        is_open = [key for key in _SUM_ORDER if _is_auto(problem.recipe, key) and _is_auto(earlier.recipe, key)]
+        if earlier.recipe.parallel == problem.recipe.parallel:
+            plan = problem.given({key: earlier.chosen[key] for key in is_open}).fastest()
+            if (plan := Plan(problem, replace(plan.settings, reduce_once=earlier.chosen["reduce_once"]))).fits:
+                return plan
+    plan = problem.fastest()
+    if not plan.fits and problem.recipe.train.check_memory:
+        raise ResourceError(refusal(plan))
+    return plan
+
+
+def _is_auto(recipe: Recipe, key: str) -> bool:
+    table, name = key.split(".")
+    return getattr(getattr(recipe, table), name) == "auto"

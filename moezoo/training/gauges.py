@@ -1,14 +1,14 @@
 """How well a step used its devices."""
 
-import tomllib
-from functools import cache
-from pathlib import Path
+import math
 
 import psutil
 import torch
 
 from moezoo.data.batching import Step
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.lora import quantizable
+from moezoo.planning.machine import figures_of
 
 
 class Gauges:
@@ -17,10 +17,13 @@ class Gauges:
         peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and dtype == "bfloat16" else None
         self.peak_flops = peak and peak * ranks
         share = model.spec.moes[0].router.top_k / model.spec.moes[0].router.experts if model.spec.moes else 1
+        shapes = {site.parameter: site.shape for site in quantizable(model)}
         self._in_layers = sum(
-            _flops_a_token(parameter) * (share if ".experts." in name else 1)
-            for name, parameter in model.layers.named_parameters()
-            if parameter.ndim > 1
+            # Tuned experts have their frozen twins counted already, and add only their weights' gradients.
+            (2 * parameter.numel() if ".tuned." in name else _flops_a_token(parameter, shapes.get(name)))
+            * (share if parameter.ndim == 3 else 1)
+            for name, parameter in model.named_parameters()
+            if parameter.ndim > 1 and name.startswith("layers.")
         )
 
     def read(self, step: Step, seconds: float) -> dict[str, float]:
@@ -38,14 +41,12 @@ class Gauges:
         return step.tokens * self._in_layers + step.label_tokens * _flops_a_token(self._model.head_VD) + attention
 
 
-def _flops_a_token(weight: torch.Tensor) -> int:
-    return weight.numel() * (6 if weight.requires_grad else 4)
+def _flops_a_token(weight: torch.Tensor, unpacked: tuple[int, ...] | None = None) -> int:
+    return math.prod(unpacked or weight.shape) * (6 if weight.requires_grad else 4)
 
 
-@cache
 def peak_flops(device_name: str) -> float | None:
-    gpus = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text())["bfloat16_tflops"]
-    return next((tflops * 1e12 for name, tflops in gpus.items() if name in device_name), None)
+    return figures["tflops"] * 1e12 if (figures := figures_of(device_name)) else None
 
 
 def _peak_memory(device: torch.device) -> int:

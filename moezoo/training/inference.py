@@ -1,39 +1,76 @@
-"""Tries a stored model with the trainer's own device, dtype and template, for `moezoo eval` and `moezoo generate`."""
+"""Tries a stored model with the trainer's own device, dtype and template: `moezoo eval`, `routing` and `generate`."""
 
+import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 
+from moezoo import routing
+from moezoo.blueprint import Blueprint
 from moezoo.data.cache import load_data
-from moezoo.errors import DivergenceError
+from moezoo.data.examples import Examples
+from moezoo.errors import DivergenceError, UsageError
 from moezoo.generation import Sampling, decode, prompts
-from moezoo.loading import Blueprint
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.devices import pick_device
-from moezoo.parallel.sharding import Sharding, choose_sharding
 from moezoo.parallel.world import World, joined
+from moezoo.planning.advice import after_running_out
+from moezoo.planning.search import Plan
 from moezoo.ranks import leaders_first
-from moezoo.recipe import ParallelSettings, Recipe
-from moezoo.training import choices
+from moezoo.recipe import ParallelSettings, Recipe, changed
+from moezoo.training import choices, fit
+from moezoo.training.building import build, make_encoder
 from moezoo.training.evaluation import Evaluation, evaluate
-from moezoo.training.fit import check_fit
-from moezoo.training.setup import build, make_encoder
 from moezoo.weights.capacity import explain_out_of_memory
-from moezoo.weights.source import rebased
+from moezoo.weights.source import Source, rebased
 
 
 def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world, explain_out_of_memory():
-        blueprint, sharding = _frozen(name, adapter, recipe, world)
-        examples = leaders_first(partial(load_data, files, make_encoder(blueprint, recipe))).examples
-        micro_batch_tokens = choices.micro_batch_tokens(recipe, world.device, examples)
-        result = evaluate(_load(blueprint, recipe, world, sharding), examples, world, micro_batch_tokens)
+    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
+        blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)
+        examples = _examples(blueprint, files, recipe)
+        plan = _plan(blueprint, recipe, world, examples.tokens)
+        with explain_out_of_memory(partial(after_running_out, plan)):
+            result = evaluate(_load(blueprint, recipe, world, plan), examples, world, plan.settings.micro_batch_tokens)
     if not math.isfinite(result.loss):
         raise DivergenceError(f"The loss of {name} is not finite ({result.loss}). Its weights may be damaged.")
     return result
+
+
+def route_file(
+    name: str, adapter: str | None, other: str | None, files: Sequence[str], recipe: Recipe
+) -> list[dict[str, Any]]:
+    """An entry for each MoE layer. Drift is against `other`, or else against the base of an adapter."""
+    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
+        blueprints = [_frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)]
+        if not blueprints[0].model.moes:
+            raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
+        if compares := bool(other or (source := blueprints[0].source).adapter):
+            blueprints.append(_frozen(partial(Source, other) if other else source.without_adapter, recipe, world))
+            _make_comparable(*blueprints)
+        examples, usages = _examples(blueprints[0], files, recipe), []
+        plan = _plan(blueprints[0], recipe, world, examples.tokens)
+        options = examples, world, plan.settings.micro_batch_tokens
+        with explain_out_of_memory(partial(after_running_out, plan)):
+            while blueprints:  # one model is in memory at a time
+                usages.append(
+                    routing.measure(_load(blueprints.pop(0), recipe, world, plan), *options, choices=compares)
+                )
+                gc.collect()
+        drifts = (
+            [{"drift": share} for share in routing.drift(usages[0], usages[1], world)]
+            if compares
+            else [{}] * len(usages[0].layers)
+        )
+    return [
+        {"layer": layer, "load": load_E.tolist(), "gate_mass": mass_E.tolist(), **drift}
+        for layer, load_E, mass_E, drift in zip(*usages[0][:3], drifts, strict=True)
+    ]
 
 
 def answer(
@@ -41,13 +78,14 @@ def answer(
 ) -> Iterator[str]:
     """Yields the text as it comes."""
     world, recipe = World(pick_device(recipe.model.device)), recipe.model_copy(update={"parallel": ParallelSettings()})
-    blueprint, sharding = _frozen(name, adapter, recipe, world)
+    blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)
     tokenizer = make_encoder(blueprint, recipe).tokenizer
     if not raw:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
     input_ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=raw)], dtype=torch.long)
     batch, ids, shown = prompts(blueprint.model, input_ids), [], 0  # checked before the weights load
-    for column in islice(decode(_load(blueprint, recipe, world, sharding), batch, sampling), max_new_tokens):
+    plan = _plan(blueprint, recipe, world, max(batch.tokens, 1))
+    for column in islice(decode(_load(blueprint, recipe, world, plan), batch, sampling), max_new_tokens):
         ids.append(int(column))
         text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several tokens
         yield text[shown:]
@@ -55,15 +93,35 @@ def answer(
     yield tokenizer.decode(ids, skip_special_tokens=True)[shown:]
 
 
-def _frozen(name: str, adapter: str | None, recipe: Recipe, world: World) -> tuple[Blueprint, Sharding]:
-    blueprint = leaders_first(lambda: Blueprint(rebased(name, adapter, recipe.model.name), world.device))
+def _frozen(open_source: Callable[[], Source], recipe: Recipe, world: World) -> Blueprint:
+    blueprint = leaders_first(lambda: Blueprint(open_source(), world.device))
     blueprint.model.requires_grad_(False)
     blueprint.model.may_compile = recipe.train.compile is not False
-    sharding = choose_sharding(recipe.parallel, blueprint.model.spec, world)
-    check_fit(blueprint, recipe, world, sharding)
-    return blueprint, sharding
+    return blueprint
 
 
-def _load(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding) -> Decoder:
+def _make_comparable(one: Blueprint, other: Blueprint) -> None:
+    """The first one's tokenizer serves both, so tokens that only it has start in the other as they did in it."""
+    routers = [
+        {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in b.model.moes.items()} for b in (one, other)
+    ]
+    if routers[0] != routers[1]:
+        raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
+    other.new_tokens = list(range(other.model.spec.vocab_size, one.model.spec.vocab_size))
+    other.model.resize(other.model.spec.vocab_size + len(other.new_tokens))
+
+
+def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int | None = None) -> Plan:
+    recipe = changed(recipe, {"model.name": blueprint.source.base.name, "train.compile": False})  # no block is compiled
+    return fit.fitted(replace(fit.on_world(blueprint, recipe, world), largest_step=tokens))
+
+
+def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:
+    examples = leaders_first(partial(load_data, files, make_encoder(blueprint, recipe))).examples
+    choices.check_examples_fit(examples, "train.micro_batch_tokens", recipe.train.micro_batch_tokens)
+    return examples
+
+
+def _load(blueprint: Blueprint, recipe: Recipe, world: World, plan: Plan) -> Decoder:
     leaders_first(blueprint.fetch)
-    return build(blueprint, recipe, world, sharding)
+    return build(blueprint, recipe, world, plan.settings.sharding)

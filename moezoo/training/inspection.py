@@ -9,14 +9,17 @@ from numpy.typing import NDArray
 from rich.text import Text
 from torch import Tensor
 
+from moezoo.blueprint import Blueprint
 from moezoo.console import warn
+from moezoo.data.added_tokens import add_tokens
 from moezoo.data.cache import Data, load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.overview import in_full
 from moezoo.families import read_config
+from moezoo.nn.parts import patches, tables
+from moezoo.planning.search import GPU_TOKENS
 from moezoo.recipe import Recipe
 from moezoo.training import choices
-from moezoo.weights.pretrained import Pretrained
 from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source
 
@@ -26,14 +29,20 @@ _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took
 
 def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:
     source = Source(recipe.model.name or "")
-    vocab_size = read_config(source.base.json(CONFIG), source.base.name).spec().vocab_size
-    encoder = Encoder(source.files, source.base.name, vocab_size, recipe.data, datetime.now())
+    added, spec = (
+        add_tokens(source.files, source.base.name, recipe.model),
+        read_config(source.base.json(CONFIG), source.base.name).spec(),
+    )
+    vocab_size = max([spec.vocab_size, *(index + 1 for index in added.ids.values())])
+    encoder = Encoder(added.files, source.base.name, vocab_size, recipe.data, datetime.now())
     return load_data(files, encoder), encoder
 
 
 def describe(data: Data, encoder: Encoder, recipe: Recipe) -> Iterator[Text | str]:
     """With the batches of one GPU, which is what the data is most likely being checked for."""
-    return in_full(data, encoder, recipe.train, choices.micro_batch_tokens(recipe, torch.device("cuda"), data.examples))
+    tokens = recipe.train.micro_batch_tokens
+    choices.check_examples_fit(data.examples, "train.micro_batch_tokens", tokens)
+    return in_full(data, encoder, recipe.train, max(recipe.data.max_length, GPU_TOKENS) if tokens == "auto" else tokens)
 
 
 def warn_of_overlap(trained_N: NDArray[np.int64], held_out_N: NDArray[np.int64]) -> None:
@@ -45,16 +54,16 @@ def warn_of_overlap(trained_N: NDArray[np.int64], held_out_N: NDArray[np.int64])
         )
 
 
-def warn_of_untrained_end(encoder: Encoder, weights: Pretrained) -> None:
-    """For a run that leaves the embedding and the head frozen."""
-    if (token := encoder.chat.end_of_turn) is None or token >= encoder.vocab_size:
+def warn_of_untrained_end(encoder: Encoder, blueprint: Blueprint) -> None:
+    model, token = blueprint.model, encoder.chat.end_of_turn
+    if token is None or token >= encoder.vocab_size or model.head_VD.requires_grad:
         return
-    names = [name for name in ("embed_tokens.weight", "lm_head.weight") if name in weights.dtypes]
-    if any(_looks_untrained(weights.read(name), token) for name in names):
+    is_trained = any(token in patch.ids for name, patch in patches(model).items() if name in tables(model))
+    if not is_trained and any(_looks_untrained(blueprint.read(name), token) for name in tables(model)):
         warn(
-            f"The end-of-turn token {encoder.tokenizer.decode([token])!r} looks untrained in this model, and LoRA "
-            "leaves its row frozen, so the result may never stop. Start from the instruct model, use the recipe full, "
-            "or choose a template that ends with the model's own EOS, such as --set data.template=alpaca."
+            f"The end-of-turn token {encoder.tokenizer.decode([token])!r} looks untrained in this model, and this run "
+            "leaves its row frozen, so the result may never stop. Train it by naming it in model.add_special_tokens, "
+            "start from the instruct model, or use a template that ends with EOS, such as --set data.template=alpaca."
         )
 
 

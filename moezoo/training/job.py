@@ -4,40 +4,50 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from moezoo.blueprint import Blueprint
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.data.batching import Step
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
-from moezoo.loading import DTYPES, Blueprint
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.parts import patches
 from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import World
+from moezoo.planning.memory import result_bytes
+from moezoo.planning.search import Plan
 from moezoo.recipe import Recipe
+from moezoo.weights.dtypes import DTYPES
 
 
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe  # with the compute dtype and the balance weight resolved
     world: World
-    sharding: Sharding
+    plan: Plan
     blueprint: Blueprint
+    added_tokens: dict[str, int]
     encoder: Encoder
     data: Data
     started: datetime
+    examples: Examples  # to train on
     steps: list[Step]
-    steps_an_epoch: int
     held_out: Examples
     eval_digest: str | None  # if they have files of their own
-    micro_batch_tokens: int
-    recompute: str
-    reduce_once: bool  # gradients stay whole on each rank until a step's last micro-batch
     base: Base | None = None  # this and the next are known once the weights are loaded
     flex: bool = False
 
     @property
     def model(self) -> Decoder:
         return self.blueprint.model
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.plan.settings.sharding
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.plan.settings.micro_batch_tokens
 
     @property
     def balance_weight(self) -> float:
@@ -49,15 +59,11 @@ class Job:
         return {
             "model.device": self.world.device.type,
             "model.dtype": self.recipe.model.dtype,
-            "train.micro_batch_tokens": self.micro_batch_tokens,
             "train.balance_weight": self.balance_weight,
             "train.compile": self.model.may_compile,
-            "train.recompute": self.recompute,
-            "parallel.replicas": self.sharding.replicas,
-            "parallel.expert_degree": self.sharding.expert_degree,
-            "parallel.reshard": self.sharding.reshard,
+            **self.plan.settings.by_key(),
             "ranks": self.world.size,
-            "reduce_once": self.reduce_once,
+            "reduce_once": self.plan.settings.reduce_once,
             "experts": self.model.strategy,
         }
 
@@ -71,14 +77,14 @@ class Job:
 
     @property
     def result_bytes(self) -> int:
-        return self._trained * (4 if self.recipe.lora else self.blueprint.stored_dtype.itemsize)
+        return result_bytes(self.plan.problem.work)
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self._trained * 3 * DTYPES[self.recipe.optimizer.precision].itemsize
+        return self.trained * 3 * DTYPES[self.recipe.optimizer.precision].itemsize
 
     @property
-    def _trained(self) -> int:
+    def trained(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def is_due(self, every: int | str, number: int) -> bool:
@@ -99,4 +105,5 @@ class Job:
             data_digest=self.data.digest,
             eval_digest=self.eval_digest,
             base=self.base,
+            patches={name: patch.ids for name, patch in patches(self.model).items()},
         )

@@ -1,9 +1,10 @@
-"""The training loop: full or LoRA, in one process or many, from the start or from a checkpoint."""
+"""The training loop: of any method, in one process or many, from the start or from a checkpoint."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from moezoo.checkpoints.checkpoint import Checkpoint, listed, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
@@ -11,24 +12,24 @@ from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
 from moezoo.console import progress, say, size, warn
 from moezoo.data.batching import micro_batches
-from moezoo.errors import DivergenceError, UsageError
+from moezoo.errors import UsageError
 from moezoo.parallel.world import joined
+from moezoo.planning.advice import after_running_out
 from moezoo.ranks import barrier, exchange, on_first_rank
 from moezoo.recipe import Recipe
+from moezoo.training.collapse import CollapseWatch
 from moezoo.training.evaluation import evaluate
 from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
+from moezoo.training.result import write_result
 from moezoo.training.run_folder import RunFolder
 from moezoo.training.setup import fetch_base, load, prepare
 from moezoo.training.step import Trainer, check_finite
 from moezoo.training.summary import announce
 from moezoo.training.trackers import check_installed, tracking
-from moezoo.weights.adapter_export import save_adapter
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
-from moezoo.weights.card import CARD, model_card
-from moezoo.weights.export import model_files, save_pretrained
-from moezoo.weights.shards import local
+from moezoo.weights.export import model_files
 
 
 def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
@@ -39,7 +40,6 @@ def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
     _check_request(recipe, resume)
     with (
         joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
-        explain_out_of_memory(),
         claimed(recipe, resume) as path,
     ):
         folder = RunFolder(path, recipe)
@@ -52,9 +52,10 @@ def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
             say("finished  already")
         else:
             folder.check_room(job, start)
-            job = load(job, earlier)
-            announce(job, checkpoint, resume)
-            _write_result(job, folder, _train(job, folder, checkpoint))
+            with explain_out_of_memory(partial(after_running_out, job.plan)):
+                job = load(job, earlier)
+                announce(job, checkpoint, resume)
+                write_result(job, folder.final, _train(job, folder, checkpoint))
     say(f"result    {folder.final}")
     return folder.path
 
@@ -72,9 +73,12 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
     if output.best:
         history.choose_among(on_first_rank(lambda: list(listed(folder.checkpoints))))
 
-    def log(line: dict[str, float]) -> None:
+    watch = CollapseWatch(job, read_metrics(folder.path))
+
+    def log(line: dict[str, Any]) -> None:
         folder.log(line)
         track(line)
+        watch.note(line)
 
     def evaluate_if_due() -> None:
         if job.evaluates(number) and number not in history:
@@ -84,12 +88,20 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
             log({"step": number, "eval_loss": loss})
             say(f"step {number}/{total}  eval loss {loss:.4f}")
 
-    with tracking(job, folder.path, number) as track, interrupts, saver, progress("training", total - saved) as advance:
+    with (
+        _reporting_failure(job, folder),
+        tracking(job, folder.path, number) as track,
+        interrupts,
+        saver,
+        progress("training", total - saved) as advance,
+    ):
         evaluate_if_due()  # an interrupted run saves without waiting for that
         while number < total and not trainer.must_stop and not history.has_stalled(job.recipe.train.patience):
             step, number = job.steps[number], number + 1
             batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
             log(metrics := trainer.step(number, step, batches))
+            if number == 1:
+                folder.note_routing(job, trainer.load_LE, number)
             speed = metrics["tokens_per_second"]
             advance(1, f"step {number}/{total}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
             saver.check()
@@ -100,9 +112,13 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
         saver.wait()
         if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
             saver.save(job.manifest(number), trainer.state(), spare=history.choice, in_background=False)
+        if number > 1:
+            folder.note_routing(job, trainer.load_LE, number)
         if any(exchange(interrupts.received())):
+            folder.report(job, f"interrupted after step {number:,} of {total:,}")
             say(f"stopped   after step {number:,}. To go on, run it again with --output {folder.path} --resume")
             interrupts.deliver()
+    folder.report(job, f"finished after {number:,} of {total:,} steps")
     if number < total:
         say(f"stopped   after step {number:,}, as the evaluation loss has not fallen since step {history.best:,}")
     if (chosen := history.choice or number) != number:
@@ -112,12 +128,13 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
     return chosen
 
 
-def _write_result(job: Job, folder: RunFolder, step: int) -> None:
-    _check_result(job)
-    origin = job.model.origin
-    card = model_card(job.recipe, origin.name if origin.revision else None, step, read_metrics(folder.path))
-    job.model.origin = replace(origin, files={**origin.files, CARD: card})
-    (save_adapter if job.recipe.lora else save_pretrained)(job.model, folder.final)
+@contextmanager
+def _reporting_failure(job: Job, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        folder.report(job, f"failed: {error}")
+        raise
 
 
 def _has_room_for_last_checkpoint(job: Job, folder: RunFolder) -> bool:
@@ -140,13 +157,3 @@ def _check_request(recipe: Recipe, resume: bool) -> None:
     check_installed(recipe)
     if resume and recipe.output.dir is None:
         raise UsageError("--resume needs output.dir, the run's folder. Set it in the recipe, or give --output.")
-
-
-def _check_result(job: Job) -> None:
-    """No loss follows the last update, and a float16 export can overflow where float32 training did not."""
-    spoiled = torch.zeros((), device=job.world.device)
-    for name, parameter in job.model.named_parameters():
-        if parameter.requires_grad:
-            spoiled += ~local(parameter).to(job.model.origin.dtypes.get(name, torch.float32)).isfinite().all()
-    if job.world.sum(spoiled):
-        raise DivergenceError("The trained weights are not finite, so no result was written. Lower optimizer.lr.")

@@ -6,7 +6,7 @@ from typing import Any
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import say
 from moezoo.errors import DataError, ModelError, UsageError
-from moezoo.recipe import KEYS, Recipe
+from moezoo.recipe import KEYS, Recipe, method_of
 from moezoo.training.job import Job
 from moezoo.training.optimizer import learning_rate, warmup_steps
 
@@ -19,7 +19,14 @@ _SOURCES = (
     "data.on_error",
 )  # compared by their content, which a checkpoint knows
 _FREE = (
-    *("model.device", "train.micro_batch_tokens", "train.compile", "train.recompute", "parallel."),
+    *(
+        "model.device",
+        "train.micro_batch_tokens",
+        "train.compile",
+        "train.recompute",
+        "train.check_memory",
+        "parallel.",
+    ),
     *("output.dir", "output.save_every", "output.keep", "output.trackers"),
     *("data.eval", "train.eval_every", "train.epochs", "train.steps"),
 )
@@ -31,8 +38,10 @@ def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> Non
     free: tuple[str, ...] = _FREE if by_name else _FREE + _SOURCES
     if _evaluations_decide(now):
         free = tuple(key for key in free if key != "train.eval_every")
-    if bool(before.lora) != bool(now.lora):
-        kind = "has a [lora] table" if before.lora else "is a full fine-tune, with no [lora]"
+    if (method := method_of(before)) != method_of(now):
+        kind = (
+            "is a full fine-tune, with no [lora] or [esft]" if method == "full" else f"has a [{method.lower()}] table"
+        )
         raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {_START_AFRESH}.")
     changes = [
         f"{key} was {_spell(old)} and is now {_spell(new)}"
@@ -89,7 +98,7 @@ def _evaluations_decide(recipe: Recipe) -> bool:
 def _value(recipe: Recipe, key: str) -> Any:
     table, name = key.split(".")
     value = getattr(getattr(recipe, table), name, None)
-    return sorted(set(value)) if key == "lora.targets" and value else value
+    return sorted(set(value)) if key in ("lora.targets", "lora.also_train") and value else value
 
 
 def _spell(value: Any) -> str:

@@ -8,13 +8,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from moezoo.checkpoints.checkpoint import listed
 from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
 from moezoo.console import say, size, warn
 from moezoo.errors import OutputError
 from moezoo.ranks import is_first, on_first_rank
-from moezoo.recipe import Recipe, to_toml
-from moezoo.training import resume
+from moezoo.recipe import Recipe, changed, to_toml
+from moezoo.training import records, resume
 from moezoo.training.evaluation import History
 from moezoo.training.folder_claim import RECIPE_FILE, RECIPE_HEADING
 from moezoo.training.job import Job
@@ -25,7 +27,7 @@ from moezoo.weights.folder import PARTIAL, replace_file
 class RunFolder:
     def __init__(self, path: Path, recipe: Recipe) -> None:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
-        self._recipe = recipe.model_copy(update={"output": recipe.output.model_copy(update={"dir": str(path)})})
+        self._recipe = changed(recipe, {"output.dir": str(path)})
         self._metrics = path / METRICS_FILE
 
     def is_finished(self, job: Job, start: int) -> bool:
@@ -35,7 +37,7 @@ class RunFolder:
             if not self.final.exists():
                 return False
             if not start:  # so nothing has been compared yet
-                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._recipe, by_name=True)
+                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._written(job), by_name=True)
             last = self._last_step(start)
             finished = last == len(job.steps) or self._history(last).has_stalled(job.recipe.train.patience)
             if finished or start:
@@ -74,7 +76,7 @@ class RunFolder:
                 for step, path in listed(self.checkpoints).items():
                     if step > start:
                         _set_aside(path, f"{path.name}.damaged")
-                recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._recipe, job.chosen)}"
+                recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._written(job), job.chosen)}"
                 replace_file(self.path / RECIPE_FILE, recipe)
                 lines = [line for line in read_metrics(self.path) if line["step"] <= start]
                 replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
@@ -86,6 +88,23 @@ class RunFolder:
         if is_first():
             with self._writing(), self._metrics.open("a") as file:
                 print(json.dumps(line), file=file)
+
+    def note_routing(self, job: Job, load_LE: Tensor, step: int) -> None:
+        if is_first():
+            with self._writing():
+                records.write_routing(self.path, job, load_LE, step)
+
+    def report(self, job: Job, state: str) -> None:
+        """A run is not failed for the want of it."""
+        if is_first():
+            try:
+                records.write_report(self.path, job, state)
+            except OSError as error:
+                warn(f"Cannot write {self.path / records.REPORT_FILE}: {error.strerror}.")
+
+    def _written(self, job: Job) -> Recipe:
+        """With the rank and the scale of any adapter that the run goes on from."""
+        return self._recipe.model_copy(update={"lora": job.recipe.lora})
 
     def _history(self, last: float) -> History:
         lines = (line for line in read_metrics(self.path) if "eval_loss" in line and line["step"] <= last)

@@ -4,6 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from moezoo.data.batching import Step
 from moezoo.errors import DivergenceError
 from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
+from moezoo.training.collapse import balance
 from moezoo.training.gauges import Gauges
 from moezoo.training.job import Job
 from moezoo.training.optimizer import Optimizer, learning_rate
@@ -32,21 +34,23 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that a step leaves for the next, under its keys in a checkpoint. The rest follows from its number."""
         state = {"expert_load": self.load_LE} if len(self.load_LE) else {}
-        if not self.job.recipe.lora:  # so that the checkpoint is a whole model
-            state |= {weight_key(name): buffer for name, buffer in self.job.model.named_buffers()}
+        for name, buffer in (model := self.job.model).named_buffers():
+            if name in model.replaced or model.trains_all:  # so that an export needs no base
+                state[weight_key(name)] = buffer
         for name, weight in self.optimizer.weights.items():
             state[weight_key(name)] = weight.detach()
             state[f"means/{name}"], state[f"squares/{name}"] = self.optimizer.means[name], self.optimizer.squares[name]
         return state
 
-    def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, float]:
+    def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, Any]:
         """Returns the step's metrics. `batches` is this rank's share of its examples."""
         started, job, world = time.perf_counter(), self.job, self.job.world
         self._seed("dropout", number, world.rank)
         losses = self._accumulate(step, batches)
         squared_norm = self.optimizer.squared_norm().to(world.device) / job.sharding.replicas
         sums = world.sum(torch.stack([*losses, squared_norm, torch.full_like(squared_norm, self._wants_to_stop())]))
-        loss, aux_loss, grad_norm, stops = sums.tolist()  # the step's one wait for the device
+        readings = torch.cat([sums, balance(self.load_LE)]) if len(self.load_LE) else sums
+        loss, aux_loss, grad_norm, stops, *balances = readings.tolist()  # the step's one wait for the device
         grad_norm, self.must_stop = math.sqrt(grad_norm), stops > 0
         check_finite(number, "loss", loss)
         check_finite(number, "gradient", grad_norm)
@@ -63,6 +67,7 @@ class Trainer:
             "tokens": step.tokens,
             "label_tokens": step.label_tokens,
             **self.gauges.read(step, seconds),
+            **({"balance": [round(each, 4) for each in balances]} if balances else {}),
         }
 
     def _seed(self, *purpose: str | int) -> None:
@@ -74,12 +79,12 @@ class Trainer:
         tokens, label_tokens = step.tokens, step.label_tokens
         losses, counts_LE = torch.zeros(2, device=world.device), torch.zeros_like(self.load_LE)
         for index, batch in enumerate(batches, 1):
-            before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.reduce_once)
-            summed, balance = model.loss_sums(batch.to(world.device))
+            before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
+            summed, routed = model.loss_sums(batch.to(world.device))
             loss, aux_loss = summed / label_tokens, torch.zeros_like(summed)
-            if balance is not None:
-                aux_loss = balance.loss(model.spec.balance, self.load_LE, tokens, len(step.examples))
-                counts_LE += balance.counts_LE
+            if routed is not None:
+                aux_loss = routed.loss(model.spec.balance, self.load_LE, tokens, len(step.examples))
+                counts_LE += routed.counts_LE
             (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
             losses += torch.stack([loss, aux_loss]).detach()
         if model.spec.moes:

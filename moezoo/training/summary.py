@@ -4,7 +4,12 @@ from collections import Counter
 
 from moezoo.checkpoints.checkpoint import Checkpoint
 from moezoo.console import say, warn
+from moezoo.data.batching import epoch_steps
 from moezoo.data.overview import in_brief
+from moezoo.errors import some
+from moezoo.methods import tuned_experts
+from moezoo.planning.advice import usage
+from moezoo.recipe import method_of
 from moezoo.training.job import Job
 from moezoo.training.resume import say_how_schedule_changes
 
@@ -13,6 +18,7 @@ _GROUPS = (
     ("norm", "norms"),
     ("self_attn", "attention"),
     (".experts.", "experts"),
+    (".tuned.", "experts"),
     (".router.", "routers"),
     (".mlp.", "mlp"),
     ("", "embeddings"),
@@ -25,26 +31,33 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             trained[next(group for part, group in _GROUPS if part in name)] += parameter.numel()
-    everything = sum(parameter.numel() for parameter in model.parameters())
+    everything = job.blueprint.parameter_count + trained.total() * bool(job.recipe.lora)
     settings = [
         job.recipe.model.dtype,
         "compiled" if model.may_compile else "eager",
-        f"recompute {job.recompute}",
+        f"recompute {job.plan.settings.recompute}",
+        *["4-bit weights"] * (job.recipe.model.quantize == "nf4"),
         *job.paths,
     ]
     tokens = sum(step.tokens for step in steps) / len(steps)
     say(f"model     {job.recipe.model.name}")
     say(f"data      {in_brief(job.data)}")
-    say(f"trained   {trained.total():,} of {everything:,} parameters ({'LoRA' if job.recipe.lora else 'full'})")
+    say(f"trained   {trained.total():,} of {everything:,} parameters ({method_of(job.recipe)})")
     for group, count in trained.items():
         say(f"          {count:>{len(f'{trained.total():,}')},} {group}")
+    if counts := [len(experts) for experts in tuned_experts(model).values()]:
+        experts = model.spec.moes[0].router.experts
+        say(f"experts   {min(counts)} to {max(counts)} of {experts} a layer, {sum(counts)} in all")
+    if job.added_tokens:
+        say(f"tokens    {some(f'{token} ({index})' for token, index in job.added_tokens.items())}")
     say(
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
-    say(f"length    {len(steps):,} steps, at {job.steps_an_epoch:,} steps an epoch")
+    say(f"length    {len(steps):,} steps, at {len(epoch_steps(job.examples, job.recipe.train, 0)):,} steps an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
+    say(f"plan      micro-batches of up to {job.micro_batch_tokens:,} tokens, and a peak of {usage(job.plan)}")
     if job.sharding.uses_fsdp:
-        say(f"layout    {job.sharding}{', gradients reduced once a step' * job.reduce_once}")
+        say(f"layout    {job.sharding}{', gradients reduced once a step' * job.plan.settings.reduce_once}")
     if resume:
         say(f"resume    from {checkpoint.path if checkpoint else 'the beginning, as there is no checkpoint'}")
     if checkpoint:

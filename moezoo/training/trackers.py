@@ -30,9 +30,14 @@ def tracking(job: Job, folder: Path, start: int) -> Iterator[Log]:
 
         def log(line: Mapping[str, Any]) -> None:
             for each in logs:
-                each(line)
+                each(_flat(line, job))
 
         yield log
+
+
+def _flat(line: Mapping[str, Any], job: Job) -> dict[str, Any]:
+    by_layer = zip(job.model.moes, line.get("balance", ()), strict=False)
+    return {key: line[key] for key in line if key != "balance"} | {f"balance/{n}": value for n, value in by_layer}
 
 
 @contextmanager

@@ -11,9 +11,19 @@ from torch import Tensor
 
 from moezoo.errors import ModelError, some
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.feed_forward import Router
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, sites
-from moezoo.weights.adapter_names import ADAPTER_FILE, Pair, factor_keys, module_names, stack_name
+from moezoo.weights.adapter_names import (
+    ADAPTER_FILE,
+    CHECK_IT,
+    MERGE_IN_PEFT,
+    Pair,
+    factor_keys,
+    module_names,
+    stack_name,
+)
+from moezoo.weights.adapter_parts import Edit, take_parts
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 from moezoo.weights.repository import ADAPTER_CONFIG, Repository
 from moezoo.weights.tensor_files import open_tensors
@@ -21,12 +31,12 @@ from moezoo.weights.tensor_files import open_tensors
 # Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
     *("peft_type", "bias", "init_lora_weights", "eva_config"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size"),
 }
-_MERGE_IN_PEFT = "Merge it into its base with PEFT, and load the result."
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
@@ -34,13 +44,14 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Repository) -> None:
-    """Reads an adapter into a model that is not yet sharded, and freezes the rest."""
+def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Repository) -> dict[str, list[Edit]]:
+    """Reads an adapter into a model that has no weights yet, and freezes the rest. Returns its edits to the base."""
     config = _read_config(repository)
     scale = _rank_and_scale(config, "")[1]
     with open_tensors(repository.fetch(ADAPTER_FILE)) as file:
         tensors = {key: file.get_tensor(key).to(torch.float32, copy=True) for key in file.keys()}  # noqa: SIM118
     model.requires_grad_(False)
+    edits = take_parts(model, layouts, repository.name, config, tensors)
     found = list(_unpack(model, layouts, repository.name, config, tensors))
     rank = max(b.shape[-1] for _, (_, b) in found)
     for site, (a, b) in found:
@@ -49,12 +60,12 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
         shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
             site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale))
+    return edits
 
 
 def _unpack(
     model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> Iterator[tuple[Site, Pair]]:
-    advice = "Check that the adapter is whole and was trained on this base model."
     layout, in_memory, used = layouts[0], layouts[-1], set[str]()  # transformers 5 has the names of its stacked layout
     stack_suffixes = tuple(f".{target}" for target in config.get("target_parameters") or ())
     # A plain list of targets says which factors must be there. With a pattern or a choice of layers, the file decides.
@@ -67,14 +78,18 @@ def _unpack(
         rank, scale = _rank_and_scale(config, target)
         for key, shape in zip(factor_keys(module), shapes(rank), strict=True):
             if key not in tensors:
-                raise ModelError(f"The adapter {name} lacks {key}. {advice}")
+                raise ModelError(f"The adapter {name} lacks {key}. {CHECK_IT}")
             if tensors[key].shape != shape:
-                raise ModelError(f"{name}: {key} has shape {list(tensors[key].shape)}, not {list(shape)}. {advice}")
+                raise ModelError(f"{name}: {key} has shape {list(tensors[key].shape)}, not {list(shape)}. {CHECK_IT}")
         used.update(keys := factor_keys(module))
         return tensors[keys[0]], tensors[keys[1]] * (scale / _rank_and_scale(config, "")[1])
 
     for site in sites(model):
         modules, routed = module_names(site, layout), site.group == "experts"
+        if isinstance(site.module, Router) and factor_keys((own := module_names(site, in_memory))[0])[0] in tensors:
+            is_parameter = f".{own[0]}.weight".endswith(stack_suffixes)
+            yield site, take(own[0], f"{own[0]}.weight" if is_parameter else own[0], site.shapes)
+            continue
         stored = any(key in tensors for module in modules for key in factor_keys(module))
         targets = [f"{in_memory.moe_prefix(site.parameter)}.{stack}" for stack in TRANSFORMERS_5_STACKS]
         stacks = [f".{target}".endswith(stack_suffixes) for target in targets]
@@ -87,15 +102,15 @@ def _unpack(
                 raise ModelError(f"The experts of {name} differ in their ranks, which is not implemented.")
             yield site, (torch.stack([a for a, _ in pairs]), torch.stack([b for _, b in pairs]))
         elif routed and stacks[is_down := site.name == "down_proj"]:
-            experts, outputs, inputs = site.weight.shape
+            experts, outputs, inputs = site.shape
             a, b = take(stack_name(site, in_memory, all(stacks)), targets[is_down], partial(_shapes_of_stack, site))
             yield site, (a.view(experts, -1, inputs), b.view(outputs, -1, experts).permute(2, 0, 1)[:, site.rows])
     if unused := tensors.keys() - used:
-        if all(re.search(r"\.(gate|router|layer|shared_expert_gate|lm_head|embed_tokens)\.", key) for key in unused):
-            advice = f"LoRA on routers, gates and embeddings is not implemented. {_MERGE_IN_PEFT}"
+        on_tables = all(re.search(r"\.(lm_head|embed_tokens)\.", key) for key in unused)
+        advice = f"LoRA on the embedding or the head is not implemented. {MERGE_IN_PEFT}" if on_tables else CHECK_IT
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
     if not used:
-        raise ModelError(f"The adapter {name} holds no tensors. {advice}")
+        raise ModelError(f"The adapter {name} holds no tensors of LoRA. {CHECK_IT}")
 
 
 def _shapes_of_one(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:
@@ -103,7 +118,7 @@ def _shapes_of_one(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:
 
 
 def _shapes_of_stack(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:
-    experts, outputs, inputs = site.weight.shape
+    experts, outputs, inputs = site.shape
     return (experts * rank, inputs), (outputs, rank * experts)
 
 
@@ -121,7 +136,7 @@ def _read_config(repository: Repository) -> dict[str, Any]:
     for key, value in config.items():
         if (value and key not in _UNDERSTOOD) or value not in _CHOICES.get(key, (value,)):
             raise ModelError(
-                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. {_MERGE_IN_PEFT}"
+                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. {MERGE_IN_PEFT}"
             )
     try:
         patterns = [dict(config.get(key) or {}) for key in ("rank_pattern", "alpha_pattern")]

@@ -1,17 +1,20 @@
 """Writing LoRA in PEFT's format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
+from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.feed_forward import Experts
+from moezoo.nn.feed_forward import Experts, Router
 from moezoo.nn.lora import Site, adapted, sites
 from moezoo.ranks import on_first_rank
 from moezoo.weights.adapter_names import ADAPTER_FILE, Pair, factor_keys, module_names, stack_name
+from moezoo.weights.adapter_parts import pack_parts
 from moezoo.weights.export import check_saveable, companion_files
 from moezoo.weights.folder import staged, write_files, write_tensors
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
@@ -24,17 +27,18 @@ def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> 
     """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
     decoder = unwrap(model)
     check_saveable(decoder)
-    write_adapter(decoder, folder, overwrite)
+    write_adapter(decoder, lambda name: whole(attrgetter(name)(decoder)), folder, overwrite)
 
 
-def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
-    """It needs none of the base's weights."""
+def write_adapter(decoder: Decoder, read: Callable[[str], Tensor], folder: Name, overwrite: bool) -> None:
+    """It needs none of the base's weights. `read` gives what was trained beside LoRA."""
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
     # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
     widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
     rank, scale, origin = widest.b.shape[-1], widest.scale, decoder.origin
     written, targets = _targets(decoder, present)
+    part_settings, parts = pack_parts(decoder, read)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -46,20 +50,18 @@ def write_adapter(decoder: Decoder, folder: Name, overwrite: bool) -> None:
         "bias": "none",
         "inference_mode": True,
         **targets,
+        **part_settings,
     }
-    pairs = _pack(written, origin.layout, rank, scale)
+    pairs = _pack(written, origin.layouts, rank, scale)
+    everything = chain((each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True)), parts)
 
     def write() -> None:
         with staged(folder, overwrite) as staging:
-            tensors = {
-                key: factor.clone(memory_format=torch.contiguous_format)
-                for module, pair in pairs
-                for key, factor in zip(factor_keys(module), pair, strict=True)
-            }
+            tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in everything}
             write_tensors(staging / ADAPTER_FILE, tensors)
             write_files(staging, {**companion_files(origin), ADAPTER_CONFIG: json_bytes(config)})
 
-    on_first_rank(write, lockstep=pairs)
+    on_first_rank(write, lockstep=everything)
 
 
 def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
@@ -69,6 +71,8 @@ def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str,
     qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
 
     def target(site: Site) -> str:
+        if isinstance(site.module, Router):  # in transformers 5 it is no linear layer
+            return ".".join(model.origin.in_memory.key(site.parameter).split(".")[-3:])
         if site.group == "experts":
             stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
             return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]
@@ -76,12 +80,12 @@ def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str,
 
     # Serving engines want all three projections of an expert or none.
     names = {target(site) for site in everything if site.lora or (routed and site.group == "experts")}
-    stacks = names & set(TRANSFORMERS_5_STACKS)
+    stacks = {name for name in names if name in TRANSFORMERS_5_STACKS or name.endswith(".weight")}
     lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
     return [site for site in everything if target(site) in names], lists
 
 
-def _pack(written: list[Site], layout: Layout, rank: int, scale: float) -> Iterator[tuple[str, Pair]]:
+def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: float) -> Iterator[tuple[str, Pair]]:
     def factors(site: Site) -> Pair:
         if site.lora is None:
             a_shape, b_shape = site.shapes(rank)
@@ -89,11 +93,11 @@ def _pack(written: list[Site], layout: Layout, rank: int, scale: float) -> Itera
         a, b, missing = whole(site.a).float().cpu(), whole(site.lora.b).float().cpu(), rank - site.lora.b.shape[-1]
         return F.pad(a, (0, 0, 0, missing)), F.pad(b * (site.lora.scale / scale), (0, missing))
 
-    remaining = iter(written)
+    remaining, layout = iter(written), layouts[0]
     for site in remaining:
         a, b = factors(site)
         if site.group != "experts":
-            yield module_names(site, layout)[0], (a, b)
+            yield module_names(site, layouts[-1] if isinstance(site.module, Router) else layout)[0], (a, b)
         elif not layout.stacked:
             yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)
         else:

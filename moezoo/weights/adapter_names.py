@@ -11,13 +11,15 @@ from moezoo.nn.lora import Site
 from moezoo.weights.pieces import Layout
 
 ADAPTER_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
+CHECK_IT = "Check that the adapter is whole and was trained on this base model."
+MERGE_IN_PEFT = "Merge it into its base with PEFT, and load the result."
 
 Pair = tuple[Tensor, Tensor]
 
 
 def factor_keys(module: str) -> tuple[str, str]:
-    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
+    return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
 
 
 def module_names(site: Site, layout: Layout) -> list[str]:

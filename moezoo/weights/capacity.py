@@ -1,7 +1,7 @@
 """Whether something fits in memory or on disk."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,14 +36,14 @@ def check_memory(needed: int, device: torch.device, what: str, fix: str) -> None
 
 
 @contextmanager
-def explain_out_of_memory() -> Iterator[None]:
+def explain_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise ResourceError(
-            "The GPU ran out of memory. Try --set train.recompute=full, a lower train.micro_batch_tokens and "
-            "data.max_length, --set optimizer.precision=bfloat16, or more devices."
-        ) from error
+    except (RuntimeError, MemoryError) as error:
+        is_gpu = isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error)
+        if not (is_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise ResourceError(f"The {'GPU' if is_gpu else 'host'} ran out of memory. {advice()}") from error
 
 
 def nearest_existing(path: Path) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moezoo.recipe import Recipe, to_toml
+from moezoo.recipe import Recipe, method_of, to_toml
 
 CARD = "README.md"
 _MARK = b"<!-- Written by moezoo "
@@ -24,18 +24,21 @@ def _marked(body: bytes) -> bytes:
     return b"%s%s%08x -->\n" % (body, _MARK, zlib.crc32(body))
 
 
-def model_card(recipe: Recipe, hub_id: str | None, step: int, metrics: list[dict[str, Any]]) -> bytes:
+def model_card(recipe: Recipe, base: str, revision: str | None, step: int, metrics: list[dict[str, Any]]) -> bytes:
     """Of the weights after `step`. A card is meant to be published, so local paths lose their folders."""
-    base = hub_id or Path(recipe.model.name or "").name
+    hub_id, is_base = revision and base, recipe.model.name == base  # or the recipe names an adapter, or a folder
+    base = hub_id or Path(base).name
+    name = base if is_base else Path(recipe.model.name or "").name
     data = {key: _without_folders(getattr(recipe.data, key)) for key in ("train", "eval", "template")}
     public = {
-        "model": recipe.model.model_copy(update={"name": base}),
+        "model": recipe.model.model_copy(update={"name": name}),
         "data": recipe.data.model_copy(update=data),
         "output": recipe.output.model_copy(update={"dir": None}),
     }
+    method, article = method_of(recipe), "An" if recipe.esft else "A"
     lines = [
         *["---", *[f"base_model: {json.dumps(base)}"] * bool(hub_id), "pipeline_tag: text-generation"],
-        *["tags: [moezoo]", "---", "", f"# A {'LoRA' if recipe.lora else 'full'} fine-tune of `{base}`", ""],
+        *["tags: [moezoo]", "---", "", f"# {article} {method} fine-tune of `{base}`", ""],
         *_figures(step, [line for line in metrics if line["step"] <= step]),
         *["", "## Recipe", "", "```toml", to_toml(recipe.model_copy(update=public), {}).strip(), "```", ""],
     ]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import adapted
+from moezoo.ops.nf4 import is_packed
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
@@ -31,6 +32,7 @@ def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) 
     if adapted(decoder):
         raise UsageError("The model has LoRA. Call moezoo.save_adapter, or moezoo.merge_lora before save_pretrained.")
     check_saveable(decoder)
+    check_not_packed(decoder)
     # The live model's names may carry wrappers' prefixes, but wrappers pass attributes through.
     write_model(decoder.spec, decoder.origin, lambda name: whole(attrgetter(name)(decoder)), folder, overwrite)
 
@@ -68,6 +70,14 @@ def check_saveable(model: Decoder) -> None:
     if model.device.type == "meta":
         raise UsageError('A model on the "meta" device has no weights. Load it on a real device first.')
     reshard(model)
+
+
+def check_not_packed(model: Decoder) -> None:
+    if any(map(is_packed, model.parameters())):
+        raise UsageError(
+            "The model holds only 4-bit copies of its weights. Call moezoo.save_adapter, and then merge that into the "
+            "originals with: moezoo export ADAPTER --merge --output DIR"
+        )
 
 
 def model_files(origin: Origin) -> dict[str, bytes]:

@@ -14,6 +14,16 @@ class Origin:
     name: str | None  # what an adapter gives as its base; None if these weights are stored nowhere
     revision: str | None
     config: Mapping[str, Any] = field(repr=False)
-    layout: Layout  # the published one
+    layouts: tuple[Layout, ...]
     dtypes: Mapping[str, torch.dtype] = field(repr=False)  # as stored, by parameter
     files: Mapping[str, bytes] = field(repr=False)  # held whole, as the source may be gone by the time of the export
+
+    @property
+    def layout(self) -> Layout:
+        """The published one."""
+        return self.layouts[0]
+
+    @property
+    def in_memory(self) -> Layout:
+        """With the names that transformers 5 gives its modules."""
+        return self.layouts[-1]

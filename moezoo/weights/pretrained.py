@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from moezoo.console import progress
 from moezoo.errors import ModelError, some
+from moezoo.ops.nf4 import store
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.pieces import Layout, Piece, pieces
 from moezoo.weights.repository import CONFIG, Repository
@@ -62,18 +63,21 @@ class Pretrained:
         if _HEAD in self._stored and _HEAD not in self.dtypes:
             self._check_head_is_tied()
 
-    def load(self, model: nn.Module) -> None:
+    def load(self, model: nn.Module, skip: Collection[str] = ()) -> None:
         """Copies each tensor, or this rank's part of it, to its place."""
-        with progress("loading", sum(map(self._bytes, self._pieces))) as advance:
-            for piece, file in self._opened(self._pieces):
+        wanted = [piece for piece in self._pieces if piece.parameter not in skip]
+        with progress("loading", sum(map(self._bytes, wanted))) as advance:
+            for piece, file in self._opened(wanted):
                 _copy(piece, file, *local_rows(attrgetter(piece.parameter)(model)))
                 advance(self._bytes(piece))
 
-    def read(self, parameter: str) -> Tensor:
-        """One whole parameter, as it is stored."""
-        tensor = torch.empty(self._shapes[parameter], dtype=self.dtypes[parameter])
+    def read(self, parameter: str, rows: slice | None = None) -> Tensor:
+        """One parameter, or some of its rows, as it is stored."""
+        length, *rest = self._shapes[parameter]
+        rows = rows or slice(0, length)
+        tensor = torch.empty(rows.stop - rows.start, *rest, dtype=self.dtypes[parameter])
         for piece, file in self._opened([piece for piece in self._pieces if piece.parameter == parameter]):
-            _copy(piece, file, tensor, slice(0, len(tensor)))
+            _copy(piece, file, tensor, rows)
         return tensor
 
     def digest(self) -> str:
@@ -160,9 +164,9 @@ def _copy(piece: Piece, file: Any, local: Tensor, rows: slice) -> None:
     """Reads what the piece has of these rows of its parameter, and no more."""
     if not piece.index:
         if len(local):
-            local.copy_(file.get_slice(piece.key)[rows])
+            store(local, file.get_slice(piece.key)[rows])
     elif rows.start <= piece.index[0] < rows.stop:
-        local[piece.index[0] - rows.start, piece.index[1]].copy_(file.get_tensor(piece.key))
+        store(local[piece.index[0] - rows.start, piece.index[1]], file.get_tensor(piece.key))
 
 
 def _download(repository: Repository, files: list[str], size: int) -> list[Path]:

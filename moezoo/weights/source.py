@@ -1,6 +1,7 @@
 """What a name stands for: a model, an adapter that names its base, or a run's folder that holds either."""
 
 import os
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 
@@ -56,6 +57,11 @@ class Source:
         except ModelError as error:
             raise ModelError(f"The base of the adapter {self._named.name} cannot be opened. {hint}\n{error}") from error
 
+    def without_adapter(self) -> "Source":
+        bare = copy(self)
+        bare.adapter = None
+        return bare
+
     @cached_property
     def files(self) -> dict[str, bytes]:
         """The tokenizer and generation files, with the adapter's in place of the base's."""
@@ -74,8 +80,12 @@ def rebased(name: str, adapter: str | None, base: str | None) -> Source:
     if base is None:
         return source
     if adapter or source.adapter is None:
-        raise UsageError(f"model.name names the base of an adapter, and {name} is a whole model. Leave it out.")
+        raise needs_no_base(name)
     return Source(base, adapter=name)
+
+
+def needs_no_base(name: str) -> UsageError:
+    return UsageError(f"model.name names the base of an adapter, and {name} is a whole model. Leave it out.")
 
 
 def is_checkpoint(folder: Path) -> bool:

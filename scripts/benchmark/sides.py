@@ -53,7 +53,7 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
         return trainer.step(next(numbers), Step(everything, ends_epoch=False), packed)["loss"]
 
     job = trainer.job
-    settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.recompute}"]
+    settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.plan.settings.recompute}"]
     return Side(step, job.model, ", ".join(settings + job.paths))
 
 

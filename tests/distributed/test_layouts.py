@@ -73,6 +73,36 @@ def test_layouts_on_four_ranks_of_two_nodes(runs):
     assert_like_one_process(runs, cases, ranks=4, nodes=2)
 
 
+def test_4_bits_tuned_experts_and_parts_beside_lora_on_four_ranks(runs):
+    tokens = {"model.add_tokens": [f"<{number}>" for number in range(12)]}
+    methods = {
+        "nf4": ("lora", "deepseek_v2", {"model.quantize": "nf4", "lora.also_train": "routers"} | tokens),
+        "esft": ("esft", "qwen2_moe", {"esft.gate_mass": 0.4}),  # so that some ranks own no tuned expert
+        "tables": ("lora", "qwen2_moe", {"lora.also_train": "embeddings"} | tokens),
+    }
+    layouts = {
+        "nf4": [layout(1, 2, train__recompute="full"), layout(2, 1, parallel__offload=True)],
+        "esft": [layout(1, 4, train__recompute="full"), layout(2, 2, parallel__reshard=False), layout()],
+        "tables": [layout(1, 2)],
+    }
+    cases = {
+        f"{name}-{index}": (*methods[name][:2], methods[name][2] | each)
+        for name in methods
+        for index, each in enumerate(layouts[name])
+    }
+    cases["esft-resumed"] = (*methods["esft"][:2], methods["esft"][2] | layout(1, 2) | {"from": "esft-0"})
+    runs(cases, ranks=4)
+    runs(methods)
+    for name in cases:
+        assert_same(name, name.partition("-")[0])
+
+
+def test_routing_on_two_ranks(torchrun, command, checkpoint, data):
+    arguments = ("routing", checkpoint(), "--compare", checkpoint(rope_theta=50), "--data", data, "--json")
+    arguments += ("--set=model.dtype=float32", "--set=train.micro_batch_tokens=40")
+    tiny.assert_close(json.loads(torchrun("-m", "moezoo", *arguments).stdout), json.loads(command(*arguments).out))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("family", EXPERTS)
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -91,6 +121,7 @@ def test_compiled_layouts(runs):
         ("full", "qwen2_moe", layout(2, 2, parallel__reshard=False, train__recompute="selective")),
         ("lora", "qwen2_moe", layout(1, 2, parallel__offload=True, train__recompute="full")),
         ("full", "qwen2_moe", layout(2, 1, parallel__offload=True)),
+        ("esft", "qwen2_moe", layout(1, 2)),
     ]
     assert_like_one_process(runs, [(*case[:2], case[2] | {"train.compile": True}) for case in cases], ranks=4)
 
@@ -119,17 +150,8 @@ def test_a_run_resumes_exactly_on_its_layout_and_closely_on_any_other(runs, comm
 
 def test_every_token_on_one_expert(runs, own_checkpoint):
     """The other rank receives no row, and idle experts get a gradient of zero."""
-
-    def favour_expert_1(tensors):
-        tensors["model.embed_tokens.weight"][:, 0] = 100
-        for key, tensor in tensors.items():
-            if key.endswith("post_attention_layernorm.weight"):
-                tensor[0] = 1
-            if key.endswith("mlp.gate.weight"):
-                tensor[:, 0] = torch.tensor([0, 1, 0, 0])
-
     base = own_checkpoint(num_experts_per_tok=1)
-    tiny.edit_tensors(base / "model.safetensors", favour_expert_1)
+    tiny.edit_tensors(base / "model.safetensors", tiny.favour_expert_1)
     settings = {"model.name": str(base), "optimizer.weight_decay": 0}
     runs({"alone": ("full", "qwen2_moe", settings)})
     divided = {f"divided-{each}": layout(1, 2, train__recompute=each) for each in ("none", "full")}

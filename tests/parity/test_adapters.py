@@ -121,13 +121,6 @@ def test_mixed_ranks_and_scales_that_peft_wrote_are_read(checkpoint, family, use
         tiny.assert_close(moezoo.from_pretrained(folder)(IDS).logits, theirs(IDS).logits)
 
 
-def test_lora_on_a_router_is_refused_by_name(checkpoint):
-    config = peft.LoraConfig(target_modules=["q_proj", "shared_expert_gate"], target_parameters=["gate.weight"])
-    peft.get_peft_model(tiny.peer(checkpoint()), config).save_pretrained("adapter")
-    with pytest.raises(moezoo.MoezooError, match="LoRA on routers, gates and embeddings is not implemented"):
-        moezoo.from_pretrained("adapter")
-
-
 def test_mixtrals_own_target_names(checkpoint):
     ours, theirs = (with_lora(checkpoint("mixtral"), targets=names) for names in (["experts"], ["w1", "w2", "w3"]))
     assert torch.equal(ours(IDS).logits, theirs(IDS).logits)
@@ -167,7 +160,7 @@ def test_damaged_adapter_is_refused(checkpoint, tmp_path, damage, message):
         {"peft_type": "IA3"},
         {"bias": "all"},
         {"init_lora_weights": "pissa"},
-        {"modules_to_save": ["lm_head"]},
+        {"lora_bias": True},
     ],
     ids=str,
 )

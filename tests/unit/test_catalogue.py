@@ -18,7 +18,7 @@ def test_the_lists(command):
     assert [line.split()[0] for line in command("recipes").out.splitlines()] == list(catalogue.recipes())
 
 
-@pytest.mark.parametrize("name", [name for name in catalogue.recipes() if name not in ("full", "lora")])
+@pytest.mark.parametrize("name", [name for name in catalogue.recipes() if name not in ("full", "lora", "esft")])
 def test_a_preset_runs_on_a_tiny_model_of_its_family(command, checkpoint, tmp_path, name):
     recipe = moezoo.Recipe.load(name)
     (family,) = (entry["figures"]["model_type"] for entry in catalogue.models() if entry["id"] == recipe.model.name)

@@ -72,16 +72,12 @@ def test_a_fraction_is_held_out_and_evaluated_as_often_as_asked(train):
     assert [step for step, _ in metrics(run, "step", "eval_loss")] == [3, 6, 8]
 
 
-@pytest.mark.parametrize(("recipe", "expected"), [("full", 0.001), ("lora", 0)])
-def test_the_balance_loss_counts_only_if_routers_train(checkpoint, recipe, expected):
-    spec = moezoo.from_pretrained(checkpoint(), device="meta").spec
-    assert choices.balance_weight(moezoo.Recipe.load(recipe), spec) == expected
-
-
-def test_recomputation_grows_as_memory_shrinks(checkpoint):
-    spec, recipe = moezoo.from_pretrained(checkpoint(), device="meta").spec, moezoo.Recipe.load("full")
-    chosen = [choices.recompute(recipe, spec, 1000, torch.float32, spare) for spare in (10**8, 10**7, 10**6)]
-    assert chosen == ["none", "selective", "full"]
+@pytest.mark.parametrize(
+    ("recipe", "more", "expected"),
+    [("full", {}, 0.001), ("lora", {}, 0.0), ("lora", {"lora__also_train": "routers"}, 0.001), ("esft", {}, 0.0)],
+)
+def test_the_balance_loss_counts_only_if_routers_train(train, recipe, more, expected):
+    assert f'balance_weight = "auto"  # chose {expected}\n' in (train(recipe, **more) / "recipe.toml").read_text()
 
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
@@ -98,7 +94,7 @@ def test_bfloat16_compute_follows_float32_from_a_float16_source(train, checkpoin
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_auto_avoids_emulated_bfloat16(monkeypatch, native, expected):
-    monkeypatch.setattr(choices, "cpu_has_native", lambda dtype: native)
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: native)
     assert choices.compute_dtype(moezoo.Recipe.load("lora"), torch.device("cpu")) == expected
 
 

@@ -35,7 +35,7 @@ def routed_experts(
         for a in (stack.gate_up_a_EAD, stack.down_a_EAF)
     ]
     trained = tuple(weight is not None and weight.requires_grad for weight in stack)
-    return _RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
+    return RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -45,18 +45,25 @@ def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return experts_R.argsort(stable=True), counts_E
 
 
-def inverse(order_R: Tensor) -> Tensor:
-    return torch.empty_like(order_R).scatter_(0, order_R, torch.arange(order_R.shape[0], device=order_R.device))
+def inverse(order_R: Tensor, choices_TK: Tensor) -> Tensor:
+    """Each choice's row. One that has none points past the last."""
+    row_R = torch.arange(order_R.shape[0], device=order_R.device)
+    return row_R.new_full((choices_TK.numel(),), order_R.shape[0]).scatter_(0, order_R, row_R).view(choices_TK.shape)
+
+
+def _with_zeros(y_RD: Tensor, row_TK: Tensor) -> Tensor:
+    return y_RD if y_RD.shape[0] == row_TK.numel() else F.pad(y_RD, (0, 0, 0, 1))
 
 
 def combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
     """Each token's sum over its rows, by gather: a scatter-add needs atomics on a GPU, and is not repeatable."""
+    y_RD = _with_zeros(y_RD, row_TK)
     if y_RD.is_cpu:  # where the other form, compiled or not, is 25 times slower
         return F.embedding_bag(row_TK, y_RD, mode="sum")
     return y_RD[row_TK].sum(dim=1)
 
 
-class _RoutedExperts(torch.autograd.Function):
+class RoutedExperts(torch.autograd.Function):
     """Saves the tokens before they are gathered, which takes K times less memory than after."""
 
     @staticmethod
@@ -72,7 +79,7 @@ class _RoutedExperts(torch.autograd.Function):
     ) -> Tensor:
         rows = [order_R // weights_TK.shape[1], weights_TK.flatten()[order_R, None], *keeps_and_stack[:2]]
         stack = list(keeps_and_stack[2:])
-        row_TK = inverse(order_R).view(weights_TK.shape)
+        row_TK = inverse(order_R, weights_TK)
         y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack, counts_E)
         ctx.strategy, ctx.trained = strategy, trained
         ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *stack, *saved)
@@ -86,4 +93,5 @@ class _RoutedExperts(torch.autograd.Function):
             x_TD, dy_TD, rows, stack, counts_E, saved, list(ctx.trained)
         )
         stack_grads = [grads.pop(0) if wanted else None for wanted in ctx.trained]
-        return None, None, combine(dx_RD, row_TK), d_weight_R1[row_TK, 0], None, None, None, None, *stack_grads
+        d_weights_TK = _with_zeros(d_weight_R1, row_TK)[row_TK, 0]
+        return None, None, combine(dx_RD, row_TK), d_weights_TK, None, None, None, None, *stack_grads

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.ops.compiled import not_before
 from moezoo.ops.experts import rows as maths
 from moezoo.ops.experts.rows import Rows, Stack
 from moezoo.ops.experts.strategy import Strategy, Tensors
 from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.nf4 import is_packed
 
 
 def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:
@@ -39,15 +41,6 @@ class _Grouped:
         return torch.where(self.counts_E[:, None, None] > 0, grad_EOI[:, : dy_RO.shape[1], : x_RI.shape[1]], 0)
 
 
-@torch.library.custom_op("moezoo::opaque_copy", mutates_args=())
-def _opaque_copy(x: Tensor, after: Tensor) -> Tensor:
-    """A copy that cannot be made until `after` exists."""
-    return x.clone()
-
-
-_opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
-
-
 def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> list[Tensor]:
     return maths.forward(_Grouped(counts_E), x_TD, Rows(*rows), Stack(*stack))
 
@@ -61,9 +54,9 @@ def _backward(
     saved: Tensors,
     trained: Sequence[bool],
 ) -> list[Tensor]:
-    # The compiler merges what backward recomputes with its twin in forward, and then saves it: the gathered tokens and
-    # the activation, which together double a layer's memory. Copies that it cannot see through keep them apart.
-    unmerged = Rows(_opaque_copy(rows[0], dy_TD), _opaque_copy(rows[1], dy_TD), *rows[2:])
+    # Saved, the gathered tokens and the activation would double a layer's memory, and unpacked weights do worse.
+    unmerged = Rows(not_before(rows[0], dy_TD), not_before(rows[1], dy_TD), *rows[2:])
+    stack = [not_before(x, dy_TD) if x is not None and is_packed(x) else x for x in stack]
     dy_RD = dy_TD.index_select(0, unmerged.token_R)
     return maths.backward(_Grouped(counts_E), x_TD, dy_RD, unmerged, Stack(*stack), saved, trained)
 

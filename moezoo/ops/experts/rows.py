@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.ops.nf4 import unpacked
+
 
 class Stack(NamedTuple):
-    """The weights of all experts. LoRA's factors are in the compute dtype, with its scale folded into B."""
+    """All experts' weights, plain or packed. LoRA's factors are in the compute dtype, with its scale in B."""
 
     gate_up_EGD: Tensor
     gate_up_a_EAD: Tensor | None
@@ -77,7 +79,7 @@ def _dropped(x_RI: Tensor, keep_RI: Tensor | None) -> Tensor:
 def _project(
     gemm: Gemm, x_RI: Tensor, keep_RI: Tensor | None, weight_EOI: Tensor, a_EAI: Tensor | None, b_EOA: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    y_RO = gemm.matmul(x_RI, weight_EOI.mT)
+    y_RO = gemm.matmul(x_RI, unpacked(weight_EOI, x_RI).mT)
     if a_EAI is None or b_EOA is None:
         return y_RO, x_RI.new_empty(x_RI.shape[0], 0)
     thin_RA = gemm.matmul(_dropped(x_RI, keep_RI), a_EAI.mT)
@@ -95,7 +97,7 @@ def _project_backward(
     a_EAI: Tensor | None,
     b_EOA: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
-    dx_RI = gemm.matmul(dy_RO, weight_EOI)
+    dx_RI = gemm.matmul(dy_RO, unpacked(weight_EOI, x_RI))
     grads = [gemm.outer(dy_RO, x_RI)] if trained[0] else []
     if a_EAI is not None and b_EOA is not None:
         d_thin_RA = gemm.matmul(dy_RO, b_EOA)

@@ -1,0 +1,179 @@
+"""A model without its weights. It is shaped on the meta device, and gets memory only when all has been checked."""
+
+from collections.abc import Callable, Mapping
+from typing import get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moezoo.errors import UsageError, suggest
+from moezoo.families import read_config
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.linear import Lora, RMSNorm
+from moezoo.nn.lora import quantizable
+from moezoo.nn.parts import patches, tables
+from moezoo.nn.patch import Patch
+from moezoo.ops import nf4
+from moezoo.spec import Recompute
+from moezoo.weights.adapter import attach_adapter
+from moezoo.weights.dtypes import DTYPES, dtype_name
+from moezoo.weights.origin import Origin
+from moezoo.weights.pretrained import Pretrained
+from moezoo.weights.repository import CONFIG
+from moezoo.weights.shards import local_rows, whole
+from moezoo.weights.source import Source
+
+
+class Blueprint:
+    """The caller may adapt `model` before the steps: `fetch`, then `build`."""
+
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self.source, self.device = source, device
+        self._raw = source.base.json(CONFIG)
+        config = self._config = read_config(self._raw, source.base.name)
+        self.files: Mapping[str, bytes] = {} if device.type == "meta" else source.files
+        self.new_tokens: list[int] = []  # whose rows start at the mean of those before them
+        self.weights: Pretrained | None = None
+        self.stored_dtype = DTYPES[config.torch_dtype or "float32"]  # by the config's word
+        with torch.device("meta"):
+            self.model = Decoder(config.spec())
+            self._bare = Decoder(config.spec())
+        self.parameter_count = sum(parameter.numel() for parameter in self._bare.parameters())
+        self._edits = attach_adapter(self.model, config.LAYOUTS, source.adapter) if source.adapter else {}
+
+    def fetch(self) -> Pretrained:
+        """Downloads the weights, and checks their names and shapes."""
+        size = self.parameter_count * self.stored_dtype.itemsize
+        drafts = range(len(self._bare.layers), len(self._bare.layers) + self._config.draft_layers)
+        self.weights = Pretrained(self.source.base, self._bare, self._config.LAYOUTS, size, drafts)
+        return self.weights
+
+    def read(self, name: str) -> Tensor:
+        """One of the base's tensors, as the adapter and the new tokens leave it. LoRA is not in it."""
+        tensor = self.weights.read(name) if self.weights else whole(self.model.get_parameter(name)).cpu()
+        if name not in self._changed():
+            return tensor
+        tensor = tensor.float()
+        if is_table := name in tables(self.model):
+            tensor = F.pad(tensor, (0, 0, 0, self.model.spec.vocab_size - len(tensor)))
+        for rows, values in self._edits.get(name, ()):
+            tensor[slice(None) if rows is None else rows] = values
+        if is_table and self.new_tokens:
+            tensor[self.new_tokens] = tensor[: min(self.new_tokens)].mean(dim=0)
+        return tensor
+
+    def build(
+        self,
+        dtype: torch.dtype | None,
+        arrange: Callable[[Decoder], None] = lambda model: None,
+        *,
+        quantize: str = "none",
+        on_host: bool = False,
+        seed: int | None = None,
+        read: bool = True,
+    ) -> Decoder:
+        """Gives the model its memory, and the fetched weights or a seed's. Without `dtype`, each keeps its own.
+
+        `arrange` sees the model just before that, when sharding it or changing a dtype costs nothing.
+        """
+        model = self.model
+        stored = self.weights.dtypes if self.weights else dict.fromkeys(self._bare.state_dict(), self.stored_dtype)
+        self._set_dtypes(stored, dtype, quantize)
+        model.origin = self.origin(stored)
+        if self.device.type == "meta":
+            arrange(model.to("meta"))
+            return model.eval()
+        for lora in (module for module in model.modules() if isinstance(module, Lora)):
+            if lora.b.is_meta:  # added to the blueprint, and not read from an adapter
+                lora.to_empty(device=self.device).reset_parameters()
+            lora.to(self.device)
+        arrange(model)
+        for module in reversed(list(model.modules())):  # FSDP takes note of new storage when it reaches a parent
+            if not isinstance(module, Lora):
+                module.to_empty(device="cpu" if on_host else self.device, recurse=False)
+        for module in model.modules():  # FSDP neither shards nor offloads a buffer
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device=self.device))
+        if seed is not None:
+            _randomize(model, seed)
+        if read:
+            self._load()
+        return model.eval()
+
+    def origin(self, stored: dict[str, torch.dtype]) -> Origin:
+        config = self._config.portable(self._raw) | {"torch_dtype": dtype_name(stored["embed_tokens.weight"])}
+        config |= {"num_nextn_predict_layers": 0} if self._config.draft_layers else {}
+        config |= {"vocab_size": self.model.spec.vocab_size} if self._is_resized else {}
+        name, commit = (self.source.base.name, self.source.base.commit) if self.weights else (None, None)
+        return Origin(name, commit, config, self._config.LAYOUTS, stored, self.files)
+
+    @property
+    def _is_resized(self) -> bool:
+        return self.model.spec.vocab_size != self._bare.spec.vocab_size
+
+    def _changed(self) -> list[str]:
+        return sorted({*self._edits, *(tables(self.model) if self.new_tokens or self._is_resized else ())})
+
+    def _set_dtypes(self, stored: dict[str, torch.dtype], dtype: torch.dtype | None, quantize: str) -> None:
+        model = self.model
+        if "embed_tokens.weight" in model.replaced:  # which is then no guide to the dtype of the rest
+            model.compute_dtype = model.compute_dtype or dtype or stored["embed_tokens.weight"]
+        for name, _ in self._bare.named_parameters():  # a buffer stays in float32
+            # The router computes in float32, so one that is stored so loses nothing to a narrower model.
+            keeps = dtype is None or (name.endswith("router.weight") and stored[name] == torch.float32)
+            if name not in model.replaced:
+                parameter = model.get_parameter(name)
+                parameter.data = parameter.data.to(stored[name] if keeps else dtype)
+        if quantize == "nf4":
+            make_room_for_nf4(model)
+
+    def _load(self) -> None:
+        if self.weights:
+            self.weights.load(self.model, skip=self._changed())
+        tensors, patched = self.model.state_dict(keep_vars=True), patches(self.model)
+        for name in self._changed():
+            local, rows = local_rows(tensors[name])
+            local.copy_((tensor := self.read(name))[rows])
+            if patch := patched.pop(name, None):
+                local, rows = local_rows(patch.values)
+                local.copy_(tensor[patch.ids[rows]])
+        for name, patch in patched.items():
+            assert self.weights is not None
+            local, rows = local_rows(patch.values)
+            for place, row in zip(local.split(1), patch.ids[rows], strict=False):
+                place.copy_(self.weights.read(name, slice(row, row + 1)))
+
+
+def make_room_for_nf4(model: Decoder) -> None:
+    for site in quantizable(model):
+        packed = site.weight.new_empty(*site.shape[:-1], nf4.row_bytes(site.shape[-1]), dtype=torch.uint8)
+        setattr(site.module, site.parameter.rpartition(".")[2], nn.Parameter(packed, requires_grad=False))
+
+
+def set_recompute(model: Decoder, recompute: str) -> None:
+    if recompute not in (choices := ("auto", *get_args(Recompute))):
+        raise UsageError(f"recompute cannot be {recompute!r}. {suggest(str(recompute), choices)}")
+    for block in model.blocks:
+        block.recompute = "none" if recompute == "auto" else recompute  # only the trainer knows the batch
+
+
+@torch.no_grad()
+def _randomize(model: Decoder, seed: int) -> None:
+    generator, shapes = torch.Generator().manual_seed(seed), {id(s.weight): s.shape for s in quantizable(model)}
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape).normal_(std=model.spec.init_std, generator=generator)
+
+    for module in model.modules():
+        for name, parameter in () if isinstance(module, Lora | Patch) else module.named_parameters(recurse=False):
+            (local, rows), shape = local_rows(parameter), shapes.get(id(parameter), parameter.shape)
+            if isinstance(module, RMSNorm) or name == "bias":
+                local.fill_(name != "bias")
+            elif parameter.ndim == 2:
+                nf4.store(local, draw(shape)[rows])
+            else:
+                for expert in range(len(parameter)):
+                    matrix = draw(shape[1:])  # every rank draws them all, to stay at one place in the stream
+                    if rows.start <= expert < rows.stop:
+                        nf4.store(local[expert - rows.start], matrix)

@@ -1,0 +1,35 @@
+import json
+from typing import Any
+
+import click
+
+from moezoo.cli.options import json_option, set_option
+from moezoo.console import printable
+from moezoo.recipe import Recipe
+
+
+@click.command("plan")
+@click.argument("recipe")
+@click.option("--model", metavar="M", help="A hub id or a folder. Only its config is read. Short for model.name.")
+@click.option("--gpus", "ranks", metavar="N", type=click.IntRange(min=1), help="How many devices, over all nodes.")
+@click.option("--gpu", metavar="NAME", help="Such as a100-40g, a100-80g, h100-80g, h200-141g or rtx4090-24g.")
+@click.option("--nodes", metavar="N", type=click.IntRange(min=1), help="By default, one for every eight GPUs.")
+@click.option("--host-memory", "host_gib", metavar="GIB", type=float, help="Of each node.")
+@json_option
+@set_option
+def plan_command(recipe: str, model: str | None, as_json: bool, overrides: dict[str, Any], **machine: Any) -> None:
+    """Tell whether a recipe fits, and with which settings.
+
+    It needs no weights, no data and no GPU. Without --gpu, the plan is for this machine.
+    """
+    settings = Recipe.load(recipe, overrides=overrides | ({"model.name": model} if model else {}))
+    from moezoo.planning.advice import in_full
+    from moezoo.planning.problems import from_config_alone
+
+    plan = from_config_alone(settings, **machine).solve()
+    if as_json:
+        peak_gib = round(plan.peak.total / 2**30, 3)
+        found = {"fits": plan.fits, "peak_gib": peak_gib, "settings": plan.settings.by_key(), "needs": plan.needs}
+        click.echo(json.dumps(found))
+    else:
+        click.echo(printable("\n".join(in_full(plan))))

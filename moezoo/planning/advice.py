@@ -1,0 +1,112 @@
+"""A plan in words."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moezoo.console import size
+from moezoo.planning import memory
+from moezoo.planning.search import Plan
+
+_COSTS = {
+    "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
+    "model.quantize": "the frozen projections are held in 4 bits",
+}
+
+
+def flags(values: Mapping[str, Any]) -> str:
+    return " ".join(f"--set {key}={_spell(value)}" for key, value in values.items())
+
+
+def devices(plan: Plan) -> str:
+    machine = plan.problem.machine
+    return f"{machine.ranks} x {machine.name}{f' on {machine.nodes} nodes' * (machine.nodes > 1)}"
+
+
+def usage(plan: Plan) -> str:
+    machine = plan.problem.machine
+    text = f"{size(plan.peak.total)} of {size(machine.room)} {'a device' if machine.is_gpu else 'a process'}"
+    if machine.is_gpu and machine.host_memory and plan.host_bytes > machine.host_memory:
+        text += f", and {size(plan.host_bytes)} of {size(machine.host_memory)} on the host"
+    return text
+
+
+def in_full(plan: Plan) -> Iterator[str]:
+    work, machine, output = plan.problem.work, plan.problem.machine, plan.problem.recipe.output
+    verdict, least = ("fits", "") if plan.fits else ("too large", ", at the least")
+    yield f"{verdict:<10}{devices(plan)}: {usage(plan)}{least}"
+    for part, count in plan.peak._asdict().items():
+        yield f"          {size(count):>11}  {part}"
+    if machine.is_gpu:
+        yield f"host      {size(plan.host_bytes)} a node"
+    saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(work, plan.settings)
+    base, result = work.base_values * work.stored_bytes, memory.result_bytes(work)
+    yield (
+        f"disk      {size(base + saves * each + result)}: {size(base)} for the base, {saves} checkpoints of "
+        f"{size(each)}, and {size(result)} for the result"
+    )
+    for number, (key, value) in enumerate(plan.settings.by_key().items()):
+        yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
+    if plan.fits:
+        yield from (f"needs     {_needed(plan, [key])}: {_COSTS[key]}" for key in plan.needs)
+    if plan.needs or not plan.fits:
+        yield from (f"instead   {way}" for way in _other_ways(plan))
+
+
+def refusal(plan: Plan) -> str:
+    """For a run whose own settings do not fit."""
+    name, solved = plan.problem.recipe.model.name, plan.problem.solve()
+    lines = [f"{name} does not fit in memory on {devices(plan)}. It needs at least {usage(plan)}."]
+    if solved.fits:
+        lines.append(f"It fits, in {usage(solved)}, with {_needed(solved, solved.needs)}, which changes the result.")
+    lines += [f"{way[0].upper()}{way[1:]}." for way in _other_ways(solved)]
+    return "\n".join([*lines, "moezoo plan shows the parts. To try all the same: --set train.check_memory=false"])
+
+
+def after_running_out(plan: Plan) -> str:
+    if (smaller := plan.next_smaller()) is None:
+        return "No setting would take much less. Lower data.max_length, or use more devices."
+    before = plan.settings.by_key()
+    changes = {key: value for key, value in smaller.settings.by_key().items() if value != before[key]}
+    return (
+        f"It was planned at {size(plan.peak.total)}. Next try {flags(changes)}, planned at {size(smaller.peak.total)}."
+    )
+
+
+def _other_ways(plan: Plan) -> Iterator[str]:
+    """`plan` does not fit, or needs what changes the result."""
+    problem = plan.problem
+    if plan.needs:  # a way that leaves the result unchanged is the better news
+        exact = problem.given({"optimizer.precision": "float32", "model.quantize": "none"} | _kept(plan))
+        problem = exact if plan.fits else problem
+    opened = problem.given(dict.fromkeys(("train.micro_batch_tokens", "train.recompute"), "auto"))
+    opened = opened.given({f"parallel.{key}": "auto" for key in ("replicas", "expert_degree", "reshard")})
+    if opened.recipe != problem.recipe and (free := opened.fastest()).fits and not plan.fits:
+        before = plan.settings.by_key()
+        yield f"it fits with {flags({key: new for key, new in free.settings.by_key().items() if new != before[key]})}"
+    if more := problem.on_fewest_devices():
+        yield f"the fewest devices that fit{' without that' * plan.fits} are {devices(more)}{_with(more, plan)}"
+    if problem.machine.is_gpu and not plan.settings.sharding.offload:
+        if (offloaded := problem.given({"parallel.offload": True}).solve()).fits:
+            host = f"{size(offloaded.host_bytes)} of host memory a node"
+            yield f"--set parallel.offload=true fits{_with(offloaded, plan)}, slowly, given {host}"
+    elif not plan.fits and not problem.machine.is_gpu:
+        yield f"use a machine with more memory, or {'a smaller model' if problem.recipe.lora else 'the recipe lora'}"
+
+
+def _kept(plan: Plan) -> dict[str, Any]:
+    by_key = plan.settings.by_key()
+    return {key: by_key[key] for key in _COSTS if key not in plan.needs}
+
+
+def _with(other: Plan, plan: Plan) -> str:
+    needs = other.needs if plan.fits else tuple(dict.fromkeys((*plan.needs, *other.needs)))
+    return f", with {_needed(other, needs)}" if needs else ""
+
+
+def _needed(plan: Plan, keys: Any) -> str:
+    return flags({key: plan.settings.by_key()[key] for key in keys})
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

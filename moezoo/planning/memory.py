@@ -1,0 +1,121 @@
+"""What a run takes of each device, of each node's memory, and of the disk. docs/planning.md says how well it does."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from moezoo.ops.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from moezoo.planning.activations import kept_by
+from moezoo.planning.machine import CUDA_CONTEXT, Machine
+from moezoo.planning.work import Settings, Unit, Work, computed_values, state_bytes
+from moezoo.weights.export import SHARD_BYTES
+
+_NCCL = 2**30
+_GPU_PROCESS = 3 * 2**30  # of host memory
+_CPU_PROCESS, _COMPILER = 400 * 2**20, 200 * 2**20
+# What the allocator holds beyond the tensors that come and go, as a share of them.
+_GPU_WASTE, _CPU_WASTE = 0.1, 0.25
+
+
+class Peak(NamedTuple):
+    """In bytes, on one device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float  # gathered weights, the loss's logits, and a layer's working space
+    overhead: float  # the process or CUDA's context, and the allocator's waste
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def peak(work: Work, settings: Settings, machine: Machine, tokens: int) -> Peak:
+    """With `tokens` in each forward pass."""
+    weights, gradients, optimizer = _state(work, settings)
+    if settings.sharding.offload and machine.is_gpu:
+        weights = gradients = optimizer = 0
+    if settings.reduce_once:
+        gradients += 4 * sum(computed_values(weight, settings) * count for weight, count in work.weights.items())
+    layers = {kept_by(layer, work, settings, machine.is_gpu): n for layer, n in Counter(work.spec.layers).items()}
+    activations = tokens * sum(kept.under(settings.recompute) * count for kept, count in layers.items())
+    copies = [(_copies(work, unit, settings, machine), count) for unit, count in work.blocks.items()]
+    activations += sum(size * count for size, count in copies) * (settings.recompute == "none")
+    activations *= bool(work.trained_values)
+    in_layer = tokens * max(kept.at_most - kept.under(settings.recompute) for kept in layers)
+    in_layer += max(_in_block(work, unit, settings, machine) for unit in work.blocks)
+    buffers = _gathered(work, settings) + max(in_layer, _at_the_ends(work, settings, machine, tokens))
+    if machine.is_gpu:
+        overhead = CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * (activations + buffers)
+    else:
+        overhead = _CPU_PROCESS + _COMPILER * work.compiled + _CPU_WASTE * (gradients + activations + buffers)
+    return Peak(weights, gradients, optimizer, activations, buffers, overhead)
+
+
+def host_bytes(work: Work, settings: Settings, machine: Machine, on_device: Peak) -> float:
+    """Of the node that writes the result, which holds one parameter and one file of it at a time."""
+    if not machine.is_gpu:
+        return on_device.total * machine.local_size
+    writing = min(SHARD_BYTES, result_bytes(work)) + 4 * max(weight.values for weight in work.weights)
+    if work.recipe.lora:
+        writing = 2 * result_bytes(work)
+    return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(work, settings))) + writing
+
+
+def result_bytes(work: Work) -> int:
+    return 4 * work.trained_values if work.recipe.lora else work.base_values * work.stored_bytes
+
+
+def checkpoint_bytes(work: Work, settings: Settings) -> int:
+    return 3 * state_bytes(settings) * work.trained_values
+
+
+def _state(work: Work, settings: Settings) -> tuple[float, float, float]:
+    shares = {w: n * work.held(w, settings) * w.share(settings.sharding.shards) for w, n in work.weights.items()}
+    trained = sum(share for weight, share in shares.items() if weight.trained)
+    return sum(shares.values()), trained, 2 * trained
+
+
+def _gathered(work: Work, settings: Settings) -> float:
+    """The root stays gathered. Beside the block that computes, the next one arrives."""
+    if not settings.sharding.uses_fsdp:
+        return 0
+    blocks = {unit: sum(work.gathered(weight, settings) for weight in unit) for unit in work.blocks}
+    kept = max(blocks.values()) if settings.sharding.reshard else sum(blocks[u] * n for u, n in work.blocks.items())
+    return sum(work.gathered(weight, settings) for weight in work.root) + kept + max(blocks.values())
+
+
+def _copies(work: Work, unit: Unit, settings: Settings, machine: Machine) -> float:
+    """Trained weights that a block keeps for backward in the compute dtype."""
+    if work.is_full:
+        casts = machine.is_gpu and not settings.sharding.uses_fsdp and state_bytes(settings) != work.compute_bytes
+        return casts * work.compute_bytes * sum(weight.values for weight in unit if not weight.routed)
+    routed = sum(computed_values(weight, settings) for weight in unit if weight.routed)
+    return work.compute_bytes * routed * (1 if state_bytes(settings) != work.compute_bytes else 0.6)  # or B alone
+
+
+def _in_block(work: Work, unit: Unit, settings: Settings, machine: Machine) -> float:
+    """Its gradients on their way to their place, and a weight that is unpacked or widened to be multiplied."""
+    degree = settings.sharding.expert_degree
+    converted = [
+        weight.values / ((degree if machine.is_gpu else weight.shape[0] / 2) if weight.routed else 1)
+        for weight in unit
+        if work.held(weight, settings) != weight.values * work.compute_bytes
+    ]
+    gradients = [computed_values(weight, settings) for weight in unit]
+    if settings.sharding.uses_fsdp:  # as computed, then in float32 to be reduced, while the last block's still is
+        moving = sum(gradients) * (work.compute_bytes + 4 + 4 / settings.sharding.shards)
+    else:
+        moving = max(gradients) * state_bytes(settings)
+    return moving + 1.5 * work.compute_bytes * max(converted, default=0)
+
+
+def _at_the_ends(work: Work, settings: Settings, machine: Machine, tokens: int) -> float:
+    """The loss's chunk of logits, and the gradients of the head and the embedding."""
+    size, head = work.compute_bytes, work.spec.vocab_size * work.spec.hidden_size
+    logits = min(tokens * work.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
+    is_cast = (state_bytes(settings) if work.trains_head else work.frozen_bytes) != size
+    in_loss = logits * (size + 4 * machine.is_gpu) + head * (size * is_cast + (4 + size) * work.trains_head)
+    trained = sum(weight.values for weight in work.root if weight.trained)
+    return max(in_loss + 4 * size * tokens * work.spec.hidden_size, trained * (size + 4) * settings.sharding.uses_fsdp)

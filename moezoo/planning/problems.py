@@ -1,0 +1,43 @@
+"""From a recipe and a machine to a problem for the search."""
+
+from dataclasses import replace
+
+import torch
+
+from moezoo.blueprint import Blueprint
+from moezoo.errors import UsageError
+from moezoo.methods import apply_method
+from moezoo.parallel.devices import pick_device
+from moezoo.planning import machine as machines
+from moezoo.planning.machine import Machine
+from moezoo.planning.search import Problem
+from moezoo.planning.work import Work
+from moezoo.recipe import Recipe
+from moezoo.weights.dtypes import DTYPES, frozen_dtype
+from moezoo.weights.source import Source
+
+
+def pose(blueprint: Blueprint, recipe: Recipe, machine: Machine) -> Problem:
+    """For a blueprint that the recipe's method has shaped."""
+    dtype = DTYPES.get(recipe.model.dtype, machine.dtype)
+    compiled = machine.compiles and recipe.train.compile is not False
+    return Problem(Work(blueprint, recipe, dtype, frozen_dtype(dtype, machine.is_gpu), compiled), recipe, machine)
+
+
+def from_config_alone(
+    recipe: Recipe, gpu: str | None, ranks: int | None, nodes: int | None, host_gib: float | None
+) -> Problem:
+    """Without a `gpu`, it is for the devices that are here."""
+    if recipe.model.name is None:
+        raise UsageError("A plan needs model.name. Set it in the recipe, or give --model.")
+    machine = machines.published(gpu) if gpu else machines.here(pick_device(recipe.model.device))
+    present = torch.cuda.device_count() if machine.is_gpu and not gpu else 1
+    machine = machine.sized(ranks or present * (nodes or 1), nodes)
+    if host_gib is not None:
+        if not 0 < host_gib < 2**20:
+            raise UsageError(f"--host-memory is a node's memory in GiB, and cannot be {host_gib}.")
+        host = int(host_gib * 2**30)
+        machine = replace(machine, host_memory=host, memory=machine.memory if machine.is_gpu else host)
+    blueprint = Blueprint(Source(recipe.model.name), torch.device("meta"))
+    has_tokens = bool(recipe.model.add_tokens or recipe.model.add_special_tokens)
+    return pose(blueprint, apply_method(blueprint, recipe, [0] * has_tokens), machine)  # any row costs the same

@@ -1,0 +1,128 @@
+"""Finds the fastest settings that fit, among those that the recipe leaves open."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, get_args
+
+from moezoo.errors import UsageError
+from moezoo.parallel.sharding import shardings
+from moezoo.planning import memory
+from moezoo.planning.machine import GPUS_A_NODE, Machine
+from moezoo.planning.speed import step_seconds
+from moezoo.planning.work import Settings, Work
+from moezoo.recipe import Recipe, changed
+from moezoo.spec import Recompute
+
+GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
+COMFORTABLE = 0.9  # of the memory. Settings that need more are taken only if no others fit
+_AS_FAST = (1.03, 0.05)  # within this ratio and these seconds of the fastest, the usual settings win
+_LOSSY = {"optimizer.precision": "bfloat16", "model.quantize": "nf4"}
+_MOST_DEVICES = 2048
+
+
+@dataclass(frozen=True)
+class Problem:
+    work: Work
+    recipe: Recipe
+    machine: Machine
+    largest_step: int | None = None  # in tokens, if the data is known: no micro-batch is larger
+
+    def fastest(self) -> "Plan":
+        """With the recipe's own precision. If nothing fits, the smallest."""
+        plans = [Plan(self, settings) for settings in self._candidates()]
+        fitting = [plan for plan in plans if plan.fits]
+        if not fitting:
+            return min(plans, key=lambda plan: plan.peak.total)
+        fitting = [plan for plan in fitting if plan.peak.total <= COMFORTABLE * self.machine.room] or fitting
+        limit = min(plan.seconds for plan in fitting) * _AS_FAST[0] + _AS_FAST[1]
+        return next(plan for plan in fitting if plan.seconds <= limit)
+
+    def solve(self) -> "Plan":
+        """As `fastest`, and then with what changes the result, where the user has not set it."""
+        recipe = self.recipe
+        is_open = {
+            "optimizer.precision": self.work.trained_values and "precision" not in recipe.optimizer.model_fields_set,
+            "model.quantize": (recipe.lora or not self.work.trained_values)
+            and "quantize" not in recipe.model.model_fields_set,
+        }
+        keys = [key for key in _LOSSY if is_open[key]]
+        for needs in dict.fromkeys([(), *((key,) for key in keys), tuple(keys)]):
+            plan = replace(self.given({key: _LOSSY[key] for key in needs}).fastest(), needs=needs)
+            if plan.fits:
+                break
+        return plan
+
+    def on_fewest_devices(self) -> "Plan | None":
+        counts = (*range(1, GPUS_A_NODE), *range(GPUS_A_NODE, 128, GPUS_A_NODE), *range(128, _MOST_DEVICES + 1, 64))
+        for count in (count for count in counts if count > self.machine.ranks and self.machine.is_gpu):
+            with suppress(UsageError):  # the recipe's layout does not divide so many
+                if (plan := replace(self, machine=self.machine.sized(count)).solve()).fits:
+                    return plan
+        return None
+
+    def given(self, values: dict[str, Any]) -> "Problem":
+        return replace(self, recipe=changed(self.recipe, values))
+
+    @property
+    def tokens_a_rank(self) -> float:
+        """In a step."""
+        train, longest = self.recipe.train, self.recipe.data.max_length
+        step = self.largest_step or (train.batch_examples * longest if train.batch_examples else train.batch_tokens)
+        return max(step / self.machine.ranks, min(step, longest))
+
+    def _candidates(self) -> Iterator[Settings]:
+        """The usual ones come first."""
+        recipe, machine, trains = self.recipe, self.machine, bool(self.work.trained_values)
+        recomputes = get_args(Recompute) if recipe.train.recompute == "auto" else [recipe.train.recompute]
+        layouts = shardings(recipe.parallel, self.work.spec, machine.ranks, machine.local_size)
+        for sharding, recompute, tokens in product(layouts, recomputes, self._micro_batches()):
+            for once in (True, False) if trains and sharding.uses_fsdp and not sharding.reshard else (False,):
+                yield Settings(tokens, recompute, sharding, once, recipe.optimizer.precision, recipe.model.quantize)
+
+    def _micro_batches(self) -> list[int]:
+        if (given := self.recipe.train.micro_batch_tokens) != "auto":
+            return [given]
+        usual, larger = (
+            (GPU_TOKENS, (8192, 16384)) if self.machine.is_gpu else (CPU_TOKENS, ())
+        )  # more gains a CPU nothing
+        sizes = (usual, *(size for size in larger if size <= self.tokens_a_rank), 2048, 1024, 512)
+        return list(dict.fromkeys(max(size, self.recipe.data.max_length) for size in sizes))
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    settings: Settings
+    needs: tuple[str, ...] = ()  # the keys that the planner set, and that change the result
+
+    @property
+    def pass_tokens(self) -> int:
+        return min(self.settings.micro_batch_tokens, self.problem.largest_step or self.settings.micro_batch_tokens)
+
+    @cached_property
+    def peak(self) -> memory.Peak:
+        return memory.peak(self.problem.work, self.settings, self.problem.machine, self.pass_tokens)
+
+    @cached_property
+    def seconds(self) -> float:
+        return step_seconds(self.problem.work, self.settings, self.problem.machine, self.problem.tokens_a_rank)
+
+    @property
+    def host_bytes(self) -> float:
+        return memory.host_bytes(self.problem.work, self.settings, self.problem.machine, self.peak)
+
+    @property
+    def fits(self) -> bool:
+        machine = self.problem.machine
+        return self.peak.total <= machine.room and self.host_bytes <= (machine.host_memory or float("inf"))
+
+    def next_smaller(self) -> "Plan | None":
+        """What to try if this one runs out of memory all the same. It may change any key that the planner knows."""
+        problem = self.problem.given(dict.fromkeys(("train.micro_batch_tokens", "train.recompute"), "auto"))
+        problem = problem.given({f"parallel.{key}": "auto" for key in ("replicas", "expert_degree", "reshard")})
+        less = int(0.95 * self.peak.total / problem.machine.room * problem.machine.memory)
+        plan = replace(problem, machine=replace(problem.machine, memory=less)).solve()
+        return plan if plan.fits else None

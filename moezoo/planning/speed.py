@@ -1,0 +1,39 @@
+"""A rough time for a step, good only for ranking settings against each other."""
+
+from moezoo.planning.machine import Machine
+from moezoo.planning.work import Settings, Work, computed_values
+
+_EFFICIENCY = 0.45  # of the peak FLOP/s
+_LAUNCHES = 1e-3  # seconds for a layer and a micro-batch
+_HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
+_REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
+
+
+def step_seconds(work: Work, settings: Settings, machine: Machine, tokens: float) -> float:
+    """With `tokens` a step on each rank."""
+    spec, sharding, passes = work.spec, settings.sharding, -(-tokens // settings.micro_batch_tokens)
+    sweeps = (3 if work.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
+    active = spec.moes[0].router.top_k / spec.moes[0].router.experts if spec.moes else 1
+    values = sum(weight.values * count * (active if weight.routed else 1) for weight, count in work.weights.items())
+    read = sum(work.gathered(weight, settings) * count for weight, count in work.weights.items())
+    compute = sweeps * (2 * tokens * values / (_EFFICIENCY * machine.flops) + passes * read / machine.bandwidth)
+    compute += passes * len(spec.layers) * _LAUNCHES
+
+    gathers, reductions = 2 * passes if sharding.reshard else 1, 1 if settings.reduce_once else passes
+    traffic = 0.0
+    for weight, count in work.weights.items():
+        apart, gradient = sharding.expert_degree if weight.routed else 1, 4 * computed_values(weight, settings)
+        sent = gathers * work.gathered(weight, settings) + reductions * gradient
+        traffic += count * _ring(sent, sharding.shards // apart, apart, machine)
+        traffic += count * _ring(2 * gradient * apart / sharding.shards, sharding.replicas, sharding.shards, machine)
+    rows = sum(moe.router.top_k for moe in spec.moes) * tokens * (4 if settings.recompute == "none" else 6)
+    all_to_all = _ring(rows * spec.hidden_size * work.compute_bytes, sharding.expert_degree, 1, machine)
+    return compute + all_to_all + max(traffic - _HIDDEN * compute, 0)
+
+
+def _ring(size: float, ranks: int, apart: int, machine: Machine) -> float:
+    """Seconds for `ranks`, each `apart` from the next, to gather `size` bytes. A node's ranks pool their links out."""
+    within, across = (link or float("inf") for link in machine.links)
+    if ranks * apart > machine.local_size:
+        within = min(within, across * max(1, machine.local_size // apart))
+    return size * (1 - 1 / ranks) / within

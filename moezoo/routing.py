@@ -1,0 +1,60 @@
+"""Which experts a model chooses for some data.  L MoE layers, T tokens, E experts, K experts per token."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moezoo.data.batching import in_passes
+from moezoo.data.examples import Examples
+from moezoo.errors import DivergenceError
+from moezoo.nn.decoder import Decoder
+from moezoo.parallel.world import World
+from moezoo.weights.shards import reshard
+
+
+class Usage(NamedTuple):
+    layers: list[int]
+    load_LE: Tensor  # each expert's share of the choices
+    mass_LE: Tensor  # and of the routing weights, as they are applied
+    choices_LT: Tensor  # for this rank's tokens, a number that stands for each one's set of experts
+
+
+@torch.no_grad()
+def measure(
+    model: Decoder, examples: Examples, world: World, micro_batch_tokens: int, *, choices: bool = False
+) -> Usage:
+    """Over all real tokens, on all ranks."""
+    routers = [moe.router for moe in model.moes.values()]
+    sums_2LE = torch.zeros(2, len(routers), routers[0].spec.experts, dtype=torch.float64, device=world.device)
+    keys_E = torch.randint(2**31 - 1, sums_2LE.shape[-1:], generator=torch.Generator().manual_seed(0))
+    kept = [torch.zeros(len(routers), 0, dtype=torch.int32)]
+    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "routing"):
+        routings, real = model.routings(batch.to(world.device)), slice(batch.tokens)
+        for layer, (router, (_, scores_TE, experts_TK)) in enumerate(zip(routers, routings, strict=True)):
+            weights_TK, zeros_TE = router.weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)
+            for sums_LE, values_TK in zip(sums_2LE, (torch.ones_like(weights_TK), weights_TK), strict=True):
+                sums_LE[layer] += zeros_TE.scatter(1, experts_TK, values_TK)[real].sum(dim=0, dtype=torch.float64)
+        if choices:
+            kept.append(torch.stack([keys_E[each.experts_TK[real].cpu()].sum(dim=1).int() for each in routings]))
+    reshard(model)
+    if not world.sum(sums_2LE).isfinite().all():
+        raise DivergenceError("The routing weights are not finite. The model's weights may be damaged.")
+    load_LE, mass_LE = (sums_2LE / sums_2LE.sum(dim=-1, keepdim=True)).cpu()
+    return Usage(list(model.moes), load_LE, mass_LE, torch.cat(kept, dim=1))
+
+
+def drift(one: Usage, other: Usage, world: World) -> list[float]:
+    """For each layer, the share of tokens whose experts differ."""
+    changed_L = (one.choices_LT != other.choices_LT).sum(dim=1)
+    *changed, tokens = world.sum(torch.tensor([*changed_L, one.choices_LT.shape[1]], device=world.device)).tolist()
+    return [count / tokens for count in changed]
+
+
+def fewest_reaching(usage: Usage, gate_mass: float) -> Iterator[tuple[int, list[int]]]:
+    """For each layer, the fewest experts, from the top, whose mass reaches `gate_mass`."""
+    for layer, mass_E in zip(usage.layers, usage.mass_LE, strict=True):
+        sorted_E, order_E = mass_E.sort(descending=True, stable=True)
+        short = int((sorted_E.cumsum(dim=0) < gate_mass - 1e-12).sum())
+        yield layer, sorted(order_E[: short + 1].tolist())

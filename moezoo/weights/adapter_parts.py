@@ -1,0 +1,95 @@
+"""What an adapter holds beside LoRA: PEFT's `modules_to_save`, which are whole, and its trainable tokens."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moezoo.errors import ModelError
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.parts import add_patch, patches, tables, train_whole, values_name
+from moezoo.weights.adapter_names import CHECK_IT, MERGE_IN_PEFT, PREFIX
+from moezoo.weights.pieces import Layout
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+class Edit(NamedTuple):
+    """New values for some rows of a base's tensor, or for all of it."""
+
+    rows: list[int] | None
+    values: Tensor
+
+
+def pack_parts(model: Decoder, read: Callable[[str], Tensor]) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+    """Their keys of the config, and their tensors."""
+    layout, whole = model.origin.in_memory, {name: name for name in model.replaced}
+    if _EMBEDDING in whole and model.spec.tied_head:
+        whole[_HEAD] = _EMBEDDING  # PEFT makes a copy of each module, which undoes the tie
+    config: dict[str, Any] = {}
+    if whole:
+        config["modules_to_save"] = sorted({layout.key(name).rpartition(".")[0] for name in whole})
+    if rows := {name.removesuffix(".weight"): patch.ids for name, patch in patches(model).items()}:
+        config["trainable_token_indices"] = rows
+    stored = {PREFIX + layout.key(name): source for name, source in whole.items()}
+    stored |= {_tokens_key(name, layout): values_name(name) for name in patches(model)}
+    return config, ((key, read(name).to("cpu", torch.float32)) for key, name in stored.items())
+
+
+def take_parts(
+    model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
+) -> dict[str, list[Edit]]:
+    """Takes them out of `tensors`, and makes room for them in a model that has no weights yet."""
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if ".experts." not in name}
+    places = {PREFIX + layout.key(name): name for layout in layouts for name in (*shapes, _HEAD)}
+    for key in [key for key in tensors if re.search(r"\.(modules_to_save|original_module)\.", key)]:
+        del tensors[key]  # copies, which PEFT adds to a table that was resized
+    plain = {key: re.sub(r"\.(token_adapter\.)?base_layer\.", ".", key) for key in tensors}
+    whole = {places[plain[key]]: tensors.pop(key) for key in plain if plain[key] in places}
+    saved = tuple(f".{module}" for module in config.get("modules_to_save") or ())
+    for key, parameter in places.items():
+        if key.rpartition(".")[0].endswith(saved) and parameter in shapes and parameter not in whole:
+            raise ModelError(f"The adapter {name} lacks {key}, which its modules_to_save lists. {CHECK_IT}")
+    if model.spec.tied_head and whole.keys() & {_EMBEDDING, _HEAD}:
+        head, embedding = whole.pop(_HEAD, None), whole.get(_EMBEDDING)
+        if embedding is None or not (config.get("ensure_weight_tying") if head is None else head.equal(embedding)):
+            raise ModelError(f"The adapter {name} unties the head from the embedding, which is not implemented.")
+    edits = {parameter: [Edit(None, values)] for parameter, values in whole.items()}
+    rows = _token_rows(model, layouts[0], name, config, tensors)
+    sizes = {len(whole[table]) if table in whole else model.spec.vocab_size for table in tables(model)}
+    model.resize(max([*sizes, *(max(edit.rows or [0]) + 1 for edit in rows.values())]))
+    for parameter, values in whole.items():
+        if values.shape != (shape := model.state_dict()[parameter].shape):
+            raise ModelError(f"{name}: its {parameter} has shape {list(values.shape)}, not {list(shape)}. {CHECK_IT}")
+    train_whole(model, whole)
+    for table, edit in rows.items():
+        add_patch(model, table, edit.rows or ())
+        edits.setdefault(table, []).append(edit)
+    return edits
+
+
+def _token_rows(
+    model: Decoder, layout: Layout, name: str, config: dict[str, Any], tensors: dict[str, Tensor]
+) -> dict[str, Edit]:
+    listed = config.get("trainable_token_indices") or {}
+    if model.spec.tied_head:
+        tensors.pop(_tokens_key(_HEAD, layout), None)  # a copy of the embedding's
+    rows = {}
+    for module, ids in (listed if isinstance(listed, dict) else {"embed_tokens": listed}).items():
+        table = f"{module.rpartition('.')[2]}.weight"
+        is_tied_copy = table == _HEAD and model.spec.tied_head and ids == listed.get("embed_tokens")
+        if is_tied_copy:
+            continue
+        if table not in tables(model) or not (isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)):
+            raise ModelError(f"The trainable_token_indices of {name} for {module} are not implemented. {MERGE_IN_PEFT}")
+        values = tensors.pop(key := _tokens_key(table, layout), None)
+        if values is None or values.shape != (len(ids), model.spec.hidden_size):
+            raise ModelError(f"The adapter {name} lacks {key} with {len(ids)} rows of the model's size. {CHECK_IT}")
+        rows[table] = Edit(ids, values)
+    return rows
+
+
+def _tokens_key(table: str, layout: Layout) -> str:
+    return f"{PREFIX}{layout.key(table).removesuffix('.weight')}.token_adapter.trainable_tokens_delta"
