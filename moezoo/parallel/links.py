@@ -20,7 +20,7 @@ Collective = Callable[[Tensor, Tensor, dist.ProcessGroup], None]  # (received, s
 
 ROUNDS = 10
 SMALLEST = 2**18  # bytes in the first round's buffer
-LARGEST = {"cpu": 2**24, "cuda": 2**28}
+LARGEST = {"cpu": 2**22, "cuda": 2**28}
 GROWTH = 4
 LONG_ENOUGH = 0.02  # seconds of a call, beyond which its buffer stops growing
 PATIENCE = 1.0  # seconds of calls, beyond which no more than the fewest rounds are made
