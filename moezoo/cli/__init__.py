@@ -5,6 +5,7 @@ import sys
 import click
 
 from moezoo.cli.data import data_command
+from moezoo.cli.doctor import doctor_command
 from moezoo.cli.eval import eval_command
 from moezoo.cli.export import export_command
 from moezoo.cli.generate import generate_command
@@ -24,6 +25,7 @@ from moezoo.cli.train import train_command
         data_command,
         plan_command,
         routing_command,
+        doctor_command,
         models_command,
         recipes_command,
     ]

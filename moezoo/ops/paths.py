@@ -89,6 +89,18 @@ def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scal
     return works(290, 3, 91) and works(30, 551)
 
 
+def sdpa_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:
+    positions_T = torch.cat([torch.arange(length, device="cpu") for length in (90, 3, 41)])
+    return _agrees(
+        "SDPA",
+        lambda q, k, v: attention.per_document((90, 3, 41), 70)(q, k, v, scale),
+        lambda q, k, v: reference.attention(q, k, v, scale, positions_T, 70),
+        [(len(positions_T), *head) for head in heads],
+        device,
+        dtype,
+    )
+
+
 def _agrees(
     name: str,
     fast: Callable[..., Tensor],

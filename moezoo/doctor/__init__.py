@@ -1,0 +1,1 @@
+"""What works on these machines, how fast, and what to do about the rest."""
