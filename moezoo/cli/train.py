@@ -12,9 +12,10 @@ from moezoo.cli.options import DATA_HELP, set_option
 @click.option("--data", metavar="FILE", multiple=True, help=f"{DATA_HELP} Short for data.train.")
 @click.option("--output", metavar="DIR", help="The run's folder; by default a new one in runs/. Short for output.dir.")
 @click.option("--resume", is_flag=True, help="Go on from the newest checkpoint in DIR, or start if there is none.")
+@click.option("--profile", is_flag=True, help="Trace a few steps, and print where their time went.")
 @set_option
 def train_command(
-    recipe: str, model: str | None, data: tuple[str, ...], output: str | None, resume: bool, overrides: dict[str, Any]
+    recipe: str, model: str | None, data: tuple[str, ...], output: str | None, overrides: dict[str, Any], **how: bool
 ) -> None:
     """Fine-tune a model.
 
@@ -24,4 +25,4 @@ def train_command(
     flags = {"model.name": model, "data.train": data[0] if len(data) == 1 else data or None, "output.dir": output}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
-    moezoo.finetune(settings, resume=resume)
+    moezoo.finetune(settings, **how)

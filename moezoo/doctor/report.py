@@ -16,11 +16,11 @@ from moezoo.doctor.compiler import HEADS, Compiler, try_compiler
 from moezoo.doctor.findings import named, rate, slow_links, slow_ranks
 from moezoo.doctor.joining import joined_somehow
 from moezoo.errors import some
-from moezoo.loading import dtype_name
 from moezoo.ops import paths
 from moezoo.parallel.links import Node, find_nodes
 from moezoo.parallel.world import World
 from moezoo.ranks import barrier, exchange, on_first_rank
+from moezoo.weights.dtypes import dtype_name
 
 Value = TypeVar("Value")
 
@@ -76,7 +76,7 @@ def _check_speeds(world: World, nodes: list[Node], dtype: torch.dtype, tell: Cal
         outcome = str(error).strip().partition("\n")[0]
     outcomes = exchange(outcome)
     flops = {rank: each for rank, each in enumerate(outcomes) if not isinstance(each, str)}
-    native = speeds.native_dtype(dtype, world.device)
+    native = speeds.timed_dtype(dtype, world.device)
     note = f" in {dtype_name(native)}, as {dtype_name(dtype)} would be emulated" * (native != dtype)
     for node in nodes:
         figures = (rate(flops[rank], "FLOP") if rank in flops else "fails" for rank in node.ranks)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.gemm import native_dtype
 from moezoo.parallel import links
 from moezoo.parallel.links import Node, clock
 from moezoo.parallel.world import World
@@ -27,18 +27,16 @@ class Network(NamedTuple):
     pairs: list[Link]  # each node with the next, if there are three or more
 
 
-def native_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def timed_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """`dtype`, or float32 where the device would emulate it."""
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float32
-    return gemm_dtype(dtype, device.type)
+    return dtype if dtype == native_dtype(device) else torch.float32
 
 
 def gemm_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Of the fastest of many products: noise can slow one, and never speeds it up."""
     # On a CPU, short enough that some fit between two of the scheduler's interruptions.
     side = 8192 if device.type == "cuda" else 512 * round(torch.get_num_threads() ** (1 / 3))
-    left, right, out = torch.randn(3, side, side, device=device, dtype=native_dtype(dtype, device))
+    left, right, out = torch.randn(3, side, side, device=device, dtype=timed_dtype(dtype, device))
     seconds: list[float] = []
     while len(seconds) < 3 or sum(seconds[1:]) < GEMM_SECONDS:  # the first loads the library
         started = clock(device)

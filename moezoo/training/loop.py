@@ -22,6 +22,7 @@ from moezoo.training.evaluation import evaluate
 from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
+from moezoo.training.profiling import Profiler
 from moezoo.training.result import write_result
 from moezoo.training.run_folder import RunFolder
 from moezoo.training.setup import fetch_base, load, prepare
@@ -32,10 +33,11 @@ from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.export import model_files
 
 
-def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
+def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> Path:
     """Runs a recipe and returns the run's folder, whose final/ holds the result. Under `torchrun`, every rank calls.
 
     With `resume`, it goes on from the newest whole checkpoint in `output.dir`, or starts there if there is none.
+    With `profile`, it traces a few steps into profile/ and prints where their time went.
     """
     _check_request(recipe, resume)
     with (
@@ -55,12 +57,12 @@ def finetune(recipe: Recipe, *, resume: bool = False) -> Path:
             with explain_out_of_memory(partial(after_running_out, job.plan)):
                 job = load(job, earlier)
                 announce(job, checkpoint, resume)
-                write_result(job, folder.final, _train(job, folder, checkpoint))
+                write_result(job, folder.final, _train(job, folder, checkpoint, profile))
     say(f"result    {folder.final}")
     return folder.path
 
 
-def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
+def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: bool) -> int:
     """Returns the step whose weights are the result, and leaves them in the model."""
     interrupts, world, output, total = Interrupts(), job.world, job.recipe.output, len(job.steps)
     trainer = Trainer(job, interrupts.received)
@@ -94,12 +96,14 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> int:
         interrupts,
         saver,
         progress("training", total - saved) as advance,
+        Profiler(trainer, folder.path, number, enabled=profile) as profiler,
     ):
         evaluate_if_due()  # an interrupted run saves without waiting for that
         while number < total and not trainer.must_stop and not history.has_stalled(job.recipe.train.patience):
             step, number = job.steps[number], number + 1
-            batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
-            log(metrics := trainer.step(number, step, batches))
+            with profiler.step(number):
+                batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
+                log(metrics := trainer.step(number, step, batches))
             if number == 1:
                 folder.note_routing(job, trainer.load_LE, number)
             speed = metrics["tokens_per_second"]

@@ -77,8 +77,9 @@ def test_balance_runs_from_one_expert_to_all():
         ([], [0.98, 0.6, 0.6, 0.9, 0.6], 0),
         ([], [0.6] * 6, 0),
         ([], [0.5] * 6, 0),
-    ]
-    + [([0.98, 0.6], [0.6, 0.6], 1), ([0.98, 0.6, 0.6, 0.6], [0.6] * 4, 0)],
+        ([0.98, 0.6], [0.6, 0.6], 1),
+        ([0.98, 0.6, 0.6, 0.6], [0.6] * 4, 0),
+    ],
 )
 def test_collapse_is_told_once_and_against_the_runs_own_start(checkpoint, capsys, earlier, later, warnings):
     model = moezoo.from_pretrained(checkpoint("deepseek_v2", num_experts_per_tok=3), device="meta")
@@ -90,8 +91,9 @@ def test_collapse_is_told_once_and_against_the_runs_own_start(checkpoint, capsys
     assert capsys.readouterr().err.count("layer 2 has gone from using 5.9 of its 6 experts to 3.6") == warnings
 
 
-def test_a_run_that_collapses_warns(train, capsys):
-    train(optimizer__lr=0.5, optimizer__schedule="constant", train__steps=12, train__balance_weight=0)
+def test_a_run_that_collapses_warns(train, checkpoint, capsys):
+    base = checkpoint(num_experts=16)
+    train(model__name=base, optimizer__lr=1, optimizer__schedule="constant", train__steps=20, train__balance_weight=0)
     assert capsys.readouterr().err.count("Routing is collapsing") == 1
 
 

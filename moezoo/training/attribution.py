@@ -1,0 +1,127 @@
+"""Divides the time of the steps in a Chrome trace among the parts of a step. Times are in microseconds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+Event = dict[str, Any]
+
+EXPERTS, ATTENTION, LOSS, OPTIMIZER, COMMUNICATION, DATA, REST = PARTS = (
+    "experts",
+    "attention",
+    "loss",
+    "optimizer",
+    "communication",
+    "waiting for data",
+    "the rest",
+)
+MARK = "moezoo: "  # begins the name of a range, and a part or STEP ends it
+STEP = "step"
+
+_COMPILING = "compiling"
+_BACKWARD = "autograd::engine::evaluate_function"
+_BY_PREFIX = {"_CrossEntropySum": LOSS, "FSDP::": COMMUNICATION, "c10d::": COMMUNICATION}
+_BY_PREFIX |= {f"{MARK}{part}": part for part in PARTS}
+_LAUNCHES = ("cuda_runtime", "cuda_driver")
+_ON_HOST = ("cpu_op", "user_annotation", *_LAUNCHES)
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
+
+
+class _Span(NamedTuple):
+    start: float
+    end: float
+    part: str
+
+
+class _Call(NamedTuple):
+    event: Event
+    span: _Span
+    in_backward: bool
+
+
+def attribute(events: Sequence[Event]) -> dict[str, float]:
+    """The seconds of each part. Each moment of a step goes to one, so they add up to the steps' wall time."""
+    calls = list(_calls(event for event in events if event.get("cat") in _ON_HOST))
+    steps = [call for call in calls if call.event["name"] == MARK + STEP]
+    layers = [list(_innermost(call for call in calls if call.event["tid"] == steps[0].event["tid"]))]
+    if kernels := list(_kernels(events, calls)):
+        # A collective counts only while no other kernel runs, and the host only while the device waits for its work.
+        layers = [
+            [span for span in kernels if span.part != COMMUNICATION],
+            [span for span in kernels if span.part == COMMUNICATION],
+            [span for span in layers[0] if span.part in (DATA, OPTIMIZER, COMMUNICATION)],
+        ]
+    totals = _topmost([step.span for step in steps], layers)
+    return {part: totals[part] / 1e6 for part in PARTS}
+
+
+def _calls(events: Iterable[Event]) -> Iterator[_Call]:
+    """In order. A call has the part that its name gives, or its forward operator's, or its caller's."""
+    stacks: dict[int, list[_Call]] = defaultdict(list)
+    forward: dict[int, str] = {}
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        name, stack, arguments = event["name"], stacks[event["tid"]], event.get("args", {})
+        number = arguments.get("Sequence number")
+        while stack and stack[-1].span.end <= event["ts"]:
+            stack.pop()
+        part, in_backward = (stack[-1].span.part, stack[-1].in_backward) if stack else (REST, False)
+        if part == _COMPILING or name.endswith("(dynamo_timed)"):
+            part = _COMPILING
+        elif name.startswith(_BACKWARD) or arguments.get("Fwd thread id"):  # at times only the node has the number
+            part, in_backward = forward.get(number, REST), True
+        else:
+            part = next((each for prefix, each in _BY_PREFIX.items() if name.startswith(prefix)), part)
+        # The last operator with a number made its autograd node. A GPU's backward thread counts on its own.
+        if number is not None and not in_backward:
+            forward[number] = part
+        stack.append(_Call(event, _Span(event["ts"], event["ts"] + event["dur"], part), in_backward))
+        yield stack[-1]
+
+
+def _innermost(calls: Iterable[_Call]) -> Iterator[_Span]:
+    """One thread's time, with each moment in the innermost call."""
+    edges = sorted(
+        (time, is_start, index, call)
+        for index, call in enumerate(calls)
+        for time, is_start in ((call.span.start, True), (call.span.end, False))
+        if call.span.end > call.span.start
+    )
+    running: dict[int, str] = {}
+    since, part = 0.0, REST
+    for time, is_start, index, call in edges:
+        yield _Span(since, time, part)
+        if is_start:
+            running[index] = call.span.part
+        else:
+            del running[index]
+        # The operator only starts a collective. The wait for it comes next, and has no event.
+        waits = not is_start and call.event["name"].startswith("c10d::")
+        since, part = time, COMMUNICATION if waits else next(reversed(running.values()), REST)
+
+
+def _kernels(events: Iterable[Event], calls: Iterable[_Call]) -> Iterator[_Span]:
+    """Each has the part of the call that launched it, as a compiled kernel's name says little."""
+    launches = {call.event["args"]["correlation"]: call.span.part for call in calls if call.event["cat"] in _LAUNCHES}
+    for event in events:
+        if event.get("cat") in _ON_DEVICE:
+            is_collective = event["name"].startswith("nccl")
+            part = COMMUNICATION if is_collective else launches.get(event["args"].get("correlation"), REST)
+            yield _Span(event["ts"], event["ts"] + event["dur"], part)
+
+
+def _topmost(steps: list[_Span], layers: list[list[_Span]]) -> dict[str, float]:
+    """The time within the steps, with each moment in the first layer that has a span there."""
+    edges = sorted(
+        (time, change, depth, span.part if span.part in PARTS else REST)
+        for depth, spans in enumerate([*layers, steps])
+        for span in spans
+        for time, change in ((span.start, 1), (span.end, -1))
+    )
+    totals, since = dict.fromkeys(PARTS, 0.0), 0.0
+    running: Counter[tuple[int, str]] = Counter()
+    for time, change, depth, part in edges:
+        if time > since and running[len(layers), REST]:
+            totals[min(+running)[1]] += time - since
+        running[depth, part] += change
+        since = time
+    return totals
