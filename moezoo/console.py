@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,6 +33,16 @@ def say(message: str) -> None:
 def warn(message: str, *, any_rank: bool = False) -> None:
     if any_rank or is_first_rank():
         console.print(f"warning: {printable(message)}", style="yellow")
+
+
+def is_reporter(error: Exception, rank: int) -> bool:
+    """The rank that met an error prints it. One from before the ranks had met is for each node's first rank."""
+    reporter = getattr(error, "reporter", None)
+    return os.environ.get("LOCAL_RANK", "0") == "0" if reporter is None else rank == reporter
+
+
+def print_error(error: Exception) -> None:
+    print("error:", textwrap.indent(printable(str(error)), " " * len("error: ")).lstrip(), file=sys.stderr, flush=True)
 
 
 def size(count: float) -> str:

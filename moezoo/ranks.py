@@ -7,7 +7,6 @@ signal handlers run, and ends as soon as any rank fails.
 import os
 import pickle
 import socket
-import sys
 import threading
 import time
 import uuid
@@ -19,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from moezoo.console import is_reporter, print_error
 from moezoo.errors import MoezooError, ResourceError
 
 Value = TypeVar("Value")
@@ -94,8 +94,8 @@ class _Meeting:
                 error = self._failure()
             except dist.DistError:
                 error = ResourceError("The first node no longer answers. See its log for the cause.")
-            if error.reporter == self.rank or (error.reporter is None and os.environ.get("LOCAL_RANK", "0") == "0"):
-                print("error:", error, file=sys.stderr, flush=True)
+            if is_reporter(error, self.rank):
+                print_error(error)
             os._exit(2)
 
     def _post(self, error: MoezooError) -> None:

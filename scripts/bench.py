@@ -14,7 +14,7 @@ from benchmark.race import Track
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=[*CASES, "scaling"], default=[*CASES, "scaling"])
+    parser.add_argument("--cases", nargs="*", choices=[*CASES, "scaling", "nf4"], default=[*CASES, "scaling", "nf4"])
     parser.add_argument("--data", type=Path, help="real data for the real checkpoints; by default, random tokens")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=2, help="processes for each side")
@@ -33,8 +33,8 @@ def main() -> None:
     if results["machine"] != machine:
         parser.error(f"{stored} is from another machine or other versions. Choose another --output.")
     for name in options.cases:
-        if name == "scaling":
-            results["scaling"] = track.scaling()
+        if name not in CASES:
+            results[name] = track.scaling() if name == "scaling" else track.quantized()
         else:
             results["cases"][name] = track.against_peer(CASES[name])
         stored.write_text(json.dumps(results, indent=1))

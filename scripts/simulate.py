@@ -116,6 +116,7 @@ def as_on_an_h100() -> Iterator[None]:
             stack.enter_context(patch(name, replacement))
         stack.enter_context(patch.object(FakeTensor, "is_cpu", False))
         stack.enter_context(patch.object(FakeTensor, "tolist", lambda tensor: [2.0] * len(tensor)))
+        stack.enter_context(patch.object(FakeTensor, "__int__", lambda tensor: 0))
         yield
 
 
@@ -137,6 +138,7 @@ def fake_model(job: Job) -> Decoder:
     """A model on the meta device cannot be given fake tensors, so it is made anew."""
     model, recipe = Decoder(job.model.spec), job.recipe
     if recipe.lora:
+        model.shard_added = lambda module: None  # or it would take fake tensors for sharded ones
         moezoo.add_lora(model, **dict(recipe.lora))
     for parameter in model.parameters():
         dtype = recipe.optimizer.precision if parameter.requires_grad else "bfloat16"

@@ -5,13 +5,12 @@ import os
 import platform
 import signal
 import sys
-import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from moezoo.console import printable
+from moezoo.console import is_reporter, print_error
 from moezoo.errors import MoezooError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -42,15 +41,15 @@ def own_process() -> Iterator[None]:
         yield
     except (MoezooError, OSError) as error:  # the system names the path and the cause of what it refuses
         if _is_mine_to_report(error):
-            print("error:", textwrap.indent(printable(str(error)), " " * len("error: ")).lstrip(), file=sys.stderr)
+            print_error(error)
         sys.exit(2)
 
 
 def _is_mine_to_report(error: Exception) -> bool:
     """A rank that leaves it to another waits, as torchrun ends all of them as soon as one has ended."""
-    reporter = getattr(error, "reporter", None)
-    if os.environ.get("LOCAL_RANK", "0") == "0" if reporter is None else int(os.environ.get("RANK", 0)) == reporter:
+    if is_reporter(error, int(os.environ.get("RANK", 0))):
         return True
+    reporter = getattr(error, "reporter", None)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(2))
     time.sleep(10 if reporter is None else 4)
     return reporter is None  # it came before the ranks had met, and the node's first rank did not have it

@@ -23,6 +23,7 @@ from moezoo.data.encoder import Chunk, Encoder
 from moezoo.data.examples import Examples
 from moezoo.data.files import File, locate
 from moezoo.data.reader import Raw, Reader
+from moezoo.data.records import Document
 from moezoo.data.report import Report
 from moezoo.data.tokenizer import chosen_template
 from moezoo.data.workers import encode_all
@@ -158,7 +159,7 @@ def _chunks(files: list[File], readers: list[Reader]) -> Iterator[Chunk]:
         size = 0
         for line, raw in reader:
             records.append((line, raw))
-            size += len(raw) if isinstance(raw, str) else len(str(raw))
+            size += len(raw.text if isinstance(raw, Document) else str(raw))
             if size >= CHUNK_CHARACTERS or isinstance(raw, DataError):
                 yield Chunk(number, file.name, reader.format, records)
                 records, size = [], 0

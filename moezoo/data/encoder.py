@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
     records: list[tuple[int, Raw]]
 
 
-class Encoded(NamedTuple):
+class EncodedChunk(NamedTuple):
     tokens: bytes  # as int32s, for each example: its length, its ids, its labels
     entries: bytes  # as int64s, for each example: its length, its number of labels, a hash of its ids
     report: Report
@@ -66,7 +66,7 @@ class Encoder:
     def shapes(self) -> Shapes:
         return Shapes(self.settings)
 
-    def encode(self, chunk: Chunk) -> Encoded:
+    def encode(self, chunk: Chunk) -> EncodedChunk:
         tokens, index, report = array("i"), array("q"), Report(records=len(chunk.records))
         shapes: Counter[Shape] = Counter()
         for line, raw in chunk.records:
@@ -95,7 +95,7 @@ class Encoder:
                 tokens += ids + labels
                 index.extend((len(ids), count, int.from_bytes(hashlib.sha1(ids, usedforsecurity=False).digest()[:7])))
         report.shapes.update({str(shape): count for shape, count in shapes.items()})
-        return Encoded(tokens.tobytes(), index.tobytes(), report)
+        return EncodedChunk(tokens.tobytes(), index.tobytes(), report)
 
     def _label(self, record: Record, fates: dict[str, str]) -> Pair:
         if isinstance(record, Conversation):

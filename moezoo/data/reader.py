@@ -8,14 +8,14 @@ from typing import IO, Any
 from moezoo.data import json_files, tables
 from moezoo.data.decoding import as_text, head, unzipped
 from moezoo.data.files import File
-from moezoo.data.records import Shapes
+from moezoo.data.records import Document, Shapes
 from moezoo.errors import DataError
 
 MOST_TEXT = 2**28  # characters in a plain text file, which is one record
 _OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _ARRAY = re.compile(r"\s*\[\s*(\{|\[|\]\s*$|$)")
 
-Raw = str | dict[str, Any] | DataError  # a record's JSON, a row, or why there is neither
+Raw = str | dict[str, Any] | Document | DataError  # a record's JSON, a row, a text file, or why there is none
 
 
 class Reader:
@@ -49,7 +49,7 @@ class Reader:
         if header:
             yield from tables.delimited(text, header)
         elif self.format == "text":
-            yield from _whole(text, self._shapes)
+            yield from _whole(text)
         else:
             yield from (json_files.values if self.format == "JSON" else json_files.lines)(text)
 
@@ -84,7 +84,7 @@ def _is_surely_header(header: tables.Header, shapes: Shapes) -> bool:
     return is_bare or any(len(shape.keys) > 1 for shape in shapes.fit(tuple(header.names)))
 
 
-def _whole(text: IO[str], shapes: Shapes) -> Iterator[tuple[int, Raw]]:
+def _whole(text: IO[str]) -> Iterator[tuple[int, Raw]]:
     blocks: list[str] = []
     while block := text.read(2**20):
         blocks.append(block)
@@ -92,4 +92,4 @@ def _whole(text: IO[str], shapes: Shapes) -> Iterator[tuple[int, Raw]]:
             raise DataError(f"a text file is one document, and this has over {MOST_TEXT:,} characters. Split it.")
     whole = "".join(blocks)
     end = whole.find("\n", len(whole.rstrip())) + 1  # blank lines after the last one do not count
-    yield 1, shapes.as_text_record(whole[: end or None])
+    yield 1, Document(whole[: end or None])

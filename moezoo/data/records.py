@@ -75,15 +75,12 @@ class Shapes:
             "data.completion_column, data.messages_column or data.text_column."
         )
 
-    def as_text_record(self, text: str) -> dict[str, Any]:
-        return {"": Document(text)}
-
     def parse(self, value: Any) -> tuple[Shape, Record, list[str]]:
         """Also returns the keys that hold something and play no part in the shape."""
+        if isinstance(value, Document):
+            return Shape("text", ("text",)), _document(value.text, "text"), []
         if not isinstance(value, dict):
             raise DataError(f"a record must be a JSON object, not {shown(value)}.")
-        if isinstance(whole := value.get(""), Document):
-            return Shape("text", ("text",)), _document(whole.text, "text"), []
         if not (fitting := self.fit(tuple(value))):
             raise DataError(f"the keys {shown(list(value))} fit no known shape. {self.advice}")
         rest = {fold(key): item for key, item in value.items()}

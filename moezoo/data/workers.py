@@ -17,7 +17,7 @@ from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any
 
-from moezoo.data.encoder import Chunk, Encoded, Encoder
+from moezoo.data.encoder import Chunk, EncodedChunk, Encoder
 from moezoo.errors import MoezooError, ResourceError
 
 MOST_WORKERS = 16
@@ -29,14 +29,14 @@ def worker_count() -> int:
     return min(cores or 1, MOST_WORKERS)
 
 
-def encode_all(encoder: Encoder, chunks: Iterable[Chunk]) -> Iterator[Encoded]:
+def encode_all(encoder: Encoder, chunks: Iterable[Chunk]) -> Iterator[EncodedChunk]:
     remaining, count = iter(chunks), worker_count()
     yield from map(encoder.encode, islice(remaining, FEW_CHUNKS if count > 1 else None))
     if (first := next(remaining, None)) is None:
         return
     idle: SimpleQueue[_Worker] = SimpleQueue()
 
-    def encode(chunk: Chunk) -> Encoded:
+    def encode(chunk: Chunk) -> EncodedChunk:
         worker = idle.get()
         try:
             return worker.encode(encoder, chunk)
@@ -47,7 +47,7 @@ def encode_all(encoder: Encoder, chunks: Iterable[Chunk]) -> Iterator[Encoded]:
         for _ in range(count):
             idle.put(worker := _Worker())
             workers.callback(worker.stop)
-        pending: deque[Future[Encoded]] = deque()
+        pending: deque[Future[EncodedChunk]] = deque()
         for chunk in chain([first], remaining):
             pending.append(threads.submit(encode, chunk))
             if len(pending) > 2 * count:
@@ -62,7 +62,7 @@ class _Worker:
         self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self._has_encoder = False
 
-    def encode(self, encoder: Encoder, chunk: Chunk) -> Encoded:
+    def encode(self, encoder: Encoder, chunk: Chunk) -> EncodedChunk:
         try:
             pickle.dump((None if self._has_encoder else encoder, chunk), self._process.stdin)
             self._process.stdin.flush()

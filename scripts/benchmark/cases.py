@@ -16,6 +16,7 @@ class Case:
     tokens: int = 2048  # in a micro-batch
     micro_batches: int = 1  # in a step
     narrow_state: bool = False  # trained weights and Adam's state in the compute dtype
+    quantize: str = "none"
     changes: dict[str, Any] = field(default_factory=dict)  # to the config
     cuts: tuple[str, ...] = ()  # what was given up to fit in memory
     speed_target: float | None = None

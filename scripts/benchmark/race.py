@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmark import worker
-from benchmark.cases import GRANITE, Case
+from benchmark.cases import CASES, GRANITE, Case
 from benchmark.worker import WARM_UP_STEPS, Run, apart
 
 # Its batched_mm copies an expert's weights for every row, which no training batch can afford.
@@ -101,6 +101,12 @@ class Track:
         }
         with TemporaryDirectory() as scratch:
             return self._in_turns({n: ("moezoo", c, self._inputs(c, Path(scratch, n))) for n, c in cases.items()})
+
+    def quantized(self) -> dict[str, Any]:
+        """Ours alone, on Granite: with 4-bit weights and without."""
+        with TemporaryDirectory() as scratch:
+            inputs = self._inputs(case := CASES["granite"], Path(scratch, "case"))
+            return self._in_turns({kind: ("moezoo", replace(case, quantize=kind), inputs) for kind in ("none", "nf4")})
 
     def _in_turns(self, entrants: dict[str, Entrant], done: dict[str, list[Run]] | None = None) -> dict[str, Any]:
         runs: dict[str, list[Run]] = {name: [] for name in entrants} | (done or {})

@@ -95,11 +95,18 @@ def _scaling(sides: dict[str, Any]) -> str:
     return _table(["scaling", "tokens/s: median (range)", "peak GiB", "growth"], rows)
 
 
+def _quantized(sides: dict[str, Any]) -> str:
+    ratio = _against(sides["nf4"]["tokens_per_second"] / sides["none"]["tokens_per_second"], 0.7, True)
+    rows = [[name, _speed(side), f"{side['peak_gib']:.1f}", ratio * (name == "nf4")] for name, side in sides.items()]
+    return _table(["`model.quantize`", "tokens/s: median (range)", "peak GiB", "speed kept"], rows)
+
+
 def markdown(results: Results, twin_target: float) -> str:
     cases = list(results["cases"].values())
     sections = ["; ".join(results["machine"].values()) + ".", _ratios(cases, twin_target)]
     sections += [table(cases) for table in (_figures, _conditions, _shares)]
-    return "\n\n".join(sections + ([_scaling(results["scaling"])] if "scaling" in results else [])) + "\n"
+    sections += [table(results[key]) for key, table in (("scaling", _scaling), ("nf4", _quantized)) if key in results]
+    return "\n\n".join(sections) + "\n"
 
 
 def chart(results: Results) -> str:

@@ -33,6 +33,7 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
         "model.name": inputs["model"],
         "model.device": device,
         "model.dtype": dtype,
+        "model.quantize": case.quantize,
         "data.train": f"{inputs['folder']}/data.json",
         "optimizer.lr": LR,
         "optimizer.schedule": "constant",
