@@ -1,6 +1,7 @@
 """A model without its weights. It is shaped on the meta device, and gets memory only when all has been checked."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import get_args
 
 import torch
@@ -17,7 +18,7 @@ from moezoo.nn.patch import Patch
 from moezoo.ops import nf4
 from moezoo.spec import Recompute
 from moezoo.weights.adapter import attach_adapter
-from moezoo.weights.dtypes import DTYPES, dtype_name
+from moezoo.weights.dtypes import DTYPES, dtype_name, keeps_float32
 from moezoo.weights.origin import Origin
 from moezoo.weights.pretrained import Pretrained
 from moezoo.weights.repository import CONFIG
@@ -51,7 +52,7 @@ class Blueprint:
 
     def read(self, name: str) -> Tensor:
         """One of the base's tensors, as the adapter and the new tokens leave it. LoRA is not in it."""
-        tensor = self.weights.read(name) if self.weights else whole(self.model.get_parameter(name)).cpu()
+        tensor = self.weights.read(name) if self.weights else whole(attrgetter(name)(self.model)).cpu()
         if name not in self._changed():
             return tensor
         tensor = tensor.float()
@@ -117,11 +118,8 @@ class Blueprint:
 
     def _set_dtypes(self, stored: dict[str, torch.dtype], dtype: torch.dtype | None, quantize: str) -> None:
         model = self.model
-        if "embed_tokens.weight" in model.replaced:  # which is then no guide to the dtype of the rest
-            model.compute_dtype = model.compute_dtype or dtype or stored["embed_tokens.weight"]
         for name, _ in self._bare.named_parameters():  # a buffer stays in float32
-            # The router computes in float32, so one that is stored so loses nothing to a narrower model.
-            keeps = dtype is None or (name.endswith("router.weight") and stored[name] == torch.float32)
+            keeps = dtype is None or keeps_float32(name, stored[name])
             if name not in model.replaced:
                 parameter = model.get_parameter(name)
                 parameter.data = parameter.data.to(stored[name] if keeps else dtype)
@@ -141,13 +139,18 @@ class Blueprint:
         for name, patch in patched.items():
             assert self.weights is not None
             local, rows = local_rows(patch.values)
-            for place, row in zip(local.split(1), patch.ids[rows], strict=False):
-                place.copy_(self.weights.read(name, slice(row, row + 1)))
+            height = len(patch.values) // len(patch.ids)
+            for slot in range(rows.start // height, -(-rows.stop // height)):  # each of which this rank has a part
+                stored = self.weights.read(name, slice(patch.ids[slot], patch.ids[slot] + 1)).flatten(0, -2)
+                start, stop = max(rows.start, slot * height), min(rows.stop, (slot + 1) * height)
+                local[start - rows.start : stop - rows.start].copy_(
+                    stored[start - slot * height : stop - slot * height]
+                )
 
 
 def make_room_for_nf4(model: Decoder) -> None:
     for site in quantizable(model):
-        packed = site.weight.new_empty(*site.shape[:-1], nf4.row_bytes(site.shape[-1]), dtype=torch.uint8)
+        packed = site.weight.new_empty(nf4.packed_shape(site.shape), dtype=torch.uint8)
         setattr(site.module, site.parameter.rpartition(".")[2], nn.Parameter(packed, requires_grad=False))
 
 
@@ -165,8 +168,8 @@ def _randomize(model: Decoder, seed: int) -> None:
     def draw(shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape).normal_(std=model.spec.init_std, generator=generator)
 
-    for module in model.modules():
-        for name, parameter in () if isinstance(module, Lora | Patch) else module.named_parameters(recurse=False):
+    for module in (module for module in model.modules() if not isinstance(module, Lora | Patch)):
+        for name, parameter in module.named_parameters(recurse=False):
             (local, rows), shape = local_rows(parameter), shapes.get(id(parameter), parameter.shape)
             if isinstance(module, RMSNorm) or name == "bias":
                 local.fill_(name != "bias")

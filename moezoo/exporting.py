@@ -23,7 +23,7 @@ from moezoo.recipe import LoraSettings
 from moezoo.weights.adapter_export import write_adapter
 from moezoo.weights.adapter_names import ADAPTER_FILE
 from moezoo.weights.card import CARD, is_ours, model_card
-from moezoo.weights.dtypes import DTYPES
+from moezoo.weights.dtypes import DTYPES, keeps_float32
 from moezoo.weights.export import write_model
 from moezoo.weights.folder import check_destination, staged, write_files
 from moezoo.weights.merge import Read, as_trained, merged
@@ -112,8 +112,7 @@ def _reader(base: Blueprint, target: Target) -> Read:
 
 def _write(model: Decoder, origin: Origin, read: Read, target: Target) -> None:
     if target.dtype:
-        # Routing needs more precision, so a router that is stored in float32 stays so.
-        kept = {name: dtype for name, dtype in origin.dtypes.items() if ".router." in name and dtype == torch.float32}
+        kept = {name: dtype for name, dtype in origin.dtypes.items() if keeps_float32(name, dtype)}
         dtypes = dict.fromkeys(origin.dtypes, DTYPES[target.dtype]) | kept
         origin = replace(origin, dtypes=dtypes, config={**origin.config, "torch_dtype": target.dtype})
 

@@ -96,8 +96,7 @@ def _check_weights_fit(blueprint: Blueprint, dtype: torch.dtype | None, quantize
     dtype = dtype or blueprint.stored_dtype
     needed = blueprint.parameter_count * dtype.itemsize
     packed = {site.parameter: site.shape for site in quantizable(blueprint.model) if quantize == "nf4"}
-    for *rows, inputs in packed.values():
-        needed -= math.prod(rows) * (inputs * dtype.itemsize - nf4.row_bytes(inputs))
+    needed -= sum(math.prod(shape) * dtype.itemsize - math.prod(nf4.packed_shape(shape)) for shape in packed.values())
     narrower = "" if packed else f"""load it {"in bfloat16 or " * (dtype.itemsize > 2)}with quantize="nf4", """
     check_memory(
         needed // shards,

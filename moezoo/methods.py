@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from moezoo.blueprint import Blueprint
 from moezoo.console import warn
 from moezoo.data.added_tokens import add_tokens
-from moezoo.errors import UsageError
+from moezoo.errors import UsageError, some
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.lora import adapted, add_lora
 from moezoo.nn.parts import add_patch, patches, tables, train_whole, whole_parts
@@ -40,9 +41,10 @@ def apply_method(blueprint: Blueprint, recipe: Recipe, tokens: Sequence[int] = (
         # Until the data has chosen them: the top experts cannot need more than their share to reach the mass.
         most = math.ceil(round(recipe.esft.gate_mass * model.spec.moes[0].router.experts, 9))
         tune_experts(model.requires_grad_(False), dict.fromkeys(model.moes, range(most)))
-    for table in tables(model) if tokens and (recipe.lora or recipe.esft) else ():
-        earlier = patch.ids if (patch := patches(model).get(table)) else ()
-        add_patch(model, table, sorted({*earlier, *tokens}))
+    if tokens and not model.trains_all:
+        for table in tables(model):
+            earlier = patch.ids if (patch := patches(model).get(table)) else ()
+            add_patch(model, table, sorted({*earlier, *tokens}))
     return recipe
 
 
@@ -56,12 +58,21 @@ def tuned_experts(model: Decoder) -> dict[int, list[int]]:
 
 
 def _go_on(model: Decoder, settings: LoraSettings) -> LoraSettings:
-    train_whole(model, whole_parts(model, settings.also_train))
-    for lora in (loras := [site.lora for site in adapted(model) if site.lora]):
+    """The settings, with the adapter's ranks and scale."""
+    named = whole_parts(model, settings.also_train)
+    if unnamed := set(model.replaced) & {name for name, _ in model.named_parameters()} - set(named):
+        warn(f"The adapter holds {some(unnamed)} whole, so they go on training too. To freeze them, merge it first.")
+    train_whole(model, named)
+    loras = [(site.group == "experts", site.lora) for site in adapted(model) if site.lora]
+    for _, lora in loras:
         lora.dropout = settings.dropout
-    rank = loras[0].b.shape[-1]  # an adapter is read with one rank and one scale
-    own = {"rank": rank, "alpha": round(loras[0].scale * rank, 10), "expert_rank": None, "rank_stabilized": False}
-    asked = {key: value for key, value in settings if value != getattr(LoraSettings(), key)}
-    if idle := [f"lora.{key}" for key in (*own, "targets") if key in asked and asked[key] != own.get(key)]:
-        warn(f"The adapter keeps its own targets, rank ({rank}) and scale, so {' and '.join(idle)} will not apply.")
-    return settings.model_copy(update=own)
+    ranks, last = {is_routed: lora.b.shape[-1] for is_routed, lora in loras}, loras[-1][1]
+    rank = ranks.get(False) or ranks[True]
+    adapters: dict[str, Any] = {"rank": rank, "alpha": round(last.scale * last.b.shape[-1], 10)}
+    adapters |= {"expert_rank": None if ranks.get(True) == rank else ranks.get(True), "rank_stabilized": False}
+    recipes = {key: value for key, value in settings if value != getattr(LoraSettings(), key)}
+    if unused := [
+        f"lora.{key}" for key in (*adapters, "targets") if key in recipes and recipes[key] != adapters.get(key)
+    ]:
+        warn(f"The adapter keeps its own targets, rank ({rank}) and scale, so {' and '.join(unused)} will not apply.")
+    return settings.model_copy(update=adapters)

@@ -1,7 +1,7 @@
 """Which experts a model chooses for some data.  L MoE layers, T tokens, E experts, K experts per token."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +50,13 @@ def drift(one: Usage, other: Usage, world: World) -> list[float]:
     changed_L = (one.choices_LT != other.choices_LT).sum(dim=1)
     *changed, tokens = world.sum(torch.tensor([*changed_L, one.choices_LT.shape[1]], device=world.device)).tolist()
     return [count / tokens for count in changed]
+
+
+def entries(usage: Usage, drifts: list[float] | None) -> list[dict[str, Any]]:
+    """As `moezoo routing --json` has them."""
+    rows = zip(usage.layers, usage.load_LE.tolist(), usage.mass_LE.tolist(), strict=True)
+    listed = [{"layer": layer, "load": load, "gate_mass": mass} for layer, load, mass in rows]
+    return [entry | {"drift": share} for entry, share in zip(listed, drifts, strict=True)] if drifts else listed
 
 
 def fewest_reaching(usage: Usage, gate_mass: float) -> Iterator[tuple[int, list[int]]]:

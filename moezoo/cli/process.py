@@ -13,7 +13,7 @@ from typing import NoReturn
 from moezoo.console import is_reporter, print_error
 from moezoo.errors import MoezooError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def tune() -> None:
@@ -22,9 +22,12 @@ def tune() -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16384")
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        # Page faults on large fresh tensors can cost a quarter of a step, so freed memory is kept for reuse.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        if os.environ.get("WORLD_SIZE", "1") == "1":
+            # Page faults on large fresh tensors can cost a quarter of a step, so freed memory is kept for reuse.
+            libc.mallopt(_M_MMAP_MAX, 0)
+        else:  # FSDP's buffers would leave that heap in pieces, and near twice the size
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**22)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 

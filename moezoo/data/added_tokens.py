@@ -41,3 +41,13 @@ def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -
     if "added_tokens.json" in files:
         changed["added_tokens.json"] = json_bytes(parse_object(files["added_tokens.json"], "added_tokens.json") | ids)
     return Added({**files, **changed}, ids, [index for token, index in ids.items() if token not in known])
+
+
+def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
+    """The ids that one tokenizer has added to the `other`, of the model `name`. None if either model has none."""
+    if not all(each.keys() & {"tokenizer.json", "tokenizer.model"} for each in (files, other)):
+        return []
+    ours, theirs = (Tokenizer(each, name)._backend.get_vocab() for each in (files, other))
+    if not (ours.items() >= theirs.items() or ours.items() <= theirs.items()):
+        raise UsageError(f"{name} has another tokenizer, so the same ids would be other text to it.")
+    return sorted(ours[token] for token in ours.keys() - theirs.keys())

@@ -59,7 +59,7 @@ class Decoder(nn.Module):
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size)
         self.patches = nn.ModuleDict()  # of the embedding and the head
         self.replaced: list[str] = []  # the base's tensors that belong to the adapter, whole
-        self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the embedding's
+        self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the weights'
         self.compute_device: torch.device | None = None  # by default, the embedding's
         self.strategy = ""  # for the experts, if a timing has already chosen
         self.shard_added: Callable[[nn.Module], None] | None = None  # set while a sharded model can still take LoRA
@@ -81,6 +81,14 @@ class Decoder(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.compute_device or self.embed_tokens.weight.device
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """The embedding's, unless an adapter has widened that."""
+        if "embed_tokens.weight" not in self.replaced:
+            return self.embed_tokens.weight.dtype
+        projection = self.blocks[0].self_attn.o_proj.weight
+        return (projection if projection.is_floating_point() else self.norm.weight).dtype
 
     @property
     def head_VD(self) -> Tensor:
@@ -204,7 +212,7 @@ class Decoder(nn.Module):
     def _dtype(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
-        return self.compute_dtype or self.embed_tokens.weight.dtype
+        return self.compute_dtype or self.weights_dtype
 
     def _attends(self, batch: Batch, flex: bool) -> list[Attend]:
         windows = [layer.attention.window for layer in self.spec.layers]

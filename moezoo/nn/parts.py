@@ -63,8 +63,6 @@ def train_whole(model: Decoder, names: Iterable[str]) -> None:
     model.replaced = list(dict.fromkeys([*model.replaced, *names]))
     for name in (name for name in model.replaced if name not in buffers):
         if (weight := model.get_parameter(name).requires_grad_()).dtype != torch.float32:
-            if weight is model.embed_tokens.weight:
-                model.compute_dtype = model.compute_dtype or weight.dtype
             weight.data = weight.data.float()
         if (table := name.removesuffix(".weight")) in model.patches:
             del model.patches[table]

@@ -9,44 +9,59 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moezoo.ops.experts.part import part_of_experts
 from moezoo.ops.experts.rows import Stack
+from moezoo.ops.experts.stacks import over_stacks
 from moezoo.ops.gemm import matmul
 
 
 class Patch(nn.Module):
-    """Its `values` stand in for the rows `ids` of a weight, which keeps its own unchanged."""
+    """Its `values` stand in for the rows `ids` of a weight, which keeps its own unchanged.
+
+    They are held as one matrix, so that FSDP cuts even a single expert evenly among all ranks.
+    """
 
     def __init__(self, weight: Tensor, ids: Sequence[int]) -> None:
         super().__init__()
         self.ids = list(ids)
-        self.values = nn.Parameter(weight.new_empty(len(ids), *weight.shape[1:], dtype=torch.float32))
+        self.values = nn.Parameter(weight.new_empty(len(ids), *weight.shape[1:], dtype=torch.float32).flatten(0, -2))
 
     def over(self, weight_VD: Tensor) -> Tensor:
-        ids_N = torch.tensor(self.ids, device=weight_VD.device)
-        return weight_VD.index_copy(0, ids_N, self.values.to(weight_VD.dtype))
+        return weight_VD.index_copy(0, _sent(self.ids, weight_VD.device), self.values.to(weight_VD.dtype))
 
     def over_lookup(self, x_TD: Tensor, input_ids_T: Tensor) -> Tensor:
-        is_row_TN = input_ids_T[:, None] == torch.tensor(self.ids, device=x_TD.device)
+        is_row_TN = input_ids_T[:, None] == _sent(self.ids, x_TD.device)
         return torch.where(is_row_TN.any(dim=1, keepdim=True), matmul(is_row_TN.to(x_TD.dtype), self.values), x_TD)
+
+    def stacked(self) -> Tensor:
+        return self.values.unflatten(0, (len(self.ids), -1))
 
 
 class TunedExperts(nn.Module):
-    """The trained experts of a layer, as a second stack. Calling it takes the place of `run_experts`."""
+    """The trained experts of a layer, as a second stack."""
 
     def __init__(self, gate_up: Tensor, down: Tensor, ids: Sequence[int]) -> None:
         super().__init__()
         self.gate_up, self.down = Patch(gate_up, ids), Patch(down, ids)
         self.first = 0  # of the experts that this rank computes
 
-    def forward(self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, strategy: str, *others: Any) -> Tensor:
-        gate_up, down, *_ = others[-1]
+    def forward(
+        self,
+        x_TD: Tensor,
+        weights_TK: Tensor,
+        experts_TK: Tensor,
+        strategy: str,
+        scale: float,
+        dropout: float,
+        parameters: Sequence[Any],
+    ) -> Tensor:
+        """As `run_experts`, whose place it takes. There is no LoRA."""
+        frozen = Stack(parameters[0], None, None, parameters[1], None, None)
+        tuned = Stack(self.gate_up.stacked(), None, None, self.down.stacked(), None, None)
         slots = {expert - self.first: slot for slot, expert in enumerate(self.down.ids)}
-        slots_TK = torch.tensor([slots.get(expert, -1) for expert in range(len(down))], device=x_TD.device)[experts_TK]
+        slots_TK = _sent([slots.get(expert, -1) for expert in range(len(frozen.down_EDF))], x_TD.device)[experts_TK]
+        choices = experts_TK.masked_fill(slots_TK >= 0, -1), slots_TK
+        return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), strategy=strategy)
 
-        def run(chosen_TK: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-            stack = Stack(gate_up, None, None, down, None, None)
-            return part_of_experts(x_TD, weights_TK, chosen_TK, stack, strategy=strategy)
 
-        frozen_TD = run(experts_TK.masked_fill(slots_TK >= 0, -1), gate_up, down)
-        return frozen_TD + run(slots_TK, self.gate_up.values, self.down.values)
+def _sent(numbers: list[int], device: torch.device) -> Tensor:
+    return torch.tensor(numbers, device="cpu").to(device, non_blocking=True)

@@ -28,8 +28,8 @@ def is_packed(weight: Tensor) -> bool:
     return weight.dtype == torch.uint8
 
 
-def row_bytes(inputs: int) -> int:
-    return -(-inputs // BLOCK) * 2 * (_WORDS + 1)
+def packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-1], -(-shape[-1] // BLOCK) * 2 * (_WORDS + 1)
 
 
 @torch.no_grad()

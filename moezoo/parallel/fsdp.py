@@ -32,7 +32,7 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
     # A full fine-tune's weights travel in the compute dtype. Any other's go as held, so a float32 router stays whole.
     gathered = model.compute_dtype if model.trains_all else None
     wrap = partial(
-        fully_shard,
+        _fully_shard,
         mp_policy=MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if sharding.offload else OffloadPolicy(),
         reshard_after_forward=None if sharding.reshard else False,  # None spares the root, which backward needs first
@@ -75,16 +75,29 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
         for parameter in module.parameters():
             if mesh.ndim == 2 and parameter not in held and not parameter.is_meta:
                 dist.broadcast(parameter.detach(), group=mesh.get_group(0), group_src=0)  # replicas must start equal
-        fully_shard(module, mesh=mesh, ignored_params=cast(Any, held))
+        _fully_shard(module, mesh=mesh, ignored_params=cast(Any, held))
 
     for module in model.modules():  # the trained parameters of a group must share a dtype
         may_differ = isinstance(module, Router | RMSNorm) and module.weight.requires_grad
         if may_differ and module.weight.dtype != model.head_VD.dtype:
-            fully_shard(module, mesh=mesh)
+            _fully_shard(module, mesh=mesh)
     for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh)
+        _fully_shard(module, mesh=mesh)
     model.shard_added = shard_added
     model.register_forward_pre_hook(lambda module, _: setattr(module, "shard_added", None))  # FSDP is now set up
+
+
+def _fully_shard(module: nn.Module, **options: Any) -> None:
+    if torch.__version__ >= "2.13":
+        fully_shard(module, **options)
+        return
+    # Earlier versions make each shard trainable and then freeze it, which fails for the integers of a 4-bit weight.
+    make: Any = nn.Parameter.__new__
+    usual, make.__defaults__ = make.__defaults__, (None, False)
+    try:
+        fully_shard(module, **options)
+    finally:
+        make.__defaults__ = usual
 
 
 def _mesh(device: torch.device, **sizes: int) -> DeviceMesh:

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from moezoo.planning.work import Settings, Work
-from moezoo.spec import LatentSpec, LayerSpec, MlpSpec, MoeSpec
+from moezoo.spec import GroupedQuerySpec, LatentSpec, LayerSpec, MlpSpec
+
+_FLOAT, _INDEX = 4, 8  # bytes
 
 
 class Kept(NamedTuple):
@@ -22,24 +24,38 @@ class Kept(NamedTuple):
 
 def kept_by(layer: LayerSpec, work: Work, settings: Settings, is_gpu: bool) -> Kept:
     size, hidden, mlp = work.compute_bytes, work.spec.hidden_size, layer.feed_forward
-    dropout = bool(work.recipe.lora and work.recipe.lora.dropout) * (size + 1)
-    queries, keys, values = (heads * head_size for heads, head_size in layer.attention.shapes)
-    heads = layer.attention.heads * layer.attention.shapes[2][1]
-    if isinstance(layer.attention, LatentSpec):  # its values are padded to the size of its keys
-        values, heads = keys + 3 * layer.attention.kv_rank, (heads + queries) // 2
-    attention = size * (2 * hidden + queries + keys + values + 2 * heads) + dropout * (3 * hidden + heads)
-    if not work.compiled:  # each norm keeps two float32 tensors, and the first one's output is kept too
-        attention += (size + 16 - 2 * size * (size == 4)) * hidden
+    attention = _attention(layer.attention, work)
+    if isinstance(mlp, MlpSpec):
+        return Kept(size * hidden, attention, _dense(mlp, work), size * (3 * mlp.width + 2 * hidden))
+    travelling = size * hidden if settings.sharding.expert_degree > 1 else 0
+    row = size * (2 * mlp.width + 2 * work.expert_rank) + travelling + 4 * _INDEX
+    row += hidden + mlp.width if _dropped(work) else 0  # only the masks
+    shared = (_dense(mlp.shared, work) if mlp.shared else 0) + (size * hidden if mlp.shared_gate else 0)
+    # A GPU's backward pass has each row's input and output and their gradients at once. A CPU takes an expert at a time.
+    passing = size * (3 * hidden + 7 * mlp.width if is_gpu else hidden) + 2 * travelling
+    routing = 3 * _FLOAT * mlp.router.experts + 2 * _INDEX * mlp.router.top_k  # which the balance loss holds on to
+    top_k = mlp.router.top_k
+    return Kept(size * hidden + routing, attention, top_k * row + shared, max(top_k * passing, 1.5 * shared))
 
-    def dense(spec: MlpSpec | None) -> float:
-        return size * spec.width * (2 if work.compiled else 4) + dropout * (2 * hidden + spec.width) if spec else 0
 
-    if not isinstance(mlp, MoeSpec):
-        return Kept(size * hidden, attention, dense(mlp), size * (3 * mlp.width + 2 * hidden))
-    top_k, travels = mlp.router.top_k, settings.sharding.expert_degree > 1
-    row = size * (2 * mlp.width + 2 * work.expert_rank + hidden * travels) + 32 + bool(dropout) * (hidden + mlp.width)
-    feed_forward = top_k * row + dense(mlp.shared) + size * hidden * mlp.shared_gate
-    # A CPU takes one expert at a time, and holds only the results for all rows.
-    passing = size * top_k * ((3 * hidden + 7 * mlp.width if is_gpu else hidden) + 2 * hidden * travels)
-    always = size * hidden + 12 * mlp.router.experts + 16 * top_k  # the balance loss holds every layer's scores
-    return Kept(always, attention, feed_forward, max(passing, 1.5 * dense(mlp.shared)))
+def _attention(spec: GroupedQuerySpec | LatentSpec, work: Work) -> float:
+    size, hidden = work.compute_bytes, work.spec.hidden_size
+    queries, keys, values = (heads * head_size for heads, head_size in spec.shapes)
+    output = padded_output = spec.heads * spec.shapes[2][1]
+    if isinstance(spec, LatentSpec):  # its values are padded to the size of its keys
+        values, padded_output = keys + 3 * spec.kv_rank, queries
+    kept = size * (2 * hidden + queries + keys + values + padded_output + output)
+    if not work.compiled:  # the first norm's output too, and for each norm its normalised input and any widened one
+        kept += hidden * (size + 2 * _FLOAT * (1 if size == _FLOAT else 2))
+    return kept + _dropped(work) * (3 * hidden + output)
+
+
+def _dense(spec: MlpSpec, work: Work) -> float:
+    """Gate and up. Uncompiled, also the activation and the product."""
+    inputs = 2 * work.spec.hidden_size + spec.width
+    return work.compute_bytes * spec.width * (2 if work.compiled else 4) + _dropped(work) * inputs
+
+
+def _dropped(work: Work) -> int:
+    """The bytes that LoRA's dropout keeps for an input: the result, and the mask."""
+    return work.compute_bytes + 1 if work.recipe.lora and work.recipe.lora.dropout else 0

@@ -64,12 +64,11 @@ def refusal(plan: Plan) -> str:
 
 
 def after_running_out(plan: Plan) -> str:
-    if (smaller := plan.next_smaller()) is None:
+    if (values := plan.next_smaller()) is None:
         return "No setting would take much less. Lower data.max_length, or use more devices."
-    before = plan.settings.by_key()
-    changes = {key: value for key, value in smaller.settings.by_key().items() if value != before[key]}
+    smaller = plan.problem.given(values).fastest()
     return (
-        f"It was planned at {size(plan.peak.total)}. Next try {flags(changes)}, planned at {size(smaller.peak.total)}."
+        f"It was planned at {size(plan.peak.total)}. Next try {flags(values)}, planned at {size(smaller.peak.total)}."
     )
 
 
@@ -79,11 +78,10 @@ def _other_ways(plan: Plan) -> Iterator[str]:
     if plan.needs:  # a way that leaves the result unchanged is the better news
         exact = problem.given({"optimizer.precision": "float32", "model.quantize": "none"} | _kept(plan))
         problem = exact if plan.fits else problem
-    opened = problem.given(dict.fromkeys(("train.micro_batch_tokens", "train.recompute"), "auto"))
-    opened = opened.given({f"parallel.{key}": "auto" for key in ("replicas", "expert_degree", "reshard")})
-    if opened.recipe != problem.recipe and (free := opened.fastest()).fits and not plan.fits:
-        before = plan.settings.by_key()
-        yield f"it fits with {flags({key: new for key, new in free.settings.by_key().items() if new != before[key]})}"
+    if not plan.fits and (free := problem.opened().fastest()).fits:
+        yield f"it fits with {flags(problem.values_for(free))}{_with(free, plan)}"
+    if problem.is_alone:
+        return
     if more := problem.on_fewest_devices():
         yield f"the fewest devices that fit{' without that' * plan.fits} are {devices(more)}{_with(more, plan)}"
     if problem.machine.is_gpu and not plan.settings.sharding.offload:
@@ -91,7 +89,7 @@ def _other_ways(plan: Plan) -> Iterator[str]:
             host = f"{size(offloaded.host_bytes)} of host memory a node"
             yield f"--set parallel.offload=true fits{_with(offloaded, plan)}, slowly, given {host}"
     elif not plan.fits and not problem.machine.is_gpu:
-        yield f"use a machine with more memory, or {'a smaller model' if problem.recipe.lora else 'the recipe lora'}"
+        yield f"use a machine with more memory, or {'the recipe lora' if problem.work.is_full else 'a smaller model'}"
 
 
 def _kept(plan: Plan) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _NCCL = 2**30
 _GPU_PROCESS = 3 * 2**30  # of host memory
 _CPU_PROCESS, _COMPILER = 400 * 2**20, 200 * 2**20
 # What the allocator holds beyond the tensors that come and go, as a share of them.
-_GPU_WASTE, _CPU_WASTE = 0.1, 0.25
+_GPU_WASTE, _CPU_WASTE, _CPU_WASTE_WITH_MMAP = 0.1, 0.3, 0.2
 
 
 class Peak(NamedTuple):
@@ -49,7 +49,8 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int) -> Peak:
     if machine.is_gpu:
         overhead = CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * (activations + buffers)
     else:
-        overhead = _CPU_PROCESS + _COMPILER * work.compiled + _CPU_WASTE * (gradients + activations + buffers)
+        waste = _CPU_WASTE if machine.ranks == 1 else _CPU_WASTE_WITH_MMAP
+        overhead = _CPU_PROCESS + _COMPILER * work.compiled + waste * (gradients + activations + buffers)
     return Peak(weights, gradients, optimizer, activations, buffers, overhead)
 
 
@@ -58,8 +59,8 @@ def host_bytes(work: Work, settings: Settings, machine: Machine, on_device: Peak
     if not machine.is_gpu:
         return on_device.total * machine.local_size
     writing = min(SHARD_BYTES, result_bytes(work)) + 4 * max(weight.values for weight in work.weights)
-    if work.recipe.lora:
-        writing = 2 * result_bytes(work)
+    if work.recipe.lora or not work.trained_values:
+        writing = 2 * 4 * work.trained_values  # gathered, and then as one file
     return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(work, settings))) + writing
 
 
@@ -92,7 +93,8 @@ def _copies(work: Work, unit: Unit, settings: Settings, machine: Machine) -> flo
         casts = machine.is_gpu and not settings.sharding.uses_fsdp and state_bytes(settings) != work.compute_bytes
         return casts * work.compute_bytes * sum(weight.values for weight in unit if not weight.routed)
     routed = sum(computed_values(weight, settings) for weight in unit if weight.routed)
-    return work.compute_bytes * routed * (1 if state_bytes(settings) != work.compute_bytes else 0.6)  # or B alone
+    # The experts' B is copied to take LoRA's scale, and is about 0.6 of their factors. A is copied only to be cast.
+    return work.compute_bytes * routed * (0.6 if state_bytes(settings) == work.compute_bytes else 1)
 
 
 def _in_block(work: Work, unit: Unit, settings: Settings, machine: Machine) -> float:
@@ -106,6 +108,7 @@ def _in_block(work: Work, unit: Unit, settings: Settings, machine: Machine) -> f
     gradients = [computed_values(weight, settings) for weight in unit]
     if settings.sharding.uses_fsdp:  # as computed, then in float32 to be reduced, while the last block's still is
         moving = sum(gradients) * (work.compute_bytes + 4 + 4 / settings.sharding.shards)
+        moving += 0 if machine.is_gpu else 4 * sum(gradients)  # gloo reduces a copy
     else:
         moving = max(gradients) * state_bytes(settings)
     return moving + 1.5 * work.compute_bytes * max(converted, default=0)

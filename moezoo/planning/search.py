@@ -17,8 +17,12 @@ from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
 
 GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
-COMFORTABLE = 0.9  # of the memory. Settings that need more are taken only if no others fit
+COMFORTABLE = 0.9  # of the memory
 _AS_FAST = (1.03, 0.05)  # within this ratio and these seconds of the fastest, the usual settings win
+_EXACT = (
+    *("train.micro_batch_tokens", "train.recompute"),
+    *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
+)
 _LOSSY = {"optimizer.precision": "bfloat16", "model.quantize": "nf4"}
 _MOST_DEVICES = 2048
 
@@ -29,16 +33,17 @@ class Problem:
     recipe: Recipe
     machine: Machine
     largest_step: int | None = None  # in tokens, if the data is known: no micro-batch is larger
+    is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
 
     def fastest(self) -> "Plan":
-        """With the recipe's own precision. If nothing fits, the smallest."""
+        """With the recipe's own precision. If none leaves room to spare, the smallest."""
         plans = [Plan(self, settings) for settings in self._candidates()]
         fitting = [plan for plan in plans if plan.fits]
-        if not fitting:
-            return min(plans, key=lambda plan: plan.peak.total)
-        fitting = [plan for plan in fitting if plan.peak.total <= COMFORTABLE * self.machine.room] or fitting
-        limit = min(plan.seconds for plan in fitting) * _AS_FAST[0] + _AS_FAST[1]
-        return next(plan for plan in fitting if plan.seconds <= limit)
+        roomy = [plan for plan in fitting if plan.peak.total <= COMFORTABLE * self.machine.room]
+        if not roomy:
+            return min(fitting or plans, key=lambda plan: plan.peak.total)
+        limit = min(plan.seconds for plan in roomy) * _AS_FAST[0] + _AS_FAST[1]
+        return next(plan for plan in roomy if plan.seconds <= limit)
 
     def solve(self) -> "Plan":
         """As `fastest`, and then with what changes the result, where the user has not set it."""
@@ -65,6 +70,17 @@ class Problem:
 
     def given(self, values: dict[str, Any]) -> "Problem":
         return replace(self, recipe=changed(self.recipe, values))
+
+    def values_for(self, plan: "Plan") -> dict[str, Any]:
+        """What must be set for `fastest` to arrive at that plan. Setting one key can move the `auto` of another."""
+        values: dict[str, Any] = {}
+        while moved := plan.settings.by_key().items() - self.given(values).fastest().settings.by_key().items():
+            values |= sorted(moved)
+        return values
+
+    def opened(self) -> "Problem":
+        """With `auto` for each key that has one and leaves the result unchanged."""
+        return self.given(dict.fromkeys(_EXACT, "auto"))
 
     @property
     def tokens_a_rank(self) -> float:
@@ -119,10 +135,15 @@ class Plan:
         machine = self.problem.machine
         return self.peak.total <= machine.room and self.host_bytes <= (machine.host_memory or float("inf"))
 
-    def next_smaller(self) -> "Plan | None":
-        """What to try if this one runs out of memory all the same. It may change any key that the planner knows."""
-        problem = self.problem.given(dict.fromkeys(("train.micro_batch_tokens", "train.recompute"), "auto"))
-        problem = problem.given({f"parallel.{key}": "auto" for key in ("replicas", "expert_degree", "reshard")})
-        less = int(0.95 * self.peak.total / problem.machine.room * problem.machine.memory)
-        plan = replace(problem, machine=replace(problem.machine, memory=less)).solve()
-        return plan if plan.fits else None
+    def next_smaller(self) -> dict[str, Any] | None:
+        """The values to set if this one runs out of memory all the same. They may overrule the recipe's."""
+        problem, limit = self.problem, self.peak.total
+        for _ in range(10):  # a smaller plan may differ only in what has no key
+            limit *= 0.95
+            machine = replace(problem.machine, memory=int(limit / problem.machine.room * problem.machine.memory))
+            if not (smaller := replace(problem.opened(), machine=machine).solve()).fits:
+                break
+            values = problem.values_for(smaller)
+            if problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
+                return values
+        return None

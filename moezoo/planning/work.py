@@ -50,6 +50,10 @@ class Weight(NamedTuple):
         """What one rank holds of it: it is cut along its first dimension alone, and padded."""
         return -(-self.shape[0] // shards) / self.shape[0]
 
+    def in_group(self, sharding: Sharding) -> float:
+        """What the ranks that gather it together hold of it, padding included."""
+        return self.share(sharding.shards) * sharding.shards / (sharding.expert_degree if self.routed else 1)
+
 
 Unit = tuple[Weight, ...]  # what FSDP gathers at once
 
@@ -82,13 +86,13 @@ class Work:
         if weight.trained:
             return weight.values * state_bytes(settings)
         if weight.packable and settings.quantize == "nf4":
-            return math.prod(weight.shape[:-1]) * nf4.row_bytes(weight.shape[-1])
+            return math.prod(nf4.packed_shape(weight.shape))
         return weight.values * self.frozen_bytes
 
-    def gathered(self, weight: Weight, settings: Settings) -> int:
+    def gathered(self, weight: Weight, settings: Settings) -> float:
         """The bytes of it that a rank computes with."""
         whole = weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
-        return whole // (settings.sharding.expert_degree if weight.routed else 1)
+        return whole * weight.in_group(settings.sharding)
 
 
 def state_bytes(settings: Settings) -> int:
@@ -96,6 +100,6 @@ def state_bytes(settings: Settings) -> int:
     return 2 if settings.precision == "bfloat16" else 4
 
 
-def computed_values(weight: Weight, settings: Settings) -> int:
-    """How many values of its gradient a rank computes."""
-    return weight.trained * weight.values // (settings.sharding.expert_degree if weight.routed else 1)
+def computed_values(weight: Weight, settings: Settings) -> float:
+    """How many values of its gradient a rank sends to be reduced."""
+    return weight.values * weight.in_group(settings.sharding) if weight.trained else 0

@@ -15,9 +15,10 @@ from moezoo.recipe import Recipe
 _SUM_ORDER = ("train.micro_batch_tokens", "parallel.replicas", "parallel.expert_degree", "parallel.reshard")
 
 
-def on_world(blueprint: Blueprint, recipe: Recipe, world: World) -> Problem:
+def on_world(blueprint: Blueprint, recipe: Recipe, world: World, *, is_alone: bool = False) -> Problem:
     """Every rank calls this. Weights and state that cannot fit with any data are refused at once."""
-    problem = pose(blueprint, recipe, of_world(world, measure=recipe.parallel.reshard == "auto"))
+    machine = of_world(world, measure=recipe.parallel.reshard == "auto")
+    problem = replace(pose(blueprint, recipe, machine), is_alone=is_alone)
     if not replace(problem, largest_step=1).fastest().fits:
         fitted(problem)
     return problem

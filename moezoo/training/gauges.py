@@ -21,7 +21,7 @@ class Gauges:
         self._in_layers = sum(
             # Tuned experts have their frozen twins counted already, and add only their weights' gradients.
             (2 * parameter.numel() if ".tuned." in name else _flops_a_token(parameter, shapes.get(name)))
-            * (share if parameter.ndim == 3 else 1)
+            * (share if parameter.ndim == 3 or ".tuned." in name else 1)
             for name, parameter in model.named_parameters()
             if parameter.ndim > 1 and name.startswith("layers.")
         )

@@ -12,6 +12,7 @@ import torch
 
 from moezoo import routing
 from moezoo.blueprint import Blueprint
+from moezoo.data.added_tokens import tokens_beyond
 from moezoo.data.cache import load_data
 from moezoo.data.examples import Examples
 from moezoo.errors import DivergenceError, UsageError
@@ -48,29 +49,23 @@ def route_file(
     """An entry for each MoE layer. Drift is against `other`, or else against the base of an adapter."""
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
         blueprints = [_frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)]
+        source = blueprints[0].source
         if not blueprints[0].model.moes:
             raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
-        if compares := bool(other or (source := blueprints[0].source).adapter):
+        if compares := bool(other or source.adapter):
             blueprints.append(_frozen(partial(Source, other) if other else source.without_adapter, recipe, world))
             _make_comparable(*blueprints)
         examples, usages = _examples(blueprints[0], files, recipe), []
         plan = _plan(blueprints[0], recipe, world, examples.tokens)
-        options = examples, world, plan.settings.micro_batch_tokens
         with explain_out_of_memory(partial(after_running_out, plan)):
-            while blueprints:  # one model is in memory at a time
+            while blueprints:
+                model = _load(blueprints.pop(0), recipe, world, plan)
                 usages.append(
-                    routing.measure(_load(blueprints.pop(0), recipe, world, plan), *options, choices=compares)
+                    routing.measure(model, examples, world, plan.settings.micro_batch_tokens, choices=compares)
                 )
+                del model  # one is in memory at a time
                 gc.collect()
-        drifts = (
-            [{"drift": share} for share in routing.drift(usages[0], usages[1], world)]
-            if compares
-            else [{}] * len(usages[0].layers)
-        )
-    return [
-        {"layer": layer, "load": load_E.tolist(), "gate_mass": mass_E.tolist(), **drift}
-        for layer, load_E, mass_E, drift in zip(*usages[0][:3], drifts, strict=True)
-    ]
+        return routing.entries(usages[0], routing.drift(usages[0], usages[1], world) if compares else None)
 
 
 def answer(
@@ -84,7 +79,7 @@ def answer(
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
     input_ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=raw)], dtype=torch.long)
     batch, ids, shown = prompts(blueprint.model, input_ids), [], 0  # checked before the weights load
-    plan = _plan(blueprint, recipe, world, max(batch.tokens, 1))
+    plan = _plan(blueprint, recipe, world, batch.tokens, is_alone=True)
     for column in islice(decode(_load(blueprint, recipe, world, plan), batch, sampling), max_new_tokens):
         ids.append(int(column))
         text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several tokens
@@ -107,13 +102,13 @@ def _make_comparable(one: Blueprint, other: Blueprint) -> None:
     ]
     if routers[0] != routers[1]:
         raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
-    other.new_tokens = list(range(other.model.spec.vocab_size, one.model.spec.vocab_size))
-    other.model.resize(other.model.spec.vocab_size + len(other.new_tokens))
+    other.new_tokens = tokens_beyond(one.files, other.files, other.source.base.name)
+    other.model.resize(max(one.model.spec.vocab_size, other.model.spec.vocab_size))
 
 
-def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int | None = None) -> Plan:
+def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *, is_alone: bool = False) -> Plan:
     recipe = changed(recipe, {"model.name": blueprint.source.base.name, "train.compile": False})  # no block is compiled
-    return fit.fitted(replace(fit.on_world(blueprint, recipe, world), largest_step=tokens))
+    return fit.fitted(replace(fit.on_world(blueprint, recipe, world, is_alone=is_alone), largest_step=tokens))
 
 
 def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:

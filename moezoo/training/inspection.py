@@ -1,7 +1,6 @@
 """Checks of the data against the model, for `moezoo data` and before a run.  V vocab, D hidden size."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 import numpy as np
 import torch
@@ -11,16 +10,15 @@ from torch import Tensor
 
 from moezoo.blueprint import Blueprint
 from moezoo.console import warn
-from moezoo.data.added_tokens import add_tokens
 from moezoo.data.cache import Data, load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.overview import in_full
-from moezoo.families import read_config
+from moezoo.methods import extend_vocabulary
 from moezoo.nn.parts import patches, tables
 from moezoo.planning.search import GPU_TOKENS
 from moezoo.recipe import Recipe
 from moezoo.training import choices
-from moezoo.weights.repository import CONFIG
+from moezoo.training.building import make_encoder
 from moezoo.weights.source import Source
 
 _FAINT = 0.1  # of the median norm of a row
@@ -28,13 +26,9 @@ _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took
 
 
 def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:
-    source = Source(recipe.model.name or "")
-    added, spec = (
-        add_tokens(source.files, source.base.name, recipe.model),
-        read_config(source.base.json(CONFIG), source.base.name).spec(),
-    )
-    vocab_size = max([spec.vocab_size, *(index + 1 for index in added.ids.values())])
-    encoder = Encoder(added.files, source.base.name, vocab_size, recipe.data, datetime.now())
+    blueprint = Blueprint(Source(recipe.model.name or ""), torch.device("cpu"))
+    extend_vocabulary(blueprint, recipe)
+    encoder = make_encoder(blueprint, recipe)
     return load_data(files, encoder), encoder
 
 

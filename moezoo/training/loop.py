@@ -54,10 +54,12 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
             say("finished  already")
         else:
             folder.check_room(job, start)
-            with explain_out_of_memory(partial(after_running_out, job.plan)):
+            with _reporting_failure(job, folder), explain_out_of_memory(partial(after_running_out, job.plan)):
                 job = load(job, earlier)
                 announce(job, checkpoint, resume)
-                write_result(job, folder.final, _train(job, folder, checkpoint, profile))
+                step = _train(job, folder, checkpoint, profile)
+                write_result(job, folder.final, step)
+            folder.report(job, f"finished, with step {step:,} of {len(job.steps):,} as its result")
     say(f"result    {folder.final}")
     return folder.path
 
@@ -91,7 +93,6 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
             say(f"step {number}/{total}  eval loss {loss:.4f}")
 
     with (
-        _reporting_failure(job, folder),
         tracking(job, folder.path, number) as track,
         interrupts,
         saver,
@@ -104,8 +105,7 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
             with profiler.step(number):
                 batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
                 log(metrics := trainer.step(number, step, batches))
-            if number == 1:
-                folder.note_routing(job, trainer.load_LE, number)
+            folder.note_routing(job, trainer.load_LE, number)
             speed = metrics["tokens_per_second"]
             advance(1, f"step {number}/{total}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
             saver.check()
@@ -116,13 +116,10 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
         saver.wait()
         if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
             saver.save(job.manifest(number), trainer.state(), spare=history.choice, in_background=False)
-        if number > 1:
-            folder.note_routing(job, trainer.load_LE, number)
         if any(exchange(interrupts.received())):
             folder.report(job, f"interrupted after step {number:,} of {total:,}")
             say(f"stopped   after step {number:,}. To go on, run it again with --output {folder.path} --resume")
             interrupts.deliver()
-    folder.report(job, f"finished after {number:,} of {total:,} steps")
     if number < total:
         say(f"stopped   after step {number:,}, as the evaluation loss has not fallen since step {history.best:,}")
     if (chosen := history.choice or number) != number:

@@ -29,6 +29,8 @@ class RunFolder:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
         self._recipe = changed(recipe, {"output.dir": str(path)})
         self._metrics = path / METRICS_FILE
+        self._has_begun = False
+        self._load: tuple[Tensor, int] | None = None  # of the experts at the last step, and its number
 
     def is_finished(self, job: Job, start: int) -> bool:
         """Whether final/ is already this job's result. `start` is the step of the checkpoint, or 0."""
@@ -82,7 +84,8 @@ class RunFolder:
                 replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
             return self._history(start)
 
-        return on_first_rank(write)
+        history, self._has_begun = on_first_rank(write), True
+        return history
 
     def log(self, line: Mapping[str, Any]) -> None:
         if is_first():
@@ -90,17 +93,22 @@ class RunFolder:
                 print(json.dumps(line), file=file)
 
     def note_routing(self, job: Job, load_LE: Tensor, step: int) -> None:
-        if is_first():
+        """Only the first step's is read from the device at once."""
+        self._load = load_LE, step
+        if step == 1 and is_first():
             with self._writing():
                 records.write_routing(self.path, job, load_LE, step)
 
     def report(self, job: Job, state: str) -> None:
-        """A run is not failed for the want of it."""
-        if is_first():
-            try:
-                records.write_report(self.path, job, state)
-            except OSError as error:
-                warn(f"Cannot write {self.path / records.REPORT_FILE}: {error.strerror}.")
+        """Of a run that has begun here. It is not failed for the want of one."""
+        if not (is_first() and self._has_begun):
+            return
+        try:
+            if self._load:
+                records.write_routing(self.path, job, *self._load)
+            records.write_report(self.path, job, state)
+        except Exception as error:  # the disk is full, the device has failed, or the metrics were edited
+            warn(f"Cannot write {self.path / records.REPORT_FILE}: {error}")
 
     def _written(self, job: Job) -> Recipe:
         """With the rank and the scale of any adapter that the run goes on from."""

@@ -13,7 +13,7 @@ from moezoo.errors import ModelError, some
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.feed_forward import Router
 from moezoo.nn.linear import Lora
-from moezoo.nn.lora import Site, sites
+from moezoo.nn.lora import Site, lora_scale, sites
 from moezoo.weights.adapter_names import (
     ADAPTER_FILE,
     CHECK_IT,
@@ -53,13 +53,19 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
     model.requires_grad_(False)
     edits = take_parts(model, layouts, repository.name, config, tensors)
     found = list(_unpack(model, layouts, repository.name, config, tensors))
-    rank = max(b.shape[-1] for _, (_, b) in found)
+    # A model has one rank for its routed experts and one for the rest. Ranks that are only padding could never learn.
+    ranks = {True: 1, False: 1}
     for site, (a, b) in found:
-        a, b = F.pad(a, (0, 0, 0, rank - b.shape[-1])), F.pad(b, (0, rank - b.shape[-1]))  # a model has one rank
+        used = (a.any(dim=-1) | b.any(dim=-2)).reshape(-1, b.shape[-1]).any(dim=0).nonzero()
+        ranks[site.group == "experts"] = max(ranks[site.group == "experts"], int(used.max()) + 1 if len(used) else 0)
+    for site, (a, b) in found:
+        rank = ranks[site.group == "experts"]
+        gain = max(ranks.values()) / rank  # as add_lora has it, with one alpha for both
+        a, b = F.pad(a, (0, 0, 0, rank - b.shape[-1])), F.pad(b, (0, rank - b.shape[-1])) / gain
         gate = site.module.gate_proj if site.group == "experts" and site.name == "up_proj" else None
         shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
-            site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale))
+            site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale * gain))
     return edits
 
 
@@ -128,7 +134,7 @@ def _rank_and_scale(config: dict[str, Any], target: str) -> tuple[int, float]:
         return next((value for key, value in listed if re.fullmatch(rf"(.*\.)?({key})", target)), config[general])
 
     rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
-    return rank, alpha / (rank**0.5 if config.get("use_rslora") else rank)
+    return rank, lora_scale(alpha, rank, bool(config.get("use_rslora")))
 
 
 def _read_config(repository: Repository) -> dict[str, Any]:

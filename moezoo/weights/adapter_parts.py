@@ -42,15 +42,15 @@ def take_parts(
     model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> dict[str, list[Edit]]:
     """Takes them out of `tensors`, and makes room for them in a model that has no weights yet."""
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if ".experts." not in name}
-    places = {PREFIX + layout.key(name): name for layout in layouts for name in (*shapes, _HEAD)}
+    parameters = [parameter for parameter in model.state_dict() if ".experts." not in parameter]
+    places = {PREFIX + layout.key(each): each for layout in layouts for each in (*parameters, _HEAD)}
     for key in [key for key in tensors if re.search(r"\.(modules_to_save|original_module)\.", key)]:
         del tensors[key]  # copies, which PEFT adds to a table that was resized
     plain = {key: re.sub(r"\.(token_adapter\.)?base_layer\.", ".", key) for key in tensors}
     whole = {places[plain[key]]: tensors.pop(key) for key in plain if plain[key] in places}
     saved = tuple(f".{module}" for module in config.get("modules_to_save") or ())
     for key, parameter in places.items():
-        if key.rpartition(".")[0].endswith(saved) and parameter in shapes and parameter not in whole:
+        if key.rpartition(".")[0].endswith(saved) and parameter in parameters and parameter not in whole:
             raise ModelError(f"The adapter {name} lacks {key}, which its modules_to_save lists. {CHECK_IT}")
     if model.spec.tied_head and whole.keys() & {_EMBEDDING, _HEAD}:
         head, embedding = whole.pop(_HEAD, None), whole.get(_EMBEDDING)

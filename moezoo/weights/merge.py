@@ -10,6 +10,7 @@ from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import Site, adapted
 from moezoo.nn.parts import patches, values_name
+from moezoo.weights.dtypes import keeps_float32
 from moezoo.weights.export import check_not_packed
 from moezoo.weights.shards import local_rows, reshard, whole
 
@@ -33,6 +34,10 @@ def merge_lora(model: nn.Module) -> None:
                 table[token - rows.start] = row
     for site in present:
         site.attach(None)
+    dtype, weights = decoder.weights_dtype, dict(decoder.named_parameters())
+    for name in decoder.replaced:  # back from float32, but for a router that is stored so
+        if type(weights.get(name)) is nn.Parameter and not keeps_float32(name, decoder.origin.dtypes[name]):
+            weights[name].data = weights[name].data.to(dtype)
     decoder.patches.clear()
     decoder.replaced = []
     decoder.requires_grad_(True)
@@ -62,7 +67,7 @@ def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
             return read_trained(name)
         weight = read_base(name)
         if name in patched:
-            weight[patched[name].ids] = read_trained(values_name(name)).to(weight)
+            weight[patched[name].ids] = read_trained(values_name(name)).to(weight).view(-1, *weight.shape[1:])
         return weight
 
     return read

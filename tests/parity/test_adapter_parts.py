@@ -31,6 +31,7 @@ def test_routers_and_embeddings_train_alongside(checkpoint, command, family):
     moezoo.save_adapter(model, "adapter")
     tiny.assert_close(in_peft(base, "adapter")(IDS).logits, logits)
     tiny.assert_close(moezoo.from_pretrained("adapter")(IDS).logits, logits)
+    assert moezoo.from_config(base, adapter="adapter")(IDS).logits.isfinite().all()
     assert "only when merged" in command("export", "adapter", "--output=copy").err
     assert "vllm serve merged" in command("export", "adapter", "--merge", "--output=merged").err
     tiny.assert_close(tiny.peer("merged")(IDS).logits, logits)
@@ -43,6 +44,9 @@ def test_float32_embeddings_leave_the_compute_dtype_alone(checkpoint):
     for each in (model, moezoo.from_pretrained("adapter")):
         assert {p.dtype for p in each.parameters() if p.requires_grad} == {torch.float32}
         assert each(IDS).logits.dtype == torch.bfloat16
+    assert each.float()(IDS).logits.dtype == torch.float32
+    moezoo.merge_lora(model)
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(
@@ -149,9 +153,10 @@ def test_tokens_on_the_command_line(command, checkpoint, tmp_path, text, tokens)
 def test_a_run_goes_on_from_an_adapter(train, command, chats, capsys, family):
     own = {"lora__rank": 3, "lora__alpha": 5, "lora__targets": ["experts", "o_proj"], "lora__also_train": "routers"}
     settings = {"data__train": chats, "optimizer__lr": 0.01, "train__steps": 3, "output__save_every": 2}
-    first = train("lora", family, model__add_tokens="<t0>", data__eval=chats, **own, **settings)
+    first = train("lora", family, lora__expert_rank=2, model__add_tokens="<t0>", data__eval=chats, **own, **settings)
     second = train("lora", model__name=first, lora__rank=8, **settings)
     assert "keeps its own targets, rank (3)" in capsys.readouterr().err
+    assert "expert_rank = 2" in (second / "recipe.toml").read_text()
     (before, old), (after, new) = tiny.outcome(first), tiny.outcome(second)
     assert after[0]["loss"] == pytest.approx(before[-1]["eval_loss"], rel=1e-5)
     assert {key: x.shape for key, x in old.items()} == {key: x.shape for key, x in new.items()}

@@ -16,7 +16,7 @@ IDS = tiny.token_ids()
 
 
 def round_trip(weight, dtype=torch.float32):
-    nf4.store(packed := torch.empty(*weight.shape[:-1], nf4.row_bytes(weight.shape[-1]), dtype=torch.uint8), weight)
+    nf4.store(packed := torch.empty(nf4.packed_shape(weight.shape), dtype=torch.uint8), weight)
     return nf4.unpacked(packed, torch.empty(1, weight.shape[-1], dtype=dtype))
 
 

@@ -131,6 +131,21 @@ def test_running_out_of_memory_gives_smaller_settings(train, checkpoint, monkeyp
         train(model__name=checkpoint(num_hidden_layers=4))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "entry", "ranks"), [("full", "llama-2-7b", 4), ("lora", QWEN, 8), ("full", DEEPSEEK, 8)]
+)
+def test_following_that_advice_lowers_the_peak(recipe, entry, ranks):
+    def planned(values):
+        settings = moezoo.Recipe.load(recipe, overrides={"model.name": published(entry), **values})
+        return from_config_alone(settings, "h100-80g", ranks, None, None).fastest()
+
+    assert planned(planned({}).next_smaller()).peak.total < 0.95 * planned({}).peak.total
+
+
+def test_tuned_experts_spread_over_all_ranks(plan):
+    assert plan("esft", "mixtral-8x7b", 8)["needs"] == []
+
+
 def test_a_resumed_run_keeps_its_micro_batches(train, monkeypatch):
     settings = {"data__max_length": 32, "train__steps": 3, "output__save_every": 2}
     expected = tiny.outcome(run := train(**settings))

@@ -104,7 +104,7 @@ def test_the_report_outlasts_a_resume_and_a_failure(train, tmp_path, data):
     train(resume=True, output__dir=run, **settings)
     page = (run / "report.html").read_text()
     assert (run / "routing.json").read_text() == routing
-    assert "finished after 3 of 3 steps" in page
+    assert "finished, with step 3 of 3" in page
     assert "&lt;b&gt;.jsonl" in page
     assert "<b>.jsonl" not in page
     with pytest.raises(moezoo.MoezooError, match="not finite"):

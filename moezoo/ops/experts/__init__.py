@@ -30,12 +30,19 @@ def routed_experts(
     order_R, counts_E = sort_by_expert(experts_TK, stack.down_EDF.shape[0])
     if STRATEGIES[strategy].reads_counts:
         counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes
+    return on_rows(x_TD, weights_TK, order_R, counts_E, stack, strategy, dropout)
+
+
+def on_rows(
+    x_TD: Tensor, weights_TK: Tensor, order_R: Tensor, counts_E: Tensor, stack: Stack, strategy: str, dropout: float = 0
+) -> Tensor:
+    """For choices that are already sorted. Any that `order` leaves out add nothing."""
     keeps = [
         torch.rand(order_R.shape[0], a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
         for a in (stack.gate_up_a_EAD, stack.down_a_EAF)
     ]
     trained = tuple(weight is not None and weight.requires_grad for weight in stack)
-    return RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
+    return _RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -63,7 +70,7 @@ def combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
     return y_RD[row_TK].sum(dim=1)
 
 
-class RoutedExperts(torch.autograd.Function):
+class _RoutedExperts(torch.autograd.Function):
     """Saves the tokens before they are gathered, which takes K times less memory than after."""
 
     @staticmethod
