@@ -99,6 +99,7 @@ class _RoutedExperts(torch.autograd.Function):
         dx_RD, d_weight_R1, *grads = STRATEGIES[ctx.strategy].backward(
             x_TD, dy_TD, rows, stack, counts_E, saved, list(ctx.trained)
         )
-        stack_grads = [grads.pop(0) if wanted else None for wanted in ctx.trained]
+        remaining = iter(grads)  # torch 2.11 compiles a starred target as a tuple, which has no pop
+        stack_grads = [next(remaining) if wanted else None for wanted in ctx.trained]
         d_weights_TK = _with_zeros(d_weight_R1, row_TK)[row_TK, 0]
         return None, None, combine(dx_RD, row_TK), d_weights_TK, None, None, None, None, *stack_grads
