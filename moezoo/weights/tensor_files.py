@@ -46,6 +46,11 @@ class _Pickled(dict[str, Tensor]):
             # Files from before torch 1.6 are no zip archives, and cannot be mapped.
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
+            if "zipfile format" in str(error):
+                raise ModelError(
+                    f"{path} is damaged, or in the format from before torch 1.6, which torch {torch.__version__} does "
+                    "not read safely. Use the model's safetensors, or convert it with `moezoo export` on torch 2.13."
+                ) from error
             raise ModelError(f"{path} holds more than tensors, or is damaged. Nothing in it was run.") from error
         except Exception as error:  # a cut pickle fails in many ways
             raise _damaged(path, error) from error
