@@ -77,7 +77,7 @@ def prompts(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = N
     return batch
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]:
     """Yields the next token of every row, until all have ended."""
     settings = generation_config(model.origin.files, model.origin.config)

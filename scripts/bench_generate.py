@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--tokens", type=int, default=48)
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     dtype = compute_dtype(moezoo.Recipe.load("lora"), torch.device("cpu"))
     tokenizer, ours = moezoo.load_tokenizer(options.model), moezoo.from_pretrained(options.model, dtype=dtype)
     text = tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}], add_generation_prompt=True)
@@ -33,7 +34,7 @@ def main() -> None:
 
     speeds: dict[str, list[float]] = {"moezoo": [], "grouped_mm": [], "eager": []}
     expected = decode("moezoo")
-    for _ in range(3):
+    for _ in range(5):
         for side, measured in speeds.items():
             started, output = time.perf_counter(), decode(side)
             measured.append((output.shape[1] - ids.shape[1]) / (time.perf_counter() - started))

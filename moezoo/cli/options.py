@@ -15,18 +15,9 @@ from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe
 _TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding")
 TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
 # What a command reads that runs a model over a file.
-MEASURING_KEYS = (
-    *(
-        "model.device",
-        "model.dtype",
-        "model.quantize",
-        "train.compile",
-        "train.micro_batch_tokens",
-        "train.check_memory",
-    ),
-    *ENCODING_KEYS,
-    *(key for key in KEYS if key.startswith("parallel.")),
-)
+MEASURING_KEYS = ["model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
+MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.check_memory"]
+MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
 
 def _value(text: str) -> Any:

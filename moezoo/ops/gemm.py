@@ -39,6 +39,8 @@ def gemm_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` in the dtype of `left`. For hand-written passes: autograd would keep the converted copies."""
     dtype = gemm_dtype(left.dtype, left.device.type)
+    if left.dtype == right.dtype == dtype:
+        return left @ right
     return (left.to(dtype) @ right.to(dtype)).to(left.dtype)
 
 

@@ -31,7 +31,7 @@ def kept_by(layer: LayerSpec, work: Work, settings: Settings, is_gpu: bool) -> K
     row = size * (2 * mlp.width + 2 * work.expert_rank) + travelling + 4 * _INDEX
     row += hidden + mlp.width if _dropped(work) else 0  # only the masks
     shared = (_dense(mlp.shared, work) if mlp.shared else 0) + (size * hidden if mlp.shared_gate else 0)
-    # A GPU's backward pass has each row's input and output and their gradients at once. A CPU takes an expert at a time.
+    # A GPU's backward pass has all rows' inputs, outputs and gradients at once. A CPU takes an expert at a time.
     passing = size * (3 * hidden + 7 * mlp.width if is_gpu else hidden) + 2 * travelling
     routing = 3 * _FLOAT * mlp.router.experts + 2 * _INDEX * mlp.router.top_k  # which the balance loss holds on to
     top_k = mlp.router.top_k

@@ -56,7 +56,7 @@ def in_full(plan: Plan) -> Iterator[str]:
 def refusal(plan: Plan) -> str:
     """For a run whose own settings do not fit."""
     name, solved = plan.problem.recipe.model.name, plan.problem.solve()
-    lines = [f"{name} does not fit in memory on {devices(plan)}. It needs at least {usage(plan)}."]
+    lines = [f"{name} does not fit. It would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}."]
     if solved.fits:
         lines.append(f"It fits, in {usage(solved)}, with {_needed(solved, solved.needs)}, which changes the result.")
     lines += [f"{way[0].upper()}{way[1:]}." for way in _other_ways(solved)]
@@ -65,7 +65,10 @@ def refusal(plan: Plan) -> str:
 
 def after_running_out(plan: Plan) -> str:
     if (values := plan.next_smaller()) is None:
-        return "No setting would take much less. Lower data.max_length, or use more devices."
+        return (
+            "By the plan, no setting would take much less. Check that nothing else uses the memory, and try "
+            "--set train.recompute=full, a lower data.max_length, or more devices."
+        )
     smaller = plan.problem.given(values).fastest()
     return (
         f"It was planned at {size(plan.peak.total)}. Next try {flags(values)}, planned at {size(smaller.peak.total)}."

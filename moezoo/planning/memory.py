@@ -11,7 +11,7 @@ from moezoo.weights.export import SHARD_BYTES
 
 _NCCL = 2**30
 _GPU_PROCESS = 3 * 2**30  # of host memory
-_CPU_PROCESS, _COMPILER = 400 * 2**20, 200 * 2**20
+_CPU_PROCESS, _COMPILER = 500 * 2**20, 200 * 2**20
 # What the allocator holds beyond the tensors that come and go, as a share of them.
 _GPU_WASTE, _CPU_WASTE, _CPU_WASTE_WITH_MMAP = 0.1, 0.3, 0.2
 

@@ -101,10 +101,9 @@ class Problem:
     def _micro_batches(self) -> list[int]:
         if (given := self.recipe.train.micro_batch_tokens) != "auto":
             return [given]
-        usual, larger = (
-            (GPU_TOKENS, (8192, 16384)) if self.machine.is_gpu else (CPU_TOKENS, ())
-        )  # more gains a CPU nothing
-        sizes = (usual, *(size for size in larger if size <= self.tokens_a_rank), 2048, 1024, 512)
+        sizes = [CPU_TOKENS, 1024, 512]  # more gains a CPU nothing
+        if self.machine.is_gpu:
+            sizes = [GPU_TOKENS, *(size for size in (8192, 16384) if size <= self.tokens_a_rank), *sizes]
         return list(dict.fromkeys(max(size, self.recipe.data.max_length) for size in sizes))
 
 

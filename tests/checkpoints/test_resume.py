@@ -11,7 +11,7 @@ import pytest
 import moezoo
 from moezoo.checkpoints.checkpoint import _checksum
 from moezoo.ops import paths
-from moezoo.training import choices, setup
+from moezoo.training import setup
 from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind
@@ -136,7 +136,7 @@ def test_a_resumed_run_keeps_its_dtype_its_timed_strategy_and_its_templates_date
         now = classmethod(lambda cls: cls(2099, 1, 1))
 
     def on_machine(native, faster):
-        monkeypatch.setattr(choices, "cpu_has_native", lambda dtype: native)
+        monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: native)
         monkeypatch.setattr(paths, "_winners", {})
         monkeypatch.setattr(paths, "_seconds", lambda *arguments: arguments[-1] != faster)
 
@@ -191,5 +191,6 @@ def test_a_run_stored_in_format_1_goes_on_as_it_first_did(tmp_path):
     expected = tiny.outcome(tmp_path / "run")[0]  # its metrics run on past its checkpoint
     assert json.loads(Path("run/checkpoints/step-2/checkpoint.json").read_text())["format"] == 1
     run = moezoo.finetune(moezoo.Recipe.load("run/recipe.toml"), resume=True)
-    tiny.assert_close(tiny.outcome(run)[0], expected)
+    lines = zip(tiny.outcome(run)[0], expected, strict=True)
+    tiny.assert_close([{key: line[key] for key in stored} for line, stored in lines], expected)
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2", "step-4"]

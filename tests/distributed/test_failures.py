@@ -3,11 +3,9 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 import moezoo
-from moezoo.parallel.sharding import choose_sharding
-from moezoo.parallel.world import World
+from moezoo.parallel.sharding import shardings
 from moezoo.recipe import ParallelSettings
 from tests import tiny
 
@@ -70,11 +68,10 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(launch, command, tmp
 def test_a_layout_that_cannot_work_is_refused_with_those_that_can(checkpoint, family, ranks, settings, message):
     spec = moezoo.from_pretrained(checkpoint(family), device="meta").spec
     with pytest.raises(moezoo.MoezooError, match=message):
-        choose_sharding(ParallelSettings(**settings), spec, World(torch.device("cpu"), 0, ranks, ranks))
+        shardings(ParallelSettings(**settings), spec, ranks, ranks)
 
 
 @pytest.mark.parametrize(("ranks", "on_a_node", "degree"), [(1, 1, 1), (3, 3, 1), (8, 8, 4), (8, 2, 2)])
 def test_auto_divides_the_experts_within_a_node(checkpoint, ranks, on_a_node, degree):
     spec = moezoo.from_pretrained(checkpoint(), device="meta").spec
-    world = World(torch.device("cpu"), 0, ranks, on_a_node)
-    assert choose_sharding(ParallelSettings(), spec, world).expert_degree == degree
+    assert shardings(ParallelSettings(), spec, ranks, on_a_node)[0].expert_degree == degree

@@ -137,7 +137,7 @@ def test_what_can_be_checked_is_checked_before_weights_download(hub, command, da
             shutil, "disk_usage", lambda path: SimpleNamespace(free=1000 if "cache" in path.parts else 2**40)
         )
     elif fault == "memory":
-        monkeypatch.setattr("moezoo.weights.capacity.free_memory", lambda device: 1000)
+        monkeypatch.setattr("moezoo.planning.machine.free_memory", lambda device: -(2**40))
     elif fault == "index":
         tiny.edit_json(hub.folder / "config.json", num_hidden_layers=3, remove=["layer_types"])
     else:

@@ -51,7 +51,14 @@ def test_a_runs_folder(train, command, data, capsys):
         part in said for part in ("attention", "experts", "mlp", "3.3 examples a step", "3 steps an epoch", "tokens/s")
     )
     assert run.parent.name == "runs"
-    assert {path.name for path in run.iterdir()} == {"recipe.toml", "metrics.jsonl", "checkpoints", "final"}
+    assert {path.name for path in run.iterdir()} == {
+        "recipe.toml",
+        "metrics.jsonl",
+        "checkpoints",
+        "final",
+        "routing.json",
+        "report.html",
+    }
     first = tiny.read_lines(run / "metrics.jsonl")[0]
     assert list(first)[:8] == ["step", "loss", "aux_loss", "lr", "grad_norm", "seconds", "tokens", "label_tokens"]
     assert first["tokens_per_second"] == first["tokens"] / first["seconds"] and 0.1 < first["peak_gib"] < 20

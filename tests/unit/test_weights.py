@@ -1,6 +1,7 @@
 """Checkpoints that are damaged, and folders that must not be."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -195,6 +196,13 @@ def test_bin_files_are_read(own_checkpoint, tmp_path, shards, zipped):
     if shards > 1:
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
     (folder / "model.safetensors").rename("elsewhere")
+    try:
+        torch.load(folder / file, weights_only=True)
+    except pickle.UnpicklingError:  # torch 2.16 no longer reads the oldest format safely
+        assert not zipped
+        with pytest.raises(moezoo.MoezooError, match=r"format from before torch 1\.6"):
+            moezoo.from_pretrained(folder)
+        return
     moezoo.save_pretrained(moezoo.from_pretrained(folder), "out")
     tiny.assert_close(tiny.tensors_in(tmp_path / "out"), tensors, 0)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.ops.experts import few
 from moezoo.ops.experts.bmm import BMM
 from moezoo.ops.experts.fused import FUSED
 from moezoo.ops.experts.grouped import GROUPED
@@ -27,6 +28,8 @@ def routed_experts(
     dropout: float = 0.0,
 ) -> Tensor:
     """The weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
+    if strategy == "fused" and not dropout and few.suits(x_TD, stack):
+        return few.routed_experts(x_TD, weights_TK, experts_TK, stack)
     order_R, counts_E = sort_by_expert(experts_TK, stack.down_EDF.shape[0])
     if STRATEGIES[strategy].reads_counts:
         counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes

@@ -36,15 +36,17 @@ class Rows(NamedTuple):
     keep_RF: Tensor | None
 
 
-class Gemm(Protocol):
+class Matmul(Protocol):
     def matmul(self, x_RI: Tensor, weight_EIO: Tensor, /, onto_RO: Tensor | None = None) -> Tensor:
         """Each row times its expert's matrix, plus `onto`, which may be overwritten."""
 
+
+class Gemm(Matmul, Protocol):
     def outer(self, dy_RO: Tensor, x_RI: Tensor, /) -> Tensor:
         """`dy.T @ x` over each expert's rows, and zero for an expert with none."""
 
 
-def forward(gemm: Gemm, x_TD: Tensor, rows: Rows, stack: Stack) -> list[Tensor]:
+def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack) -> list[Tensor]:
     """The output rows, followed by what `backward` takes as `saved`."""
     h_RG, thin_in_RA = _project(gemm, x_TD.index_select(0, rows.token_R), rows.keep_RD, *stack[:3])
     gate_RF, up_RF = h_RG.chunk(2, dim=-1)
@@ -77,7 +79,7 @@ def _dropped(x_RI: Tensor, keep_RI: Tensor | None) -> Tensor:
 
 
 def _project(
-    gemm: Gemm, x_RI: Tensor, keep_RI: Tensor | None, weight_EOI: Tensor, a_EAI: Tensor | None, b_EOA: Tensor | None
+    gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, weight_EOI: Tensor, a_EAI: Tensor | None, b_EOA: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     y_RO = gemm.matmul(x_RI, unpacked(weight_EOI, x_RI).mT)
     if a_EAI is None or b_EOA is None:
