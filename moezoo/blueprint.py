@@ -59,7 +59,7 @@ class Blueprint:
         if is_table := name in tables(self.model):
             tensor = F.pad(tensor, (0, 0, 0, self.model.spec.vocab_size - len(tensor)))
         for rows, values in self._edits.get(name, ()):
-            tensor[slice(None) if rows is None else rows] = values
+            tensor[slice(len(values)) if rows is None else rows] = values
         if is_table and self.new_tokens:
             tensor[self.new_tokens] = tensor[: min(self.new_tokens)].mean(dim=0)
         return tensor

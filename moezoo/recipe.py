@@ -192,9 +192,9 @@ def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
 
 
 def presets() -> dict[str, Path]:
-    """The general two come first."""
-    paths = sorted(bundled("recipes").glob("*.toml"), key=lambda path: (path.stem not in ("full", "lora"), path.stem))
-    return {path.stem: path for path in paths}
+    """The general ones come first."""
+    paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
+    return {name: paths[name] for name in ("full", "lora", "esft")} | paths
 
 
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:

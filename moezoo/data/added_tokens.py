@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken
 
+from moezoo.console import warn
 from moezoo.data.tokenizer import Tokenizer
 from moezoo.errors import UsageError, some
 from moezoo.recipe import ModelSettings
@@ -44,10 +45,12 @@ def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -
 
 
 def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
-    """The ids that one tokenizer has added to the `other`, of the model `name`. None if either model has none."""
+    """The ids that one tokenizer has beyond those of the `other`, which is that of the model `name`."""
     if not all(each.keys() & {"tokenizer.json", "tokenizer.model"} for each in (files, other)):
         return []
-    ours, theirs = (Tokenizer(each, name)._backend.get_vocab() for each in (files, other))
-    if not (ours.items() >= theirs.items() or ours.items() <= theirs.items()):
-        raise UsageError(f"{name} has another tokenizer, so the same ids would be other text to it.")
-    return sorted(ours[token] for token in ours.keys() - theirs.keys())
+    ours, theirs = (
+        {index: token for token, index in Tokenizer(each, name)._backend.get_vocab().items()} for each in (files, other)
+    )
+    if differing := [theirs[index] for index in ours.keys() & theirs.keys() if ours[index] != theirs[index]]:
+        warn(f"The tokenizer of {name} differs in {some(differing)}, so those ids are other text to it.")
+    return sorted(ours.keys() - theirs.keys())

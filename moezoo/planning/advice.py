@@ -6,7 +6,7 @@ from typing import Any
 
 from moezoo.console import size
 from moezoo.planning import memory
-from moezoo.planning.search import Plan
+from moezoo.planning.search import Plan, Problem
 
 _COSTS = {
     "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
@@ -60,19 +60,20 @@ def refusal(plan: Plan) -> str:
     if solved.fits:
         lines.append(f"It fits, in {usage(solved)}, with {_needed(solved, solved.needs)}, which changes the result.")
     lines += [f"{way[0].upper()}{way[1:]}." for way in _other_ways(solved)]
-    return "\n".join([*lines, "moezoo plan shows the parts. To try all the same: --set train.check_memory=false"])
+    parts = "moezoo plan shows the parts. " if plan.problem.work.trained_values else ""
+    return "\n".join([*lines, f"{parts}To try all the same: --set train.check_memory=false"])
 
 
 def after_running_out(plan: Plan) -> str:
     if (values := plan.next_smaller()) is None:
+        recompute = "--set train.recompute=full, " if plan.problem.work.trained_values else ""
         return (
             "By the plan, no setting would take much less. Check that nothing else uses the memory, and try "
-            "--set train.recompute=full, a lower data.max_length, or more devices."
+            f"{recompute}a lower data.max_length or more devices."
         )
-    smaller = plan.problem.given(values).fastest()
-    return (
-        f"It was planned at {size(plan.peak.total)}. Next try {flags(values)}, planned at {size(smaller.peak.total)}."
-    )
+    before, after = size(plan.peak.total), size(plan.problem.given(values).fastest().peak.total)
+    lossy = " That changes the result, so a run cannot resume with it." if values.keys() & _COSTS.keys() else ""
+    return f"It was planned at {before}. Next try {flags(values)}, planned at {after}.{lossy}"
 
 
 def _other_ways(plan: Plan) -> Iterator[str]:
@@ -83,16 +84,21 @@ def _other_ways(plan: Plan) -> Iterator[str]:
         problem = exact if plan.fits else problem
     if not plan.fits and (free := problem.opened().fastest()).fits:
         yield f"it fits with {flags(problem.values_for(free))}{_with(free, plan)}"
-    if problem.is_alone:
-        return
+    if problem.machine.is_gpu and not problem.is_alone:
+        yield from _with_other_hardware(plan, problem)
+    elif not plan.fits:
+        yield f"use a machine with more memory, or {'the recipe lora' if problem.work.is_full else 'a smaller model'}"
+
+
+def _with_other_hardware(plan: Plan, problem: Problem) -> Iterator[str]:
     if more := problem.on_fewest_devices():
         yield f"the fewest devices that fit{' without that' * plan.fits} are {devices(more)}{_with(more, plan)}"
-    if problem.machine.is_gpu and not plan.settings.sharding.offload:
-        if (offloaded := problem.given({"parallel.offload": True}).solve()).fits:
-            host = f"{size(offloaded.host_bytes)} of host memory a node"
-            yield f"--set parallel.offload=true fits{_with(offloaded, plan)}, slowly, given {host}"
-    elif not plan.fits and not problem.machine.is_gpu:
-        yield f"use a machine with more memory, or {'the recipe lora' if problem.work.is_full else 'a smaller model'}"
+    elif not plan.fits:
+        lacking = "larger ones" if plan.peak.total > problem.machine.room else "nodes with more host memory"
+        yield f"no number of these devices is enough. Take {lacking}"
+    if not plan.settings.sharding.offload and (offloaded := problem.given({"parallel.offload": True}).solve()).fits:
+        host = f"{size(offloaded.host_bytes)} of host memory a node"
+        yield f"--set parallel.offload=true fits{_with(offloaded, plan)}, slowly, given {host}"
 
 
 def _kept(plan: Plan) -> dict[str, Any]:

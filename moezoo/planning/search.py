@@ -142,7 +142,8 @@ class Plan:
             machine = replace(problem.machine, memory=int(limit / problem.machine.room * problem.machine.memory))
             if not (smaller := replace(problem.opened(), machine=machine).solve()).fits:
                 break
-            values = problem.values_for(smaller)
-            if problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
+            values = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
+            values |= problem.given(values).values_for(smaller)
+            if values and problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
                 return values
         return None

@@ -80,11 +80,12 @@ def answer(
     input_ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=raw)], dtype=torch.long)
     batch, ids, shown = prompts(blueprint.model, input_ids), [], 0  # checked before the weights load
     plan = _plan(blueprint, recipe, world, batch.tokens, is_alone=True)
-    for column in islice(decode(_load(blueprint, recipe, world, plan), batch, sampling), max_new_tokens):
-        ids.append(int(column))
-        text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several tokens
-        yield text[shown:]
-        shown = max(shown, len(text))
+    with explain_out_of_memory(lambda: "Try --set model.quantize=nf4, a shorter prompt, or fewer --max-new-tokens."):
+        for column in islice(decode(_load(blueprint, recipe, world, plan), batch, sampling), max_new_tokens):
+            ids.append(int(column))
+            text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several
+            yield text[shown:]
+            shown = max(shown, len(text))
     yield tokenizer.decode(ids, skip_special_tokens=True)[shown:]
 
 

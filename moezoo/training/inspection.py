@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moezoo.blueprint import Blueprint
 from moezoo.console import warn
+from moezoo.data.added_tokens import tokens_beyond
 from moezoo.data.cache import Data, load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.overview import in_full
@@ -26,7 +27,12 @@ _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took
 
 
 def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:
-    blueprint = Blueprint(Source(recipe.model.name or ""), torch.device("cpu"))
+    source = Source(recipe.model.name or "")
+    blueprint = Blueprint(source.without_adapter(), torch.device("meta"))  # an adapter's tensors are not needed
+    blueprint.files = source.files
+    if source.adapter:
+        own = tokens_beyond(source.files, source.without_adapter().files, source.base.name)
+        blueprint.model.resize(max([blueprint.model.spec.vocab_size, *(index + 1 for index in own)]))
     extend_vocabulary(blueprint, recipe)
     encoder = make_encoder(blueprint, recipe)
     return load_data(files, encoder), encoder

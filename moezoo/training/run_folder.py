@@ -94,7 +94,7 @@ class RunFolder:
 
     def note_routing(self, job: Job, load_LE: Tensor, step: int) -> None:
         """Only the first step's is read from the device at once."""
-        self._load = load_LE, step
+        self._load = load_LE.clone(), step  # going back to the best step fills it anew
         if step == 1 and is_first():
             with self._writing():
                 records.write_routing(self.path, job, load_LE, step)

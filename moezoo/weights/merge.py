@@ -38,6 +38,8 @@ def merge_lora(model: nn.Module) -> None:
     for name in decoder.replaced:  # back from float32, but for a router that is stored so
         if type(weights.get(name)) is nn.Parameter and not keeps_float32(name, decoder.origin.dtypes[name]):
             weights[name].data = weights[name].data.to(dtype)
+    if decoder.embed_tokens.weight.dtype != dtype:  # a sharded one stays as wide as it is
+        decoder.compute_dtype = decoder.compute_dtype or dtype
     decoder.patches.clear()
     decoder.replaced = []
     decoder.requires_grad_(True)

@@ -60,6 +60,7 @@ class Source:
     def without_adapter(self) -> "Source":
         bare = copy(self)
         bare.adapter = None
+        vars(bare).pop("files", None)  # if they were read, they are the adapter's
         return bare
 
     @cached_property

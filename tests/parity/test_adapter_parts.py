@@ -132,6 +132,19 @@ def test_added_tokens_start_at_the_mean_train_and_are_exported(
         tiny.assert_close(in_peft(checkpoint(family), run / "final", vocab_size)(ids).logits, logits)
 
 
+def test_more_tokens_join_an_adapter_that_holds_the_embedding(train, command, chats):
+    first = train("lora", lora__also_train="embeddings", optimizer__lr=0.01)
+    tokens = [f"<t{n}>" for n in range(11, -1, -1)]
+    second = train("lora", model__name=first, model__add_tokens=tokens, optimizer__lr=0)
+    old, new = (tiny.tensors_in(run / "final")[f"base_model.model.{HEAD}"] for run in (first, second))
+    tiny.assert_close(new, torch.cat([old[:TOKENIZER_SIZE], old[:TOKENIZER_SIZE].mean(dim=0).expand(12, -1)]))
+    assert (
+        TOKENIZER_SIZE + 11
+        in json.loads(command("data", chats, "--model", second, "--json").out.split("\n")[0])["labels"]
+    )
+    assert "drift" in command("routing", second, "--data", chats).out
+
+
 def test_a_token_that_exists_keeps_its_row_and_trains(train, command, checkpoint, chats):
     run = train("lora", data__train=chats, model__add_special_tokens="<|end|>", optimizer__lr=1e-3)
     command("export", run, "--merge", "--output=merged")

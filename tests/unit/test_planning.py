@@ -74,6 +74,10 @@ def test_if_nothing_fits_it_names_the_fewest_devices_and_only_suggests_offload(p
     assert "3 checkpoints of 385.4 GiB" in text
 
 
+def test_it_says_when_no_number_of_devices_is_enough(plan):
+    assert "no number of these devices" in plan("full", "qwen2-72b", 1, gpu="rtx4090-24g", as_json=False)
+
+
 def test_the_hosts_memory_counts(plan):
     assert not plan("full", LLAMA, 4, "--set=parallel.offload=true", "--host-memory=400")["fits"]
 

@@ -97,6 +97,14 @@ def test_a_run_that_collapses_warns(train, checkpoint, capsys):
     assert capsys.readouterr().err.count("Routing is collapsing") == 1
 
 
+def test_the_end_is_the_last_steps_load_even_if_an_earlier_step_is_the_result(train, tmp_path):
+    held_out = tiny.write_lines(tmp_path / "dev.jsonl", tiny.tokenized_records(10, seed=1))
+    settings = {"data__eval": held_out, "train__steps": 6, "optimizer__lr": 0.05}
+    best, last = train(output__best=True, **settings), train(**settings)
+    assert not torch.equal(*(tiny.outcome(run)[1]["lm_head.weight"] for run in (best, last)))
+    assert (best / "routing.json").read_text() == (last / "routing.json").read_text()
+
+
 def test_the_report_outlasts_a_resume_and_a_failure(train, tmp_path, data):
     settings = {"data__train": data.rename(tmp_path / "<b>.jsonl"), "train__steps": 3, "output__save_every": 2}
     routing = ((run := train(**settings)) / "routing.json").read_text()
