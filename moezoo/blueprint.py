@@ -1,7 +1,6 @@
 """A model without its weights. It is shaped on the meta device, and gets memory only when all has been checked."""
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 from typing import get_args
 
 import torch
@@ -22,7 +21,7 @@ from moezoo.weights.dtypes import DTYPES, dtype_name, keeps_float32
 from moezoo.weights.origin import Origin
 from moezoo.weights.pretrained import Pretrained
 from moezoo.weights.repository import CONFIG
-from moezoo.weights.shards import local_rows, whole
+from moezoo.weights.shards import gather, local_rows
 from moezoo.weights.source import Source
 
 
@@ -52,7 +51,7 @@ class Blueprint:
 
     def read(self, name: str) -> Tensor:
         """One of the base's tensors, as the adapter and the new tokens leave it. LoRA is not in it."""
-        tensor = self.weights.read(name) if self.weights else whole(attrgetter(name)(self.model)).cpu()
+        tensor = self.weights.read(name) if self.weights else gather(self.model, name).cpu()
         if name not in self._changed():
             return tensor
         tensor = tensor.float()
@@ -127,25 +126,29 @@ class Blueprint:
             make_room_for_nf4(model)
 
     def _load(self) -> None:
+        """Most tensors go from the files to their place in slices. One that `read` changes is made whole first."""
         if self.weights:
             self.weights.load(self.model, skip=self._changed())
         tensors, patched = self.model.state_dict(keep_vars=True), patches(self.model)
         for name in self._changed():
+            tensor = self.read(name)
             local, rows = local_rows(tensors[name])
-            local.copy_((tensor := self.read(name))[rows])
-            if patch := patched.pop(name, None):
+            local.copy_(tensor[rows])
+            if patch := patched.get(name):
                 local, rows = local_rows(patch.values)
                 local.copy_(tensor[patch.ids[rows]])
-        for name, patch in patched.items():
-            assert self.weights is not None
-            local, rows = local_rows(patch.values)
-            height = len(patch.values) // len(patch.ids)
-            for slot in range(rows.start // height, -(-rows.stop // height)):  # each of which this rank has a part
-                stored = self.weights.read(name, slice(patch.ids[slot], patch.ids[slot] + 1)).flatten(0, -2)
-                start, stop = max(rows.start, slot * height), min(rows.stop, (slot + 1) * height)
-                local[start - rows.start : stop - rows.start].copy_(
-                    stored[start - slot * height : stop - slot * height]
-                )
+        for name in patched.keys() - self._changed():
+            self._load_patch(name, patched[name])
+
+    def _load_patch(self, name: str, patch: Patch) -> None:
+        """Reads only those of its tokens or experts of which this rank holds a part."""
+        assert self.weights is not None
+        local, rows = local_rows(patch.values)
+        height = len(patch.values) // len(patch.ids)
+        for slot in range(rows.start // height, -(-rows.stop // height)):
+            stored = self.weights.read(name, slice(patch.ids[slot], patch.ids[slot] + 1)).flatten(0, -2)
+            start, stop = max(rows.start, slot * height), min(rows.stop, (slot + 1) * height)
+            local[start - rows.start : stop - rows.start].copy_(stored[start - slot * height : stop - slot * height])
 
 
 def make_room_for_nf4(model: Decoder) -> None:

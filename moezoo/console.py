@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 
 def is_first_rank() -> bool:
+    """By the launcher's word, as messages come before there is a process group, and before torch is imported."""
     return os.environ.get("RANK", "0") == "0"
 
 

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from moezoo.blueprint import Blueprint
 from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Checkpoint
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.tensors import Reader
-from moezoo.errors import DivergenceError, ModelError, UsageError
+from moezoo.errors import ModelError, UsageError
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import lora_scale, sites
@@ -115,14 +114,7 @@ def _write(model: Decoder, origin: Origin, read: Read, target: Target) -> None:
         kept = {name: dtype for name, dtype in origin.dtypes.items() if keeps_float32(name, dtype)}
         dtypes = dict.fromkeys(origin.dtypes, DTYPES[target.dtype]) | kept
         origin = replace(origin, dtypes=dtypes, config={**origin.config, "torch_dtype": target.dtype})
-
-    def checked(name: str) -> Tensor:
-        tensor = read(name)
-        if not torch.stack(tensor.aminmax()).to(origin.dtypes[name]).isfinite().all():
-            raise DivergenceError(f"The weights are not finite in {origin.dtypes[name]}, so nothing was written.")
-        return tensor
-
-    write_model(model.spec, origin, checked, target.output, target.overwrite, target.shard_bytes)
+    write_model(model.spec, origin, read, target.output, target.overwrite, target.shard_bytes)
 
 
 def _base(checkpoint: Checkpoint, name: str | None) -> Blueprint:

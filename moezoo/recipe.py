@@ -183,6 +183,12 @@ def method_of(recipe: Recipe) -> str:
     return "LoRA" if recipe.lora else "ESFT" if recipe.esft else "full"
 
 
+def value_of(recipe: Recipe, dotted: str) -> Any:
+    """None if the recipe lacks the key's table."""
+    table, key = dotted.split(".")
+    return getattr(getattr(recipe, table), key, None)
+
+
 def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     """With other values, already valid, for some dotted keys."""
     for dotted, value in values.items():

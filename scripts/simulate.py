@@ -130,7 +130,7 @@ def plan(options: argparse.Namespace, scratch: Path) -> Job:
     sizes = {"data.max_length": TOKENS, "train.micro_batch_tokens": TOKENS, "train.batch_examples": examples}
     fixed = {"train.compile": False, "train.check_memory": False}
     recipe = moezoo.Recipe.load(options.recipe, overrides=settings | sizes | fixed | read_overrides(options.set))
-    with patch("moezoo.training.fit.of_world", lambda *_, **__: machine):
+    with patch("moezoo.training.placement.of_world", lambda *_, **__: machine):
         return prepare(recipe, World(torch.device("cpu"), 0, machine.ranks, machine.local_size))
 
 

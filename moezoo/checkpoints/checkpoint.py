@@ -63,7 +63,7 @@ class Checkpoint:
 
     @property
     def run(self) -> Path:
-        return self.path.parent.parent
+        return self.path.resolve().parent.parent
 
     @classmethod
     def open(cls, path: Path) -> Self:

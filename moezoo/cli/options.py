@@ -56,7 +56,8 @@ def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
 
 def settings(overrides: dict[str, Any], *used: str) -> Recipe:
     """The recipe of a command that does not train. It reads the `used` keys, and model.name."""
-    recipe = Recipe.load("full", overrides=overrides)
+    of_methods = [key for key in KEYS if key.startswith(("lora.", "esft."))]
+    recipe = Recipe.load("full", overrides={key: value for key, value in overrides.items() if key not in of_methods})
     if idle := overrides.keys() - {"model.name", *used}:
         warn(f"This command does not use {some(idle)}.")
     return recipe

@@ -15,7 +15,13 @@ ROLES = {
     "tool": ("function", "observation", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in (role, *aliases)}
-_KEYS = {"role": "role", "from": "role", "content": "content", "value": "content", "tool_calls": "tool_calls"}
+_KEYS = {"from": "role", "value": "content"} | {
+    key: key for key in ("role", "content", "weight", "name", "tool_calls", "tool_call_id", "function_call")
+}
+
+
+def are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
 
 
 def read_messages(value: Any, key: str) -> list[Message]:

@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
-from moezoo.data.messages import Message, read_messages, read_tools
+from moezoo.data.messages import Message, are_messages, read_messages, read_tools
 from moezoo.data.values import fold, shown, structured, text_of
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
@@ -133,7 +133,7 @@ def _pair(rest: dict[str, Any], asked: str, answered: str) -> list[Message]:
 
 
 def _turns(value: Any, key: str, role: str) -> list[Message]:
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+    if are_messages(value):
         return read_messages(value, key)
     return [{"role": role, "content": text_of(value, f'"{key}"')}]
 

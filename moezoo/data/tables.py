@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from moezoo.data.json_files import MOST_CHARACTERS, TOO_LARGE, bounded_lines
+from moezoo.data.messages import are_messages
 from moezoo.data.records import Shapes
-from moezoo.data.values import fold
+from moezoo.data.values import fold, structured
 from moezoo.errors import DataError
 
 DELIMITERS = ",\t;|"
@@ -22,6 +23,7 @@ class Header(NamedTuple):
     delimiter: str
     names: list[str]
     spaced: bool  # a space follows each delimiter
+    sides: frozenset[str]  # the columns of a pair, each of which may hold messages
 
 
 def find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header | None:
@@ -36,7 +38,8 @@ def find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header 
                 # One cell that reads "text", under a line that is just as wide, is more likely data.
                 if fitting and (any(len(shape.keys) > 1 for shape in fitting) or not 1 < width <= widest[delimiter]):
                     spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-                    found.append(Header(number, delimiter, names, spaced))
+                    sides = frozenset(key for shape in fitting if shape.kind == "pair" for key in shape.keys)
+                    found.append(Header(number, delimiter, names, spaced, sides))
                 widest[delimiter] = max(widest[delimiter], width)
     # A title may itself read "Messages".
     return min(found, key=lambda header: (sum(map(bool, header.names)) == 1, header.line), default=None)
@@ -56,7 +59,13 @@ def delimited(text: IO[str], header: Header) -> Iterator[Row]:
                 reason = f"the row has {len(cells)} cells and the header {len(names)}."
                 yield line, DataError(f"{reason} Put quotes around a cell that holds {header.delimiter!r}.")
             elif cells != header.names:  # as it comes again where files were joined
-                yield line, dict.fromkeys(header.names) | dict(zip(header.names, cells, strict=False))
+                row = zip(header.names, cells, strict=False)
+                values = {name: _side(cell) if fold(name) in header.sides else cell for name, cell in row}
+                yield line, dict.fromkeys(header.names) | values
+
+
+def _side(cell: str) -> Any:
+    return value if "role" in cell and are_messages(value := structured(cell)) else cell
 
 
 def _rows(text: IO[str], header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | DataError]]:

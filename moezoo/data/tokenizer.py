@@ -26,6 +26,8 @@ def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bo
 
 
 class Tokenizer:
+    """Users hold this object, so what only `data/` shares begins with an underscore."""
+
     def __init__(
         self, files: Mapping[str, bytes], name: str, template: str = "auto", now: datetime | None = None
     ) -> None:

@@ -18,7 +18,8 @@ def choose_experts(job: Job) -> None:
     assert job.recipe.esft is not None
     base = Blueprint(job.blueprint.source, job.world.device)
     extend_vocabulary(base, job.recipe)
-    base.model.requires_grad_(False).may_compile = job.model.may_compile
+    base.model.requires_grad_(False)
+    base.model.may_compile = job.model.may_compile
     leaders_first(base.fetch)
     probe = first_tokens(job.examples, job.recipe.train.seed, PROBE_TOKENS)
     usage = measure(build(base, job.recipe, job.world, job.sharding), probe, job.world, job.micro_batch_tokens)

@@ -24,7 +24,7 @@ from moezoo.planning.advice import after_running_out
 from moezoo.planning.search import Plan
 from moezoo.ranks import leaders_first
 from moezoo.recipe import ParallelSettings, Recipe, changed
-from moezoo.training import choices, fit
+from moezoo.training import choices, placement
 from moezoo.training.building import build, make_encoder
 from moezoo.training.evaluation import Evaluation, evaluate
 from moezoo.weights.capacity import explain_out_of_memory
@@ -109,7 +109,8 @@ def _make_comparable(one: Blueprint, other: Blueprint) -> None:
 
 def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *, is_alone: bool = False) -> Plan:
     recipe = changed(recipe, {"model.name": blueprint.source.base.name, "train.compile": False})  # no block is compiled
-    return fit.fitted(replace(fit.on_world(blueprint, recipe, world, is_alone=is_alone), largest_step=tokens))
+    problem = placement.on_world(blueprint, recipe, world, is_alone=is_alone)
+    return placement.fitted(replace(problem, largest_step=tokens))
 
 
 def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:

@@ -112,7 +112,8 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
             if not trainer.must_stop:
                 evaluate_if_due()
                 if job.is_due(output.save_every, number) or number == history.choice:
-                    saver.save(job.manifest(saved := number), trainer.state(), spare=history.choice)
+                    saver.save(job.manifest(number), trainer.state(), spare=history.choice)
+                    saved = number
         saver.wait()
         if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
             saver.save(job.manifest(number), trainer.state(), spare=history.choice, in_background=False)

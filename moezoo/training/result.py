@@ -1,6 +1,7 @@
 """Writes a run's final/."""
 
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from moezoo.weights.adapter_export import save_adapter
 from moezoo.weights.card import CARD, model_card
 from moezoo.weights.export import save_pretrained, write_model
 from moezoo.weights.merge import as_trained
-from moezoo.weights.shards import local, whole
+from moezoo.weights.shards import gather, local
 
 
 def write_result(job: Job, final: Path, step: int) -> None:
@@ -33,7 +34,7 @@ def write_result(job: Job, final: Path, step: int) -> None:
         """From the base's files, as the model may hold it in another dtype. The other ranks only help to gather."""
         return job.blueprint.read(name) if is_first() else torch.empty(attrgetter(name)(model).shape, device="meta")
 
-    read = as_trained(model, read_base, lambda name: whole(attrgetter(name)(model)))
+    read = as_trained(model, read_base, partial(gather, model))
     write_model(model.spec, model.origin, read, final, overwrite=False)
 
 

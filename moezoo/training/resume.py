@@ -6,7 +6,7 @@ from typing import Any
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import say
 from moezoo.errors import DataError, ModelError, UsageError
-from moezoo.recipe import KEYS, Recipe, method_of
+from moezoo.recipe import KEYS, Recipe, method_of, value_of
 from moezoo.training.job import Job
 from moezoo.training.optimizer import learning_rate, warmup_steps
 
@@ -96,8 +96,7 @@ def _evaluations_decide(recipe: Recipe) -> bool:
 
 
 def _value(recipe: Recipe, key: str) -> Any:
-    table, name = key.split(".")
-    value = getattr(getattr(recipe, table), name, None)
+    value = value_of(recipe, key)
     return sorted(set(value)) if key in ("lora.targets", "lora.also_train") and value else value
 
 

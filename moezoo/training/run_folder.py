@@ -16,7 +16,7 @@ from moezoo.console import say, size, warn
 from moezoo.errors import OutputError
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.recipe import Recipe, changed, to_toml
-from moezoo.training import records, resume
+from moezoo.training import reporting, resume
 from moezoo.training.evaluation import History
 from moezoo.training.folder_claim import RECIPE_FILE, RECIPE_HEADING
 from moezoo.training.job import Job
@@ -97,7 +97,7 @@ class RunFolder:
         self._load = load_LE.clone(), step  # going back to the best step fills it anew
         if step == 1 and is_first():
             with self._writing():
-                records.write_routing(self.path, job, load_LE, step)
+                reporting.write_routing(self.path, job, load_LE, step)
 
     def report(self, job: Job, state: str) -> None:
         """Of a run that has begun here. It is not failed for the want of one."""
@@ -105,10 +105,10 @@ class RunFolder:
             return
         try:
             if self._load:
-                records.write_routing(self.path, job, *self._load)
-            records.write_report(self.path, job, state)
+                reporting.write_routing(self.path, job, *self._load)
+            reporting.write_report(self.path, job, state)
         except Exception as error:  # the disk is full, the device has failed, or the metrics were edited
-            warn(f"Cannot write {self.path / records.REPORT_FILE}: {error}")
+            warn(f"Cannot write {self.path / reporting.REPORT_FILE}: {error}")
 
     def _written(self, job: Job) -> Recipe:
         """With the rank and the scale of any adapter that the run goes on from."""

@@ -19,10 +19,10 @@ from moezoo.nn.parts import add_patch
 from moezoo.parallel.world import World
 from moezoo.ranks import exchange, leaders_first, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.training import choices, fit, resume
+from moezoo.training import choices, placement, resume
 from moezoo.training.building import build, make_encoder
+from moezoo.training.cautions import warn_of_overlap, warn_of_untrained_end
 from moezoo.training.esft import choose_experts
-from moezoo.training.inspection import warn_of_overlap, warn_of_untrained_end
 from moezoo.training.job import Job
 from moezoo.weights.dtypes import DTYPES, dtype_name
 from moezoo.weights.source import Source
@@ -41,7 +41,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
         for parameter, ids in earlier.patches.items():
             add_patch(model, parameter, ids)
     model.may_compile = all(exchange(choices.compiles(recipe, world.device)))
-    problem, settings = fit.on_world(blueprint, recipe, world), recipe.train
+    problem, settings = placement.on_world(blueprint, recipe, world), recipe.train
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
@@ -54,7 +54,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
     job = Job(
         recipe=recipe,
         world=world,
-        plan=fit.fitted(replace(problem, largest_step=max(step.tokens for step in steps)), earlier),
+        plan=placement.fitted(replace(problem, largest_step=max(step.tokens for step in steps)), earlier),
         blueprint=blueprint,
         added_tokens=tokens,
         encoder=encoder,
@@ -98,7 +98,7 @@ def load(job: Job, earlier: Manifest | None = None) -> Job:
         compile_blocks(model.blocks)
     paths = partial(model.paths, DTYPES[recipe.model.dtype], job.plan.pass_tokens * job.sharding.expert_degree)
     model.strategy = earlier.chosen["experts"] if earlier else on_first_rank(paths).experts
-    model.strategy, flex = paths()
+    model.strategy, flex = paths()  # each rank checks that choice on its own device
     model.train()
     return replace(job, base=base, flex=flex)
 

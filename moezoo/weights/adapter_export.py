@@ -1,8 +1,8 @@
 """Writing LoRA in PEFT's format."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
-from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.feed_forward import Experts, Router
+from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, adapted, sites
 from moezoo.ranks import on_first_rank
 from moezoo.weights.adapter_names import ADAPTER_FILE, Pair, factor_keys, module_names, stack_name
@@ -19,7 +20,7 @@ from moezoo.weights.export import check_saveable, companion_files
 from moezoo.weights.folder import staged, write_files, write_tensors
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
-from moezoo.weights.shards import whole
+from moezoo.weights.shards import gather, whole
 from moezoo.weights.source import Name
 
 
@@ -27,7 +28,7 @@ def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> 
     """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
     decoder = unwrap(model)
     check_saveable(decoder)
-    write_adapter(decoder, lambda name: whole(attrgetter(name)(decoder)), folder, overwrite)
+    write_adapter(decoder, partial(gather, decoder), folder, overwrite)
 
 
 def write_adapter(decoder: Decoder, read: Callable[[str], Tensor], folder: Name, overwrite: bool) -> None:
@@ -37,6 +38,8 @@ def write_adapter(decoder: Decoder, read: Callable[[str], Tensor], folder: Name,
     # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
     widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
     rank, scale, origin = widest.b.shape[-1], widest.scale, decoder.origin
+    if origin.layout.stacked:  # gate and up are one matrix there, so two As lie side by side
+        rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
     written, targets = _targets(decoder, present)
     part_settings, parts = pack_parts(decoder, read)
     config = {
@@ -85,6 +88,12 @@ def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str,
     return [site for site in everything if target(site) in names], lists
 
 
+def _is_apart_from_gate(site: Site) -> bool:
+    """Whether it is the experts' up projection, with an A of its own beside the gate's."""
+    has_own_a = site.group == "experts" and site.name == "up_proj" and site.lora and site.lora.a is not None
+    return bool(has_own_a) and isinstance(site.module.gate_proj, Lora)
+
+
 def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: float) -> Iterator[tuple[str, Pair]]:
     def factors(site: Site) -> Pair:
         if site.lora is None:
@@ -102,6 +111,8 @@ def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: fl
             yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)
         else:
             if site.name == "gate_proj":
-                up_a, up_b = factors(next(remaining))
+                up_a, up_b = factors(up := next(remaining))
+                if _is_apart_from_gate(up):
+                    a, up_b = a + up_a.roll(up.a.shape[-2], dims=1), up_b.roll(up.a.shape[-2], dims=2)
                 a, b = a if site.lora else up_a, torch.cat([b, up_b], dim=1)
             yield stack_name(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))

@@ -1,13 +1,14 @@
 """Writing a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
-from moezoo.errors import UsageError
+from moezoo.errors import DivergenceError, UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import adapted
 from moezoo.ops.nf4 import is_packed
@@ -17,9 +18,8 @@ from moezoo.weights.capacity import check_disk
 from moezoo.weights.folder import check_destination, staged, write_files, write_tensors
 from moezoo.weights.origin import Origin
 from moezoo.weights.pieces import Piece, pieces
-from moezoo.weights.pretrained import INDEX_FILE, SINGLE_FILE
-from moezoo.weights.repository import CONFIG, json_bytes, parse_object
-from moezoo.weights.shards import reshard, whole
+from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes, parse_object
+from moezoo.weights.shards import gather, reshard
 from moezoo.weights.source import Name
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config
 
@@ -33,8 +33,7 @@ def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) 
         raise UsageError("The model has LoRA. Call moezoo.save_adapter, or moezoo.merge_lora before save_pretrained.")
     check_saveable(decoder)
     check_not_packed(decoder)
-    # The live model's names may carry wrappers' prefixes, but wrappers pass attributes through.
-    write_model(decoder.spec, decoder.origin, lambda name: whole(attrgetter(name)(decoder)), folder, overwrite)
+    write_model(decoder.spec, decoder.origin, partial(gather, decoder), folder, overwrite)
 
 
 def write_model(
@@ -55,7 +54,7 @@ def write_model(
     def write() -> None:
         with staged(folder, overwrite) as staging:
             for file, keys in shards.items():
-                write_tensors(staging / file, {key: next(tensors) for key in keys})
+                write_tensors(staging / file, {key: _finite(key, next(tensors)) for key in keys})
             files = model_files(origin)
             if len(shards) > 1:
                 places = {key: file for file, keys in shards.items() for key in keys}
@@ -91,6 +90,12 @@ def companion_files(origin: Origin) -> dict[str, bytes]:
         config = parse_object(files["tokenizer_config.json"], "tokenizer_config.json")
         files["tokenizer_config.json"] = json_bytes({key: config[key] for key in config if key != "auto_map"})
     return files
+
+
+def _finite(key: str, tensor: Tensor) -> Tensor:
+    if not torch.stack(tensor.aminmax()).isfinite().all():
+        raise DivergenceError(f"{key} is not finite in {tensor.dtype}, so nothing was written.")
+    return tensor
 
 
 def _shards(table: list[Piece], sizes: list[int], shard_bytes: int) -> dict[str, list[str]]:

@@ -11,16 +11,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moezoo.console import warn
 from moezoo.errors import OutputError
+from moezoo.weights.adapter_names import ADAPTER_FILE
 from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.card import is_unedited
-from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG
+from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE
 from moezoo.weights.source import COMPANION_FILES, Name
 
 PARTIAL = ".partial"  # ends the hidden name of anything that is not yet whole
 _RESULT_FILES = (
-    *(CONFIG, "model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-*[0-9].safetensors"),
-    *(ADAPTER_CONFIG, "adapter_model.safetensors", *COMPANION_FILES),
+    *(CONFIG, SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-*[0-9].safetensors"),
+    *(ADAPTER_CONFIG, ADAPTER_FILE, *COMPANION_FILES),
 )
 
 
@@ -61,11 +63,15 @@ def staged(name: Name, overwrite: bool) -> Iterator[Path]:
         sync(staging)
         if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
             raise OutputError(f"{name} holds a whole model, which an adapter may not replace. Choose another folder.")
+        is_current = folder.exists() and folder.samefile(".")
         if overwrite and folder.exists():
             _replace(folder, staging)
         else:
             staging.rename(folder)  # fails if something has filled the folder meanwhile
         sync(folder.parent)
+        if is_current:
+            os.chdir(folder)
+            warn(f"{folder} was replaced by a new folder. A shell that is in it needs `cd .` to see the result.")
     except (OSError, SafetensorError) as error:
         raise OutputError(f"Cannot write {name}: {error}. Free some space, or choose another folder.") from error
     finally:

@@ -17,12 +17,10 @@ from moezoo.errors import ModelError, some
 from moezoo.ops.nf4 import store
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.pieces import Layout, Piece, pieces
-from moezoo.weights.repository import CONFIG, Repository
+from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, Repository
 from moezoo.weights.shards import local_rows
 from moezoo.weights.tensor_files import describe, open_tensors
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 _FILES = {SINGLE_FILE: INDEX_FILE, "pytorch_model.bin": "pytorch_model.bin.index.json"}  # the first is preferred
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed

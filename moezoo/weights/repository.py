@@ -13,6 +13,8 @@ from huggingface_hub import errors as hub_errors
 from moezoo.errors import ModelError, MoezooError, ResourceError
 
 CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _ANCHORS = (CONFIG, ADAPTER_CONFIG, "tokenizer_config.json")  # a repository that we can use has one of these
 

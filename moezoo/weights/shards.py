@@ -1,5 +1,7 @@
 """Reading and writing parameters that may be sharded over ranks, along their first dimension as FSDP2 does."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -36,6 +38,11 @@ def whole(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor):  # an offloaded one is on the host, and its collectives are not
         return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     return tensor
+
+
+def gather(model: nn.Module, name: str) -> Tensor:
+    """All of a parameter. A live model's names may carry wrappers' prefixes, but wrappers pass attributes through."""
+    return whole(attrgetter(name)(model))
 
 
 def reshard(model: nn.Module) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moezoo.errors import ModelError
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
 @contextmanager
@@ -29,11 +29,11 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 def describe(file: Any, key: str) -> tuple[tuple[int, ...], torch.dtype | str]:
-    """A tensor's shape, and its dtype or, if that is not one of `DTYPES`, the dtype's name."""
+    """A tensor's shape, and its dtype or, if that is not one of `_STORED_DTYPES`, the dtype's name."""
     stored = file.get_slice(key)
     if isinstance(stored, Tensor):
-        return tuple(stored.shape), stored.dtype if stored.dtype in DTYPES.values() else str(stored.dtype)
-    return tuple(stored.get_shape()), DTYPES.get(stored.get_dtype(), stored.get_dtype())
+        return tuple(stored.shape), stored.dtype if stored.dtype in _STORED_DTYPES.values() else str(stored.dtype)
+    return tuple(stored.get_shape()), _STORED_DTYPES.get(stored.get_dtype(), stored.get_dtype())
 
 
 class _Pickled(dict[str, Tensor]):

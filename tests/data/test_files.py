@@ -230,3 +230,11 @@ def test_any_bytes_give_records_or_a_clear_error(encoder, content, name):
     else:
         report = made.encode(Chunk(0, name, "", records)).report
         assert report.shapes.total() + getattr(report.notes.get("skipped"), "count", 0) == len(records)
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_pairs_cell_may_hold_messages(learned, spell):
+    sides = [[{"role": "user", "content": "Q"}], [{"role": "assistant", "content": "B"}]]
+    other = {"prompt": "Q", "completion": '{"role": "admin"}'}
+    csv.writer(text := io.StringIO()).writerows([("Prompt", "completion"), map(spell, sides), other.values()])
+    assert learned(text.getvalue().encode(), "data.csv") == learned([PAIR, other])

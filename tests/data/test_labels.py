@@ -259,8 +259,9 @@ def test_text_that_the_template_leaves_out_is_counted(learned, capsys, own, numb
     assert f"so the model will not see it. The first is data.jsonl, line 1: message {number}" in capsys.readouterr().err
 
 
-def test_an_answer_of_weight_zero_is_not_learned(learned):
-    chat = [*YES[:2], YES[2] | {"weight": 0}, *YES[3:]]
+@pytest.mark.parametrize("key", ["weight", "Weight "])
+def test_an_answer_of_weight_zero_is_not_learned(learned, key):
+    chat = [*YES[:2], YES[2] | {key: 0}, *YES[3:]]
     assert learned([{"messages": chat}], template="none") == ["<s>yesyesyes</s>yes[yes</s>]"]
 
 

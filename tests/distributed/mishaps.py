@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from moezoo import cli, ranks
-from moezoo.training import fit
+from moezoo.training import placement
 from moezoo.training.step import Trainer
 
 mishap, take_step = sys.argv.pop(1), Trainer.step
@@ -27,7 +27,7 @@ def step(self, number, *arguments):
 if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
     Trainer.step = step
     if mishap == "killed early":
-        fit.on_world = lambda *_: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))
+        placement.on_world = lambda *_: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))
     if Path(mishap).is_dir():
         os.chdir(mishap)
 cli.main()

@@ -174,7 +174,8 @@ def test_a_run_goes_on_from_an_adapter(train, command, chats, capsys, family):
     assert after[0]["loss"] == pytest.approx(before[-1]["eval_loss"], rel=1e-5)
     assert {key: x.shape for key, x in old.items()} == {key: x.shape for key, x in new.items()}
     still = [key for key in old if old[key].equal(new[key]) and old[key].any()]
-    assert all("bias" in key or not new[key.replace("_A", "_B")].any() for key in still)  # or an idle expert's
+    assert all("bias" in key or ".experts." in key for key in still)  # an expert may get no token in a step
+    assert len(still) < len(old) / 4
 
     command("export", second / "checkpoints/step-3", "--output=exported")
     tiny.assert_close(tiny.tensors_in(Path("exported")), new, 0)

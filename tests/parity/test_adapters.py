@@ -96,6 +96,16 @@ def test_separate_a_for_gate_and_up_is_read(checkpoint, tmp_path):
     tiny.assert_close(model(IDS).logits, expected)
 
 
+def test_separate_a_for_gate_and_up_is_written_in_the_stacked_form(checkpoint):
+    model = with_lora(base := checkpoint("granitemoe"))
+    for experts in (moe.experts for moe in model.moes.values()):
+        experts.up_proj.a = torch.nn.Parameter(experts.gate_proj.a.flip(-1) * 2)
+    moezoo.save_adapter(model, "adapter")
+    in_peft = peft.PeftModel.from_pretrained(tiny.peer(base), "adapter", strict_adapter_check="error")
+    for reader in (in_peft, moezoo.from_pretrained("adapter")):
+        tiny.assert_close(reader(IDS).logits, model(IDS).logits)
+
+
 @pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
 @pytest.mark.parametrize("stacks", [["gate_up_proj", "down_proj"], ["down_proj"], ["gate_up_proj"]], ids=str)
 def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):

@@ -131,3 +131,24 @@ def test_the_count_of_flops_is_torchs_own(checkpoint, monkeypatch, lora):
 def test_a_gpus_peak_is_found_by_its_name():
     names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "Tesla T4")
     assert list(map(gauges.peak_flops, names)) == [989e12, 756e12, 312e12, None]
+
+
+def test_a_checkpoint_exports_from_any_folder_and_into_the_current_one(train, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(train(train__steps=2).absolute() / "checkpoints")
+    command("export", "step-2", "--output", tmp_path / "first")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert "cd ." in command("export", "../first", "--output", ".").err
+    assert "| training loss |" in Path("README.md").read_text()
+
+
+def test_weights_that_overflow_their_stored_dtype_are_not_saved(checkpoint):
+    model = moezoo.from_pretrained(checkpoint("llama", dtype=torch.float16), dtype="float32")
+    model.norm.weight.data[3] = 1e5
+    with pytest.raises(moezoo.MoezooError, match=r"model\.norm\.weight is not finite in torch\.float16"):
+        moezoo.save_pretrained(model, "saved")
+    assert not list(Path().glob("*saved*"))
+
+
+def test_a_methods_key_is_only_warned_of_where_nothing_trains(command, checkpoint, data):
+    assert "does not use lora.rank" in command("eval", checkpoint(), "--data", data, "--set", "lora.rank=8").err

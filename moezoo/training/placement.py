@@ -10,7 +10,7 @@ from moezoo.planning.advice import refusal
 from moezoo.planning.machine import of_world
 from moezoo.planning.problems import pose
 from moezoo.planning.search import Plan, Problem
-from moezoo.recipe import Recipe
+from moezoo.recipe import Recipe, value_of
 
 _SUM_ORDER = ("train.micro_batch_tokens", "parallel.replicas", "parallel.expert_degree", "parallel.reshard")
 
@@ -27,8 +27,9 @@ def on_world(blueprint: Blueprint, recipe: Recipe, world: World, *, is_alone: bo
 def fitted(problem: Problem, earlier: Manifest | None = None) -> Plan:
     """A resumed run keeps the choices that bear on the order of a sum, if they still fit."""
     if earlier and earlier.chosen["ranks"] == problem.machine.ranks:
-        is_open = [key for key in _SUM_ORDER if _is_auto(problem.recipe, key) and _is_auto(earlier.recipe, key)]
-        if earlier.recipe.parallel == problem.recipe.parallel:
+        now, then = problem.recipe, earlier.recipe
+        is_open = [key for key in _SUM_ORDER if value_of(now, key) == value_of(then, key) == "auto"]
+        if now.parallel == then.parallel:
             plan = problem.given({key: earlier.chosen[key] for key in is_open}).fastest()
             if (plan := Plan(problem, replace(plan.settings, reduce_once=earlier.chosen["reduce_once"]))).fits:
                 return plan
@@ -36,8 +37,3 @@ def fitted(problem: Problem, earlier: Manifest | None = None) -> Plan:
     if not plan.fits and problem.recipe.train.check_memory:
         raise ResourceError(refusal(plan))
     return plan
-
-
-def _is_auto(recipe: Recipe, key: str) -> bool:
-    table, name = key.split(".")
-    return getattr(getattr(recipe, table), name) == "auto"
