@@ -1,6 +1,7 @@
 """What the command line does to its own process, and the library must not: tuning, signals and exit statuses."""
 
 import ctypes
+import logging
 import os
 import platform
 import signal
@@ -38,6 +39,8 @@ def _exit_on(number: int, frame: object) -> NoReturn:
 @contextmanager
 def own_process() -> Iterator[None]:
     tune()
+    # Saving gathers divided experts in two stages, and torch warns of that on every rank.
+    logging.getLogger("torch.distributed.tensor._redistribute").addFilter(lambda r: "sequential" not in str(r.msg))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _exit_on)
     try:

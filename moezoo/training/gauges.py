@@ -1,6 +1,7 @@
 """How well a step used its devices."""
 
 import math
+from pathlib import Path
 
 import psutil
 import torch
@@ -55,6 +56,10 @@ def _peak_memory(device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
     if psutil.WINDOWS:
         return psutil.Process().memory_info().peak_wset
+    if psutil.LINUX:  # where getrusage starts from the peak of the process that launched this one
+        _, found, rest = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
+        if found:  # a sandbox's /proc may lack it
+            return 1024 * int(rest.split()[0])
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)

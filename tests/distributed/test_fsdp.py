@@ -31,7 +31,7 @@ def test_every_family_matches_the_plain_loop_on_two_ranks(torchrun, checkpoint, 
 def test_compiled_and_recomputed_matches_the_plain_loop_on_two_ranks(torchrun, checkpoint, data, tmp_path):
     flags = plain_loop.flags(compile="true", recompute="full")
     ran = torchrun("-m", "moezoo", "train", "full", "--model", checkpoint(), "--data", data, "--output", "run", *flags)
-    assert ran.stderr.count("2 x cpu: float32, compiled") == 1
+    assert ran.stderr.count("2 x cpu: float32, compiled") == 1 and "sequential all_gather" not in ran.stderr
     plain_loop.assert_run_matches(tmp_path / "run", checkpoint(), data)
     assert tiny.tensors_in(tmp_path / "run/final").keys() == tiny.tensors_in(checkpoint()).keys()
 

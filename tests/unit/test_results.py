@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -126,6 +128,12 @@ def test_the_count_of_flops_is_torchs_own(checkpoint, monkeypatch, lora):
     step = Step(Examples.of([ids.tolist() * 2]), False)
     counted = gauges.Gauges(model, torch.device("cpu"), "float32", 1).flops(step)
     assert counted == counter.get_total_flops() + attention + head_gradient
+
+
+def test_the_peak_of_memory_is_the_runs_own_and_not_its_launchers():
+    run = "import torch; from moezoo.training.gauges import _peak_memory; print(_peak_memory(torch.device('cpu')))"
+    launcher = f"import subprocess, sys; held = b'x' * 2**30; subprocess.run([sys.executable, '-c', {run!r}])"
+    assert 2**26 < int(subprocess.check_output([sys.executable, "-c", launcher])) < 2**30
 
 
 def test_a_gpus_peak_is_found_by_its_name():
