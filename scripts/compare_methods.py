@@ -18,7 +18,6 @@ METHODS = {
     "ESFT": ("esft",),
     "LoRA on attention": ("lora", "--set=lora.targets=attention"),
     "LoRA with experts": ("lora",),
-    "ESFT, at ten times its rate": ("esft", "--set=optimizer.lr=1e-4"),
 }
 
 
