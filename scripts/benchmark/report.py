@@ -113,14 +113,15 @@ def chart(results: Results) -> str:
     """An SVG with two bars a case, each against the peer's 1."""
     cases, machine = list(results["cases"].values()), results["machine"]
     bottom = 44 + 30 * len(cases)
+    margin = 32 + 7 * max(len(_title(result)) for result in cases)  # for the labels, at 7 pixels a letter
 
     def text(x: float, y: float, words: str, style: str = "") -> str:
         return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
 
     parts = [text(16, 64 + 30 * row, _title(result)) for row, result in enumerate(cases)]
     panels = (
-        ("tokens_per_second", "Tokens/s (more is better)", 260, 270, "#2563eb"),
-        ("peak_gib", "Peak memory (less is better)", 600, 180, "#0d9488"),
+        ("tokens_per_second", "Tokens/s (more is better)", margin, 270, "#2563eb"),
+        ("peak_gib", "Peak memory (less is better)", margin + 340, 180, "#0d9488"),
     )
     for key, heading, left, width, colour in panels:
         ratios = [_ratio(result, key) for result in cases]
@@ -134,7 +135,7 @@ def chart(results: Results) -> str:
         parts.append(f'<path d="M{left + unit:.0f} 42V{bottom + 4}" stroke="#111" stroke-dasharray="3 3"/>')
         parts.append(text(left + unit, bottom + 18, "transformers + PEFT", 'text-anchor="middle" font-size="11"'))
     parts.append(text(16, bottom + 18, f"{machine['hardware']}, {machine['dtype']}", 'font-size="11" fill="#555"'))
-    frame = f'viewBox="0 0 850 {bottom + 32}" font-family="sans-serif" font-size="13"'
+    frame = f'viewBox="0 0 {margin + 590} {bottom + 32}" font-family="sans-serif" font-size="13"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>'
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
 
