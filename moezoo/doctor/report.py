@@ -15,7 +15,7 @@ from moezoo.doctor import speeds
 from moezoo.doctor.compiler import HEADS, Compiler, try_compiler
 from moezoo.doctor.findings import named, rate, slow_links, slow_ranks
 from moezoo.doctor.joining import joined_somehow
-from moezoo.errors import some
+from moezoo.errors import counted, some
 from moezoo.ops import paths
 from moezoo.parallel.links import Node, find_nodes
 from moezoo.parallel.world import World
@@ -40,7 +40,7 @@ def examine(device_setting: str, pick_dtype: Callable[[torch.device], torch.dtyp
                 problems.append(f"Other versions are installed{place}: {other}. Install the same on every node.")
         for name, place in _places(exchange(_device_name(device)), nodes).items():
             tell("device", f"{name}{place}")
-        tell("ranks", f"{world.size} on {len(nodes)} node{'s' * (len(nodes) > 1)}, in {dtype_name(dtype)}")
+        tell("ranks", f"{world.size} on {counted(len(nodes), 'node')}, in {dtype_name(dtype)}")
         problems += _check_speeds(world, nodes, dtype, tell)
         problems += _check_paths(world, nodes, dtype, tell)
         seconds = max(LEAST_FOR_COMPILER, started + DEADLINE - time.monotonic())
@@ -65,7 +65,7 @@ def _device_name(device: torch.device) -> str:
         properties = torch.cuda.get_device_properties(device)
         return f"{properties.name}, {size(properties.total_memory)}"
     name, threads = torch.cpu.get_capabilities().get("cpu_name", platform.machine()), torch.get_num_threads()
-    return f"{name}, {threads} thread{'s' * (threads > 1)} a rank, {size(psutil.virtual_memory().total)}"
+    return f"{name}, {counted(threads, 'thread')} a rank, {size(psutil.virtual_memory().total)}"
 
 
 def _check_speeds(world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None]) -> Iterator[str]:

@@ -8,7 +8,7 @@ import sys
 import torch
 
 from moezoo.console import warn
-from moezoo.errors import ResourceError
+from moezoo.errors import ResourceError, counted
 
 
 def nvidia_gpus() -> int:
@@ -36,7 +36,7 @@ def pick_device(setting: str) -> torch.device:
         else:
             cause = f"its CUDA {torch.version.cuda} does not start. Update the driver, or install a torch that suits it"
         raise ResourceError(
-            f"This machine has {present} NVIDIA GPU{'s' * (present > 1)} that torch cannot use: {cause} "
+            f"This machine has {counted(present, 'NVIDIA GPU')} that torch cannot use: {cause} "
             f"(https://pytorch.org/get-started). {on_cpu}"
         )
     if setting == "cuda":

@@ -13,7 +13,7 @@ from torch import Tensor
 from moezoo.checkpoints.checkpoint import listed
 from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
 from moezoo.console import say, size, warn
-from moezoo.errors import OutputError
+from moezoo.errors import OutputError, counted
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.recipe import Recipe, changed, to_toml
 from moezoo.training import reporting, resume
@@ -58,7 +58,7 @@ class RunFolder:
             more = min(due, max(1, settings.keep + settings.best + 1 - present))
             what, fix = "The result", "Choose another --output."
             if more:
-                what = f"The result, with {more} checkpoint{'s' * (more > 1)} of {size(job.checkpoint_bytes)},"
+                what = f"The result, with {counted(more, 'checkpoint')} of {size(job.checkpoint_bytes)},"
                 fix = "Choose another --output, lower output.keep, or raise output.save_every."
             self._remove_leftovers()
             check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)

@@ -6,7 +6,7 @@ from moezoo.checkpoints.checkpoint import Checkpoint
 from moezoo.console import say, warn
 from moezoo.data.batching import epoch_steps
 from moezoo.data.overview import in_brief
-from moezoo.errors import some
+from moezoo.errors import counted, some
 from moezoo.methods import tuned_experts
 from moezoo.planning.advice import usage
 from moezoo.recipe import method_of
@@ -53,7 +53,8 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     say(
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
-    say(f"length    {len(steps):,} steps, at {len(epoch_steps(job.examples, job.recipe.train, 0)):,} steps an epoch")
+    epoch = epoch_steps(job.examples, job.recipe.train, 0)
+    say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
     say(f"plan      micro-batches of up to {job.micro_batch_tokens:,} tokens, and a peak of {usage(job.plan)}")
     if job.sharding.uses_fsdp:

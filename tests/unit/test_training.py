@@ -44,6 +44,11 @@ def test_micro_batches_are_weighted_by_their_labels(train, checkpoint, tmp_path)
     assert metrics(run, "loss") == [[pytest.approx((one + 9 * nine) / 10)]]
 
 
+def test_one_step_is_told_in_the_singular(train, capsys):
+    train("lora", train__batch_examples=100)
+    assert "1 step, at 1 step an epoch" in capsys.readouterr().err
+
+
 def test_a_runs_folder(train, command, data, capsys):
     run = train("lora", data__eval=data, train__epochs=2, train__batch_examples=4)
     said = capsys.readouterr().err
