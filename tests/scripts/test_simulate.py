@@ -24,7 +24,8 @@ NARROW, NF4 = "--set=optimizer.precision=bfloat16", "--set=model.quantize=nf4"
 )
 def test_a_step_at_true_size_fits_as_planned(model, ranks, flags, least, most):
     script = Path(__file__).parents[2] / "scripts/simulate.py"
-    traced = json.loads(subprocess.check_output([sys.executable, script, model, f"--ranks={ranks}", *flags]))
+    flags = [f"--ranks={ranks}", "--passes=2", *flags]  # as a plan assumes, gradients are held during a second pass
+    traced = json.loads(subprocess.check_output([sys.executable, script, model, *flags]))
     assert least < traced["peak_gib"] < most
     assert traced["planned_gib"] == pytest.approx(traced["peak_gib"], rel=0.15)
     assert (traced["sent_gib"] > 0) == (ranks > 1)
