@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # Tiny models gain nothing from threads, so the tests run as two processes of one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full lint dry-run test-dry-run
 
 demo: $(VENV)/.installed
 	$(BIN)/python scripts/demo.py
@@ -22,6 +24,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dry-run: $(CUDA_VENV)/.installed
+	@$(CUDA_VENV)/bin/python scripts/dry_run.py $(ARGS)
+
+test-dry-run: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python -m pytest -q tests/dry_run
+
+$(CUDA_VENV)/.installed: pyproject.toml
+	@test -d $(CUDA_VENV) || $(PYTHON) -m venv $(CUDA_VENV)
+	@$(CUDA_VENV)/bin/python -m pip install --quiet $(CUDA_TORCH) pytest --editable . >&2
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,11 +8,7 @@ import torch
 
 from moezoo.blueprint import Blueprint, set_recompute
 from moezoo.checkpoints.checkpoint import Base, Manifest
-from moezoo.data.batching import held_out_mask, plan_steps
-from moezoo.data.cache import Data, load_data
-from moezoo.data.encoder import Encoder
-from moezoo.data.examples import Examples
-from moezoo.errors import DataError
+from moezoo.data.batching import plan_steps
 from moezoo.methods import apply_method, extend_vocabulary
 from moezoo.nn.block import compile_blocks
 from moezoo.nn.parts import add_patch
@@ -21,7 +17,8 @@ from moezoo.ranks import exchange, leaders_first, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.training import choices, placement, resume
 from moezoo.training.building import build, make_encoder
-from moezoo.training.cautions import warn_of_overlap, warn_of_untrained_end
+from moezoo.training.cautions import warn_of_untrained_end
+from moezoo.training.datasets import read_datasets
 from moezoo.training.esft import choose_experts
 from moezoo.training.job import Job
 from moezoo.weights.dtypes import DTYPES, dtype_name
@@ -45,7 +42,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
-    data, examples, held_out, eval_digest = _read(recipe, encoder)
+    data, examples, held_out, eval_digest = read_datasets(recipe, encoder)
     if not settings.batch_examples:
         choices.check_examples_fit(examples, "train.batch_tokens", settings.batch_tokens)
     for each in (examples, held_out):
@@ -101,21 +98,3 @@ def load(job: Job, earlier: Manifest | None = None) -> Job:
     model.strategy, flex = paths()  # each rank checks that choice on its own device
     model.train()
     return replace(job, base=base, flex=flex)
-
-
-def _read(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples, str | None]:
-    """The training files, the examples to train on, those that are held out, and the digest of their files."""
-    settings = recipe.data
-    data, *others = leaders_first(
-        lambda: [load_data(files, encoder) for files in (settings.train, settings.eval) if files]
-    )
-    if len(set(exchange(tuple(each.digest for each in (data, *others))))) > 1:
-        raise DataError("The ranks do not all see the same data. Give each node the same files and the same model.")
-    if others:
-        warn_of_overlap(data.hashes_N, others[0].hashes_N)
-        return data, data.examples, others[0].examples, others[0].digest
-    if not settings.eval_fraction:
-        return data, data.examples, data.examples[:0], None
-    held_N = held_out_mask(len(data.examples), settings.eval_fraction, recipe.train.seed)
-    warn_of_overlap(data.hashes_N[~held_N], data.hashes_N[held_N])
-    return data, data.examples[~held_N], data.examples[held_N], None
