@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -48,6 +49,7 @@ class DataSettings(Table):
     eval: Files | None = None
     eval_fraction: Fraction = 0.0
     template: Location = "auto"
+    template_options: dict[str, Any] = {}
     max_length: Annotated[int, Field(ge=2)] = 2048
     on_long: Literal["cut", "drop"] = "cut"
     on_error: Literal["stop", "skip"] = "stop"
@@ -57,6 +59,17 @@ class DataSettings(Table):
     system_column: Column | None = None
     messages_column: Column | None = None
     text_column: Column | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json(exclude={"template_options"}))
+
+    @field_validator("template_options")
+    @classmethod
+    def _fits_in_toml(cls, options: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return tomllib.loads(f"options = {_as_toml(options)}")["options"]
+        except (TypeError, ValueError, RecursionError):
+            raise ValueError("Its values must be strings, finite numbers, booleans, lists or tables") from None
 
     @field_validator("encoding")
     @classmethod
@@ -112,6 +125,7 @@ class TrainSettings(Table):
     eval_every: Count | Literal["epoch"] = "epoch"
     patience: Annotated[int, Field(ge=0)] = 0
     check_memory: bool = True
+    check_data: bool = True
 
 
 class ParallelSettings(Table):
@@ -123,6 +137,7 @@ class ParallelSettings(Table):
 
 class OutputSettings(Table):
     dir: Location | None = None
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     save_every: Count | Literal["epoch"] = 500
     keep: Count = 2
     best: bool = False
@@ -158,6 +173,10 @@ class Recipe(Table):
             for key in keys:
                 _check_key(f"{table}.{key}", f"{source}: ")
         for dotted, value in (overrides or {}).items():
+            if dotted.startswith("data.template_options."):
+                options = tables.get("data", {}).get("template_options")
+                dotted, _, option = dotted.rpartition(".")
+                value = (options if isinstance(options, dict) else {}) | {option: value}
             _check_key(dotted, "")
             table, key = dotted.split(".")
             if table in ("lora", "esft") and table not in tables:
@@ -204,10 +223,7 @@ def presets() -> dict[str, Path]:
 
 
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
-    """Every key. `choices` has what each `auto` came to, which goes in a comment."""
-
-    def spell(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)  # for these types, JSON's spelling is TOML's
+    """Writes every key. The value that each `auto` resolved to is taken from `choices`, and goes in a comment."""
 
     def lines() -> Iterator[str]:
         for table, settings in recipe:
@@ -215,14 +231,25 @@ def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
                 yield f"[{table}]"
                 for key, value in settings:
                     comment = (
-                        f"  # chose {spell(choices[f'{table}.{key}'])}"
+                        f"  # chose {_as_toml(choices[f'{table}.{key}'])}"
                         if value == "auto" and f"{table}.{key}" in choices
                         else ""
                     )
-                    yield f"# {key} is not set" if value is None else f"{key} = {spell(value)}{comment}"
+                    yield f"# {key} is not set" if value is None else f"{key} = {_as_toml(value)}{comment}"
                 yield ""
 
     return "\n".join(lines())
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _as_toml(key) for key in value)
+        pairs = ", ".join(f"{key} = {_as_toml(item)}" for key, item in zip(keys, value.values(), strict=True))
+        return f"{{ {pairs} }}" if pairs else "{}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_toml, value))}]"
+    # JSON spells the other types as TOML does, except that TOML forbids a raw DEL.
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", r"\u007f")
 
 
 def _read(source: str) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def settings(overrides: dict[str, Any], *used: str) -> Recipe:
     """The recipe of a command that does not train. It reads the `used` keys, and model.name."""
     of_methods = [key for key in KEYS if key.startswith(("lora.", "esft."))]
     recipe = Recipe.load("full", overrides={key: value for key, value in overrides.items() if key not in of_methods})
-    if idle := overrides.keys() - {"model.name", *used}:
+    if idle := {".".join(key.split(".")[:2]) for key in overrides} - {"model.name", *used}:
         warn(f"This command does not use {some(idle)}.")
     return recipe
 

@@ -15,7 +15,10 @@ def test_the_bundled_recipes_choose_the_method_and_its_rate():
 
 def test_a_written_recipe_reads_back_and_auto_stays_auto(tmp_path):
     overrides = {
-        "model.name": Path('a "b"\\é'),
+        "model.name": Path('a "b"\\é\x7f\x1b'),
+        "data.template_options": {"enable_thinking": False, "a b": [{"c": 1.5}, {}], "date": "1 May"},
+        "train.check_data": False,
+        "output.dtype": "float32",
         "lora.targets": ["q_proj"],
         "optimizer.eps": 1e-9,
         "train.compile": False,
@@ -25,6 +28,13 @@ def test_a_written_recipe_reads_back_and_auto_stays_auto(tmp_path):
     (tmp_path / "recipe.toml").write_text(text, encoding="utf-8")
     assert moezoo.Recipe.load(tmp_path / "recipe.toml") == recipe
     assert 'dtype = "auto"  # chose "bfloat16"' in text
+
+
+def test_one_template_option_is_set_beside_the_others(tmp_path):
+    (tmp_path / "recipe.toml").write_text("[data.template_options]\na = 1\nb = 2")
+    recipe = moezoo.Recipe.load("recipe.toml", overrides={"data.template_options.b": False})
+    assert recipe.data.template_options == {"a": 1, "b": False}
+    assert recipe in {recipe}
 
 
 def test_the_manual_lists_every_key():
@@ -46,6 +56,7 @@ def test_the_manual_lists_every_key():
         ("[lora]", {"lora.rank": True}, "lora.rank cannot be True"),
         ("", {"optimizer.lr": float("nan")}, "optimizer.lr cannot be nan"),
         ("", {"optimizer.betas": [0.9]}, "optimizer.betas"),
+        ("", {"data.template_options": {"a": None}}, "values must be strings"),
         ("", {"train.compile": "yes"}, "a valid boolean, or 'auto'"),
         ("", {"data.eval": "dev.jsonl", "data.eval_fraction": 0.1}, "not both"),
     ],
