@@ -24,6 +24,7 @@ from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
 
 Pair = tuple["array[int]", "array[int]"]  # ids and labels
+ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash")])  # an example's row of the index
 
 
 class Chunk(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from moezoo.errors import UsageError
 from moezoo.spec import IGNORE
 
 
@@ -52,3 +53,11 @@ class Examples:
     @property
     def label_tokens(self) -> int:
         return int(self.labelled_N.sum())
+
+    def check_fit(self, key: str, tokens: int | str) -> None:
+        """Refuses a batch size, given by its recipe key, that the longest example does not fit in."""
+        if isinstance(tokens, int) and (longest := self.lengths_N.max(initial=0)) > tokens:
+            raise UsageError(
+                f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "
+                f"Raise it to {longest}, or cut examples with --set data.max_length={tokens}."
+            )

@@ -47,7 +47,26 @@ ALPACA = """\
     {%- endif %}
 {%- endfor %}"""
 
-BUILT_IN = {"none": NONE, "alpaca": ALPACA}
+# With tools and calls in the form of Hermes and Qwen, which the serving engines parse.
+CHATML = """\
+{%- if tools %}
+    {{- '<|im_start|>system\\n' }}
+    {{- messages[0].content + '\\n\\n' if messages and messages[0].role == 'system' }}
+    {{- '<tools>\\n' + tools | map('tojson') | join('\\n') + '\\n</tools><|im_end|>\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- if not (tools and loop.first and message.role == 'system') %}
+        {{- '<|im_start|>' + message.role + '\\n' + message.content }}
+        {%- for call in message.tool_calls or () %}
+            {{- '\\n' if message.content or not loop.first }}
+            {{- '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\\n' }}
+    {%- endif %}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n' if add_generation_prompt }}"""
+
+BUILT_IN = {"none": NONE, "alpaca": ALPACA, "plain": PLAIN, "chatml": CHATML}
 
 
 class _GenerationTag(Extension):

@@ -1,5 +1,6 @@
 """Reads a run's data, and divides it into examples to train on and examples to evaluate on."""
 
+from moezoo.checkpoints.checkpoint import Manifest
 from moezoo.data.batching import held_out_mask
 from moezoo.data.cache import Data, load_data
 from moezoo.data.encoder import Encoder
@@ -10,7 +11,9 @@ from moezoo.recipe import Recipe
 from moezoo.training.cautions import warn_of_overlap
 
 
-def read_datasets(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples, str | None]:
+def read_datasets(
+    recipe: Recipe, encoder: Encoder, earlier: Manifest | None = None
+) -> tuple[Data, Examples, Examples, str | None]:
     """The training files, the examples to train on, those that are held out, and the digest of their files."""
     settings = recipe.data
     data, *others = leaders_first(
