@@ -19,6 +19,7 @@ class Qwen3Moe(Qwen2Moe):
     num_experts: NonNegativeInt = 128
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 768
+    shared_expert_intermediate_size: Any = 0  # transformers ignores it for this family
 
     def _slides(self, index: int) -> bool:
         return True

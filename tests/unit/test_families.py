@@ -43,6 +43,11 @@ def test_deepseek_v2_lite_has_the_authors_scale_and_ramp(tmp_path):
     tiny.assert_close(kept, torch.cat([torch.ones(10), torch.linspace(1, 1 / 40, 14), torch.full((8,), 1 / 40)]))
 
 
+@pytest.mark.parametrize("size", [0, None, 64])
+def test_qwen3_moe_has_no_shared_expert_whatever_its_config_says(size):
+    assert spec("qwen3_moe", shared_expert_intermediate_size=size) == spec("qwen3_moe")
+
+
 def test_yarn_scales_the_latent_softmax():
     yarn = {"type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707}
     assert spec("deepseek_v2", rope_scaling=yarn).layers[0].attention.scale == pytest.approx(0.32448, abs=1e-5)
