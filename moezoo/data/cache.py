@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from moezoo.console import progress, warn
-from moezoo.data.encoder import Chunk, Encoder
+from moezoo.data.encoder import ENTRY, Chunk, Encoder
 from moezoo.data.examples import Examples
 from moezoo.data.files import File, locate
 from moezoo.data.reader import Raw, Reader
@@ -37,16 +38,20 @@ KEPT_DAYS = 30  # since it was last used
 class _Summary(BaseModel):
     report: Report
     digest: str
-    sizes: dict[str, int]  # of the other files
 
 
 @dataclass(frozen=True)
 class Data:
     names: list[str]  # of its files
     examples: Examples
-    hashes_N: NDArray[np.int64]  # equal where the ids are
+    entries: NDArray[np.void]  # an ENTRY for each example
     report: Report
     digest: str  # equal only for the same examples in the same order. Checkpoints hold it, so it must never change
+
+    @property
+    def hashes_N(self) -> NDArray[np.int64]:
+        """Examples with the same ids have the same hash."""
+        return self.entries["hash"]
 
     @property
     def duplicates(self) -> int:
@@ -54,22 +59,24 @@ class Data:
 
 
 def load_data(names: str | Sequence[str], encoder: Encoder) -> Data:
-    """The examples of some files that have something to learn from, in order. Says what was cut or left out."""
+    """Returns the examples of some files in order, and warns of what was cut or left out."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         files = locate(names, scratch)
         folder = (_home() or scratch) / _key(files, encoder)
-        with suppress(NotImplementedError):  # with no locks, the work may be done twice
-            stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
-        summary = _whole(folder) or _build(files, encoder, folder)
+        if not (summary := _intact(folder)):
+            with suppress(NotImplementedError):  # with no locks, the work may be done twice
+                stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
+            summary = _intact(folder) or _build(files, encoder, folder)
         shown, report, limit = [file.name for file in files], summary.report, encoder.settings.max_length
-        if not summary.sizes["index"]:
+        entries = np.fromfile(folder / "index", ENTRY)
+        if not len(entries):
             reasons = [report.told(fate, shown, limit) for fate in report.notes] or ["it is empty."]
             raise DataError(f"{some(shown)} has nothing to learn from: {' '.join(reasons)}")
         report.warn(shown, limit)
-        lengths_N, labelled_N, hashes_N = np.fromfile(folder / "index", np.int64).reshape(-1, 3).T
         store = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))
-        return Data(shown, Examples.in_order(store, lengths_N, labelled_N), hashes_N, report, summary.digest)
+        examples = Examples.in_order(store, entries["length"], entries["labelled"])
+        return Data(shown, examples, entries, report, summary.digest)
 
 
 def _home() -> Path | None:
@@ -105,17 +112,28 @@ def _key(files: list[File], encoder: Encoder) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:32]
 
 
-def _whole(folder: Path) -> _Summary | None:
-    with suppress(OSError, ValueError):
-        summary = _Summary.model_validate_json((folder / "summary.json").read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in summary.sizes.items()):
-            folder.touch()
-            return summary
+def _intact(folder: Path) -> _Summary | None:
+    """Returns the summary of an entry, unless it is absent or any byte of it has changed."""
+    with suppress(OSError):
+        if (folder / "checksum").read_bytes() == _checksum(folder):
+            os.utime(folder)
+            return _Summary.model_validate_json((folder / "summary.json").read_bytes())
     return None
 
 
+def _checksum(folder: Path) -> bytes:
+    checksum = 0
+    for name in ("summary.json", "index", "tokens"):
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**20):
+                checksum = zlib.crc32(block, checksum)
+    return b"%08x" % checksum
+
+
 def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
-    """In a hidden folder, which gets its name only when it is whole."""
+    """Writes the entry in a hidden folder, which gets its name only when it is complete."""
+    if folder.exists():
+        warn(f"The cached tokens in {folder} are damaged, so the data is tokenized again.", any_rank=True)
     _prune(folder)
     readers = [Reader(file, encoder.shapes, encoder.settings.encoding) for file in files]
     staging = Path(tempfile.mkdtemp(PARTIAL, f".{folder.name}.", folder.parent))
@@ -136,15 +154,15 @@ def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
                 done = read
         report.formats = [reader.format for reader in readers]
         report.guessed_encodings = [reader.guessed_encoding for reader in readers]
-        sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
-        summary = _Summary(report=report, digest=digest.hexdigest(), sizes=sizes)
+        summary = _Summary(report=report, digest=digest.hexdigest())
         (staging / "summary.json").write_text(json.dumps(summary.model_dump(), default=sorted))
+        (staging / "checksum").write_bytes(_checksum(staging))
         for file in staging.iterdir():
             sync(file)
         staging.rename(folder)
         return summary
     except OSError as error:
-        if built := _whole(folder):  # by another process, where there are no locks
+        if built := _intact(folder):  # by another process, where there are no locks
             return built
         raise ResourceError(
             f"Cannot keep the tokens in {folder.parent}: {error.strerror}. Point MOEZOO_CACHE at a larger disk."

@@ -73,6 +73,15 @@ def test_a_killed_build_or_a_cut_entry_is_never_taken_for_whole(encoder, builds,
     assert command(*arguments).out == expected and len(builds) == 2 and len(expected.splitlines()) == 100
 
 
+@pytest.mark.parametrize("name", ["tokens", "index", "summary.json", "checksum"])
+def test_an_entry_with_a_changed_byte_is_built_again(encoder, builds, capsys, name):
+    load_data("a.jsonl", encoder())
+    content = (file := entries()[0] / name).read_bytes()
+    file.write_bytes(content[:-5] + bytes([content[-5] ^ 1]) + content[-4:])
+    load_data("a.jsonl", encoder())
+    assert len(builds) == 2 and file.read_bytes() == content and "are damaged" in capsys.readouterr().err
+
+
 def test_old_entries_go_and_a_home_that_cannot_be_written_does_no_harm(encoder, builds, monkeypatch, capsys):
     expected = load_data("a.jsonl", encoder())
     os.utime(old := entries()[0], (0, 0))
