@@ -66,11 +66,21 @@ def lines(text: IO[str]) -> Iterator[tuple[int, str | DataError]]:
             yield number, record
 
 
-def values(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """Objects one after another, or the items of arrays. Past a fault there is no telling where the next begins."""
+def first_keys(start: str) -> tuple[str, ...]:
+    """Returns the keys of the object that opens an array, or its first key if the text ends within it."""
+    if not (opening := re.match(r'[\s\ufeff]*\[\s*(\{)\s*"(\w*)', start)):
+        return ()
+    try:
+        return tuple(_DECODER.raw_decode(start, opening.start(1))[0])
+    except (ValueError, RecursionError):
+        return (opening[2],)
+
+
+def values(text: IO[str], split_arrays: bool) -> Iterator[tuple[int, str]]:
+    """Yields each JSON value with its line. A syntax error ends the file, as the next value cannot be found."""
     window = _Window(text)
     while first := window.peek():
-        if first != "[":
+        if first != "[" or not split_arrays:
             yield window.take_value()
             continue
         window.advance(1)

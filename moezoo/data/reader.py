@@ -9,6 +9,7 @@ from moezoo.data import json_files, tables
 from moezoo.data.decoding import as_text, head, unzipped
 from moezoo.data.files import File
 from moezoo.data.records import Document, Shapes
+from moezoo.data.values import fold
 from moezoo.errors import DataError
 
 MOST_TEXT = 2**28  # characters in a plain text file, which is one record
@@ -51,13 +52,22 @@ class Reader:
         elif self.format == "text":
             yield from _whole(text)
         else:
-            yield from (json_files.values if self.format == "JSON" else json_files.lines)(text)
+            is_json = self.format == "JSON"
+            yield from json_files.values(text, not self._is_chat(start)) if is_json else json_files.lines(text)
+
+    def _is_chat(self, start: str) -> bool:
+        """Whether a file starts with a bare list of turns, which is one record and not an array of them."""
+        keys = json_files.first_keys(start)
+        return not {"role", "from"}.isdisjoint(map(fold, keys)) and not self._shapes.fit(keys)
 
     def _recognise(self, start: str) -> tuple[str, tables.Header | None]:
         suffix = self._file.path.name.lower().removesuffix(".gz").rpartition(".")[2]
         lines = [line for line in start.split("\n")[:40] if line.strip()]
         if start.count("\0") > max(2, len(start) // 100):
             raise DataError("it is not text. Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not.")
+        if self._is_chat(start):
+            is_line = lines[0].rstrip().endswith("]") or len(lines) == 1
+            return "JSON Lines" if is_line else "JSON", None
         if _ARRAY.match(start) and start.strip() and (suffix != "txt" or re.match(r'\s*\[\s*\{\s*"', start)):
             return "JSON", None
         if _OBJECT.match(start):

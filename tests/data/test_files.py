@@ -93,6 +93,19 @@ def test_blank_lines_after_a_text_do_not_count(learned):
     assert learned(b"a\n\nb\n \n\n", "a.txt") == learned(b"a\n\nb\n", "a.txt") == ["[<s>a\n\nb\n</s>]"]
 
 
+def test_a_bare_list_of_turns_is_one_record(encoder):
+    def records(text):
+        Path("a.json").write_text(text)
+        return [json.loads(raw) for _, raw in Reader(File("a.json", Path("a.json")), encoder().shapes, "auto")]
+
+    short = [{"value": "Q", "from": "human"}, {"value": "B", "from": "gpt"}]
+    for chat in (short, [{"role": "user", "content": "Q" * 2**16}]):
+        for text in (json.dumps(chat), json.dumps(chat, indent=2)):
+            assert records(text) == [chat]
+            assert records(f"{text}\n{text}\n") == records(f"[{text},\n{text}]") == [chat, chat]
+    assert records(json.dumps(with_roles := [{"role": "tutor"} | PAIR] * 2)) == with_roles
+
+
 def test_a_tsv_may_have_no_quoting(learned):
     assert learned(b'prompt\tcompletion\n"Q" he said\tB\n', "a.tsv", template="none") == ['<s>"Q" he said[B</s>]']
     assert learned(b"text\nHello, world\n", "a.tsv") == ["[<s>Hello, world</s>]"]
