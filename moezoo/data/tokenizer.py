@@ -1,37 +1,56 @@
 """A checkpoint's tokenizer and chat template."""
 
 import re
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from moezoo.data import sentencepiece_bpe
+from moezoo.data.long_text import windows
 from moezoo.data.templates import BUILT_IN, PLAIN, compile_template
-from moezoo.data.words import Words
 from moezoo.errors import ModelError, UsageError
 from moezoo.weights.repository import parse_object
 from moezoo.weights.source import TEMPLATE_FILE, Name, Source
 from moezoo.weights.stopping import generation_config, stop_tokens
+from moezoo.weights.tokenizer_files import set_ends, special_ends, token_text
 
 Messages = Sequence[Mapping[str, Any]]
 
 
+class Encoded(NamedTuple):
+    ids: "array[int]"
+    tokens_by: Callable[[int], int]  # how many tokens have ended by this character
+
+
+class _Words(NamedTuple):
+    encode: Callable[[str], Encoded]
+    encode_long: Callable[[str], "array[int]"]
+
+
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
-    """The tokenizer of a hub id, a model's folder, an adapter or a run."""
+    """Loads the tokenizer of a hub id, a model's folder, an adapter or a run."""
     return Tokenizer(Source(source, revision=revision, token=token).files, str(source))
 
 
 class Tokenizer:
-    """Users hold this object, so what only `data/` shares begins with an underscore."""
+    """Encodes text and renders chats. Members that begin with an underscore are shared within `data/` alone."""
 
     def __init__(
-        self, files: Mapping[str, bytes], name: str, template: str = "auto", now: datetime | None = None
+        self,
+        files: Mapping[str, bytes],
+        name: str,
+        template: str = "auto",
+        now: datetime | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`template` is as the recipe's `data.template`."""
+        """`template` and `options` are the recipe's `data.template` and `data.template_options`."""
         config: dict[str, Any] = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
@@ -41,23 +60,29 @@ class Tokenizer:
         try:
             self._add_listed_tokens(config.get("added_tokens_decoder") or _older_added_tokens(files))
             self._special = {
-                key: str(token["content"] if isinstance(token, dict) else token)
+                key: token_text(token)
                 for key in ("bos_token", "eos_token", "pad_token", "unk_token")
                 if (token := config.get(key))
             }
             if "tokenizer.json" not in files:
                 self._backend.add_special_tokens([t for t in self._special.values() if t not in self._added()])
-                sentencepiece_bpe.set_ends(self._backend, config, self._special)
-            self._own_template = _own_template(files, config)
+            own = _own_templates(files, config)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ModelError(
                 f"tokenizer_config.json of {name} has a malformed token or template ({error!r})."
             ) from error
-        stops = stop_tokens(generation_config(files, {}))
+        self._stops = stops = stop_tokens(generation_config(files, {}))
         if "eos_token" not in self._special and stops and (eos := self._backend.id_to_token(stops[0])):
             self._special["eos_token"] = eos
         self.bos_token_id, self.eos_token_id, self.pad_token_id = map(self._id, ("bos_token", "eos_token", "pad_token"))
+        before, after = special_ends(self._backend, config | self._special)
+        set_ends(self._backend, before, after)
+        self._ends = array("i", before), array("i", after)
+        self._missing_spaces = sentencepiece_bpe.missing_spaces(self._backend, self._special.get("bos_token"))
+        self._own_template = own.get("default")
         self._template = (self._own_template or PLAIN) if template == "auto" else chosen_template(template)
+        self._tool_template = own.get("tool_use") if template == "auto" else None
+        self._options = dict(options or {})
         self._template_place = f"The chat template of {name}" if template == "auto" else template
         self._now = now or datetime.now()
 
@@ -66,7 +91,8 @@ class Tokenizer:
             raise UsageError(f"encode takes one string, not a {type(text).__name__}.")
         if re.search("[\ud800-\udfff]", text):
             raise UsageError("The text is not valid Unicode. Give it in UTF-8.")
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        ids = self._ids(text)
+        return list(self._ends[0] + ids + self._ends[1] if add_special_tokens else ids)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
@@ -74,18 +100,40 @@ class Tokenizer:
     def apply_chat_template(
         self, messages: Messages, *, tools: Sequence[Any] | None = None, add_generation_prompt: bool = False
     ) -> str:
-        """The conversation as text. Encode it with `add_special_tokens=False`, as the template writes its own."""
-        return self._render(
-            messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **self._special
-        )
+        """Renders a chat as text. Encode it with `add_special_tokens=False`, as the template writes its own."""
+        return self._apply(messages, tools, add_generation_prompt, {})
+
+    def _apply(self, messages: Messages, tools: Any, add_generation_prompt: bool, options: Mapping[str, Any]) -> str:
+        render = self._render_tools if tools and self._tool_template else self._render
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        return render(**{"documents": None, **self._special, **self._options, **options, **given})
 
     @cached_property
     def _render(self) -> Callable[..., str]:
         return compile_template(self._template, self._template_place, self._now)
 
     @cached_property
-    def _words(self) -> Words:
-        return Words(self._backend)
+    def _render_tools(self) -> Callable[..., str]:
+        return compile_template(self._tool_template or self._template, self._template_place, self._now)
+
+    def _ids(self, text: str) -> "array[int]":
+        """Tokenizes a text with no special tokens added."""
+        spaced = self._missing_spaces.sub(" ", text) if self._missing_spaces else text
+        return array("i", (token for ids, _ in windows(self._backend, spaced) for token in ids))
+
+    def _encode(self, text: str) -> Encoded:
+        """Gives the ids of `_ids`, and where in the text they lie."""
+        spaces = [match.start() for match in self._missing_spaces.finditer(text)] if self._missing_spaces else []
+        spaced = " ".join(text[start:stop] for start, stop in pairwise([0, *spaces, len(text)]))
+        ids, ends = array("i"), array("i")
+        for window_ids, window_ends in windows(self._backend, spaced):
+            ids.fromlist(window_ids)
+            ends.fromlist(window_ends)
+        return Encoded(ids, lambda at: bisect_right(ends, at + bisect_left(spaces, at)))
+
+    @property
+    def _words(self) -> "_Words":
+        return _Words(self._encode, self._ids)
 
     def _added(self) -> set[str]:
         return {token.content for token in self._backend.get_added_tokens_decoder().values()}
@@ -122,10 +170,10 @@ def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -
         raise ModelError(f"{file} of {name} is damaged or not supported ({error}). Get its tokenizer.json.") from error
     backend.no_truncation()
     backend.no_padding()
-    # For Llama's own kind, transformers takes the treatment of spaces from the config and not from the file.
+    # Llama 2's file puts a space after every special token, whatever its config says.
     is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
     if is_llamas and getattr(backend.model, "byte_fallback", False) and backend.pre_tokenizer is None:
-        sentencepiece_bpe.set_spaces(backend, config)
+        sentencepiece_bpe.set_spaces(backend, config, backend.encode("a", add_special_tokens=False).tokens != ["a"])
     return backend
 
 
@@ -136,13 +184,14 @@ def _older_added_tokens(files: Mapping[str, bytes]) -> dict[str, Any]:
     return {index: {"content": content} for content, index in listed.items()}
 
 
-def _own_template(files: Mapping[str, bytes], config: Mapping[str, Any]) -> str | None:
-    if TEMPLATE_FILE in files:
-        return files[TEMPLATE_FILE].decode(errors="replace")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    return template.get("default") if isinstance(template, dict) else template
+def _own_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the chat templates by name. Files of their own overrule those in the config."""
+    paths = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
+    in_files = {name: files[path].decode(errors="replace") for name, path in paths.items() if path in files}
+    listed = {} if "default" in in_files else config.get("chat_template") or {}
+    if isinstance(listed, list):
+        listed = {entry["name"]: entry["template"] for entry in listed}
+    return (listed if isinstance(listed, dict) else {"default": listed}) | in_files
 
 
 def chosen_template(choice: str) -> str:
@@ -150,5 +199,6 @@ def chosen_template(choice: str) -> str:
         return BUILT_IN.get(choice) or Path(choice).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise UsageError(
-            f"data.template must be auto, none, alpaca or a Jinja file in UTF-8, and {choice} cannot be read: {error}."
+            f"data.template must be auto, {', '.join(BUILT_IN)} or a Jinja file in UTF-8, "
+            f"and {choice} cannot be read: {error}."
         ) from error

@@ -1,4 +1,4 @@
-"""Token ids = those of `transformers`, and a word at a time = the whole text."""
+"""Token ids = those of `sentencepiece` and `transformers`, and a window at a time = the whole text."""
 
 import json
 import random
@@ -9,13 +9,13 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from sentencepiece import sentencepiece_model_pb2
 from tokenizers import pre_tokenizers
 
 import moezoo
-from moezoo.data import words
+from moezoo.data import long_text
 from moezoo.data.chat import Chat
+from moezoo.weights.tokenizer_files import portable_tokenizer
 from tests import tiny
 from tests.data import templates
 
@@ -38,7 +38,7 @@ def test_tokenizer_matches_transformers(checkpoint):
 def llama(own_checkpoint):
     """A checkpoint with a SentencePiece vocabulary alone, trained as Llama's was."""
 
-    def make(**config):
+    def make(*, add_dummy_prefix=True, **config):
         (folder := own_checkpoint("llama")).joinpath("tokenizer.json").unlink()
         with (folder / "tokenizer.model").open("wb") as file:
             sentencepiece.SentencePieceTrainer.train(
@@ -50,6 +50,7 @@ def llama(own_checkpoint):
                 normalization_rule_name="identity",
                 remove_extra_whitespaces=False,
                 user_defined_symbols=["<sep>"],
+                add_dummy_prefix=add_dummy_prefix,
                 minloglevel=2,
             )
         config = {"tokenizer_class": "LlamaTokenizer", "chat_template": templates.LLAMA_2} | config
@@ -61,10 +62,45 @@ def llama(own_checkpoint):
 
 def assert_like_transformers(folder):
     ours, theirs = moezoo.load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    for text in (*CORPUS[:30], " the other", "<s>yes</s> yes<sep>the<new>Zebra"):
+    for text in (*(text.lstrip(" ") for text in CORPUS[:30]), "<s> yes</s> yes<sep>the<new>Zebra"):
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
-    assert list(Chat(ours).encode(YES).input_ids) == theirs.apply_chat_template(YES)["input_ids"]
+    assert ours.apply_chat_template(YES) == theirs.apply_chat_template(YES, tokenize=False)
+
+
+def reference(folder):
+    return sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+
+
+def assert_first_words_are_like_sentencepieces(folder):
+    """Llama 2's authors encode each exchange apart, between BOS and EOS. transformers 5 leaves out its first space."""
+    ours, encode = moezoo.load_tokenizer(folder), reference(folder).encode
+    for text in (" the other", "   yes", " "):
+        assert ours.encode(text, add_special_tokens=False) == encode(text)
+    chat = ours.apply_chat_template(YES)
+    exchanges = re.findall("<s>(.*?)</s>", chat, re.DOTALL)
+    expected = [token for exchange in exchanges for token in (1, *encode(exchange), 2)]
+    assert len(exchanges) == 2 and ours.encode(chat, add_special_tokens=False) == expected
+    assert list(ours._encode(chat).ids) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"legacy": True}, {"add_dummy_prefix": False}], ids=str)
+def test_first_words_match_sentencepiece(llama, options):
+    assert_first_words_are_like_sentencepieces(llama(**options))
+
+
+def test_pieces_merge_by_score_as_in_sentencepiece(llama):
+    """As in Mistral's vocabulary, runs of spaces have early ids and the lowest score."""
+    path = (folder := llama()) / "tokenizer.model"
+    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    merged = [piece for piece in model.pieces if piece.type == 1 and len(piece.piece) > 1]
+    for piece, score in zip(merged, random.Random(0).sample(range(len(merged)), len(merged)), strict=True):
+        piece.score = -score if piece.piece.strip("▁") else -1e9
+    path.write_bytes(model.SerializeToString())
+    ours, theirs = moezoo.load_tokenizer(folder), reference(folder)
+    for text in (*CORPUS, *(" " * indent + "the other" for indent in range(12)), "<0x0A>"):
+        text = re.sub("</?s>", "", text)
+        assert ours.encode(text) == theirs.encode(text)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +125,16 @@ def test_llama_2s_own_tokenizer_json_matches_transformers(llama):
     backend.save(str(folder / "tokenizer.json"))
     tiny.edit_json(folder / "tokenizer_config.json", legacy=False, bos_token="<s>", eos_token="</s>")
     assert_like_transformers(folder)
+    assert_first_words_are_like_sentencepieces(folder)
 
 
 def test_sentencepiece_labels_and_long_texts(llama, monkeypatch):
-    tokenizer = moezoo.load_tokenizer(llama())
+    tokenizer = moezoo.load_tokenizer(folder := llama())
     ids, labels, _ = Chat(tokenizer).encode(YES)
     assert re.findall(r"\[(.*?)\]", tiny.bracketed(tokenizer, ids, labels)) == ["yes </s>"] * 2
-    monkeypatch.setattr(words, "_BLOCK", 7)
-    for text in CORPUS[:30]:
-        assert list(tokenizer._words.encode_long(text)) == tokenizer.encode(text, add_special_tokens=False)
+    for legacy in (False, True):
+        tiny.edit_json(Path(folder, "tokenizer_config.json"), legacy=legacy)
+        assert_windows_give_the_whole(moezoo.load_tokenizer(folder)._backend, monkeypatch)
 
 
 def test_a_damaged_vocabulary_is_named(llama):
@@ -106,7 +143,7 @@ def test_a_damaged_vocabulary_is_named(llama):
         moezoo.load_tokenizer(folder)
 
 
-def byte_level(*steps, use_regex=False, added=()):
+def byte_level(*steps, use_regex=False):
     """Trained with no pattern at all, so that it has merges for any cut that is missed."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -114,27 +151,50 @@ def byte_level(*steps, use_regex=False, added=()):
     backend.train_from_iterator(CORPUS, tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet))
     backend.normalizer = tokenizers.normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=use_regex)])
-    backend.add_special_tokens(["<|end|>", "</s>", *added])
+    backend.add_special_tokens(["<|end|>", "</s>"])
     return backend
 
 
-@pytest.mark.parametrize("pattern", [None, *sorted(words._PATTERNS)], ids=["gpt-2", "llama 3", "qwen"])
-def test_a_word_at_a_time_gives_the_tokens_and_the_offsets_of_the_whole(pattern):
+def assert_windows_give_the_whole(backend, monkeypatch):
+    monkeypatch.setattr(long_text, "WINDOW", 512)
+    for text in ("".join(CORPUS), "".join(CORPUS).replace(" ", ""), *(bit * 1500 for bit in BITS)):
+        whole, parts = backend.encode(text, add_special_tokens=False), list(long_text.windows(backend, text))
+        assert len(parts) > 2 and [token for ids, _ in parts for token in ids] == whole.ids
+        assert [end for _, ends in parts for end in ends] == [end for _, end in whole.offsets]
+
+
+@pytest.mark.parametrize("pattern", [None, r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)"], ids=["gpt-2", "digits in threes"])
+def test_a_window_at_a_time_gives_the_tokens_and_the_offsets_of_the_whole(pattern, monkeypatch):
     step = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(True)
-    by_word = words.Words(backend := byte_level(step, use_regex=not pattern))
-    assert by_word.is_exact
-
-    @settings(max_examples=400)
-    @given(st.lists(st.sampled_from(BITS) | st.characters(codec="utf-8"), max_size=40).map("".join))
-    def check(text):
-        whole, (ids, tokens_by) = backend.encode(text), by_word.encode(text)
-        assert list(ids) == whole.ids
-        assert all(tokens_by(at) == sum(end <= at for _, end in whole.offsets) for at in range(len(text) + 1))
-
-    check()
+    assert_windows_give_the_whole(byte_level(step, use_regex=not pattern), monkeypatch)
 
 
-def test_any_other_tokenizer_gets_texts_whole():
-    assert not words.Words(byte_level()).is_exact
-    assert not words.Words(byte_level(pre_tokenizers.Punctuation(), use_regex=True)).is_exact
-    assert not words.Words(byte_level(use_regex=True, added=[tokenizers.AddedToken("<r>", rstrip=True)])).is_exact
+def deepseek_style(folder, **config):
+    """A byte-level vocabulary that adds no BOS itself, under the name of Llama's class."""
+    folder.mkdir(exist_ok=True)
+    tiny.write_tokenizer(folder)
+    tiny.edit_json(
+        folder / "tokenizer.json", post_processor={"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False}
+    )
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", **config)
+    return folder
+
+
+@pytest.mark.parametrize(("bos", "eos"), [(True, False), (True, True), (False, False), (None, True)])
+def test_the_config_decides_which_tokens_are_added(tmp_path, bos, eos):
+    tiny.write_tokenizer(tmp_path)  # this one adds BOS itself
+    tiny.edit_json(tmp_path / "tokenizer_config.json", add_bos_token=bos, add_eos_token=eos)
+    other = deepseek_style(tmp_path / "other", add_bos_token=bos, add_eos_token=eos)
+    for folder, has_bos in ((tmp_path, bos is not False), (other, bool(bos))):
+        tokenizer = moezoo.load_tokenizer(folder)
+        assert tokenizer.decode(tokenizer.encode("a b")) == "<s>" * has_bos + "a b" + "</s>" * eos
+
+
+def test_an_exported_deepseek_tokenizer_is_the_same_in_transformers(tmp_path):
+    folder = deepseek_style(tmp_path / "adapter", add_bos_token=True, auto_map={})
+    expected = moezoo.load_tokenizer(folder).encode(text := "yes, a  b\n数")
+    for name, content in portable_tokenizer({file.name: file.read_bytes() for file in folder.iterdir()}).items():
+        (folder / name).write_bytes(content)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    assert theirs.encode(text) == expected == moezoo.load_tokenizer(folder).encode(text)
+    assert theirs.decode(expected) == f"<s>{text}"

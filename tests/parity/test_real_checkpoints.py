@@ -28,7 +28,6 @@ CHAT = [
 def test_tokens_and_labels(name):
     ours, theirs = moezoo.load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
     ids, labels, _ = Chat(ours).encode(CHAT * 2)
-    assert ours._words.is_exact
     assert list(ids) == theirs.apply_chat_template(CHAT * 2)["input_ids"]
     assert ours.decode(label for label in labels if label != -100) == (CHAT[1]["content"] + theirs.eos_token) * 2
 
