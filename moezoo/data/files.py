@@ -1,17 +1,23 @@
-"""From what the user named to files on this machine."""
+"""Resolves file names, globs and hub paths to files on this machine."""
 
 import glob
 import re
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import huggingface_hub as hub
 
-from moezoo.errors import DataError
+from moezoo.console import warn
+from moezoo.errors import DataError, counted
+from moezoo.weights.listing import Listing, fetch_listing, last_listing
 
-_ON_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/parquet|[^/]+))?/(.+)")
+_ON_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/(.+)")
 
 
 class File(NamedTuple):
@@ -40,7 +46,7 @@ def _local(name: str, scratch: Path) -> list[File]:
         return [File(name, copy)]
     if path.exists():
         return [File(name, path)]
-    if found := _matching(str(path)):
+    if found := sorted(match for match in glob.glob(str(path), recursive=True) if Path(match).is_file()):  # noqa: PTH207
         return [File(match, Path(match)) for match in found]
     raise DataError(f"Cannot read {name}: no file {'matches it' if glob.has_magic(name) else 'has that name'}.")
 
@@ -49,21 +55,58 @@ def _on_hub(name: str) -> list[File]:
     if not (parts := _ON_HUB.fullmatch(name)):
         raise DataError(f"{name} must name files, as in hf://datasets/openai/gsm8k/main/train-*.parquet.")
     repository, revision, pattern = parts.groups()
+    revision = "refs/convert/parquet" if revision == "~parquet" else unquote(revision or "main")
+
+    def download(file: str, at: str) -> File:
+        path = hub.hf_hub_download(repository, file, repo_type="dataset", revision=at)
+        return File(name.removesuffix(pattern) + file, Path(path))
+
     try:
         if not glob.has_magic(pattern):
-            return [File(name, Path(hub.hf_hub_download(repository, pattern, repo_type="dataset", revision=revision)))]
-        wanted = pattern.replace("**/", "*")  # to the hub, a star also matches a slash
-        folder = hub.snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=wanted)
+            return [download(pattern, revision)]
+        commit, listed = _listing(repository, revision, pattern)
+        if not (found := sorted(file for file in listed if _matches(file.split("/"), pattern.split("/")))):
+            raise DataError(f"No file of the data set {repository} matches {pattern}.")
+        with suppress(hub.errors.LocalEntryNotFoundError):
+            download(found[0], revision)  # records the revision's commit in the cache, for use offline
+        with ThreadPoolExecutor(8) as threads:
+            return list(threads.map(download, found, [commit] * len(found)))
+    except DataError:
+        raise
     except Exception as error:  # the client raises its HTTP library's errors too, and that library varies
         reason = str(error).strip().partition("\n")[0]
         raise DataError(
             f"Cannot fetch {name} ({reason}). Check the name and the connection; if it is private, set HF_TOKEN."
         ) from error
-    if not (found := _matching(str(Path(glob.escape(folder), pattern)))):
-        raise DataError(f"No file of the data set {repository} matches {pattern}.")
-    stem = name.removesuffix(pattern)
-    return [File(stem + Path(match).relative_to(folder).as_posix(), Path(match)) for match in found]
 
 
-def _matching(pattern: str) -> list[str]:
-    return sorted(match for match in glob.glob(pattern, recursive=True) if Path(match).is_file())  # noqa: PTH207
+def _listing(repository: str, revision: str, pattern: str) -> Listing:
+    """Returns the data set's files. The cache may hold only some, so it stands in for the list only in offline mode."""
+    try:
+        return fetch_listing(repository, "dataset", revision)
+    except hub.errors.RevisionNotFoundError:
+        raise DataError(f"The data set {repository} has no revision {revision}. Write a slash in one as %2F.") from None
+    except Exception:
+        if listing := last_listing(repository, "dataset", revision):
+            return listing
+        if not hub.constants.HF_HUB_OFFLINE:
+            raise
+    wanted = pattern.replace("**/", "*")  # to the client, a star also matches a slash
+    folder = Path(hub.snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=wanted))
+    files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    warn(
+        f"Offline mode is on, so the glob is matched against the {counted(len(files), 'file')} of {repository} in the "
+        "hub cache, which may not be all. Go online once to check."
+    )
+    return Listing(folder.name, files)
+
+
+def _matches(path: list[str], pattern: list[str]) -> bool:
+    """Matches a path's parts as `glob` does: `**` is any number of folders, and a wildcard skips hidden names."""
+    if not path or not pattern:
+        return path == pattern
+    if path[0].startswith(".") and not pattern[0].startswith("."):
+        return False
+    if pattern[0] == "**":
+        return _matches(path, pattern[1:] or ["*"]) or _matches(path[1:], pattern)
+    return fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])

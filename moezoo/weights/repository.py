@@ -1,7 +1,7 @@
 """A set of model files: a folder, or one commit of a hub repository by way of the standard cache."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -10,13 +10,18 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
+from moezoo.console import warn
 from moezoo.errors import ModelError, MoezooError, ResourceError
+from moezoo.weights.listing import fetch_listing, last_listing
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _ANCHORS = (CONFIG, ADAPTER_CONFIG, "tokenizer_config.json")  # a repository that we can use has one of these
+_TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+# A model loads without these, but then learns or generates other tokens.
+_DECISIVE = (_TEMPLATE, _TOKENIZER_CONFIG, "generation_config.json", "additional_chat_templates/tool_use.jinja")
 
 
 @dataclass(frozen=True)
@@ -24,22 +29,41 @@ class Repository:
     name: str  # a hub id, or an absolute path
     folder: Path  # for the hub, the commit's snapshot in the cache
     commit: str | None = None
-    remote: frozenset[str] = frozenset()  # what the hub can send; nothing when it cannot be reached
+    remote: frozenset[str] = frozenset()  # the hub's files; offline, only those that must not be missing
     token: str | bool | None = field(default=None, repr=False)
+    online: bool = False
+    listed: bool = True  # false if the hub has never said which files this commit has
 
     def has(self, file: str) -> bool:
-        return file in self.remote or (self.folder / file).is_file()
+        if file in self.remote or (self.folder / file).is_file():
+            return True
+        if not self.listed and self.online:
+            with _hub_errors(self.name), suppress(hub_errors.RemoteEntryNotFoundError):
+                return _is_served(self.name, file, self.commit, self.token)
+        elif not self.listed and file == _TEMPLATE:
+            self._warn_if_no_template()
+        return False
+
+    def bytes_to_download(self, files: Iterable[str]) -> int:
+        """Leaves out what the cache holds, also from another commit."""
+        absent = [file for file in files if self.online and not (self.folder / file).is_file() and self.has(file)]
+        with _hub_errors(self.name):
+            plans = [
+                hub.hf_hub_download(self.name, file, revision=self.commit, token=self.token, dry_run=True)
+                for file in absent
+            ]
+        return sum(plan.file_size or 0 for plan in plans if plan.will_download)
 
     def fetch(self, file: str) -> Path:
-        """The file's place on disk, after downloading it if need be."""
+        """Returns the file's path, after downloading it if need be."""
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or set(file) & set("\\:\0"):
             raise ModelError(f"{self.name} refers to {file!r}, which is outside the repository. It was not read.")
         if (self.folder / file).is_file():
             return self.folder / file
-        if file in self.remote:
+        if self.online and self.has(file):
             with _hub_errors(self.name):
                 return Path(hub.hf_hub_download(self.name, file, revision=self.commit, token=self.token))
-        if self.commit and not self.remote:
+        if self.commit and not self.online:
             raise ModelError(f"{self.name}: {file} is not in the cache, and the hub cannot be reached. Go online once.")
         raise ModelError(f"{self.name} has no {file}. Check the name, or copy the model again.")
 
@@ -51,6 +75,15 @@ class Repository:
 
     def json(self, file: str) -> dict[str, Any]:
         return parse_object(self.read(file), f"{file} of {self.name}")
+
+    def _warn_if_no_template(self) -> None:
+        config = self.folder / _TOKENIZER_CONFIG
+        is_known_absent = hub.try_to_load_from_cache(self.name, _TEMPLATE, revision=self.commit) is not None
+        if not (config.is_file() and (is_known_absent or b'"chat_template"' in config.read_bytes())):
+            warn(
+                f"The hub cannot be reached, and its cache holds no chat template for {self.name}. If the model has "
+                "one, go online once, or give it as data.template. Otherwise chats use the plain template."
+            )
 
 
 def parse_object(content: bytes, place: str) -> dict[str, Any]:
@@ -75,11 +108,21 @@ def open_repository(name: str, revision: str | None = None, token: str | bool | 
         raise ModelError(f"{name} is a file. Give the folder that holds the model, or a hub id.")
     with _hub_errors(name):
         snapshot = _snapshot(name, revision, token)
-    remote: frozenset[str] = frozenset()
+    commit = snapshot.name
     with suppress(Exception):  # however the hub fails to answer, the cache may hold all that is needed
-        info = hub.HfApi().model_info(name, revision=snapshot.name, token=token, timeout=30)
-        remote = frozenset(file.rfilename for file in info.siblings or ())
-    return Repository(name, snapshot, snapshot.name, remote, token)
+        return Repository(
+            name, snapshot, commit, frozenset(fetch_listing(name, "model", commit, token).files), token, True
+        )
+    online = False
+    with suppress(Exception):  # a mirror, or a hub that limits requests, may send files that it does not list
+        online = _is_served(name, next(file for file in _ANCHORS if (snapshot / file).is_file()), commit, token)
+    listing = last_listing(name, "model", commit)
+    remote = frozenset(file for file in (listing.files if listing else ()) if online or file in _DECISIVE)
+    return Repository(name, snapshot, commit, remote, token, online, listed=listing is not None)
+
+
+def _is_served(name: str, file: str, commit: str | None, token: str | bool | None) -> bool:
+    return bool(hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=commit), token=token, timeout=10))
 
 
 def _snapshot(name: str, revision: str | None, token: str | bool | None) -> Path:

@@ -6,31 +6,38 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 import torch
 from huggingface_hub import constants
 
 import moezoo
+from moezoo.data.files import locate
+from moezoo.weights.repository import open_repository
 from tests import tiny
 
 QWEN, GATED, COMMIT = "Qwen/Qwen2-57B-A14B", "meta-llama/Llama-3.1-8B", "c0ffee00" * 5
+DATA = "some/set"
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        parts = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/", 4)
+        path = self.path.split("?")[0].removeprefix("/api").removeprefix("/models").removeprefix("/datasets")
+        parts = [*map(unquote, path.strip("/").split("/", 4)), "revision", "main"]
         name, kind, revision = "/".join(parts[:2]), parts[2], parts[3]
         folder = self.server.folder
-        if name not in (QWEN, GATED):
+        if kind in self.server.failing:
+            return self.answer(429 if kind == "revision" else 503)
+        if name not in (QWEN, GATED, DATA):
             return self.answer(404, error="RepoNotFound")
         if name == GATED and self.headers.get("authorization") != "Bearer hf_right":
             return self.answer(403, error="GatedRepo")
-        if revision not in ("main", "v1", COMMIT):
+        if revision not in ("main", "v1", "refs/convert/parquet", "refs/pr/3", "new/words", self.server.commit):
             return self.answer(404, error="RevisionNotFound")
         if kind == "revision":
-            files = [{"rfilename": file.name} for file in folder.iterdir()]
-            return self.answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": files}).encode())
+            files = [{"rfilename": file.relative_to(folder).as_posix()} for file in folder.rglob("*.*")]
+            return self.answer(200, json.dumps({"id": name, "sha": self.server.commit, "siblings": files}).encode())
         if not (folder / parts[4]).exists():
             return self.answer(404, error="EntryNotFound")
         self.server.asked.add(parts[4])
@@ -40,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", error=""):
         self.send_response(status)
-        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT, "X-Error-Code": error}
+        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": self.server.commit, "X-Error-Code": error}
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -60,6 +67,7 @@ def cache(tmp_path, monkeypatch):
 def hub(cache, own_checkpoint, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.asked = own_checkpoint(save={"max_shard_size": "100KB"}), set()
+    server.commit, server.failing = COMMIT, ()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -94,6 +102,78 @@ def test_a_download_serves_again_with_no_network(hub):
     assert_is(moezoo.from_pretrained(QWEN), hub.folder)
     with pytest.raises(moezoo.MoezooError, match="the network failed"):
         moezoo.from_pretrained(GATED)
+
+
+HELLO = [{"role": "user", "content": "Hello"}]
+DOWN = ("revision", "resolve")
+
+
+@pytest.fixture
+def template(hub):
+    tiny.edit_json(hub.folder / "tokenizer_config.json", remove=["chat_template"])
+    (hub.folder / "chat_template.jinja").write_text("its own")
+
+
+def test_a_hub_that_does_not_list_files_still_gives_the_whole_model(hub, template):
+    hub.failing = ("revision",)
+    assert moezoo.load_tokenizer(QWEN).apply_chat_template(HELLO) == "its own"
+    assert_is(moezoo.from_pretrained(QWEN), hub.folder)
+
+
+def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, template, cache, capsys):
+    for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        open_repository(QWEN).fetch(file)
+    hub.failing = DOWN
+    with pytest.raises(moezoo.MoezooError, match=r"chat_template\.jinja is not in the cache"):
+        moezoo.load_tokenizer(QWEN)
+    shutil.rmtree(next(cache.glob("*/.moezoo")))  # as when another program has filled the cache
+    moezoo.load_tokenizer(QWEN)
+    assert "holds no chat template" in capsys.readouterr().err
+
+
+def test_a_new_commit_needs_disk_only_for_what_has_changed(hub):
+    shards = sorted(file.name for file in hub.folder.glob("*.safetensors"))
+    assert open_repository(QWEN).bytes_to_download(shards) == sum((hub.folder / s).stat().st_size for s in shards)
+    moezoo.from_pretrained(QWEN)
+    hub.commit = "beef" * 10
+    (hub.folder / shards[0]).write_bytes(b"other")
+    assert open_repository(QWEN).bytes_to_download(shards) == len(b"other")
+
+
+@pytest.fixture
+def shards(hub, tmp_path):
+    """Returns a function from the end of a hub path to the contents of its files."""
+    for name in ("a/train-0.txt", "a/train-1.txt", "a/b/train-2.txt", "a/.train-3.txt"):
+        (hub.folder / name).parent.mkdir(exist_ok=True)
+        (hub.folder / name).write_text(name[-5])
+    return lambda end: "".join(file.path.read_text() for file in locate(f"hf://datasets/{DATA}{end}", tmp_path))
+
+
+def test_a_glob_on_the_hub_matches_as_one_on_disk(shards):
+    assert [shards(end) for end in ("/a/*.txt", "/**/*.txt", "/a/**", "/*/*/*-[12].txt")] == ["01", "201", "201", "2"]
+
+
+@pytest.mark.parametrize(
+    "revision", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet", "~parquet", "refs/pr/3", "new%2Fwords"]
+)
+def test_a_revision_may_have_slashes(shards, revision):
+    assert (shards(f"@{revision}/a/*.txt"), shards(f"@{revision}/a/train-1.txt")) == ("01", "1")
+
+
+def test_with_the_hub_down_a_glob_gives_all_of_its_files_or_none(hub, shards, monkeypatch, capsys):
+    assert shards("/a/train-1.txt") == "1"
+    hub.failing = DOWN
+    with pytest.raises(moezoo.MoezooError, match="Cannot fetch"):
+        shards("/a/*.txt")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert shards("/a/*.txt") == "1" and "may not be all" in capsys.readouterr().err
+    hub.failing = ()
+    assert shards("/a/*.txt") == "01"
+    hub.failing = DOWN
+    assert (shards("/a/*.txt"), shards("/a/train-0.txt")) == ("01", "0")
+    with pytest.raises(moezoo.MoezooError, match="Cannot fetch"):
+        shards("/**/*.txt")
 
 
 def test_an_adapter_names_the_commit_of_its_base(hub, tmp_path):
