@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.errors import UsageError, suggest
+from moezoo.console import warn
+from moezoo.errors import ModelError, UsageError, suggest
 from moezoo.families import read_config
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora, RMSNorm
@@ -16,7 +17,7 @@ from moezoo.nn.parts import patches, tables
 from moezoo.nn.patch import Patch
 from moezoo.ops import nf4
 from moezoo.spec import Recompute
-from moezoo.weights.adapter import attach_adapter
+from moezoo.weights.adapter import attach_adapter, fits_base
 from moezoo.weights.dtypes import DTYPES, dtype_name, keeps_float32
 from moezoo.weights.origin import Origin
 from moezoo.weights.pretrained import Pretrained
@@ -33,6 +34,7 @@ class Blueprint:
         self._raw = source.base.json(CONFIG)
         config = self._config = read_config(self._raw, source.base.name)
         self.files: Mapping[str, bytes] = {} if device.type == "meta" else source.files
+        self._licence = {} if device.type == "meta" else source.licence
         self.new_tokens: list[int] = []  # whose rows start at the mean of those before them
         self.weights: Pretrained | None = None
         self.stored_dtype = DTYPES[config.torch_dtype or "float32"]  # by the config's word
@@ -42,11 +44,22 @@ class Blueprint:
         self.parameter_count = sum(parameter.numel() for parameter in self._bare.parameters())
         self._edits = attach_adapter(self.model, config.LAYOUTS, source.adapter) if source.adapter else {}
 
-    def fetch(self) -> Pretrained:
-        """Downloads the weights, and checks their names and shapes."""
+    def fetch(self, *, strict: bool = False) -> Pretrained:
+        """Downloads the weights, and checks their names and shapes.
+
+        If they are not those that an adapter was trained on, it warns, or with `strict` refuses.
+        """
         size = self.parameter_count * self.stored_dtype.itemsize
         drafts = range(len(self._bare.layers), len(self._bare.layers) + self._config.draft_layers)
         self.weights = Pretrained(self.source.base, self._bare, self._config.LAYOUTS, size, drafts)
+        if (adapter := self.source.adapter) and not fits_base(adapter, self.weights.weights_digest()):
+            message = (
+                f"The weights of {self.source.base.name} are not those that the adapter {adapter.name} was trained on: "
+                "its base has changed. If the adapter has been merged into them, it would be applied twice."
+            )
+            if strict:
+                raise ModelError(f"{message} Name the original, or this one to go on, with --set model.name=BASE.")
+            warn(message)
         return self.weights
 
     def read(self, name: str) -> Tensor:
@@ -106,7 +119,8 @@ class Blueprint:
         config |= {"num_nextn_predict_layers": 0} if self._config.draft_layers else {}
         config |= {"vocab_size": self.model.spec.vocab_size} if self._is_resized else {}
         name, commit = (self.source.base.name, self.source.base.commit) if self.weights else (None, None)
-        return Origin(name, commit, config, self._config.LAYOUTS, stored, self.files)
+        digest = self.weights.weights_digest() if self.weights else None
+        return Origin(name, commit, config, self._config.LAYOUTS, stored, {**self.files, **self._licence}, digest)
 
     @property
     def _is_resized(self) -> bool:

@@ -3,8 +3,8 @@
 A whole model passes through memory one parameter and one output file at a time.
 """
 
-import shutil
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,60 +13,78 @@ from moezoo.blueprint import Blueprint
 from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Checkpoint
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.tensors import Reader
-from moezoo.errors import ModelError, UsageError
+from moezoo.console import warn
+from moezoo.errors import ModelError
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import lora_scale, sites
 from moezoo.nn.parts import add_patch
 from moezoo.recipe import LoraSettings
-from moezoo.weights.adapter_export import write_adapter
-from moezoo.weights.adapter_names import ADAPTER_FILE
-from moezoo.weights.card import CARD, is_ours, model_card
-from moezoo.weights.dtypes import DTYPES, keeps_float32
-from moezoo.weights.export import write_model
-from moezoo.weights.folder import check_destination, staged, write_files
-from moezoo.weights.merge import Read, as_trained, merged
-from moezoo.weights.origin import Origin
-from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
-from moezoo.weights.source import Source, is_checkpoint, needs_no_base, rebased
+from moezoo.weights.card import CARD, is_ours, with_licence
+from moezoo.weights.dtypes import DTYPES
+from moezoo.weights.export import Target, write_model
+from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
+from moezoo.weights.merge import Read, merged
+from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
+from moezoo.weights.result import write_result
+from moezoo.weights.source import (
+    ADAPTER_FILES,
+    BASE_DIGEST_FILE,
+    Source,
+    adapter_file,
+    is_checkpoint,
+    licence_files,
+    needs_no_base,
+    rebased,
+)
 from moezoo.weights.tensor_files import open_tensors
+from moezoo.weights.tokenizer_files import portable_tokenizer
 
 _META = torch.device("meta")
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where an export goes, and in what form."""
-
-    output: str
-    merge: bool = False
-    overwrite: bool = False
-    dtype: str | None = None
-    shard_bytes: int | None = None
 
 
 def export(name: str, target: Target, base: str | None) -> None:
     check_destination(target.output, target.overwrite)
     if is_checkpoint(path := Path(name).expanduser()):
         _export_checkpoint(Checkpoint.open(path), target, base)
-        return
-    source = rebased(name, None, base)
+    elif (source := rebased(name, None, base)).adapter and not target.merge:
+        _copy_adapter(source, source.adapter, target, is_rebased=base is not None)
+    else:
+        _export_model(source, target, is_rebased=base is not None)
+
+
+def _export_model(source: Source, target: Target, *, is_rebased: bool) -> None:
+    blueprint, card = Blueprint(source, torch.device("cpu")), _own_card(source, source.licence)
+    origin = blueprint.origin(blueprint.fetch(strict=not is_rebased).dtypes).in_dtype(DTYPES.get(target.dtype or ""))
+    origin = replace(origin, files={**origin.files, **card})
+    read = merged(blueprint.model, blueprint.read, origin)
+    seed = 0 if source.adapter or card else None  # a model that was not tuned here has no small updates to keep
+    write_model(blueprint.model.spec, origin, read, target.output, target.overwrite, target.shard_bytes, seed=seed)
+    if source.adapter and source.base.folder.samefile(Path(target.output).expanduser()):
+        warn(f"{target.output} was the adapter's base, and now holds the merged model. Use it without the adapter.")
+
+
+def _copy_adapter(source: Source, adapter: Repository, target: Target, *, is_rebased: bool) -> None:
+    target.check_fits_adapter()
+    config, licence = adapter.json(ADAPTER_CONFIG), licence_files(adapter)
+    if is_rebased:
+        Blueprint(source, _META)  # checks that the adapter fits that base
+        config |= {"base_model_name_or_path": source.base.name, "revision": source.base.commit}
+    with suppress(ModelError):  # an adapter can be copied without its base
+        licence = source.licence
+    files = portable_tokenizer(source.files) | licence | _own_card(source, licence)
+    files[ADAPTER_CONFIG] = json_bytes(config)
+    files |= {BASE_DIGEST_FILE: adapter.read(BASE_DIGEST_FILE)} if adapter.has(BASE_DIGEST_FILE) else {}
+    with open_tensors(adapter_file(adapter)) as file:
+        tensors = {key: file.get_tensor(key).contiguous().clone() for key in file.keys()}  # noqa: SIM118
+    with result_folder(target.output, target.overwrite) as staging:
+        write_tensors(staging / ADAPTER_FILES[0], tensors)
+        write_files(staging, files)
+
+
+def _own_card(source: Source, licence: dict[str, bytes]) -> dict[str, bytes]:
     card = (source.adapter or source.base).folder / CARD
-    cards = {CARD: card.read_bytes()} if is_ours(card) else {}
-    if source.adapter and not target.merge:
-        _check_stays_as_it_is(target)
-        config, tensors = source.adapter.json(ADAPTER_CONFIG), source.adapter.fetch(ADAPTER_FILE)
-        if base is not None:
-            Blueprint(source, _META)  # checks that the adapter fits that base
-            config |= {"base_model_name_or_path": source.base.name, "revision": source.base.commit}
-        with open_tensors(tensors), staged(target.output, target.overwrite) as staging:  # opening it proves it whole
-            shutil.copyfile(tensors, staging / ADAPTER_FILE)
-            write_files(staging, {**source.files, **cards, ADAPTER_CONFIG: json_bytes(config)})
-        return
-    blueprint = Blueprint(source, torch.device("cpu"))
-    origin = blueprint.origin(blueprint.fetch().dtypes)
-    read = merged(blueprint.model, _reader(blueprint, target))
-    _write(blueprint.model, replace(origin, files={**origin.files, **cards}), read, target)
+    return {CARD: with_licence(card.read_bytes(), licence.get(CARD))} if is_ours(card) else {}
 
 
 def _export_checkpoint(checkpoint: Checkpoint, target: Target, base: str | None) -> None:
@@ -74,51 +92,36 @@ def _export_checkpoint(checkpoint: Checkpoint, target: Target, base: str | None)
     recipe, blueprint = manifest.recipe, Blueprint(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
     model = blueprint.model
     origin = blueprint.origin({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
-    card = model_card(recipe, began_from.name, began_from.revision, manifest.step, read_metrics(checkpoint.run))
-    origin = replace(origin, name=began_from.name, revision=began_from.revision, files={**origin.files, CARD: card})
-    if not (recipe.lora or recipe.esft):
-        if base is not None:
-            raise needs_no_base(str(checkpoint.path))
-        _write(model, origin, reader.weight, target)
-        return
-    model.replaced = [name for name in model.state_dict() if reader.has(name)]
+    origin = replace(origin, name=began_from.name, revision=began_from.revision, digest=began_from.weights_digest)
+    if base is not None and not (recipe.lora or recipe.esft):
+        raise needs_no_base(str(checkpoint.path))
+    named = None if base is None else _base(checkpoint, base)
+    model.origin, model.replaced = origin, [name for name in model.state_dict() if reader.has(name)]
     for parameter, ids in manifest.patches.items():
         add_patch(model, parameter, ids)
     if recipe.lora:
         _read_lora(model, reader, recipe.lora)
-    is_whole = target.merge or not recipe.lora
-    if is_whole or base is not None:
-        original = _base(checkpoint, base)
+
+    def open_base() -> Read:
+        original = named or _base(checkpoint, None)
         original.model.resize(model.spec.vocab_size)
-        origin = replace(origin, name=original.source.base.name, revision=original.source.base.commit)
-    if is_whole:
-        _write(model, origin, merged(model, as_trained(model, _reader(original, target), reader.weight)), target)
-    else:
-        _check_stays_as_it_is(target)
-        model.origin = origin
-        write_adapter(model, reader.weight, target.output, target.overwrite)
+        return original.read
 
-
-def _check_stays_as_it_is(target: Target) -> None:
-    if target.dtype or target.shard_bytes:
-        raise UsageError("--dtype and --shard-size are for a whole model. Add --merge, or leave them out.")
-
-
-def _reader(base: Blueprint, target: Target) -> Read:
-    """In another dtype, what is added to a weight is rounded once, to that."""
-    return (lambda name: base.read(name).float()) if target.dtype else base.read
-
-
-def _write(model: Decoder, origin: Origin, read: Read, target: Target) -> None:
-    if target.dtype:
-        kept = {name: dtype for name, dtype in origin.dtypes.items() if keeps_float32(name, dtype)}
-        dtypes = dict.fromkeys(origin.dtypes, DTYPES[target.dtype]) | kept
-        origin = replace(origin, dtypes=dtypes, config={**origin.config, "torch_dtype": target.dtype})
-    write_model(model.spec, origin, read, target.output, target.overwrite, target.shard_bytes)
+    metrics = read_metrics(checkpoint.run)
+    write_result(
+        model,
+        recipe,
+        manifest.step,
+        metrics,
+        target,
+        read_trained=reader.weight,
+        open_base=open_base,
+        moved_base=named.source.base if named else None,
+    )
 
 
 def _base(checkpoint: Checkpoint, name: str | None) -> Blueprint:
-    """With its weights fetched."""
+    """Opens the base that a checkpoint was trained on, and checks that its weights have not changed."""
     began_from, hint = checkpoint.manifest.base, "Name its base with --set model.name=BASE."
     try:
         source = Source(name) if name else Source(began_from.name, revision=began_from.revision)

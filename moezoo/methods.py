@@ -1,6 +1,7 @@
 """Shapes a blueprint for a recipe: the tokens that it adds, and what its method trains."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def apply_method(blueprint: Blueprint, recipe: Recipe, tokens: Sequence[int] = (
     if blueprint.source.adapter and not recipe.lora:
         raise UsageError(
             f"{name} is an adapter. Go on training it with the recipe lora, or make a whole model of it with: "
-            f"moezoo export {name} --merge --output DIR"
+            f"moezoo export {shlex.quote(name or '')} --merge --output DIR"
         )
     if recipe.model.quantize != "none" and not recipe.lora:
         raise UsageError(f"model.quantize is for the frozen weights under LoRA, and this run is {method_of(recipe)}.")

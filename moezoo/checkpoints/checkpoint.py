@@ -27,6 +27,7 @@ class Base(BaseModel):
     name: str
     revision: str | None
     digest: str
+    weights_digest: str | None = None  # for an adapter to carry
     dtypes: dict[str, str]  # as stored, by parameter
 
 

@@ -1,6 +1,5 @@
 """Writes a run's checkpoints, in the background where memory allows, and deletes the old ones."""
 
-import shutil
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +16,9 @@ from moezoo.console import size
 from moezoo.errors import OutputError
 from moezoo.parallel.world import TIMEOUT, World
 from moezoo.ranks import barrier
+from moezoo.weights.atomic import hidden, publish, remove, sync
 from moezoo.weights.capacity import free_disk, free_memory
-from moezoo.weights.folder import PARTIAL, sync, write_files
+from moezoo.weights.folder import write_files
 from moezoo.weights.shards import local
 from moezoo.weights.source import CHECKPOINT_MANIFEST
 
@@ -71,7 +71,7 @@ class Saver:
 
     def _write(self, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
         path = self._folder / f"step-{manifest.step}"
-        staging = path.with_name(f".{path.name}{PARTIAL}")
+        staging = hidden(path)
         try:
             on_host = all(local(tensor).is_cpu for tensor in tensors.values())
             storage.write(tensors, staging, self._group, on_host=on_host)
@@ -79,12 +79,11 @@ class Saver:
             if self._world.rank == 0:
                 self._complete(staging, manifest, seals)
                 sync(self._folder.parent / METRICS_FILE)
-                staging.rename(path)
-                sync(self._folder)
+                publish(staging, path)
                 self._prune()
         except Exception as error:  # torch reports a full disk in several ways
             room = free_disk(self._folder)
-            shutil.rmtree(staging, ignore_errors=True)
+            remove(staging)
             self._error = OutputError(
                 f"Cannot write the checkpoint {path}: {getattr(error, 'strerror', None) or error}. Its disk had "
                 f"{size(room)} free. Any earlier checkpoint is whole: make room, then go on with --resume."
@@ -103,10 +102,8 @@ class Saver:
         names = [storage.INDEX_FILE, *(f"{MODEL_FOLDER}/{name}" for name in self._model_files)]
         seals |= {name: seal(staging / name) for name in names}
         write_files(staging, {CHECKPOINT_MANIFEST: manifest_bytes(manifest.model_copy(update={"files": seals}))})
-        for name in (*names, CHECKPOINT_MANIFEST, MODEL_FOLDER, "."):
-            sync(staging / name)
 
     def _prune(self) -> None:
         for old in (path for step, path in list(listed(self._folder).items())[: -self._keep] if step != self._spare):
             # Renamed first, so that a kill in the middle leaves no half of a checkpoint under a checkpoint's name.
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}{PARTIAL}")), ignore_errors=True)
+            remove(old.rename(hidden(old)))

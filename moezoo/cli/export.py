@@ -32,7 +32,8 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     name it with --set model.name=BASE.
     """
     recipe = settings(overrides)
-    from moezoo.exporting import Target, export
+    from moezoo.exporting import export
+    from moezoo.weights.export import Target
     from moezoo.weights.serving import how_to_serve
 
     export(source, Target(**target), recipe.model.name)

@@ -65,7 +65,8 @@ def host_bytes(work: Work, settings: Settings, machine: Machine, on_device: Peak
 
 
 def result_bytes(work: Work) -> int:
-    return 4 * work.trained_values if work.recipe.lora else work.base_values * work.stored_bytes
+    value_bytes = {"bfloat16": 2, "float32": 4}.get(work.recipe.output.dtype, work.stored_bytes)
+    return 4 * work.trained_values if work.recipe.lora else work.base_values * value_bytes
 
 
 def checkpoint_bytes(work: Work, settings: Settings) -> int:

@@ -17,9 +17,10 @@ from moezoo.console import warn
 from moezoo.errors import OutputError, some
 from moezoo.ranks import exchange, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.weights.folder import PARTIAL, check_writable
+from moezoo.weights.atomic import PARTIAL
+from moezoo.weights.folder import check_writable
+from moezoo.weights.source import RECIPE_FILE
 
-RECIPE_FILE = "recipe.toml"
 RECIPE_HEADING = "# Ran with"
 PATIENCE = 5  # seconds for a new file to appear on another node
 _LOCK = ".lock"

@@ -24,7 +24,7 @@ from moezoo.planning.advice import after_running_out
 from moezoo.planning.search import Plan
 from moezoo.ranks import leaders_first
 from moezoo.recipe import ParallelSettings, Recipe, changed
-from moezoo.training import choices, placement
+from moezoo.training import placement
 from moezoo.training.building import build, make_encoder
 from moezoo.training.evaluation import Evaluation, evaluate
 from moezoo.weights.capacity import explain_out_of_memory
@@ -115,7 +115,7 @@ def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *, is
 
 def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:
     examples = leaders_first(partial(load_data, files, make_encoder(blueprint, recipe))).examples
-    choices.check_examples_fit(examples, "train.micro_batch_tokens", recipe.train.micro_batch_tokens)
+    examples.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens)
     return examples
 
 

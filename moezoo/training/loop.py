@@ -23,7 +23,7 @@ from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
 from moezoo.training.profiling import Profiler
-from moezoo.training.result import write_result
+from moezoo.training.result import write_final
 from moezoo.training.run_folder import RunFolder
 from moezoo.training.setup import fetch_base, load, prepare
 from moezoo.training.step import Trainer, check_finite
@@ -58,7 +58,7 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
                 job = load(job, earlier)
                 announce(job, checkpoint, resume)
                 step = _train(job, folder, checkpoint, profile)
-                write_result(job, folder.final, step)
+                write_final(job, folder.final, step)
             folder.report(job, f"finished, with step {step:,} of {len(job.steps):,} as its result")
     say(f"result    {folder.final}")
     return folder.path

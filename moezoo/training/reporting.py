@@ -13,9 +13,9 @@ from moezoo.methods import tuned_experts
 from moezoo.planning.advice import devices
 from moezoo.recipe import method_of
 from moezoo.report.page import render
-from moezoo.training.folder_claim import RECIPE_FILE
 from moezoo.training.job import Job
-from moezoo.weights.folder import replace_file
+from moezoo.weights.atomic import replace_file
+from moezoo.weights.source import RECIPE_FILE
 
 ROUTING_FILE = "routing.json"
 REPORT_FILE = "report.html"

@@ -1,7 +1,6 @@
 """What a run's folder holds: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -18,10 +17,11 @@ from moezoo.ranks import is_first, on_first_rank
 from moezoo.recipe import Recipe, changed, to_toml
 from moezoo.training import reporting, resume
 from moezoo.training.evaluation import History
-from moezoo.training.folder_claim import RECIPE_FILE, RECIPE_HEADING
+from moezoo.training.folder_claim import RECIPE_HEADING
 from moezoo.training.job import Job
+from moezoo.weights.atomic import PARTIAL, remove, replace_file
 from moezoo.weights.capacity import check_disk, free_disk
-from moezoo.weights.folder import PARTIAL, replace_file
+from moezoo.weights.source import RECIPE_FILE
 
 
 class RunFolder:
@@ -123,7 +123,7 @@ class RunFolder:
 
     def _remove_leftovers(self) -> None:
         for path in (*self.path.glob(f".*{PARTIAL}"), *self.checkpoints.glob(f".*{PARTIAL}")):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            remove(path)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -44,9 +44,9 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
     encoder = make_encoder(blueprint, recipe, started)
     data, examples, held_out, eval_digest = read_datasets(recipe, encoder)
     if not settings.batch_examples:
-        choices.check_examples_fit(examples, "train.batch_tokens", settings.batch_tokens)
+        examples.check_fit("train.batch_tokens", settings.batch_tokens)
     for each in (examples, held_out):
-        choices.check_examples_fit(each, "train.micro_batch_tokens", settings.micro_batch_tokens)
+        each.check_fit("train.micro_batch_tokens", settings.micro_batch_tokens)
     steps = plan_steps(examples, settings)
     job = Job(
         recipe=recipe,
@@ -73,7 +73,10 @@ def fetch_base(job: Job, earlier: Manifest | None) -> Base:
     dtypes = {name: dtype_name(dtype) for name, dtype in weights.dtypes.items()}
     if job.data.report.has_chats and not earlier:
         on_first_rank(lambda: warn_of_untrained_end(job.encoder, job.blueprint))
-    base = Base(name=repository.name, revision=repository.commit, digest=on_first_rank(weights.digest), dtypes=dtypes)
+    digest, weights_digest = on_first_rank(lambda: (weights.digest(), weights.weights_digest()))
+    base = Base(
+        name=repository.name, revision=repository.commit, digest=digest, weights_digest=weights_digest, dtypes=dtypes
+    )
     if earlier:
         resume.check_base(earlier.base, base)
     return base

@@ -15,7 +15,6 @@ from moezoo.nn.feed_forward import Router
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, lora_scale, sites
 from moezoo.weights.adapter_names import (
-    ADAPTER_FILE,
     CHECK_IT,
     MERGE_IN_PEFT,
     Pair,
@@ -26,6 +25,7 @@ from moezoo.weights.adapter_names import (
 from moezoo.weights.adapter_parts import Edit, take_parts
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 from moezoo.weights.repository import ADAPTER_CONFIG, Repository
+from moezoo.weights.source import BASE_DIGEST_FILE, adapter_file
 from moezoo.weights.tensor_files import open_tensors
 
 # Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
@@ -48,7 +48,7 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
     """Reads an adapter into a model that has no weights yet, and freezes the rest. Returns its edits to the base."""
     config = _read_config(repository)
     scale = _rank_and_scale(config, "")[1]
-    with open_tensors(repository.fetch(ADAPTER_FILE)) as file:
+    with open_tensors(adapter_file(repository)) as file:
         tensors = {key: file.get_tensor(key).to(torch.float32, copy=True) for key in file.keys()}  # noqa: SIM118
     model.requires_grad_(False)
     edits = take_parts(model, layouts, repository.name, config, tensors)
@@ -67,6 +67,11 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
         if a.any() or b.any():
             site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale * gain))
     return edits
+
+
+def fits_base(adapter: Repository, weights_digest: str) -> bool:
+    """Returns False if the adapter was trained on other weights. One that does not say passes."""
+    return not adapter.has(BASE_DIGEST_FILE) or adapter.json(BASE_DIGEST_FILE).get("weights_digest") == weights_digest
 
 
 def _unpack(

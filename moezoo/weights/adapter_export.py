@@ -14,30 +14,33 @@ from moezoo.nn.feed_forward import Experts, Router
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, adapted, sites
 from moezoo.ranks import on_first_rank
-from moezoo.weights.adapter_names import ADAPTER_FILE, Pair, factor_keys, module_names, stack_name
+from moezoo.weights.adapter_names import Pair, factor_keys, module_names, stack_name
 from moezoo.weights.adapter_parts import pack_parts
 from moezoo.weights.export import check_saveable, companion_files
-from moezoo.weights.folder import staged, write_files, write_tensors
+from moezoo.weights.folder import result_folder, write_files, write_tensors
+from moezoo.weights.origin import Origin
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
 from moezoo.weights.shards import gather, whole
-from moezoo.weights.source import Name
+from moezoo.weights.source import ADAPTER_FILES, BASE_DIGEST_FILE, Name
 
 
 def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
     """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
     decoder = unwrap(model)
     check_saveable(decoder)
-    write_adapter(decoder, partial(gather, decoder), folder, overwrite)
+    write_adapter(decoder, decoder.origin, partial(gather, decoder), folder, overwrite)
 
 
-def write_adapter(decoder: Decoder, read: Callable[[str], Tensor], folder: Name, overwrite: bool) -> None:
-    """It needs none of the base's weights. `read` gives what was trained beside LoRA."""
+def write_adapter(
+    decoder: Decoder, origin: Origin, read: Callable[[str], Tensor], folder: Name, overwrite: bool
+) -> None:
+    """Writes an adapter without reading the base's weights. `read` gives what was trained beside LoRA."""
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
     # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
     widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
-    rank, scale, origin = widest.b.shape[-1], widest.scale, decoder.origin
+    rank, scale = widest.b.shape[-1], widest.scale
     if origin.layout.stacked:  # gate and up are one matrix there, so two As lie side by side
         rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
     written, targets = _targets(decoder, present)
@@ -59,10 +62,12 @@ def write_adapter(decoder: Decoder, read: Callable[[str], Tensor], folder: Name,
     everything = chain((each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True)), parts)
 
     def write() -> None:
-        with staged(folder, overwrite) as staging:
+        with result_folder(folder, overwrite) as staging:
             tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in everything}
-            write_tensors(staging / ADAPTER_FILE, tensors)
+            write_tensors(staging / ADAPTER_FILES[0], tensors)
             write_files(staging, {**companion_files(origin), ADAPTER_CONFIG: json_bytes(config)})
+            if origin.digest:
+                write_files(staging, {BASE_DIGEST_FILE: json_bytes({"weights_digest": origin.digest})})
 
     on_first_rank(write, lockstep=everything)
 

@@ -10,7 +10,6 @@ from moezoo.nn.feed_forward import Experts
 from moezoo.nn.lora import Site
 from moezoo.weights.pieces import Layout
 
-ADAPTER_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 CHECK_IT = "Check that the adapter is whole and was trained on this base model."
 MERGE_IN_PEFT = "Merge it into its base with PEFT, and load the result."

@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.repocard import metadata_load
+
+from moezoo.console import warn
 from moezoo.recipe import Recipe, method_of, to_toml
 
 CARD = "README.md"
 _MARK = b"<!-- Written by moezoo "
+_LICENCE_FIELDS = ("license", "license_name", "license_link")
 
 
 def is_ours(file: Path) -> bool:
@@ -24,8 +28,34 @@ def _marked(body: bytes) -> bytes:
     return b"%s%s%08x -->\n" % (body, _MARK, zlib.crc32(body))
 
 
-def model_card(recipe: Recipe, base: str, revision: str | None, step: int, metrics: list[dict[str, Any]]) -> bytes:
-    """Of the weights after `step`. A card is meant to be published, so local paths lose their folders."""
+def licence_card(file: Path) -> bytes | None:
+    """Returns a card that holds only the licence fields of another, or None if that has none."""
+    try:
+        metadata = metadata_load(file) or {}
+    except Exception as error:  # the YAML library's own errors, among others
+        warn(f"The metadata of {file} cannot be read, so a result's card will not name its licence: {error}")
+        return None
+    fields = {key: metadata[key] for key in _LICENCE_FIELDS if _is_text(metadata.get(key))}
+    lines = "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
+    return _marked(f"---\n{lines}---\n\n".encode()) if fields else None
+
+
+def with_licence(card: bytes, licence: bytes | None) -> bytes:
+    """Adds the fields of a `licence_card` to one of our cards that names no licence and has not been edited."""
+    body = card.rpartition(_MARK)[0]
+    if not licence or _marked(body) != card or b"\nlicense" in body.partition(b"\n---\n")[0]:
+        return card
+    return _marked(licence.partition(b"\n---\n")[0] + body.removeprefix(b"---"))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value))
+
+
+def model_card(
+    recipe: Recipe, base: str, revision: str | None, step: int, metrics: list[dict[str, Any]], licence: bytes | None
+) -> bytes:
+    """Describes the weights after `step`. A card is meant to be published, so local paths lose their folders."""
     hub_id, is_base = revision and base, recipe.model.name == base  # or the recipe names an adapter, or a folder
     base = hub_id or Path(base).name
     name = base if is_base else Path(recipe.model.name or "").name
@@ -42,7 +72,7 @@ def model_card(recipe: Recipe, base: str, revision: str | None, step: int, metri
         *_figures(step, [line for line in metrics if line["step"] <= step]),
         *["", "## Recipe", "", "```toml", to_toml(recipe.model_copy(update=public), {}).strip(), "```", ""],
     ]
-    return _marked("\n".join([*lines, ""]).encode())
+    return with_licence(_marked("\n".join([*lines, ""]).encode()), licence)
 
 
 def _figures(step: int, metrics: list[dict[str, Any]]) -> Iterator[str]:

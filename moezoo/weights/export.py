@@ -1,6 +1,7 @@
 """Writing a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -15,15 +16,32 @@ from moezoo.ops.nf4 import is_packed
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
-from moezoo.weights.folder import check_destination, staged, write_files, write_tensors
+from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
 from moezoo.weights.origin import Origin
 from moezoo.weights.pieces import Piece, pieces
-from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes, parse_object
+from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes
+from moezoo.weights.rounding import rounded
 from moezoo.weights.shards import gather, reshard
 from moezoo.weights.source import Name
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config
+from moezoo.weights.tokenizer_files import portable_tokenizer
 
 SHARD_BYTES = 4 * 10**9
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an export goes, and in what form."""
+
+    output: Name
+    merge: bool = False
+    overwrite: bool = False
+    dtype: str | None = None
+    shard_bytes: int | None = None
+
+    def check_fits_adapter(self) -> None:
+        if self.dtype or self.shard_bytes:
+            raise UsageError("--dtype and --shard-size are for a whole model. Add --merge, or leave them out.")
 
 
 def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
@@ -43,16 +61,21 @@ def write_model(
     folder: Name,
     overwrite: bool,
     shard_bytes: int | None = None,
+    *,
+    seed: int | None = 0,
 ) -> None:
-    """`read` gives a whole parameter by name. One of them and one file's tensors are all that is held at a time."""
+    """Writes the parameters that `read` gives by name, holding one of them and one file's tensors at a time.
+
+    Those in float32 are rounded stochastically from `seed`, or to nearest if it is None.
+    """
     with torch.device("meta"):
         table = pieces(Decoder(spec), origin.layout)
     sizes = [torch.Size(piece.shape).numel() * origin.dtypes[piece.parameter].itemsize for piece in table]
     shards = _shards(table, sizes, shard_bytes or SHARD_BYTES)
-    tensors = _tensors(table, origin, read)
+    tensors = _tensors(table, origin, read, seed)
 
     def write() -> None:
-        with staged(folder, overwrite) as staging:
+        with result_folder(folder, overwrite) as staging:
             for file, keys in shards.items():
                 write_tensors(staging / file, {key: _finite(key, next(tensors)) for key in keys})
             files = model_files(origin)
@@ -85,11 +108,8 @@ def model_files(origin: Origin) -> dict[str, bytes]:
 
 
 def companion_files(origin: Origin) -> dict[str, bytes]:
-    files = {GENERATION_CONFIG: json_bytes(generation_config(origin.files, origin.config)), **origin.files}
-    if b'"auto_map"' in files.get("tokenizer_config.json", b""):  # it points at Python files, which are not exported
-        config = parse_object(files["tokenizer_config.json"], "tokenizer_config.json")
-        files["tokenizer_config.json"] = json_bytes({key: config[key] for key in config if key != "auto_map"})
-    return files
+    generation = json_bytes(generation_config(origin.files, origin.config))
+    return portable_tokenizer({GENERATION_CONFIG: generation, **origin.files})
 
 
 def _finite(key: str, tensor: Tensor) -> Tensor:
@@ -112,10 +132,13 @@ def _shards(table: list[Piece], sizes: list[int], shard_bytes: int) -> dict[str,
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": keys for number, keys in enumerate(groups, 1)}
 
 
-def _tensors(table: list[Piece], origin: Origin, read: Callable[[str], Tensor]) -> Iterator[Tensor]:
-    """Each piece's tensor, on the rank that writes. The others only help to gather it."""
+def _tensors(table: list[Piece], origin: Origin, read: Callable[[str], Tensor], seed: int | None) -> Iterator[Tensor]:
+    """Yields each piece's tensor, on the rank that writes. The others only help to gather it."""
     for name, group in groupby(table, attrgetter("parameter")):
         parameter = read(name)
-        for piece in group if is_first() else ():
-            yield parameter[piece.index].to("cpu", origin.dtypes[name], copy=True).contiguous()
+        for number, piece in enumerate(group if is_first() else ()):
+            if seed is None:
+                yield parameter[piece.index].to("cpu", origin.dtypes[name], copy=True).contiguous()
+            else:
+                yield rounded(parameter[piece.index], origin.dtypes[name], seed, name, number).cpu()
         del parameter  # before the next is read

@@ -1,10 +1,11 @@
-"""Writing a result so that its folder appears whole or not at all."""
+"""The folder that a result is written to: what may be replaced in it, and what is kept."""
 
+import filecmp
 import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,16 +14,17 @@ from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.errors import OutputError
-from moezoo.weights.adapter_names import ADAPTER_FILE
+from moezoo.weights.atomic import PARTIAL as PARTIAL
+from moezoo.weights.atomic import staged
+from moezoo.weights.atomic import sync as sync
 from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.card import is_unedited
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE
-from moezoo.weights.source import COMPANION_FILES, Name
+from moezoo.weights.source import ADAPTER_FILES, BASE_DIGEST_FILE, COMPANION_FILES, NAMED_TEMPLATES, Name
 
-PARTIAL = ".partial"  # ends the hidden name of anything that is not yet whole
 _RESULT_FILES = (
     *(CONFIG, SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-*[0-9].safetensors"),
-    *(ADAPTER_CONFIG, ADAPTER_FILE, *COMPANION_FILES),
+    *(ADAPTER_CONFIG, *ADAPTER_FILES, BASE_DIGEST_FILE, *COMPANION_FILES, NAMED_TEMPLATES),
 )
 
 
@@ -50,71 +52,42 @@ def check_destination(name: Name, overwrite: bool) -> Path:
 
 
 @contextmanager
-def staged(name: Name, overwrite: bool) -> Iterator[Path]:
-    """Yields a hidden sibling to fill, and renames it once all of it is on disk."""
+def result_folder(name: Name, overwrite: bool) -> Iterator[Path]:
+    """Yields a hidden folder to fill, which takes the place of `name` once all of it is on disk."""
     folder = check_destination(name, overwrite)
-    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    is_current = folder.exists() and folder.samefile(".")
+    old = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.old") if overwrite and folder.exists() else None
     try:
-        staging.mkdir(parents=True)
-        yield staging
-        for file in staging.iterdir():
-            file.chmod(staging.stat().st_mode & 0o666)  # safetensors makes its files private
-            sync(file)
-        sync(staging)
-        if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
-            raise OutputError(f"{name} holds a whole model, which an adapter may not replace. Choose another folder.")
-        is_current = folder.exists() and folder.samefile(".")
-        if overwrite and folder.exists():
-            _replace(folder, staging)
-        else:
-            staging.rename(folder)  # fails if something has filled the folder meanwhile
-        sync(folder.parent)
-        if is_current:
-            os.chdir(folder)
-            warn(f"{folder} was replaced by a new folder. A shell that is in it needs `cd .` to see the result.")
+        with staged(folder, displace_to=old) as staging:
+            staging.mkdir(parents=True)
+            yield staging
+            for file in staging.glob("*.safetensors"):  # which the library makes private
+                file.chmod(staging.stat().st_mode & 0o666)
+            if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
+                raise OutputError(
+                    f"{name} holds a whole model, which an adapter may not replace. Choose another folder."
+                )
+        if old:
+            _keep_users_files(old, folder)
     except (OSError, SafetensorError) as error:
         raise OutputError(f"Cannot write {name}: {error}. Free some space, or choose another folder.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    if is_current:
+        os.chdir(folder)
+        warn(f"{folder} was replaced by a new folder. A shell that is in it needs `cd .` to see the result.")
 
 
-def _replace(folder: Path, staging: Path) -> None:
-    """Swaps in the new result. Whatever else the user kept in the folder stays."""
-    old = folder.rename(staging.with_suffix(".old"))
-    try:
-        staging.rename(folder)
-    except BaseException:
-        old.rename(folder)
-        raise
+def _keep_users_files(old: Path, folder: Path) -> None:
     for entry in old.iterdir():
         if not (is_unedited(entry) or any(entry.match(pattern) for pattern in _RESULT_FILES)):
-            entry.replace(folder / entry.name)
+            if (new := folder / entry.name).exists() and not filecmp.cmp(entry, new, shallow=False):
+                warn(f"{new} was kept as it was, although the new result has another. Delete it to get that one.")
+            entry.replace(new)
     shutil.rmtree(old)
-
-
-def sync(path: Path) -> None:
-    """Returns when a file's bytes, or a folder's names, are on the disk."""
-    if not path.is_dir():
-        with path.open("rb+") as opened:
-            os.fsync(opened.fileno())
-        return
-    with suppress(OSError):  # not every system can do it for a folder
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def replace_file(path: Path, text: str) -> None:
-    staging = path.with_name(f".{path.name}{PARTIAL}")
-    staging.write_text(text, encoding="utf-8")
-    sync(staging)
-    staging.replace(path)
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
 
 

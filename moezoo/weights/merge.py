@@ -12,6 +12,8 @@ from moezoo.nn.lora import Site, adapted
 from moezoo.nn.parts import patches, values_name
 from moezoo.weights.dtypes import keeps_float32
 from moezoo.weights.export import check_not_packed
+from moezoo.weights.origin import Origin
+from moezoo.weights.rounding import rounded
 from moezoo.weights.shards import local_rows, reshard, whole
 
 Read = Callable[[str], Tensor]  # a whole parameter, by name
@@ -19,7 +21,10 @@ Read = Callable[[str], Tensor]  # a whole parameter, by name
 
 @torch.no_grad()
 def merge_lora(model: nn.Module) -> None:
-    """Adds each `scale * B @ A` to its weight in float32, in place, and removes the factors."""
+    """Adds each `scale * B @ A` to its weight in place, and removes the factors.
+
+    The sum is taken in float32, and rounded stochastically to a 16-bit weight, the same way each time.
+    """
     decoder = unwrap(model)
     reshard(decoder)
     if not (present := adapted(decoder)):
@@ -29,7 +34,7 @@ def merge_lora(model: nn.Module) -> None:
         _fold(site, *local_rows(site.weight))
     for name, patch in patches(decoder).items():
         table, rows = local_rows(decoder.get_parameter(name))
-        for token, row in zip(patch.ids, whole(patch.values), strict=True):
+        for token, row in zip(patch.ids, rounded(whole(patch.values), table.dtype, name), strict=True):
             if rows.start <= token < rows.stop:
                 table[token - rows.start] = row
     for site in present:
@@ -37,21 +42,23 @@ def merge_lora(model: nn.Module) -> None:
     dtype, weights = decoder.weights_dtype, dict(decoder.named_parameters())
     for name in decoder.replaced:  # back from float32, but for a router that is stored so
         if type(weights.get(name)) is nn.Parameter and not keeps_float32(name, decoder.origin.dtypes[name]):
-            weights[name].data = weights[name].data.to(dtype)
+            weights[name].data = rounded(weights[name].data, dtype, 0, name, 0)  # with the noise of an export
     if decoder.embed_tokens.weight.dtype != dtype:  # a sharded one stays as wide as it is
         decoder.compute_dtype = decoder.compute_dtype or dtype
     decoder.patches.clear()
     decoder.replaced = []
     decoder.requires_grad_(True)
-    decoder.origin = replace(decoder.origin, name=None, revision=None)
+    decoder.origin = replace(decoder.origin, name=None, revision=None, digest=None)
 
 
-def merged(model: Decoder, read: Read) -> Read:
-    """With any LoRA of `model` folded in. The model needs no other weights."""
+def merged(model: Decoder, read: Read, origin: Origin) -> Read:
+    """Returns a reader that folds in any LoRA of `model`, which needs no other weights."""
     present = adapted(model)
 
     def read_merged(name: str) -> Tensor:
         weight = read(name)
+        if weight.dtype != origin.dtypes[name]:  # so that the sum is rounded only once, as it is written
+            weight = weight.float()
         for site in present:
             if site.parameter == name:
                 _fold(site, weight, slice(None))
@@ -61,7 +68,7 @@ def merged(model: Decoder, read: Read) -> Read:
 
 
 def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
-    """The base, with what `model` has trained of it: some rows, or whole tensors. All else keeps its bits."""
+    """Returns a reader of the base with the rows and tensors that `model` has trained. All else keeps its bits."""
     patched = patches(model)
 
     def read(name: str) -> Tensor:
@@ -69,6 +76,7 @@ def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
             return read_trained(name)
         weight = read_base(name)
         if name in patched:
+            weight = weight.to(torch.promote_types(weight.dtype, torch.float32))  # it is rounded as it is written
             weight[patched[name].ids] = read_trained(values_name(name)).to(weight).view(-1, *weight.shape[1:])
         return weight
 
@@ -77,10 +85,10 @@ def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
 
 @torch.no_grad()
 def _fold(site: Site, weight: Tensor, rows: slice) -> None:
-    """`weight` is these rows of the site's."""
+    """Adds a site's LoRA to `weight`, which holds these rows of the site's parameter."""
     assert site.lora is not None
     a, b = whole(site.a).float(), whole(site.lora.b).float()[rows]
     # One expert at a time keeps the float32 copy small.
     matrices = zip(weight[:, site.rows], a[rows], b, strict=True) if weight.ndim == 3 else [(weight, a, b)]
-    for matrix, a, b in matrices:
-        matrix.copy_(torch.addmm(matrix.float(), b, a, alpha=site.lora.scale))
+    for first, (matrix, a, b) in enumerate(matrices, rows.start or 0):
+        matrix.copy_(rounded(torch.addmm(matrix.float(), b, a, alpha=site.lora.scale), weight.dtype, site.path, first))

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import nn
+if TYPE_CHECKING:  # the families import this, and `moezoo data` must start without torch
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Piece:
     index: tuple[int, slice] | tuple[()] = ()  # an expert and its rows, or the whole parameter
 
 
-def pieces(model: nn.Module, layout: Layout) -> list[Piece]:
+def pieces(model: "nn.Module", layout: Layout) -> list[Piece]:
     """Pieces that tile each base parameter and buffer exactly once. `model` has no LoRA and no wrappers."""
     table = []
     for name, parameter in model.state_dict().items():

@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +18,11 @@ from moezoo.errors import ModelError, some
 from moezoo.ops.nf4 import store
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.pieces import Layout, Piece, pieces
-from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, Repository
+from moezoo.weights.repository import CONFIG, SINGLE_FILE, Repository
 from moezoo.weights.shards import local_rows
+from moezoo.weights.source import WEIGHT_FILES
 from moezoo.weights.tensor_files import describe, open_tensors
 
-_FILES = {SINGLE_FILE: INDEX_FILE, "pytorch_model.bin": "pytorch_model.bin.index.json"}  # the first is preferred
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed
 _WHOLLY_DIGESTED = 2**16  # values in a tensor
@@ -34,7 +35,7 @@ class Stored(NamedTuple):
 
 
 class Pretrained:
-    """Making one downloads the weights and checks every name and shape. No tensor's data is read before `load`."""
+    """Making one downloads the weights and checks every name and shape. Tensors are read only when asked for."""
 
     def __init__(
         self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int, unread_layers: range
@@ -79,8 +80,17 @@ class Pretrained:
         return tensor
 
     def digest(self) -> str:
-        """Tells one model from another in seconds: by its config, and by three rows of each large tensor."""
-        parts = {"": json.dumps(self._repository.json(CONFIG), sort_keys=True)}
+        """Identifies the config and the weights together. Checkpoints hold it, so it must never change."""
+        return _digest({"": json.dumps(self._repository.json(CONFIG), sort_keys=True), **self._samples})
+
+    def weights_digest(self) -> str:
+        """Identifies the weights alone, for adapters, which still fit when a config's context length is edited."""
+        return _digest(self._samples)
+
+    @cached_property
+    def _samples(self) -> dict[str, str]:
+        """A hash for each tensor. Three rows of a large one tell models apart, and take only seconds to read."""
+        parts = {}
         for piece, file in self._opened(self._pieces):
             stored, length = file.get_slice(piece.key), piece.shape[0]
             sample = [slice(row, row + 1) for row in (0, length // 2, length - 1)]
@@ -88,7 +98,7 @@ class Pretrained:
                 sample = [slice(0, length)]
             content = torch.cat([stored[rows] for rows in sample]).view(torch.uint8)
             parts[piece.key] = hashlib.sha256(content.numpy().tobytes()).hexdigest()
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        return parts
 
     def _bytes(self, piece: Piece) -> int:
         return torch.Size(piece.shape).numel() * self._stored[piece.key].dtype.itemsize
@@ -106,7 +116,8 @@ class Pretrained:
                 yield from ((piece, file) for piece in run)
 
     def _files(self, repository: Repository) -> list[str]:
-        single, index = next((pair for pair in _FILES.items() if any(map(repository.has, pair))), (SINGLE_FILE, ""))
+        present = (pair for pair in WEIGHT_FILES.items() if any(map(repository.has, pair)))
+        single, index = next(present, (SINGLE_FILE, ""))
         if repository.has(single) or not index:
             return [single]  # if it is absent, fetching it says why
         places = repository.json(index).get("weight_map")
@@ -156,6 +167,10 @@ class Pretrained:
                     f"{self._name}: config.json ties {_HEAD} to the embedding, but the checkpoint holds a different "
                     "one. Set tie_word_embeddings to false to use it."
                 )
+
+
+def _digest(parts: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def _copy(piece: Piece, file: Any, local: Tensor, rows: slice) -> None:

@@ -1,17 +1,26 @@
 """What a name stands for: a model, an adapter that names its base, or a run's folder that holds either."""
 
 import os
+import re
+import shlex
 from copy import copy
 from functools import cached_property
 from pathlib import Path
 
 from moezoo.errors import ModelError, UsageError
-from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, Repository, open_repository
+from moezoo.weights.card import CARD, licence_card
+from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, Repository, open_repository
 
 Name = str | os.PathLike[str]
 
+RECIPE_FILE = "recipe.toml"
 CHECKPOINT_MANIFEST = "checkpoint.json"
 TEMPLATE_FILE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
+# A model's weights, in one file or in shards with an index. Here and in the next, the first is preferred.
+WEIGHT_FILES = {SINGLE_FILE: INDEX_FILE, "pytorch_model.bin": "pytorch_model.bin.index.json"}
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+BASE_DIGEST_FILE = "adapter_base.json"  # apart from adapter_config.json, where PEFT warns of keys that it does not know
 # What travels with the weights. A checkpoint's Python is not among it.
 COMPANION_FILES = (
     "added_tokens.json",
@@ -26,6 +35,7 @@ COMPANION_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_LICENCE_FILES = r"(?i)(?!.*\.py$)(model[-_])?(licen[cs]e|notice|copying|use_policy)([-_.][\w.-]*)?"
 
 
 class Source:
@@ -34,7 +44,7 @@ class Source:
     ) -> None:
         self._token = token
         self._named = _open(name, revision, token)
-        self._named_is_adapter = self._named.has(ADAPTER_CONFIG) and not self._named.has(CONFIG)
+        self._named_is_adapter = self._named.has(ADAPTER_CONFIG) and not _holds_model(self._named)
         self.adapter = self._named if self._named_is_adapter else None
         if adapter is not None:
             if self._named_is_adapter:
@@ -60,7 +70,8 @@ class Source:
     def without_adapter(self) -> "Source":
         bare = copy(self)
         bare.adapter = None
-        vars(bare).pop("files", None)  # if they were read, they are the adapter's
+        for cached in ("files", "licence"):  # if they were read, they are the adapter's
+            vars(bare).pop(cached, None)
         return bare
 
     @cached_property
@@ -71,8 +82,13 @@ class Source:
             return own
         inherited = _companions(self.base)
         if b'"chat_template"' in own.get("tokenizer_config.json", b""):
-            inherited.pop(TEMPLATE_FILE, None)
+            inherited = {name: content for name, content in inherited.items() if not name.endswith(".jinja")}
         return inherited | own
+
+    @cached_property
+    def licence(self) -> dict[str, bytes]:
+        """The base's licence files and a card with its licence fields, or an adapter's own in their place."""
+        return licence_files(self.base) | (licence_files(self.adapter) if self.adapter else {})
 
 
 def rebased(name: str, adapter: str | None, base: str | None) -> Source:
@@ -89,13 +105,49 @@ def needs_no_base(name: str) -> UsageError:
     return UsageError(f"model.name names the base of an adapter, and {name} is a whole model. Leave it out.")
 
 
+def resume_command(run: Path) -> str:
+    return shlex.join(["moezoo", "train", str(run / RECIPE_FILE), "--output", str(run), "--resume"])
+
+
+def damaged(file: Path, cause: object) -> ModelError:
+    fix = "Delete it, then download or copy it again."
+    if file.parent.name == "final" and ((run := file.parent.parent) / RECIPE_FILE).exists():
+        fix = f"Copy it again, or write it anew from the run's last checkpoint with: {resume_command(run)}"
+    return ModelError(f"{file} is truncated, damaged or unreadable ({cause}). {fix}")
+
+
 def is_checkpoint(folder: Path) -> bool:
     """Whether it is a run's checkpoint, whole or not."""
     return not (folder / CONFIG).exists() and ((folder / CHECKPOINT_MANIFEST).exists() or any(folder.glob("*.distcp")))
 
 
+def adapter_file(adapter: Repository) -> Path:
+    return adapter.fetch(next(filter(adapter.has, ADAPTER_FILES), ADAPTER_FILES[0]))
+
+
+def licence_files(repository: Repository) -> dict[str, bytes]:
+    files = {file: repository.read(file) for file in _matching(repository, _LICENCE_FILES, "LICENSE")}
+    card = licence_card(repository.fetch(CARD)) if repository.has(CARD) else None
+    return files | ({CARD: card} if card else {})
+
+
+def _holds_model(repository: Repository) -> bool:
+    """A config.json alone does not make a model, as some trainers leave their base's beside an adapter."""
+    return repository.has(CONFIG) and any(map(repository.has, (*WEIGHT_FILES, *WEIGHT_FILES.values())))
+
+
 def _companions(repository: Repository) -> dict[str, bytes]:
-    return {file: repository.read(file) for file in COMPANION_FILES if repository.has(file)}
+    templates = _matching(repository, rf"{NAMED_TEMPLATES}/[^/]+\.jinja", f"{NAMED_TEMPLATES}/tool_use.jinja")
+    return {file: repository.read(file) for file in (*filter(repository.has, COMPANION_FILES), *templates)}
+
+
+def _matching(repository: Repository, pattern: str, usual: str) -> list[str]:
+    """Returns the files that match. A mirror may not list its files, so the `usual` one is asked for by name."""
+    folder = repository.folder
+    paths = (path for path in (*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*")) if path.is_file())
+    names = {*repository.remote, *(path.relative_to(folder).as_posix() for path in paths)}
+    matches = sorted(name for name in names if re.fullmatch(pattern, name))
+    return matches or list(filter(repository.has, [usual]))
 
 
 def _open(name: Name, revision: str | None, token: str | bool | None) -> Repository:
@@ -106,10 +158,11 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
         if (folder / "final").is_dir():
             name = folder / "final"
         elif is_checkpoint(folder):
-            raise ModelError(f"{name} is a run's checkpoint. Convert it with: moezoo export {name} --output DIR")
-        elif (folder / "recipe.toml").exists():
+            command = shlex.join(["moezoo", "export", str(folder), "--output", "DIR"])
+            raise ModelError(f"{name} is a run's checkpoint. Convert it with: {command}")
+        elif (folder / RECIPE_FILE).exists():
             raise ModelError(
-                f"The run in {name} has no final/ folder: it is still training, or it stopped early. Finish it with "
-                f"moezoo train --resume, or give moezoo export one of the folders in {folder / 'checkpoints'}."
+                f"The run in {name} has no final/ folder: it is still training, or it stopped early. Give moezoo "
+                f"export one of the folders in {folder / 'checkpoints'}, or finish it with: {resume_command(folder)}"
             )
     return open_repository(os.fspath(name), revision, token)
