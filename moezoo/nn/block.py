@@ -17,7 +17,7 @@ from moezoo.nn.attention import GroupedQueryAttention, LatentAttention, OverLate
 from moezoo.nn.feed_forward import Mlp, Moe, run_experts
 from moezoo.nn.linear import RMSNorm
 from moezoo.ops.attention import Attend
-from moezoo.ops.compiled import compile_by_row
+from moezoo.ops.compiled import Compiler
 from moezoo.spec import LatentSpec, LayerSpec, ModelSpec, MoeSpec
 
 
@@ -115,9 +115,9 @@ class Regions(NamedTuple):
 EAGER = Regions(Block.before_attention, Block.after_attention, Block.feed_forward, run_experts, Block.after_experts)
 
 
-def compile_blocks(blocks: Iterable[Block]) -> None:
+def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None) -> None:
     """Each region compiles once, for all the layers of one kind and any number of tokens."""
-    regions = Regions(*map(compile_by_row, EAGER))
+    regions = Regions(*map((compiler or Compiler()).by_row, EAGER))
     for block in blocks:
         block.training_regions = regions
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -17,7 +18,7 @@ from moezoo.ops import attention, balance, paths, rotary
 from moezoo.ops.attention import Attend
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
-from moezoo.ops.loss import cross_entropies, cross_entropy_sum
+from moezoo.ops.loss import Softmax, cross_entropies, cross_entropy_sum
 from moezoo.spec import ModelSpec
 
 
@@ -64,6 +65,7 @@ class Decoder(nn.Module):
         self.strategy = ""  # for the experts, if a timing has already chosen
         self.shard_added: Callable[[nn.Module], None] | None = None  # set while a sharded model can still take LoRA
         self.may_compile = True  # FlexAttention is only worth having compiled
+        self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
 
     @property
     def blocks(self) -> list[Block]:
@@ -156,7 +158,7 @@ class Decoder(nn.Module):
     def loss_sums(self, batch: Batch) -> tuple[Tensor, Balance | None]:
         """The summed cross-entropy and the sums behind the balance loss, for a trainer to divide by a step's counts."""
         hidden_TD, sums = self.hidden_states(batch)
-        return self._cross_entropy(cross_entropy_sum, hidden_TD, batch), sums
+        return self._cross_entropy(partial(cross_entropy_sum, softmax=self.fused_softmax), hidden_TD, batch), sums
 
     def routings(self, batch: Batch) -> list[Routing]:
         """Each MoE layer's, filler included."""
@@ -216,10 +218,9 @@ class Decoder(nn.Module):
 
     def _attends(self, batch: Batch, flex: bool) -> list[Attend]:
         windows = [layer.attention.window for layer in self.spec.layers]
+        by_window = {window: attention.per_document(batch.spans, window) for window in set(windows)}
         if flex:
-            by_window = {window: attention.flex(batch.positions_T, window) for window in set(windows)}
-        else:
-            by_window = {window: attention.per_document(batch.spans, window) for window in set(windows)}
+            by_window = {window: attention.flex(batch.positions_T, window, sdpa) for window, sdpa in by_window.items()}
         return [by_window[window] for window in windows]
 
     def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:

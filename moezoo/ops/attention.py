@@ -3,16 +3,18 @@
 T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B blocks of tokens.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from moezoo.ops.compiled import compile_apart
+from moezoo.console import warn
+from moezoo.ops.compiled import cause_of, compile_apart, is_compiler_error
 from moezoo.ops.cpu_attention import BlockwiseBackward
 from moezoo.ops.gemm import gemm_dtype
 
@@ -21,11 +23,22 @@ Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
-_LARGEST_FLASH_HEAD = 256
+_failed_kinds: set[tuple[object, ...]] = set()  # of calls for which FlexAttention did not compile
 
 
 def _heads_first(x_THS: Tensor) -> Tensor:
     return x_THS.transpose(0, 1)[None]
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """On an H100 torch prefers cuDNN's attention, which builds a plan for every new length."""
+    was_enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int | None) -> Tensor:
@@ -39,12 +52,14 @@ def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int
         v_UGV = F.pad(v_UGV, (0, head_size - value_size))
     dtype = gemm_dtype(q_THS.dtype, q_THS.device.type)
     q, k, v = (_heads_first(x.to(dtype)) for x in (q_THS, k_UGS, v_UGV))
-    if q.is_cuda and k.shape[1] < q.shape[1] and (mask_TU is not None or head_size > _LARGEST_FLASH_HEAD):
-        # Only the flash kernel shares key heads. Where it cannot run, torch would hold every score at once.
+    is_causal = mask_TU is None and queries > 1
+    is_grouped = q.is_cuda and k.shape[1] < q.shape[1]
+    if is_grouped and not cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, mask_TU, 0.0, is_causal, True)):
+        # Only the flash kernel shares key heads. Where it cannot run, as in float32, torch would hold every score.
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
-    out = F.scaled_dot_product_attention(
-        q, k, v, mask_TU, is_causal=mask_TU is None and queries > 1, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    with _without_cudnn() if q.is_cuda else nullcontext():
+        gqa = q.shape[1] != k.shape[1]
+        out = F.scaled_dot_product_attention(q, k, v, mask_TU, is_causal=is_causal, scale=scale, enable_gqa=gqa)
     return out.squeeze(0).transpose(0, 1)[..., :value_size].to(q_THS.dtype)
 
 
@@ -114,8 +129,11 @@ def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
     )
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Any:
-    return flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+def _flex(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, mask: BlockMask, scale: float) -> Tensor:
+    """Compiled, this returns no view, just as SDPA does not, so that the region after either has one graph."""
+    q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
+    out = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+    return out.squeeze(0).transpose(0, 1).contiguous()
 
 
 @cache
@@ -124,17 +142,23 @@ def _compiled_flex(*kind: object) -> Callable[..., Tensor]:
     return compile_apart(_flex, dynamic=None)
 
 
-def flex(positions_T: Tensor, window: int | None) -> Attend:
-    """FlexAttention over the whole row. On a CPU it has no backward pass."""
+def flex(positions_T: Tensor, window: int | None, otherwise: Attend | None = None) -> Attend:
+    """FlexAttention over the whole row, or `otherwise` if it does not compile. On a CPU it has no backward pass."""
     mask = document_mask(positions_T, window)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
-        q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
         if torch.compiler.is_compiling():
-            out = _flex(q, k, v, mask, scale)
-        else:
-            kinds = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV)]
-            out = _compiled_flex(*kinds, scale, torch.is_grad_enabled(), q_THS.is_inference())(q, k, v, mask, scale)
-        return out.squeeze(0).transpose(0, 1).contiguous()
+            return _flex(q_THS, k_TGS, v_TGV, mask, scale)
+        tensors = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV)]
+        kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference())
+        if otherwise is None or kind not in _failed_kinds:
+            try:
+                return _compiled_flex(*kind)(q_THS, k_TGS, v_TGV, mask, scale)
+            except Exception as error:
+                if otherwise is None or not is_compiler_error(error):
+                    raise
+                _failed_kinds.add(kind)
+                warn(f"FlexAttention did not compile ({cause_of(error)}), so SDPA is used.", any_rank=True)
+        return otherwise(q_THS, k_TGS, v_TGV, scale)
 
     return attend

@@ -1,11 +1,11 @@
-"""Whether `torch.compile` can work here, and the one way in which it is called."""
+"""Whether `torch.compile` can work here, the one way in which it is called, and what happens if it fails."""
 
 import os
 import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from moezoo.console import warn
 
 
 @cache
@@ -52,19 +54,71 @@ _opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
 
 
 def compile_apart(function: Callable[..., Any], *, dynamic: bool | None) -> Callable[..., Any]:
-    """Compiles a copy, whole. Graphs are cached on the code object, eight at most, so each caller needs its own."""
+    """Compiles a copy of a function, whole. Graphs are cached on the code object, so each caller needs its own."""
+    from torch._functorch import config
+
     copy = FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(copy, fullgraph=True, dynamic=dynamic)
+    # Mix-order reductions guard on the number of rows, and so would compile again as micro-batches vary.
+    compiled = torch.compile(copy, fullgraph=True, dynamic=dynamic, options={"triton.mix_order_reduction": False})
 
-
-def compile_by_row(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph for any size of the first dimension of the tensor arguments. All other sizes are fixed."""
-    compiled = compile_apart(function, dynamic=False)
-
+    @wraps(copy)
     def call(*arguments: Any) -> Any:
-        for argument in arguments:
-            if isinstance(argument, Tensor) and argument.ndim:
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
-        return compiled(*arguments)
+        # Backward compiles now, where a failure can still be handled, and not in the middle of a backward pass.
+        with config.patch(force_non_lazy_backward_lowering=True):
+            return compiled(*arguments)
 
     return call
+
+
+def is_compiler_error(error: Exception) -> bool:
+    """Tells a failure to compile from an error of the code that was compiled, such as running out of memory."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) or _is_limit(error)
+
+
+def _is_limit(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def cause_of(error: Exception) -> str:
+    """The first line of the error that the compiler met."""
+    inner = getattr(error, "inner_exception", error)
+    return f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0]}"
+
+
+class Compiler:
+    """Compiles the regions of a run. A failure is raised, or if there is an `on_failure`, passed to it once.
+
+    After that, and once a region has as many graphs as Dynamo allows, a call with no graph runs eagerly. One that has
+    a graph still uses it, because recomputation must save the same tensors as the forward pass did.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None] | None = None) -> None:
+        self.on_failure, self.has_failed = on_failure, False
+        self.is_off = False  # set between steps, it has every call run eagerly
+
+    def by_row(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One graph serves any size of the first dimension of the tensor arguments. All other sizes are fixed."""
+        compiled, at_limit = compile_apart(function, dynamic=False), False
+        from_cache = torch._dynamo.run(compiled.__wrapped__)  # type: ignore[attr-defined]
+
+        def call(*arguments: Any) -> Any:
+            nonlocal at_limit
+            rows = [argument for argument in arguments if isinstance(argument, Tensor) and argument.ndim]
+            if self.is_off or any(len(argument) < 2 for argument in rows):  # no row, or one, would get its own graph
+                return function(*arguments)
+            for argument in rows:
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+            if not (self.has_failed or at_limit):
+                try:
+                    return compiled(*arguments)
+                except Exception as error:
+                    if at_limit := _is_limit(error):
+                        warn(f"{function.__name__} has too many graphs, so new shapes run eagerly.", any_rank=True)
+                    elif self.on_failure and is_compiler_error(error):
+                        self.has_failed = True
+                        self.on_failure(error)
+                    else:
+                        raise
+            return from_cache(*arguments)
+
+        return call

@@ -1,5 +1,6 @@
 """The head and its cross-entropy, a chunk of tokens at a time.  N labels, C of them in a chunk, D hidden, V vocab."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,73 +12,103 @@ from moezoo.ops.gemm import gemm_dtype, linear
 
 CPU_CHUNK_LOGITS = 2**25
 GPU_CHUNK_LOGITS = 2**28
-CPU_CACHED_LOGITS = 2**20  # a softmax makes several passes, so it takes no more than stay in cache
+# An eager softmax takes a chunk in pieces. It makes several passes in float32, which on a CPU should stay in cache.
+CPU_CACHED_LOGITS = 2**20
+GPU_SOFTMAX_LOGITS = 2**25
+
+# (logits, targets, vocabulary size) -> the summed loss. It overwrites the logits with their gradient.
+Softmax = Callable[[Tensor, Tensor, int], Tensor]
 
 
-def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, softmax: Softmax | None = None) -> Tensor:
     """The summed cross-entropy of `hidden @ head.T`, in float32."""
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
-    return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N)
+    return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N, softmax or _softmax_in_pieces)
 
 
 def cross_entropies(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
-    """Each label's own. Its weight in the loss is not known yet, so backward computes each chunk's logits again."""
+    """Each label's cross-entropy. Its weight in the loss is not known yet, so backward computes the logits again."""
+    vocab, head_VD = len(head_VD), _aligned(head_VD)
 
     def of_chunk(hidden_CD: Tensor, targets_C: Tensor) -> Tensor:
-        return F.cross_entropy(linear(hidden_CD, head_VD).float(), targets_C, reduction="none")
+        return F.cross_entropy(linear(hidden_CD, head_VD)[:, :vocab].float(), targets_C, reduction="none")
 
     size = _chunk(hidden_ND, head_VD)
     chunks = zip(hidden_ND.split(size), targets_N.split(size), strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
+def head_padding(vocab: int, is_gpu: bool) -> int:
+    """The rows to add to a head. cuBLAS takes slow kernels unless a row of logits is a multiple of 16 bytes."""
+    return -vocab % 64 if is_gpu and vocab % 8 else 0
+
+
+def _aligned(head_VD: Tensor) -> Tensor:
+    return F.pad(head_VD, (0, 0, 0, rows)) if (rows := head_padding(len(head_VD), head_VD.is_cuda)) else head_VD
+
+
 def _chunk(hidden_ND: Tensor, head_VD: Tensor) -> int:
-    return max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
+    rows = max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
+    return rows if hidden_ND.is_cpu or rows < 128 else rows // 128 * 128  # whole tiles of the GEMM
 
 
-def _loss_and_gradient(logits_CV: Tensor, targets_C1: Tensor) -> Tensor:
-    """Returns the summed loss, and overwrites the logits with its gradient."""
-    log_probs_CV = logits_CV.log_softmax(dim=-1, dtype=torch.float32)
-    chosen_C1 = log_probs_CV.gather(1, targets_C1)
-    logits_CV.copy_(log_probs_CV.exp_().scatter_(1, targets_C1, chosen_C1.expm1()))
-    return -chosen_C1.sum()
+def _softmax_in_pieces(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Tensor:
+    """The logits of padding are zero, which is also their gradient."""
+    rows = max(1, (CPU_CACHED_LOGITS if logits_CV.is_cpu else GPU_SOFTMAX_LOGITS) // vocab)
+    total = logits_CV.new_zeros((), dtype=torch.float32)
+    for logits, targets in zip(logits_CV[:, :vocab].split(rows), targets_C1.split(rows), strict=True):
+        log_probs = logits.log_softmax(dim=-1, dtype=torch.float32)
+        chosen = log_probs.gather(1, targets)
+        logits.copy_(log_probs.exp_().scatter_(1, targets, chosen.expm1()))
+        total -= chosen.sum()
+        del log_probs  # before the next piece's are made
+    return total
+
+
+def fused_softmax(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Tensor:
+    """A `Softmax` to be compiled. With no gather or scatter, it becomes one kernel that stores nothing in float32."""
+    column_V = torch.arange(logits_CV.shape[1], device=logits_CV.device)
+    log_probs_CV = logits_CV.float().masked_fill(column_V >= vocab, -torch.inf).log_softmax(dim=-1)
+    is_target_CV = column_V == targets_C1
+    chosen_C = torch.where(is_target_CV, log_probs_CV, 0).sum(dim=-1)
+    logits_CV.copy_(log_probs_CV.exp() - is_target_CV.float())
+    return -chosen_C.sum()
 
 
 class _CrossEntropySum(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so that they are neither kept nor computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
-        ctx.head_dtype = head_VD.dtype
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, softmax: Softmax) -> Tensor:
+        ctx.head_dtype, vocab = head_VD.dtype, len(head_VD)
+        dtype = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type)
+        head_VD = _aligned(head_VD.to(dtype))
         d_hidden_ND = torch.empty_like(hidden_ND) if ctx.needs_input_grad[0] else None
         d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        dtype = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type)
-        head_VD = head_VD.to(dtype)
         chunk = _chunk(hidden_ND, head_VD)
-        at_once = max(1, CPU_CACHED_LOGITS // len(head_VD)) if hidden_ND.is_cpu else chunk
         total = hidden_ND.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets_N), chunk):
             rows = slice(start, start + chunk)
             hidden_CD = hidden_ND[rows].to(dtype)
             logits_CV = hidden_CD @ head_VD.T
-            for part, targets in zip(logits_CV.split(at_once), targets_N[rows, None].split(at_once), strict=True):
-                total += _loss_and_gradient(part, targets)
+            # Given a view of the targets, a compiled softmax would guard on the size of the whole.
+            total += softmax(logits_CV, targets_N[rows, None].clone(), vocab)
             if d_hidden_ND is not None:
                 d_hidden_ND[rows] = logits_CV @ head_VD
             if d_head_VD is not None and dtype == torch.float32:
                 d_head_VD.addmm_(logits_CV.T, hidden_CD)
             elif d_head_VD is not None:
                 d_head_VD += logits_CV.T @ hidden_CD
-            del logits_CV, part  # before the next chunk's are made
-        ctx.save_for_backward(d_hidden_ND, d_head_VD)
+            del logits_CV  # before the next chunk's are made
+        ctx.save_for_backward(d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab])
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         d_hidden_ND, d_head_VD = ctx.saved_tensors
-        return (
-            None if d_hidden_ND is None else (d_hidden_ND.float() * grad).to(d_hidden_ND.dtype),
-            None if d_head_VD is None else (d_head_VD * grad).to(ctx.head_dtype),
-            None,
-        )
+        if d_hidden_ND is not None:
+            d_hidden_ND = (d_hidden_ND.float() * grad).to(d_hidden_ND.dtype)
+        if d_head_VD is not None:  # a GPU scales and narrows in one pass, with no second copy in float32
+            d_head_VD = torch.mul(d_head_VD, grad, out=torch.empty_like(d_head_VD, dtype=ctx.head_dtype))
+        return d_hidden_ND, d_head_VD, None, None

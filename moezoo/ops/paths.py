@@ -14,7 +14,7 @@ from torch import Tensor
 from moezoo.console import warn
 from moezoo.errors import ResourceError
 from moezoo.ops import attention, reference
-from moezoo.ops.compiled import missing_compiler
+from moezoo.ops.compiled import cause_of, missing_compiler
 from moezoo.ops.experts import routed_experts
 from moezoo.ops.experts.rows import Stack
 from moezoo.spec import HeadShapes, MoeSpec
@@ -125,7 +125,7 @@ def _agrees(
                 return True
             fault = "gives wrong results"
         except Exception as error:  # whatever a kernel or its compiler raises
-            fault = f"fails ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+            fault = f"fails ({cause_of(error)})"
     warn(f"{name} {fault} on {device}, so the next best path is used.", any_rank=True)
     return False
 

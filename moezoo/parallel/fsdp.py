@@ -23,6 +23,7 @@ from moezoo.nn.decoder import Decoder
 from moezoo.nn.feed_forward import Router
 from moezoo.nn.linear import RMSNorm
 from moezoo.parallel.experts import divide_experts
+from moezoo.parallel.pinning import pin
 from moezoo.parallel.sharding import Sharding
 
 
@@ -34,7 +35,7 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
     wrap = partial(
         _fully_shard,
         mp_policy=MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if sharding.offload else OffloadPolicy(),
+        offload_policy=CPUOffloadPolicy(pin_memory=False) if sharding.offload else OffloadPolicy(),
         reshard_after_forward=None if sharding.reshard else False,  # None spares the root, which backward needs first
     )
     replicas = {"replica": sharding.replicas} if sharding.replicas > 1 else {}
@@ -55,6 +56,12 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
     for method in ("loss_sums", "routings"):
         register_fsdp_forward_method(model, method)
     model.compute_device = device
+
+
+def pin_offloaded(model: Decoder, sharding: Sharding) -> None:
+    """Pins offloaded weights once they have their memory, so that uploads overlap with compute."""
+    if sharding.offload and model.device.type == "cuda":
+        pin(model.parameters(), owner=model)
 
 
 def before_pass(model: Decoder, sharding: Sharding, *, last: bool, reduce_once: bool) -> None:

@@ -9,14 +9,13 @@ from typing import Any, get_args
 
 from moezoo.errors import UsageError
 from moezoo.parallel.sharding import shardings
-from moezoo.planning import memory
+from moezoo.planning import CPU_TOKENS, GPU_TOKENS, memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
 from moezoo.planning.speed import step_seconds
 from moezoo.planning.work import Settings, Work
 from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
 
-GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
 COMFORTABLE = 0.9  # of the memory
 _AS_FAST = (1.03, 0.05)  # within this ratio and these seconds of the fastest, the usual settings win
 _EXACT = (
@@ -39,7 +38,7 @@ class Problem:
         """With the recipe's own precision. If none leaves room to spare, the smallest."""
         plans = [Plan(self, settings) for settings in self._candidates()]
         fitting = [plan for plan in plans if plan.fits]
-        roomy = [plan for plan in fitting if plan.peak.total <= COMFORTABLE * self.machine.room]
+        roomy = [plan for plan in fitting if plan.has_room]
         if not roomy:
             return min(fitting or plans, key=lambda plan: plan.peak.total)
         limit = min(plan.seconds for plan in roomy) * _AS_FAST[0] + _AS_FAST[1]
@@ -133,6 +132,19 @@ class Plan:
     def fits(self) -> bool:
         machine = self.problem.machine
         return self.peak.total <= machine.room and self.host_bytes <= (machine.host_memory or float("inf"))
+
+    @property
+    def has_room(self) -> bool:
+        return self.peak.total <= COMFORTABLE * self.problem.machine.room
+
+    def recompute_when_eager(self) -> str:
+        """Uncompiled layers keep more for backward, so a run that loses its compiler may have to recompute more."""
+        problem, levels = self.problem, get_args(Recompute)
+        if problem.recipe.train.recompute != "auto":
+            return self.settings.recompute
+        eager = replace(problem, work=problem.work.uncompiled())
+        more = levels[levels.index(self.settings.recompute) :]
+        return next((each for each in more if Plan(eager, replace(self.settings, recompute=each)).has_room), more[-1])
 
     def next_smaller(self) -> dict[str, Any] | None:
         """The values to set if this one runs out of memory all the same. They may overrule the recipe's."""

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
+from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -80,6 +81,11 @@ class Work:
         self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units.values()) for weight in unit)
         self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
         self.is_full = all(weight.trained for weight in self.weights)
+
+    def uncompiled(self) -> Self:
+        eager = copy(self)
+        eager.compiled = False
+        return eager
 
     def held(self, weight: Weight, settings: Settings) -> int:
         """Its bytes, whole."""

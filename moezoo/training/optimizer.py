@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from moezoo.ops import rounding
-from moezoo.ops.compiled import compile_by_row
+from moezoo.ops.compiled import Compiler
 from moezoo.recipe import OptimizerSettings
 from moezoo.weights.shards import local
 
@@ -35,12 +35,12 @@ class _Part(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, settings: OptimizerSettings, *, compiled: bool) -> None:
+    def __init__(self, model: nn.Module, settings: OptimizerSettings, compiler: Compiler | None = None) -> None:
         self._settings = settings
         self.weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.means = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         self.squares = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
-        self._narrow_adamw = compile_by_row(rounding.adamw) if compiled else rounding.adamw
+        self._narrow_adamw = compiler.by_row(rounding.adamw) if compiler else rounding.adamw
 
     def squared_norm(self) -> Tensor:
         """Of this rank's part of the gradient."""

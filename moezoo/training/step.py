@@ -15,6 +15,7 @@ from moezoo.errors import DivergenceError
 from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
 from moezoo.training.collapse import balance
+from moezoo.training.compilation import compile_model, stop_compiling
 from moezoo.training.gauges import Gauges
 from moezoo.training.job import Job
 from moezoo.training.optimizer import Optimizer, learning_rate
@@ -24,7 +25,8 @@ class Trainer:
     def __init__(self, job: Job, wants_to_stop: Callable[[], bool] = lambda: False) -> None:
         self.job, self._wants_to_stop = job, wants_to_stop
         self.must_stop = False  # whether any rank wanted to, by the end of the last step
-        self.optimizer = Optimizer(job.model, job.recipe.optimizer, compiled=job.model.may_compile)
+        self._compiler = compile_model(job)
+        self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
         self.gauges = Gauges(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
         # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
         # load taken from the step before, it is a sum over tokens and does not.
@@ -48,10 +50,14 @@ class Trainer:
         self._seed("dropout", number, world.rank)
         losses = self._accumulate(step, batches)
         squared_norm = self.optimizer.squared_norm().to(world.device) / job.sharding.replicas
-        sums = world.sum(torch.stack([*losses, squared_norm, torch.full_like(squared_norm, self._wants_to_stop())]))
+        flags = self._wants_to_stop(), bool(self._compiler and self._compiler.has_failed)
+        sums = world.sum(torch.stack([*losses, squared_norm, *(torch.full_like(squared_norm, flag) for flag in flags)]))
         readings = torch.cat([sums, balance(self.load_LE)]) if len(self.load_LE) else sums
-        loss, aux_loss, grad_norm, stops, *balances = readings.tolist()  # the step's one wait for the device
+        loss, aux_loss, grad_norm, stops, failures, *balances = readings.tolist()  # the step's one wait for the device
         grad_norm, self.must_stop = math.sqrt(grad_norm), stops > 0
+        if failures >= 1 and self._compiler:
+            stop_compiling(job, self._compiler)
+            self._compiler = None
         check_finite(number, "loss", loss)
         check_finite(number, "gradient", grad_norm)
         lr = learning_rate(job.recipe.optimizer, number, len(job.steps))

@@ -85,3 +85,14 @@ def test_a_model_gives_the_same_on_both_paths(flex_on_cpu, monkeypatch, checkpoi
     expected = torch.autograd.grad(model(ids, **options).loss, list(model.parameters()))
     monkeypatch.setattr("moezoo.ops.paths.pick_flex", lambda *_: True)
     tiny.assert_close(torch.autograd.grad(model(ids, **options).loss, list(model.parameters())), expected)
+
+
+def test_flex_that_does_not_compile_gives_way_to_sdpa(monkeypatch, capsys):
+    def fails(*_):
+        raise torch._dynamo.exc.FailOnRecompileLimitHit("too many")
+
+    monkeypatch.setattr(attention, "_compiled_flex", lambda *_: fails)
+    monkeypatch.setattr(attention, "_failed_kinds", set())
+    attend, qkv = attention.flex(POSITIONS, 5, attention.per_document(LENGTHS, 5)), inputs()
+    tiny.assert_close([attend(*qkv, 0.3), attend(*qkv, 0.3)], 2 * [reference.attention(*qkv, 0.3, POSITIONS, 5)])
+    assert capsys.readouterr().err.count("so SDPA is used") == 1

@@ -4,12 +4,34 @@ from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import moezoo
 from moezoo.nn.block import compile_blocks
 from moezoo.ops import attention, rotary
+from moezoo.ops.compiled import Compiler
+from moezoo.ops.experts import sort_by_expert
 from tests import tiny
+
+
+def use_backend(monkeypatch, backend):
+    compile_with = partial(torch.compile, backend=backend)
+    monkeypatch.setattr(torch, "compile", lambda function, options, **others: compile_with(function, **others))
+
+
+def failing_at(part, number):
+    """A backend that raises when it is given its `number`th forward or backward graph."""
+    seen = []
+
+    def compile_part(name, graph, inputs):
+        seen.append(name)
+        if name == part and seen.count(part) == number:
+            raise RuntimeError("ptxas is broken")
+        return make_boxed_func(graph.forward)
+
+    return aot_autograd(fw_compiler=partial(compile_part, "forward"), bw_compiler=partial(compile_part, "backward"))
 
 
 def gradients(model, ids):
@@ -19,8 +41,7 @@ def gradients(model, ids):
 
 @pytest.mark.parametrize("strategy", ["fused", "bmm"])
 def test_three_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, strategy):
-    counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    use_backend(monkeypatch, counter := CompileCounterWithBackend("aot_eager"))
     monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint(num_hidden_layers=4))
     moezoo.add_lora(model)
@@ -50,3 +71,41 @@ def test_the_gpu_path_traces_a_block_whole(checkpoint, monkeypatch, family):
     eager = block(x, *tables, attention.per_document([25, 15], None), "fused")[0]
     for actual, expected in ((traced, eager), [torch.autograd.grad(y.sum(), x)[0] for y in (traced, eager)]):
         assert (actual - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize(("part", "number"), [("forward", 1), ("backward", 4)])
+def test_a_run_goes_on_eagerly_when_the_compiler_fails(train, monkeypatch, capsys, part, number):
+    """The fourth graph is the second layer's, so the first layer is recomputed with the graphs that it has."""
+    settings = {"family": "deepseek_v2", "train__steps": 2, "train__recompute": "full"}
+    expected = tiny.outcome(train(**settings))
+    use_backend(monkeypatch, failing_at(part, number))
+    tiny.assert_close(tiny.outcome(train(train__compile="auto", **settings)), expected)
+    assert capsys.readouterr().err.count("(RuntimeError: ptxas is broken), so the run goes on eagerly") == 1
+
+
+def test_a_compiler_that_was_asked_for_and_fails_is_an_error(train, monkeypatch):
+    use_backend(monkeypatch, failing_at("forward", 1))
+    with pytest.raises(moezoo.MoezooError, match=r"train\.compile is true, but .*ptxas is broken"):
+        train(train__compile=True)
+
+
+def test_past_dynamos_limit_new_shapes_run_eagerly_and_old_ones_keep_their_graphs(monkeypatch, capsys):
+    def region(x):
+        return x + torch.compiler.is_compiling()
+
+    use_backend(monkeypatch, "eager")
+    compiled = Compiler().by_row(region)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert [int(compiled(torch.zeros(3, width))[0, 0]) for width in (2, 3, 4, 5, 2)] == [1, 1, 0, 0, 1]
+    assert capsys.readouterr().err.count("region has too many graphs") == 1
+
+
+def test_one_graph_sorts_any_number_of_rows(monkeypatch):
+    use_backend(monkeypatch, counter := CompileCounterWithBackend("eager"))
+    compiled = Compiler().by_row(sort_by_expert)
+    for tokens in (5, 20_000):
+        experts = torch.randint(7, (tokens, 2))
+        order, counts = compiled(experts, 7)
+        assert torch.equal(order, experts.flatten().argsort(stable=True))
+        assert torch.equal(counts, experts.flatten().bincount(minlength=7))
+    assert counter.frame_count == 1

@@ -56,13 +56,20 @@ def test_no_labels_give_a_loss_of_zero_that_backpropagates(model, options):
     assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("softmax", [None, loss.fused_softmax], ids=["in pieces", "fused"])
+@pytest.mark.parametrize("padding", [0, 33])
 @pytest.mark.parametrize("chunk", [1, 4, 100])
-def test_chunked_loss_matches_the_reference(monkeypatch, chunk):
+def test_chunked_loss_matches_the_reference(monkeypatch, chunk, padding, softmax):
+    monkeypatch.setattr(loss, "head_padding", lambda *_: padding)
     monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 31 * chunk)
     monkeypatch.setattr(loss, "CPU_CACHED_LOGITS", 31 * 3)
     leaves, targets = [torch.randn(rows, 8, requires_grad=True) for rows in (10, 31)], torch.arange(10) * 3
-    actual, expected = (0.3 * module.cross_entropy_sum(*leaves, targets) for module in (loss, reference))
-    tiny.assert_close((actual, torch.autograd.grad(actual, leaves)), (expected, torch.autograd.grad(expected, leaves)))
+    sums = loss.cross_entropy_sum(*leaves, targets, softmax), loss.cross_entropies(*leaves, targets).sum()
+    *actual, expected = [
+        (each, torch.autograd.grad(0.3 * each, leaves))
+        for each in (*sums, reference.cross_entropy_sum(*leaves, targets))
+    ]
+    tiny.assert_close(actual, [expected] * 2)
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])

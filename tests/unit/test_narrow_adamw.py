@@ -5,6 +5,7 @@ import torch
 
 import moezoo
 from moezoo.ops import rounding
+from moezoo.ops.compiled import Compiler
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer
 from tests import tiny
@@ -13,9 +14,8 @@ from tests import tiny
 def descend(start, grads, precision, *, compiled=False, lr=1e-4, **settings):
     torch.manual_seed(0)
     weight = torch.nn.Parameter(start.to(getattr(torch, precision), copy=True))
-    optimizer = Optimizer(
-        torch.nn.ParameterList([weight]), OptimizerSettings(precision=precision, **settings), compiled=compiled
-    )
+    settings = OptimizerSettings(precision=precision, **settings)
+    optimizer = Optimizer(torch.nn.ParameterList([weight]), settings, Compiler() if compiled else None)
     for number, grad in enumerate(grads, 1):
         weight.grad = grad.to(weight.dtype, copy=True)
         optimizer.step(number, lr, optimizer.squared_norm().sqrt().item())
@@ -51,7 +51,7 @@ def test_decay_clipping_and_bias_correction_match_float32():
 def test_the_norm_of_many_bfloat16_gradients_is_not_rounded():
     weight = torch.nn.Parameter(torch.zeros(3000, 1001, dtype=torch.bfloat16))
     weight.grad = torch.ones_like(weight)
-    optimizer = Optimizer(torch.nn.ParameterList([weight]), OptimizerSettings(precision="bfloat16"), compiled=False)
+    optimizer = Optimizer(torch.nn.ParameterList([weight]), OptimizerSettings(precision="bfloat16"))
     assert optimizer.squared_norm().sqrt().item() == pytest.approx(weight.numel() ** 0.5, rel=1e-5)
 
 

@@ -52,7 +52,16 @@ def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Which choice each sorted row is, and how many rows each expert has."""
     experts_R = experts_TK.flatten()
     counts_E = experts_R.new_zeros(experts).scatter_add_(0, experts_R, torch.ones_like(experts_R))
-    return experts_R.argsort(stable=True), counts_E
+    return _stable_order(experts_R.short() if experts < 2**15 else experts_R), counts_E  # fewer bits sort faster
+
+
+# As an operator of its own, because Inductor's sort guards on 32,767 rows and would compile again past them.
+@torch.library.custom_op("moezoo::stable_order", mutates_args=())
+def _stable_order(keys_R: Tensor) -> Tensor:
+    return keys_R.argsort(stable=True)
+
+
+_stable_order.register_fake(lambda keys_R: torch.empty_like(keys_R, dtype=torch.long))
 
 
 def inverse(order_R: Tensor, choices_TK: Tensor) -> Tensor:

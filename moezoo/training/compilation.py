@@ -1,0 +1,36 @@
+"""Compiles a run's model, and goes on eagerly if the compiler fails under `train.compile = "auto"`."""
+
+from moezoo.blueprint import set_recompute
+from moezoo.console import warn
+from moezoo.errors import ResourceError
+from moezoo.nn.block import compile_blocks
+from moezoo.ops import loss
+from moezoo.ops.compiled import Compiler, cause_of
+from moezoo.training.job import Job
+
+
+def compile_model(job: Job) -> Compiler | None:
+    """Nothing is compiled until the first step.
+
+    A rank whose compiler fails finishes that step eagerly, with the same collectives as the others. They all hear of it
+    at the end of the step, and call `stop_compiling`.
+    """
+
+    def on_failure(error: Exception) -> None:
+        failed = f"torch.compile failed ({cause_of(error)})"
+        if job.recipe.train.compile is True:
+            raise ResourceError(f"train.compile is true, but {failed}. Use --set train.compile=false.") from error
+        warn(f"{failed}, so the run goes on eagerly. moezoo doctor checks the compiler.", any_rank=True)
+        set_recompute(job.model, job.plan.recompute_when_eager())
+
+    if not job.model.may_compile:
+        return None
+    compile_blocks(job.model.blocks, compiler := Compiler(on_failure))
+    if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
+        job.model.fused_softmax = compiler.by_row(loss.fused_softmax)
+    return compiler
+
+
+def stop_compiling(job: Job, compiler: Compiler) -> None:
+    compiler.is_off, job.model.may_compile, job.model.fused_softmax = True, False, None
+    set_recompute(job.model, job.plan.recompute_when_eager())

@@ -1,0 +1,101 @@
+"""Runs one rank's real CUDA training step on a machine with no GPU. Kernels are compiled, and none is launched.
+
+Start it with `make dry-run ARGS="..."`. docs/dry-run.md says what the figures mean, and what they cannot show.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from no_gpu.cards import CARDS
+from no_gpu.driver import Driver
+
+from moezoo.cli.options import read_overrides
+from moezoo.console import print_error
+from moezoo.errors import MoezooError, UsageError
+
+CACHE = Path(__file__).parents[1] / "build/dry-run"
+SUMMARY = ("graphs", "host_waits", "launches", "step_ms", "gemm_ms", "peak_gib", "planned_gib")
+
+
+def read_config(model: Path, layers: int | None) -> dict[str, Any]:
+    path = model / "config.json" if model.is_dir() else model
+    try:
+        if path.suffix == ".toml":
+            entry = tomllib.loads(path.read_text())
+            config = entry["figures"] | dict.fromkeys(entry.get("unset", ()))
+        else:
+            config = json.loads(path.read_bytes())
+        return config | ({"num_hidden_layers": layers} if layers else {})
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is neither a config.json nor a file of models/: {error}") from error
+
+
+def dry_run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    card, config = CARDS[options.gpu], read_config(options.model, options.layers)
+    # Every timing here is a tie, so what the compiler tunes must never reach the cache of a real run.
+    cache = options.cache.resolve() / card.name
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "USE_PYTORCH_KERNEL_CACHE": "0", "MOEZOO_CACHE": str(folder)}
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "0", "KINETO_LOG_LEVEL": "6"}  # or the profiler announces itself
+    driver = Driver(card, folder)
+    from no_gpu.figures import gather  # these import torch, which must find the stand-in loaded
+    from no_gpu.run import Run
+
+    run = Run(options, config, card, driver, folder)
+    job = run.job
+    settings = [
+        "compiled" if job.model.may_compile else "eager",
+        *job.paths,
+        f"recompute {job.plan.settings.recompute}",
+    ]
+    settings += [str(job.sharding)] * job.sharding.uses_fsdp
+    print(f"{options.ranks} x {card.name}: {', '.join(settings)}", file=sys.stderr)
+    return gather(run, [options.tokens, *options.also], driver, card) | {"settings": settings}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", type=Path, help="a folder with a config.json, that file, or a file of models/")
+    add("--recipe", default="lora", help="a bundled recipe's name, or a file")
+    add("--gpu", choices=CARDS, default="h100-80g", metavar="GPU", help=", ".join(CARDS))
+    add("--tokens", type=int, default=4096, help="in a micro-batch")
+    add("--also", type=int, nargs="+", action="extend", default=[], metavar="N", help="sizes for further steps")
+    add("--ranks", type=int, default=1)
+    add("--passes", type=int, default=1, help="micro-batches in a step, on each rank")
+    add("--layers", type=int, help="by default, all")
+    add("--skew", type=float, default=1, help="the busiest expert's rows over the mean")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a recipe key")
+    add("--cache", type=Path, default=CACHE, metavar="DIR", help="where compiled code is kept")
+    add("--json", action="store_true", help="print the main figures as one line of JSON, and the rest to stderr")
+    options = parser.parse_args()
+    if min([options.tokens, *options.also]) < 2:
+        parser.error("a micro-batch needs at least 2 tokens")
+    if not all(each >= 1 for each in (options.ranks, options.passes, options.skew, options.layers or 1)):
+        parser.error("--ranks, --passes, --layers and --skew are at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    try:
+        options.set = read_overrides(options.set)
+        with tempfile.TemporaryDirectory() as folder:
+            found = dry_run(options, Path(folder))
+    except (MoezooError, OSError) as error:
+        print_error(error)
+        sys.exit(2)
+    for key, value in found.items():
+        print(f"{key:<18}{json.dumps(value)}", file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        print(json.dumps({key: found[key] for key in SUMMARY}))
+
+
+if __name__ == "__main__":
+    main()

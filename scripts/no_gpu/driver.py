@@ -1,0 +1,85 @@
+"""Builds and loads a library that stands in for the CUDA driver, the runtime and cuBLAS, in this process only."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from no_gpu.cards import Card
+
+_HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_api.h", "cublasLt.h")
+_LEFT_TO_CUDA = r"cudaGetError(Name|String)|cublasLtGetVersion"
+# The body of each call that stand_in.c does not define, by the first pattern that matches its name.
+_BODIES = {
+    "cudaGetDevice|cuDeviceGet|cuCtxGetDevice": "*out = 0, 0",
+    "cudaGetDeviceCount|cuDeviceGetCount": "*out = 1, 0",
+    "cudaDriverGetVersion|cuDriverGetVersion|cudaRuntimeGetVersion": "*out = 13000, 0",
+    r".*Launch(Cooperative)?Kernel.*|cudaMemsetAsync|cublas.?[gG]em[mv].*|cublasLtMatmul": "launch()",
+    r".*Create(WithFlags|WithPriority|_v2)?|cuModule(Load.*|GetFunction)|cuDevicePrimaryCtxRetain": "handle(out)",
+    ".*": "0",
+}
+_LARGEST_READ = 2**16  # bytes. A larger copy is a gradient or a weight, whose values nothing looks at
+
+
+class Driver:
+    """It must be made before torch is imported."""
+
+    def __init__(self, card: Card, folder: Path) -> None:
+        self._library = ctypes.CDLL(str(_build(card, folder)), mode=ctypes.RTLD_GLOBAL)
+        os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+        self.answer: Callable[[int], list[Any]] = lambda count: [0] * count  # the int64 values that a read finds
+        self.on_launch: Callable[[], None] = lambda: None
+        self._callbacks = {
+            "on_read": ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(self._read),
+            "on_launch": ctypes.CFUNCTYPE(None)(lambda: self.on_launch()),
+        }
+        for name, callback in self._callbacks.items():
+            ctypes.c_void_p.in_dll(self._library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
+
+    @property
+    def waits(self) -> int:
+        """How often the host has waited for the device."""
+        return ctypes.c_long.in_dll(self._library, "waits").value
+
+    @property
+    def pinned_bytes(self) -> int:
+        """All that has been pinned so far, whether or not it still is."""
+        return ctypes.c_long.in_dll(self._library, "pinned").value
+
+    def _read(self, address: int, size: int) -> None:
+        """Read as floats, small integers are about zero, so a loss or a norm is finite."""
+        if size <= _LARGEST_READ:
+            ctypes.memset(address, 0, size)
+            (ctypes.c_int64 * (size // 8)).from_address(address)[:] = self.answer(size // 8)
+
+
+def _build(card: Card, folder: Path) -> Path:
+    packages = Path(sysconfig.get_path("purelib"))
+    if not (headers := packages / "nvidia/cu13/include").is_dir():
+        print("error: A dry run needs Linux and a CUDA 13 build of torch. Use make dry-run.", file=sys.stderr)
+        sys.exit(2)
+    source = Path(__file__).with_name("stand_in.c").read_text()
+    declared = "".join((headers / name).read_text() for name in _HEADERS)
+    for name in sorted(set(re.findall(r"(?:API|#define cu\w+)\s+(?:__CUDA_API_\w+\()?(cu\w+)", declared))):
+        if f"CALL({name}," not in source and not re.fullmatch(_LEFT_TO_CUDA, name):
+            body = next(body for pattern, body in _BODIES.items() if re.fullmatch(pattern, name))
+            source += f"int {name}(int *out) {{ return {body}; }}\n"
+    figures = {
+        "NAME": f'"NVIDIA {card.device}"',
+        "CAPABILITY": card.capability,
+        "PROCESSORS": card.processors,
+        "CACHE": card.cache_mib << 20,
+        "SHARED": card.shared_kib << 10,
+        "MEMORY": int(card.gib * 2**30),
+    }
+    library = folder / "libcuda.so.1"
+    command = ["gcc", "-shared", "-fPIC", f"-I{headers}", f"-I{packages}/triton/backends/nvidia/include"]
+    command += [f"-D{name}={value}" for name, value in figures.items()]
+    command += ["-Wl,-soname,libcuda.so.1,-Bsymbolic", "-x", "c", "-", "-o", str(library), "-ldl"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library

@@ -1,0 +1,85 @@
+"""Estimates each launch's time from its FLOPs or its bytes, whichever take longer."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from no_gpu.cards import Card
+from no_gpu.driver import Driver
+
+OF_PEAK_FLOPS, OF_PEAK_BANDWIDTH = 0.7, 0.85
+DOCUMENT = 512  # tokens, all with labels
+_THIN = 128  # a GEMM with a shorter side is LoRA's or a router's
+_FLEX_BLOCK = 128
+_ITEM_BYTES = {"c10::BFloat16": 2, "c10::Half": 2, "short int": 2, "long int": 8, "double": 8, "bool": 1}
+_ITEM_BYTES |= {"unsigned char": 1, "signed char": 1}
+
+
+class Costs(NamedTuple):
+    """By kind of kernel."""
+
+    launches: Counter[str]
+    ms: dict[str, float]
+
+
+def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> Costs:
+    """Each launch leaves a mark in the profile, under the operator that made it."""
+
+    def mark() -> None:
+        with torch._C._profiler._RecordFunctionFast("launch"):
+            pass
+
+    before, driver.on_launch = driver.on_launch, mark
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as trace:
+        step()
+    driver.on_launch = before
+    costs = Costs(Counter(), defaultdict(float))
+    for event in trace.events() or ():
+        if count := sum(child.name == "launch" for child in event.cpu_children):
+            kind, ms = _estimate(event, card)
+            costs.launches[kind] += count
+            costs.ms[kind] += ms
+    return costs
+
+
+def _estimate(event: Any, card: Card) -> tuple[str, float]:
+    name, (shapes, sizes) = event.name.removeprefix("aten::"), _arguments(event)
+    kind, flops, moved = "eager", 0.0, sum(sizes) + max(event.device_memory_usage, 0)
+    if name in ("mm", "bmm", "_grouped_mm", "addmm", "addmm_"):
+        left, right = shapes[1:3] if name.startswith("add") else shapes[:2]
+        kind = "large GEMMs" if min(*left[-2:], *right[-2:]) >= _THIN else "thin GEMMs"
+        flops = 2 * math.prod(left) * right[-1]
+    elif re.match("triton_tem.*flex_attention", name):
+        (*queries, size), value_size = shapes[0], shapes[2][-1]  # tokens and heads, in either order
+        keys = (min(max(queries), DOCUMENT) + _FLEX_BLOCK) / 2  # blocks on the diagonal are computed whole
+        kind = "attention"
+        flops = 2 * math.prod(queries) * keys * (size + value_size) * (3.5 if "backward" in name else 1)
+    elif name.startswith("triton"):
+        kind = "compiled"
+    elif re.search("index|gather|scatter", name) and "all_gather" not in name:  # it skips most of its first argument
+        moved = 2 * (moved - sum(sizes[:1]))
+    elif name.endswith("_") and name not in ("copy_", "fill_", "zero_"):  # it writes what it has read
+        moved += sum(sizes[:1]) * (3 if "adamw" in name else 1)
+    tflops = card.float32_tflops if flops and event.input_dtypes[0] == "float" else card.tflops
+    return kind, max(flops / (tflops * 1e9 * OF_PEAK_FLOPS), moved / (card.memory_gbs * 1e6 * OF_PEAK_BANDWIDTH))
+
+
+def _arguments(event: Any) -> tuple[list[list[int]], list[int]]:
+    """The shapes and the bytes of an operator's tensors. A list has no dtype in a profile, and counts as float32."""
+    shapes: list[list[int]] = []
+    sizes = []
+    given = zip(event.structured_input_shapes, event.structured_input_strides, event.input_dtypes, strict=True)
+    for shape, strides, dtype in given:
+        if dtype == "TensorList":
+            shapes.append([])
+            sizes.append(4 * sum(map(math.prod, shape)))
+        elif shape:
+            values = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+            shapes.append(shape)
+            sizes.append(values * _ITEM_BYTES.get(dtype, 4))
+    return shapes, sizes

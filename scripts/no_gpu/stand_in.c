@@ -1,0 +1,102 @@
+/* The calls of the CUDA driver, the runtime and cuBLAS that must answer something. driver.py defines the card's
+   figures, and appends every other call of the headers as one that succeeds and does nothing. */
+
+#include <dlfcn.h>
+#include <driver_types.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define CALL(name, parameters, ...) int name parameters { __VA_ARGS__; return 0; }
+
+/* Each attribute's name, its field in cudaDeviceProp, and its value. */
+#define ATTRIBUTES(X) \
+  X(ComputeCapabilityMajor, major, CAPABILITY / 10) \
+  X(ComputeCapabilityMinor, minor, CAPABILITY % 10) \
+  X(MultiProcessorCount, multiProcessorCount, PROCESSORS) \
+  X(WarpSize, warpSize, 32) \
+  X(L2CacheSize, l2CacheSize, CACHE) \
+  X(GlobalMemoryBusWidth, memoryBusWidth, 5120) \
+  X(MaxThreadsPerBlock, maxThreadsPerBlock, 1024) \
+  X(MaxThreadsPerMultiProcessor, maxThreadsPerMultiProcessor, CAPABILITY == 89 || CAPABILITY == 120 ? 1536 : 2048) \
+  X(MaxBlocksPerMultiprocessor, maxBlocksPerMultiProcessor, 32) \
+  X(MaxRegistersPerBlock, regsPerBlock, 65536) \
+  X(MaxRegistersPerMultiprocessor, regsPerMultiprocessor, 65536) \
+  X(MaxSharedMemoryPerBlock, sharedMemPerBlock, 49152) \
+  X(MaxSharedMemoryPerBlockOptin, sharedMemPerBlockOptin, SHARED - 1024) \
+  X(MaxSharedMemoryPerMultiprocessor, sharedMemPerMultiprocessor, SHARED) \
+  X(MaxBlockDimX, maxThreadsDim[0], 1024) \
+  X(MaxBlockDimY, maxThreadsDim[1], 1024) \
+  X(MaxBlockDimZ, maxThreadsDim[2], 64) \
+  X(MaxGridDimX, maxGridSize[0], 2147483647) \
+  X(MaxGridDimY, maxGridSize[1], 65535) \
+  X(MaxGridDimZ, maxGridSize[2], 65535)
+#define CASE(name, field, value) case cudaDevAttr##name: return value;
+#define FIELD(name, field, value) p->field = value;
+
+/* Read and set by driver.py. */
+long waits, pinned;
+void (*on_launch)(void), (*on_read)(void *, size_t);
+
+static int context;
+
+static int attribute(int which) {
+  switch (which) {
+    ATTRIBUTES(CASE)
+    case cudaDevAttrClockRate:
+    case cudaDevAttrMemoryClockRate: return 1600000;
+  }
+  return 0;
+}
+
+static int launch(void) {
+  if (on_launch) on_launch();
+  return 0;
+}
+
+static int handle(void *out) {
+  *(void **)out = calloc(1, 64);
+  return 0;
+}
+
+/* The device. */
+CALL(cudaGetDeviceProperties, (struct cudaDeviceProp *p),
+     memset(p, 0, sizeof *p); ATTRIBUTES(FIELD) strcpy(p->name, NAME); p->totalGlobalMem = MEMORY)
+CALL(cudaDeviceGetAttribute, (int *out, int which), *out = attribute(which))
+CALL(cuDeviceGetAttribute, (int *out, int which), *out = attribute(which))
+CALL(cudaDeviceGetStreamPriorityRange, (int *least, int *most), *least = 0; *most = -5)
+CALL(cuDevicePrimaryCtxGetState, (int device, int *flags, int *active), *flags = 0; *active = 1)
+CALL(cuCtxGetCurrent, (void **out), *out = &context)
+CALL(cudaGetDriverEntryPointByVersion, (char *name, void **out, int version, long flags, int *status),
+     *out = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); if (status) *status = !*out)
+
+/* Memory. The device's is address space that faults if it is touched, so a model of any size fits. */
+CALL(cudaMalloc, (void **out, size_t size),
+     *out = mmap(0, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))
+CALL(cudaHostAlloc, (void **out, size_t size), pinned += size; *out = calloc(1, size))
+CALL(cudaHostRegister, (void *start, size_t size), pinned += size)
+CALL(cudaMemGetInfo, (size_t *free, size_t *total), *free = *total = MEMORY)
+CALL(cudaMemcpyAsync, (void *to, void *from, size_t size, int kind),
+     if (kind == cudaMemcpyDeviceToHost) on_read(to, size); launch())
+CALL(cudaPointerGetAttributes, (struct cudaPointerAttributes *out), memset(out, 0, sizeof *out))
+CALL(cuPointerGetAttribute, (void **out, int which, void *pointer), *out = pointer)
+
+/* Streams and events. Every timing is a tie. */
+CALL(cudaStreamIsCapturing, (void *stream, int *status), *status = 0)
+CALL(cudaStreamGetCaptureInfo, (void *stream, int *status), *status = 0)
+CALL(cudaStreamSynchronize, (void), waits++)
+CALL(cudaDeviceSynchronize, (void), waits++)
+CALL(cudaEventSynchronize, (void), waits++)
+CALL(cudaEventElapsedTime, (float *ms), *ms = 5)
+
+/* Kernels. Attribute 0 is the most threads in a block, and 4 the registers of a thread. */
+CALL(__cudaGetKernel, (void **out, void *function), *out = function)
+CALL(__cudaLaunchKernel, (void), launch())
+CALL(__cudaPushCallConfiguration, (void))
+CALL(__cudaPopCallConfiguration, (void))
+CALL(cudaFuncGetAttributes, (struct cudaFuncAttributes *a), memset(a, 0, sizeof *a);
+     a->maxThreadsPerBlock = 1024; a->numRegs = 32; a->ptxVersion = a->binaryVersion = CAPABILITY)
+CALL(cuFuncGetAttribute, (int *out, int which), *out = which == 0 ? 1024 : which == 4 ? 32 : 0)
+CALL(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, (int *blocks), *blocks = 2)
+CALL(cublasLtMatmulAlgoGetHeuristic,
+     (long a, long b, long c, long d, long e, long f, long g, int wanted, long h, int *found), *found = 1)
