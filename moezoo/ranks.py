@@ -147,7 +147,7 @@ def together(*, owns_process: bool = False) -> Iterator[None]:
 
 
 def exchange(value: Value) -> list[Value]:
-    """Each rank's value, in order."""
+    """Gathers every rank's value, in the order of the ranks."""
     with together():
         return _Meeting.current.exchange(value) if _Meeting.current else [value]
 

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import re
 import signal
 import sys
 import time
@@ -18,10 +19,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def tune() -> None:
-    """Call before torch is imported."""
+    """Configures the allocators and oneDNN, unless the user has. Call it before torch is imported."""
     # oneDNN generates a kernel for each bfloat16 shape, and by default keeps too few for uneven expert groups.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16384")
+    # Token counts vary at every pass, and segments of fixed sizes would fragment a GPU's memory.
+    if sys.platform == "linux" and not any(re.fullmatch(r"PYTORCH_\w*ALLOC_CONF", name) for name in os.environ):
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         libc = ctypes.CDLL(None)
         if os.environ.get("WORLD_SIZE", "1") == "1":
@@ -43,6 +47,8 @@ def own_process() -> Iterator[None]:
     logging.getLogger("torch.distributed.tensor._redistribute").addFilter(lambda r: "sequential" not in str(r.msg))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _exit_on)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _exit_on)
     try:
         yield
     except (MoezooError, OSError) as error:  # the system names the path and the cause of what it refuses

@@ -42,7 +42,7 @@ def try_compiler(device: torch.device, dtype: str, seconds: float) -> Compiler:
 
 
 def _run(command: list[str], seconds: float) -> tuple[int | None, str]:
-    """The exit status, or None if time ran out, and the output so far."""
+    """Runs a command, and returns its exit status (None if time ran out) and its output so far."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process, status = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL), None
         try:

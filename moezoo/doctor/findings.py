@@ -20,7 +20,7 @@ def rate(value: float, unit: str) -> str:
 
 
 def named(node: Node) -> str:
-    """With its ranks, as two launchers may share a host."""
+    """Names a node by its host and its ranks, as two launchers may share a host."""
     first, last = node.ranks[0], node.ranks[-1]
     return f"{node.host} (rank {first})" if first == last else f"{node.host} (ranks {first} to {last})"
 
@@ -94,6 +94,6 @@ def _odd_ones(links: Sequence[Link]) -> Iterator[tuple[Link, str]]:
 
 
 def _laggards(speeds: dict[int, float], share: float, median: Callable[[list[float]], float]) -> dict[int, float]:
-    """Those under `share` of the median of the others, each with that median."""
+    """Maps each key whose speed is under `share` of the others' median to that median."""
     usual = {key: median([speeds[other] for other in speeds if other != key] or [0.0]) for key in speeds}
     return {key: usual[key] for key, speed in speeds.items() if speed < share * usual[key]}

@@ -1,20 +1,24 @@
-"""Joins the ranks on their GPUs if all can use one, and otherwise on their CPUs."""
+"""Joins the ranks on their GPUs if all can use one, or else on their CPUs, and tries the group that checkpoints use."""
 
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from moezoo.errors import ResourceError, some
 from moezoo.parallel.devices import pick_device
 from moezoo.parallel.world import World, joined
 
+GLOO_TIMEOUT = timedelta(seconds=20)
+
 
 @contextmanager
 def joined_somehow(device_setting: str) -> Iterator[tuple[World, list[str]]]:
-    """Also yields what kept any rank from its GPU."""
+    """Yields the world, and a message for each cause that kept a rank from its GPU."""
     try:
         outcome = pick_device(device_setting).type
     except ResourceError as error:
@@ -31,3 +35,14 @@ def joined_somehow(device_setting: str) -> Iterator[tuple[World, list[str]]]:
         faults.append(f"No GPU is visible on {some(hosts['cpu'])}. Check the driver and CUDA_VISIBLE_DEVICES there.")
     with joined("cuda" if list(hosts) == ["cuda"] else "cpu") as world:
         yield world, [f"{fault} This report is of the CPUs." for fault in faults]
+
+
+def try_gloo() -> str:
+    """Sums over a new gloo group of all ranks, as a checkpoint needs beside NCCL. Returns the error's text, if any."""
+    try:
+        group = dist.new_group(backend="gloo", timeout=GLOO_TIMEOUT)
+        dist.all_reduce(torch.ones(1), group=group)
+        dist.destroy_process_group(group)
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return ""

@@ -1,9 +1,10 @@
-"""Makes each check, and words its result."""
+"""Runs each of the doctor's checks, and reports its result."""
 
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
+from itertools import islice
 from statistics import median_high
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from moezoo.console import size
 from moezoo.doctor import speeds
 from moezoo.doctor.compiler import HEADS, Compiler, try_compiler
 from moezoo.doctor.findings import named, rate, slow_links, slow_ranks
-from moezoo.doctor.joining import joined_somehow
+from moezoo.doctor.joining import joined_somehow, try_gloo
 from moezoo.errors import counted, some
 from moezoo.ops import paths
 from moezoo.parallel.links import Node, find_nodes
@@ -42,6 +43,7 @@ def examine(device_setting: str, pick_dtype: Callable[[torch.device], torch.dtyp
             tell("device", f"{name}{place}")
         tell("ranks", f"{world.size} on {counted(len(nodes), 'node')}, in {dtype_name(dtype)}")
         problems += _check_speeds(world, nodes, dtype, tell)
+        problems += _check_gloo(nodes, tell) if world.size > 1 else []
         problems += _check_paths(world, nodes, dtype, tell)
         seconds = max(LEAST_FOR_COMPILER, started + DEADLINE - time.monotonic())
         problems += _check_compiler(world, nodes, dtype, tell, seconds)
@@ -94,6 +96,18 @@ def _check_speeds(world: World, nodes: list[Node], dtype: torch.dtype, tell: Cal
     yield from slow_links(network, median_high(flops.values()))
 
 
+def _check_gloo(nodes: list[Node], tell: Callable[..., None]) -> Iterator[str]:
+    barrier()
+    faults = {fault: place for fault, place in _places(exchange(try_gloo()), nodes).items() if fault}
+    tell("gloo", f"the group for checkpoints {'fails' if faults else 'works'}")
+    if faults:
+        causes = " ".join(f"It fails{place}: {fault.rstrip('.')}." for fault, place in islice(faults.items(), 3))
+        yield (
+            f"Checkpoints need a gloo group. {causes} On every node, set GLOO_SOCKET_IFNAME to a network interface "
+            "that reaches the others (ip addr lists them)."
+        )
+
+
 def _check_paths(world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None]) -> Iterator[str]:
     device = world.device
     checks = {
@@ -111,7 +125,7 @@ def _check_paths(world: World, nodes: list[Node], dtype: torch.dtype, tell: Call
 def _check_compiler(
     world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None], seconds: float
 ) -> Iterator[str]:
-    """One rank of each node tries it."""
+    """Tries the compiler on one rank of each node."""
     leaders = {rank: node.ranks[0] for node in nodes for rank in node.ranks}
     leads = leaders[world.rank] == world.rank
     tried = exchange(try_compiler(world.device, dtype_name(dtype), seconds) if leads else Compiler(None))
@@ -133,7 +147,7 @@ def _check_compiler(
 
 
 def _places(values: Sequence[Value], nodes: Sequence[Node]) -> dict[Value, str]:
-    """Each value among the ranks', with words for where it is found, unless that is everywhere."""
+    """Maps each distinct value to text such as " on host (rank 1)", which is empty if all ranks have that value."""
     places: dict[Value, list[str]] = {value: [] for value in values}
     for node in nodes:
         for value in {values[rank] for rank in node.ranks}:

@@ -33,7 +33,7 @@ def timed_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def gemm_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Of the fastest of many products: noise can slow one, and never speeds it up."""
+    """Returns the FLOP/s of the fastest of many GEMMs, as noise can slow one and never speeds it up."""
     # On a CPU, short enough that some fit between two of the scheduler's interruptions.
     side = 8192 if device.type == "cuda" else 512 * round(torch.get_num_threads() ** (1 / 3))
     left, right, out = torch.randn(3, side, side, device=device, dtype=timed_dtype(dtype, device))
@@ -52,7 +52,7 @@ def measure_network(world: World, nodes: Sequence[Node]) -> Network:
 
 
 def pairings(nodes: Sequence[Node]) -> list[list[tuple[Node, ...]]]:
-    """Each node with its two neighbours in a ring, in turns that have no node twice."""
+    """Pairs each node with its two neighbours in a ring, in turns that have no node twice."""
     if len(nodes) < 3:
         return []
     ring: list[tuple[Node, ...]] = list(zip(nodes, [*nodes[1:], nodes[0]], strict=True))
@@ -61,7 +61,7 @@ def pairings(nodes: Sequence[Node]) -> list[list[tuple[Node, ...]]]:
 
 
 def _measure(world: World, sets: Sequence[tuple[Node, ...]]) -> list[Link]:
-    """All at once."""
+    """Times the link of every set of nodes, all at the same time."""
     groups = {nodes: links.groups_across(nodes) or links.groups_within(nodes) for nodes in sets}
     every = [group for each in groups.values() for group in each]
     speeds = [links.bandwidths(world, every, collective) for collective in (links.all_gather, links.all_to_all)]

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moezoo.parallel.world import World
+from moezoo.parallel.world import World, own_process_group
 from moezoo.ranks import barrier, exchange
 
 Ranks = tuple[int, ...]
@@ -40,7 +40,7 @@ class Node(NamedTuple):
 
 
 def measure_links(world: World) -> Links:
-    """Every rank calls, and all get the figures of the slowest groups."""
+    """Measures the slowest links within a node and across nodes. Every rank calls, and all get the same figures."""
     if world.size == 1:
         return Links(None, None)
     nodes = find_nodes()
@@ -61,7 +61,7 @@ def groups_within(nodes: Sequence[Node]) -> list[Ranks]:
 
 
 def groups_across(nodes: Sequence[Node]) -> list[Ranks]:
-    """The first rank of each node, then the second of each, and so on."""
+    """Groups the first rank of each node, then the second of each, and so on."""
     rows = zip_longest(*(node.ranks for node in nodes))
     groups = (tuple(rank for rank in row if rank is not None) for row in rows)
     return [group for group in groups if len(group) > 1]
@@ -87,7 +87,7 @@ def bandwidths(world: World, groups: Sequence[Ranks], collective: Collective) ->
     sizes, best, spent = dict.fromkeys(groups, SMALLEST), dict.fromkeys(groups, 0.0), 0.0
     mine = next((ranks for ranks in groups if world.rank in ranks), ())
     barrier()
-    with _process_group(world, groups) as group:
+    with _temporary_group(groups) as group:
         for number in range(1, ROUNDS + 1):
             own = _seconds(collective, group, sizes[mine] // len(mine), world.device) if group else 0.0
             # Every rank learns every time, so all choose the same sizes and stop together.
@@ -106,14 +106,14 @@ def bandwidths(world: World, groups: Sequence[Ranks], collective: Collective) ->
 
 
 def clock(device: torch.device) -> float:
-    """The time, once the device has done all that it was given."""
+    """Waits for the device to finish its work, and returns the time."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def _seconds(collective: Collective, group: dist.ProcessGroup, share: int, device: torch.device) -> float:
-    """Of one call, with `share` bytes for each rank."""
+    """Times one call of the collective, with `share` bytes for each rank."""
     words = share // 512 * 128  # NCCL is slower on parts that are not aligned
     received, sent = torch.zeros(2, words * group.size(), dtype=torch.float32, device=device)
     collective(received[: group.size()], sent[: group.size()], group)  # connects the ranks, and lines them up
@@ -123,12 +123,7 @@ def _seconds(collective: Collective, group: dist.ProcessGroup, share: int, devic
 
 
 @contextmanager
-def _process_group(world: World, groups: Sequence[Ranks]) -> Iterator[dist.ProcessGroup | None]:
-    """This rank's, if it is in one."""
-    if len(groups[0]) == world.size:  # a new NCCL communicator costs more than the measurement
-        yield dist.group.WORLD
-        return
-    group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
-    yield group
-    if group is not None:  # not after an error, when it would wait for ranks that are still in a collective
+def _temporary_group(groups: Sequence[Ranks]) -> Iterator[dist.ProcessGroup | None]:
+    yield (group := own_process_group(groups))
+    if group not in (None, dist.group.WORLD):  # not after an error, when it would wait for ranks still in a collective
         dist.destroy_process_group(group)

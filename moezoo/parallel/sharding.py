@@ -34,7 +34,7 @@ class Sharding:
 
 
 def shardings(settings: ParallelSettings, spec: ModelSpec, ranks: int, local_size: int) -> list[Sharding]:
-    """All that the table allows, the usual one first. An `auto` cuts no node in two, and keeps experts within one."""
+    """Lists the allowed layouts, the usual one first. An `auto` splits no node, and keeps experts within one."""
     if settings.replicas != "auto" and ranks % settings.replicas:
         raise _refusal("replicas", settings.replicas, f"it must divide the number of ranks, {ranks}", ranks)
     groups = _divisors(math.gcd(ranks, ranks // local_size)) if settings.replicas == "auto" else [settings.replicas]

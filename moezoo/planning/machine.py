@@ -39,7 +39,7 @@ class Machine:
 
     @property
     def room(self) -> int:
-        """What one rank may use."""
+        """The bytes of memory that one rank may use."""
         return self.memory // (1 if self.is_gpu else self.local_size)
 
     @property
@@ -47,7 +47,7 @@ class Machine:
         return self.ranks // self.local_size
 
     def sized(self, ranks: int, nodes: int | None = None) -> Self:
-        """By default, on the fewest equal nodes of up to eight GPUs."""
+        """Returns a cluster of these devices, by default on the fewest equal nodes of up to eight GPUs."""
         fewest = -(-ranks // GPUS_A_NODE) if self.is_gpu else 1
         nodes = nodes or next(count for count in range(fewest, ranks + 1) if ranks % count == 0)
         if ranks % nodes:
@@ -72,7 +72,7 @@ def published(name: str) -> Machine:
 
 
 def here(device: torch.device) -> Machine:
-    """One device, with the memory that this process has or can still get."""
+    """Describes one local device, with the memory that this process has or can still get."""
     host = free_memory(torch.device("cpu")) + psutil.Process().memory_info().rss
     dtype, compiles = native_dtype(device), not missing_compiler(device.type)
     if device.type != "cuda":
@@ -83,7 +83,7 @@ def here(device: torch.device) -> Machine:
 
 
 def of_world(world: World, *, measure: bool) -> Machine:
-    """Every rank calls this and gets the same: the least that any of them has."""
+    """Describes the run's devices by the least memory that any of them has. Every rank calls, and gets the same."""
     each = exchange(here(world.device))
     least: dict[str, Any] = {key: min(getattr(m, key) for m in each) for key in ("memory", "host_memory", "compiles")}
     machine = replace(each[0], ranks=world.size, local_size=min(exchange(world.local_size)), **least)

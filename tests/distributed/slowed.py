@@ -1,19 +1,22 @@
 """Run under torchrun: `moezoo doctor` with something slowed on purpose, and then `measure_links`.
 
-With "within", the last rank's GEMMs and its link within its node are slow. With "across", the link between nodes is.
+With "within", the last rank's GEMMs and its link within its node are slow. With "across", the link between nodes is,
+and that rank names a network interface that gloo cannot find.
 """
 
 import json
 import os
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from moezoo import cli
-from moezoo.doctor import findings, speeds
+from moezoo.doctor import findings, joining, report, speeds
 from moezoo.parallel import links
 from moezoo.parallel.world import joined
 
@@ -40,6 +43,8 @@ if rank == size - 1:
     torch.mm = slow_multiply if slowed == "within" else multiply
 if slowed == "across":
     speeds.gemm_flops = lambda *_: 1e11
+    joining.GLOO_TIMEOUT = timedelta(seconds=2)
+    report.try_gloo = patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "absent"} if rank == 3 else {})(joining.try_gloo)
 else:
     findings.BYTES_A_FLOP = 1  # so that the verdict on the link does not rest on this machine's GEMM speed
 cli.program(["doctor"], standalone_mode=False)

@@ -32,6 +32,7 @@ def test_a_slow_rank_and_a_slow_link_within_a_node_are_named(doctor):
     assert f"Rank 1 on {HOST} is slow" in report and "Rank 0" not in report
     assert re.search(rf"link within {re.escape(HOST)} \(ranks 0 to 1\) is slow: .*parallel.reshard=false", report)
     assert 0 < within <= 2e6 and across is None
+    assert "the group for checkpoints works" in report
 
 
 def test_two_nodes_give_both_bandwidths_and_a_slow_link_between_them_is_named(doctor):
@@ -40,6 +41,8 @@ def test_two_nodes_give_both_bandwidths_and_a_slow_link_between_them_is_named(do
     assert measured == [f"within {HOST} (ranks 0 to 1)", f"within {HOST} (ranks 2 to 3)", "across 2 nodes"]
     assert re.search(r"link across nodes is slow: .*parallel.replicas=2, .*expert_degree .* divisor of 2", report)
     assert within > 0 and 0 < across <= 2e6
+    assert "the group for checkpoints fails" in report
+    assert re.search(r"problem .* \(rank 3\): .*absent.* set GLOO_SOCKET_IFNAME", report)
 
 
 @pytest.mark.full
