@@ -6,17 +6,18 @@ Which examples make a step depends on the data, the seed and the batch size alon
 import heapq
 from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from moezoo.console import progress
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError
-from moezoo.nn.batch import Batch
 from moezoo.recipe import TrainSettings
+
+if TYPE_CHECKING:
+    from moezoo.nn.batch import Batch
 
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
@@ -40,16 +41,25 @@ def _shuffled(length: int, *seeds: int) -> NDArray[np.int64]:
     return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32)).permutation(length)
 
 
-def held_out_mask(examples: int, fraction: float, seed: int) -> NDArray[np.bool_]:
-    held_N = np.zeros(examples, bool)
-    held_N[_shuffled(examples, seed)[: max(1, round(fraction * examples))]] = True
+def held_out_mask(groups_N: NDArray[np.int64], fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Draws whole groups, numbered below N, up to that share of the examples. If none is so small, the smallest."""
+    sizes, drawn_N = np.bincount(groups_N), groups_N[_shuffled(len(groups_N), seed)]
+    held, room = set(), max(1, round(fraction * len(groups_N)))
+    for group in drawn_N.tolist():
+        if group not in held and sizes[group] <= room:
+            held.add(group)
+            room -= sizes[group]
+    held_N = np.isin(groups_N, list(held) or drawn_N[sizes[drawn_N].argmin()])
     if held_N.all():
-        raise DataError(f"data.eval_fraction = {fraction} holds out all {examples} examples. Lower it, or add data.")
+        raise DataError(
+            f"data.eval_fraction = {fraction} holds out all {len(held_N):,} examples, as duplicates and the pieces of "
+            "a chat stay together. Lower it, or add data."
+        )
     return held_N
 
 
 def runs_within(examples: Examples, tokens: int) -> Iterator[Examples]:
-    """Consecutive examples, as many at a time as fit in `tokens`."""
+    """Yields consecutive examples, as many at a time as fit in `tokens`."""
     ends_N, start = np.cumsum(examples.lengths_N), 0
     while start < len(examples):
         before = ends_N[start] - examples.lengths_N[start]
@@ -68,7 +78,7 @@ def epoch_steps(examples: Examples, settings: TrainSettings, epoch: int) -> list
 
 
 def first_tokens(examples: Examples, seed: int, tokens: int) -> Examples:
-    """Of the first epoch. The last example is cut to make the number."""
+    """Returns the first epoch's first examples, with the last one cut so that they have `tokens` in all."""
     order = examples[_shuffled(len(examples), seed, 0)]
     room_N = tokens - (np.cumsum(order.lengths_N) - order.lengths_N)
     return Examples.of(
@@ -85,13 +95,13 @@ def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
     return steps[: settings.steps]
 
 
-def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
-    """This rank's share, in batches of at most `limit` tokens. All ranks get as many, so some may be all filler."""
+def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1) -> list["Batch"]:
+    """Packs this rank's share into batches of at most `limit` tokens. All ranks get as many, if only of padding."""
     return [_pack(examples[group], limit) for group in _bins(examples, limit, ranks)[rank::ranks]]
 
 
-def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str) -> Iterator[Batch]:
-    """This rank's share of them all, with a progress bar."""
+def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str) -> Iterator["Batch"]:
+    """Yields this rank's micro-batches of all the examples, with a progress bar."""
     with progress(title, examples.tokens) as advance:
         for group in runs_within(examples, _ROUNDS * limit * ranks):
             for batch in micro_batches(group, limit, rank, ranks):
@@ -100,7 +110,7 @@ def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str)
 
 
 def computed_tokens(examples: Examples, limit: int, ranks: int = 1) -> list[int]:
-    """The size of each of a step's micro-batches, filler included."""
+    """Returns the size of each of a step's micro-batches, padding included."""
     return [_padded(examples[group].tokens, limit) for group in _bins(examples, limit, ranks)]
 
 
@@ -130,6 +140,10 @@ def _padded(tokens: int, limit: int) -> int:
     return min(max(tokens + -tokens % LENGTH_MULTIPLE, LENGTH_MULTIPLE), limit)
 
 
-def _pack(examples: Examples, limit: int) -> Batch:
+def _pack(examples: Examples, limit: int) -> "Batch":
+    import torch  # only here, so that `moezoo data` starts without it
+
+    from moezoo.nn.batch import Batch
+
     ids, labels = (torch.from_numpy(np.concatenate([np.empty(0, np.int32), *(x[i] for x in examples)])) for i in (0, 1))
     return Batch.pack(ids, labels, examples.lengths_N.tolist(), _padded(len(ids), limit))

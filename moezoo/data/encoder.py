@@ -1,30 +1,35 @@
 """Turns records into examples: token ids with their labels. It imports no torch, so that a worker starts quickly."""
 
 import hashlib
+import math
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from moezoo.console import warn
 from moezoo.data import json_files
-from moezoo.data.chat import Chat, check_unicode
-from moezoo.data.messages import Message
+from moezoo.data.chat import Chat, Pair, check_unicode
+from moezoo.data.examples import Examples
+from moezoo.data.messages import KNOWN_KEYS, Message
 from moezoo.data.reader import Raw
-from moezoo.data.records import Conversation, Document, Record, Shape, Shapes
+from moezoo.data.records import Conversation, Document, Record, Rejected, Shape, Shapes
 from moezoo.data.report import Report, place
 from moezoo.data.tokenizer import Tokenizer
 from moezoo.errors import DataError
+from moezoo.families.config import Config
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
 
-Pair = tuple["array[int]", "array[int]"]  # ids and labels
-ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash")])  # an example's row of the index
+# An example's row of the index: its tokens, its labels, a hash of its ids, and its place among the pieces of its chat.
+ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash", "piece")])
+_READ_KEYS = KNOWN_KEYS | {"instruction", "input"}  # of a message
 
 
 class Chunk(NamedTuple):
@@ -38,7 +43,7 @@ class Chunk(NamedTuple):
 
 class EncodedChunk(NamedTuple):
     tokens: bytes  # as int32s, for each example: its length, its ids, its labels
-    entries: bytes  # as int64s, for each example: its length, its number of labels, a hash of its ids
+    entries: bytes  # an ENTRY for each example
     report: Report
 
 
@@ -51,13 +56,30 @@ class Encoder:
     vocab_size: int
     settings: DataSettings
     now: datetime
+    context: float = math.inf  # the positions that the model was made for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self.files, self.model, self.vocab_size, self.settings, self.now)
 
+    def checked(self) -> Self:
+        """Tries a template that was asked for by name, even if no record needs it."""
+        if self.settings.template != "auto":
+            _ = self.chat.end_of_turn
+        return self
+
+    def warn_past_context(self, examples: Examples) -> None:
+        """The default `max_length` gets the warning only where an example is that long."""
+        limit, longer = self.settings.max_length, int((examples.lengths_N > self.context).sum())
+        if longer or self.context < limit != DataSettings().max_length:
+            warn(
+                f"data.max_length ({limit:,}) is past the context of {self.model} ({self.context:,} tokens), and "
+                f"{longer:,} of {len(examples):,} examples are longer than that. "
+                f"Unless you mean to extend it, use --set data.max_length={self.context}."
+            )
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.files, self.model, self.settings.template, self.now)
+        return Tokenizer(self.files, self.model, self.settings.template, self.now, self.settings.template_options)
 
     @cached_property
     def chat(self) -> Chat:
@@ -76,7 +98,7 @@ class Encoder:
                 if isinstance(raw, DataError):
                     raise raw
                 shape, record, unused = self.shapes.parse(json_files.parse(raw) if isinstance(raw, str) else raw)
-                parts = list(self._fit(record, *self._label(record, fates), fates))
+                parts = self._fit(record, self._label(record, fates, unused), fates)
             except DataError as error:
                 if self.settings.on_error != "skip":
                     raise DataError(
@@ -91,57 +113,70 @@ class Encoder:
                 report.has_chats, report.never_stops = True, self.chat.end_of_turn is None
             for fate, detail in fates.items():
                 report.note(fate, chunk.file, line, detail)
-            for ids, labels, count in parts:
+            for piece, (ids, labels, count) in enumerate(parts):
                 tokens.append(len(ids))
                 tokens += ids + labels
-                index.extend((len(ids), count, int.from_bytes(hashlib.sha1(ids, usedforsecurity=False).digest()[:7])))
+                digest = int.from_bytes(hashlib.sha1(ids, usedforsecurity=False).digest()[:7])
+                index.extend((len(ids), count, digest, piece if isinstance(record, Conversation) else 0))
         report.shapes.update({str(shape): count for shape, count in shapes.items()})
         return EncodedChunk(tokens.tobytes(), index.tobytes(), report)
 
-    def _label(self, record: Record, fates: dict[str, str]) -> Pair:
+    def _label(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[Pair]:
         if isinstance(record, Conversation):
-            ids, labels, hidden = self.chat.encode(*record, self.settings.max_length)
+            examples, notes = self.chat.encode(*record, self.settings.max_length)
+            fates |= notes
             texts = [message["content"] for message in record.messages]
             if not all(texts) and any(map(_is_empty, record.messages)):
                 fates["empty"] = ""
-            if record.tools and not self.chat.turns.shows_tools(record.tools):
-                fates["tools"] = ""
-            if hidden:
-                fates["hidden"] = f"message {hidden}."
+            for message in (message for message in record.messages if len(message) > 2):
+                unused += [key for key in message.keys() - _READ_KEYS if message[key] and not self._names(str(key))]
+                if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1, "0", "1"):
+                    fates["weighted"] = ""
         elif isinstance(record, Document):
             check_unicode(record.text)
-            (before, after), texts = self._ends, [record.text]
-            ids = labels = before + self.tokenizer._words.encode_long(record.text) + after
+            (before, after), texts = self.tokenizer._ends, [record.text]
+            ids = before + self.tokenizer._ids(record.text) + after
             if self.tokenizer.eos_token_id not in (None, *ids[-1:]):
                 ids.append(self.tokenizer.eos_token_id)  # type: ignore[arg-type]
+            examples = [(ids, ids)]
+        elif isinstance(record, Rejected):
+            fates["rejected"] = record.mark
+            return []
         else:
             self._check_range([*record.input_ids, *(label for label in record.labels if label != IGNORE)])
-            return array("i", record.input_ids), array("i", record.labels)
+            return [(array("i", record.input_ids), array("i", record.labels))]
         if spelled := next(filter(None, map(self._special.search, texts)), None):
             fates["special"] = f"{spelled[0]!r}."
-        if self._may_exceed:
+        for ids, _ in examples if self._may_exceed else ():
             self._check_range(ids)
-        return ids, labels
+        return examples
 
     def _fit(
-        self, record: Record, ids: "array[int]", labels: "array[int]", fates: dict[str, str]
-    ) -> Iterator[tuple["array[int]", "array[int]", int]]:
+        self, record: Record, examples: list[Pair], fates: dict[str, str]
+    ) -> list[tuple["array[int]", "array[int]", int]]:
         """The record's examples within `max_length`, each with its number of labels."""
-        limit, starts = self.settings.max_length, range(1)
-        if len(ids) > limit and isinstance(record, Document):
+        limit, fitted = self.settings.max_length, []
+        is_long = any(len(ids) > limit for ids, _ in examples)
+        if is_long and isinstance(record, Document):
             # Each part starts at the last token of the one before, so every token is predicted once.
-            starts, fates["split"] = range(0, len(ids) - 1, limit - 1), ""
-        elif len(ids) > limit and self.settings.on_long == "drop":
-            fates["dropped"] = ""
-            return
-        for start in starts:
-            part = labels[start : start + limit]
+            ids, is_long, fates["split"] = examples[0][0], False, ""
+            examples = [(part := ids[start : start + limit], part) for start in range(0, len(ids) - 1, limit - 1)]
+        elif is_long and self.settings.on_long == "drop":
+            examples, is_long = [pair for pair in examples if len(pair[0]) <= limit], False
+            fates["dropped"] = "only the longer of its examples." if examples else ""
+        for ids, labels in examples:
+            part = labels[:limit]
             if count := int(np.count_nonzero(np.frombuffer(part, np.int32)[1:] != IGNORE)):  # none predicts the first
-                yield ids[start : start + limit], part, count
-                if len(ids) > limit and len(starts) == 1:
-                    fates["cut"] = ""
-            else:
-                fates["unusable"] = ""
+                fitted.append((ids[:limit], part, count))
+        if examples and not fitted:
+            fates["unusable"] = ""
+        elif is_long:
+            fates["cut"] = ""
+        return fitted
+
+    def _names(self, key: str) -> bool:
+        """Whether a template has this word, and so may print a message's key of that name."""
+        return key in self.tokenizer._template or key in (self.tokenizer._tool_template or "")
 
     def _check_range(self, ids: Any) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -160,12 +195,13 @@ class Encoder:
         added = self.tokenizer._backend.get_added_tokens_decoder().values()
         return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
-    @cached_property
-    def _ends(self) -> Pair:
-        """What the tokenizer adds before a text, and after it."""
-        probe = self.tokenizer._backend.encode("a")
-        own = [index for index, added in enumerate(probe.special_tokens_mask) if not added] or [len(probe.ids)]
-        return array("i", probe.ids[: own[0]]), array("i", probe.ids[own[-1] + 1 :])
+
+def context_length(config: Config) -> int:
+    """Returns a model's number of positions, which a config may give as it was before its rotary scaling."""
+    rope, stated = config.rope_scaling, config.max_position_embeddings
+    if rope is None or rope.rope_type not in ("linear", "yarn"):
+        return stated
+    return max(stated, int((rope.original_max_position_embeddings or stated) * rope.factor))
 
 
 def _is_empty(message: Message) -> bool:

@@ -4,8 +4,8 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
-from moezoo.data.messages import Message, are_messages, read_messages, read_tools
-from moezoo.data.values import fold, shown, structured, text_of
+from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools
+from moezoo.data.values import fold, is_off, shown, structured, text_of
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
@@ -14,6 +14,7 @@ from moezoo.spec import IGNORE
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: Any = None
+    options: dict[str, Any] | None = None  # for the template
 
 
 class Document(NamedTuple):
@@ -25,7 +26,13 @@ class Tokens(NamedTuple):
     labels: list[int]
 
 
-Record = Conversation | Document | Tokens
+class Rejected(NamedTuple):
+    """A record that is marked as not to be learned."""
+
+    mark: str
+
+
+Record = Conversation | Document | Tokens | Rejected
 
 
 class Shape(NamedTuple):
@@ -67,6 +74,7 @@ class Shapes:
             named += dict.fromkeys(Shape("pair", (prompt or first, completion or second)) for first, second in pairs)
         self._shapes = named or _KNOWN
         self._system = fold(settings.system_column or "system")
+        self._bare = settings.messages_column or "messages"  # the key that a bare list of turns stands for
         self.fit = lru_cache(256)(self._fit)
         self.advice = (
             f"The recipe's data.*_column keys call for {named[0]}."
@@ -79,8 +87,10 @@ class Shapes:
         """Also returns the keys that hold something and play no part in the shape."""
         if isinstance(value, Document):
             return Shape("text", ("text",)), _document(value.text, "text"), []
+        if are_messages(value):
+            value = {self._bare: value}
         if not isinstance(value, dict):
-            raise DataError(f"a record must be a JSON object, not {shown(value)}.")
+            raise DataError(f"a record must be a JSON object or a list of turns, not {shown(value)}.")
         if not (fitting := self.fit(tuple(value))):
             raise DataError(f"the keys {shown(list(value))} fit no known shape. {self.advice}")
         rest = {fold(key): item for key, item in value.items()}
@@ -89,6 +99,8 @@ class Shapes:
         # Where shapes are mixed in a table, each row has every column.
         shape = next((each for each in fitting if all(rest[key] is not None for key in each.keys)), fitting[0])
         record = self._record(shape, rest)
+        if "label" in rest and _is_verdict(rest["label"], shape) and is_off(rest.pop("label")):
+            record = Rejected('"label" is false.')
         return shape, record, [key for key, item in rest.items() if item and key]
 
     def _fit(self, keys: tuple[str, ...]) -> list[Shape]:
@@ -96,7 +108,7 @@ class Shapes:
         return [shape for shape in self._shapes if present.issuperset(shape.keys)]
 
     def _record(self, shape: Shape, rest: dict[str, Any]) -> Record:
-        """Takes from `rest` what it uses."""
+        """Removes from `rest` the keys that it uses."""
         key = shape.keys[0]
         if shape.kind == "tokens":
             return _tokens(rest)
@@ -109,12 +121,29 @@ class Shapes:
             messages.insert(0, {"role": "system", "content": text_of(rest.pop(self._system), f'"{self._system}"')})
         try:
             tools = read_tools(rest.get("tools"))
+            rest.pop("tools", None)
         except DataError:
             if shape.kind == "chat":
                 raise
-            return Conversation(messages)  # beside a pair, it is just another column
-        rest.pop("tools", None)
-        return Conversation(messages, tools)
+            tools = None  # beside a pair, it is just another column
+        chat = Conversation(messages, tools, _options(rest.pop("chat_template_kwargs", None)))
+        return chat if any(map(is_learned, messages)) else Rejected("each answer is in the prompt or switched off.")
+
+
+def _is_verdict(label: Any, shape: Shape) -> bool:
+    """Whether a `label` says if the record is good. Beside any keys but KTO's, 0 and 1 are more likely classes."""
+    is_ktos = shape.keys == ("prompt", "completion")
+    return fold(str(label)) in (("true", "false", "0", "1") if is_ktos else ("true", "false"))
+
+
+def _options(value: Any) -> dict[str, Any] | None:
+    if not (options := structured(value)):
+        return None
+    if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
+        raise DataError(f'"chat_template_kwargs" must be an object, not {shown(options)}.')
+    if taken := options.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise DataError(f'"chat_template_kwargs" cannot set "{min(taken)}", which the record itself gives. Remove it.')
+    return {key: option for key, option in options.items() if option is not None}
 
 
 def _document(value: Any, key: str) -> Document:
@@ -129,7 +158,20 @@ def _pair(rest: dict[str, Any], asked: str, answered: str) -> list[Message]:
     if asked == "instruction" and rest.get("input") not in (None, ""):
         instruction, given = prompt[-1]["content"], text_of(rest.pop("input"), '"input"')
         prompt[-1] |= {"content": f"{instruction}\n\n{given}", "instruction": instruction, "input": given}
-    return prompt + answer
+    prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+    return _history(rest) + prompt + answer if rest.get("history") else prompt + answer
+
+
+def _history(rest: dict[str, Any]) -> list[Message]:
+    """Alpaca's earlier turns, as pairs or as messages. A `history` of any other form is just another column."""
+    history = structured(rest["history"])
+    if are_messages(history):
+        return read_messages(rest.pop("history"), "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        return []
+    del rest["history"]
+    turns = (turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": text_of(text, 'each text of "history"')} for role, text in turns]
 
 
 def _turns(value: Any, key: str, role: str) -> list[Message]:
@@ -139,7 +181,7 @@ def _turns(value: Any, key: str, role: str) -> list[Message]:
 
 
 def _tokens(rest: dict[str, Any]) -> Tokens:
-    ids, labels, mask = (structured(rest.pop(key, None)) for key in ("input_ids", "labels", "attention_mask"))
+    ids, labels = (structured(rest.pop(key, None)) for key in ("input_ids", "labels"))
     tokens = Tokens(ids, ids if labels is None else labels)
     for key, ids in tokens._asdict().items():
         if not isinstance(ids, list) or set(map(type, ids)) != {int}:
@@ -149,8 +191,17 @@ def _tokens(rest: dict[str, Any]) -> Tokens:
             f'"labels" has {len(tokens.labels)} entries and "input_ids" has {len(tokens.input_ids)}. '
             f"Give one label for each token, and {IGNORE} where there is none."
         )
-    if mask is None:
-        return tokens
+    for key in ("completion_mask", "assistant_masks"):
+        if mask := _mask(rest, key, tokens):
+            labels = [label if is_kept else IGNORE for label, is_kept in zip(tokens.labels, mask, strict=True)]
+            tokens = Tokens(tokens.input_ids, labels)
+    mask = _mask(rest, "attention_mask", tokens)
+    return Tokens(*(list(compress(ids, mask)) for ids in tokens)) if mask else tokens
+
+
+def _mask(rest: dict[str, Any], key: str, tokens: Tokens) -> list[int] | None:
+    if (mask := structured(rest.pop(key, None))) is None:
+        return None
     if not isinstance(mask, list) or len(mask) != len(tokens.input_ids) or any(kept not in (0, 1) for kept in mask):
-        raise DataError('"attention_mask" must have a 0 or a 1 for each token.')
-    return Tokens(*(list(compress(ids, mask)) for ids in tokens))
+        raise DataError(f'"{key}" must have a 0 or a 1 for each token.')
+    return mask

@@ -1,4 +1,4 @@
-"""What reading some files found, beside the examples."""
+"""Counts the records that were cut, split or left out while some files were read."""
 
 from collections import Counter
 
@@ -7,16 +7,24 @@ from pydantic import BaseModel
 from moezoo.console import warn
 from moezoo.errors import some
 
-# What can befall a record, as it is told after "3 of 100 records".
+# What can happen to a record, worded to follow "3 of 100 records".
 FATES = {
     "skipped": "skipped as not valid",
     "cut": "cut at data.max_length ({limit} tokens)",
     "dropped": "dropped as longer than data.max_length ({limit} tokens)",
     "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",
+    "rejected": "left out as marked not to be learned",
     "split": "of text split into several examples",
+    "split_reasoning": "split into several examples, as the chat template drops the reasoning of earlier answers",
+    "split_context": "split into several examples, as the chat template changes an answer's context once turns follow",
+    "split_answer": "split into several examples, as the chat template writes or ends earlier answers another way",
     "special": "spell out a special token, which is encoded as that token",
     "empty": "have an empty prompt or answer",
     "hidden": "have text that the chat template leaves out or changes, so the model will not see it",
+    "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. Switch "
+    "thinking on in data.template_options, where the key is often enable_thinking or thinking",
+    "beside": "have text beside a tool call, which the chat template cannot print, so it is not learned",
+    "weighted": 'have a "weight" other than 0 or 1, which counts as 1',
     "tools": "have tools that the chat template does not show to the model",
 }
 _MOST_KEYS = 20
@@ -68,7 +76,7 @@ class Report(BaseModel):
             if encoding:
                 warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong: --set data.encoding=NAME")
         for fate in FATES:
-            if fate in self.notes and fate != "split":
+            if fate in self.notes and not fate.startswith("split"):
                 warn(self.told(fate, names, max_length))
         if self.never_stops:
             warn("The chat template ends an answer with no special token, so the model will not learn to stop.")

@@ -1,17 +1,4 @@
-"""Chat templates: the built-in ones, and Jinja's sandbox set up as published templates expect it."""
-
-import json
-from collections.abc import Callable
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
-
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from moezoo.errors import DataError, ModelError
+"""The built-in chat templates."""
 
 # For a model that has no template.
 PLAIN = """\
@@ -67,57 +54,3 @@ CHATML = """\
 {{- '<|im_start|>assistant\\n' if add_generation_prompt }}"""
 
 BUILT_IN = {"none": NONE, "alpaca": ALPACA, "plain": PLAIN, "chatml": CHATML}
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for `transformers`. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """The same rules, with short cuts: looking up attributes is most of the time that a chat takes to render."""
-
-    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
-            return obj[attribute]
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (key := (type(obj), attr)) not in self._verdicts:  # on which alone the answer depends
-            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self._verdicts[key]
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def compile_template(text: str, place: str, now: datetime) -> Callable[..., str]:
-    """`now` is fixed, so that a template which prints the date gives the same tokens on both sides of midnight."""
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=lru_cache(now.strftime))
-    try:
-        template = sandbox.from_string(text)
-    except TemplateSyntaxError as error:
-        raise ModelError(f"{place}, line {error.lineno}: not valid Jinja. {error.message}") from error
-    template.globals = dict(template.globals)  # a chain of mappings, which each render would copy slowly
-
-    def render(**variables: Any) -> str:
-        try:
-            return template.render(**variables)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise DataError(f"the chat template refuses these messages ({error}).") from error
-
-    return render

@@ -14,7 +14,8 @@ import tokenizers
 
 from moezoo.data import sentencepiece_bpe
 from moezoo.data.long_text import windows
-from moezoo.data.templates import BUILT_IN, PLAIN, compile_template
+from moezoo.data.sandbox import compile_template
+from moezoo.data.templates import BUILT_IN, PLAIN
 from moezoo.errors import ModelError, UsageError
 from moezoo.weights.repository import parse_object
 from moezoo.weights.source import TEMPLATE_FILE, Name, Source
@@ -27,11 +28,6 @@ Messages = Sequence[Mapping[str, Any]]
 class Encoded(NamedTuple):
     ids: "array[int]"
     tokens_by: Callable[[int], int]  # how many tokens have ended by this character
-
-
-class _Words(NamedTuple):
-    encode: Callable[[str], Encoded]
-    encode_long: Callable[[str], "array[int]"]
 
 
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
@@ -130,10 +126,6 @@ class Tokenizer:
             ids.fromlist(window_ids)
             ends.fromlist(window_ends)
         return Encoded(ids, lambda at: bisect_right(ends, at + bisect_left(spaces, at)))
-
-    @property
-    def _words(self) -> "_Words":
-        return _Words(self._encode, self._ids)
 
     def _added(self) -> set[str]:
         return {token.content for token in self._backend.get_added_tokens_decoder().values()}

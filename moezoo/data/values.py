@@ -1,4 +1,4 @@
-"""A record's values, in the spellings that files have them in."""
+"""Reads a record's values, however its file spells them."""
 
 import ast
 import warnings
@@ -14,7 +14,7 @@ from moezoo.errors import DataError
 
 @lru_cache(1024)
 def fold(name: str) -> str:
-    """A key, a header or a role, whatever its spaces and letter case."""
+    """Normalizes the spaces and letter case of a key, a header or a role."""
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
 
@@ -36,7 +36,12 @@ def text_of(value: Any, place: str) -> str:
 def _part(part: dict[str, Any], place: str) -> str:
     if part.get("type", "text") not in ("text", "input_text", "output_text"):
         raise DataError(f"{place} has a part of type {shown(part['type'])}, and only text can be learned.")
-    return text_of(part.get("text"), f'"text" in {place}')
+    return text_of(part.get("value") if part.get("text") is None else part["text"], f'"text" in {place}')
+
+
+def is_off(flag: Any) -> bool:
+    """Whether a flag is false or 0, also as a table's cell spells those."""
+    return fold(flag) in ("false", "0", "0.0") if isinstance(flag, str) else flag == 0
 
 
 def structured(value: Any) -> Any:

@@ -3,27 +3,27 @@
 from datetime import datetime
 
 from moezoo.blueprint import Blueprint
-from moezoo.data.encoder import Encoder
+from moezoo.data.encoder import Encoder, context_length
+from moezoo.families import read_config
 from moezoo.nn.decoder import Decoder
-from moezoo.parallel.fsdp import shard_for_trainer
+from moezoo.parallel.fsdp import pin_offloaded, shard_for_trainer
 from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import World
 from moezoo.ranks import barrier, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.training.choices import compute_dtype
 from moezoo.weights.dtypes import DTYPES, frozen_dtype
+from moezoo.weights.repository import CONFIG
 
 
 def make_encoder(blueprint: Blueprint, recipe: Recipe, now: datetime | None = None) -> Encoder:
-    name, now = blueprint.source.base.name, now or on_first_rank(datetime.now)
-    encoder = Encoder(blueprint.files, name, blueprint.model.spec.vocab_size, recipe.data, now)
-    if recipe.data.template != "auto":
-        _ = encoder.chat.end_of_turn  # a template that was asked for is checked even if no record needs it
-    return encoder
+    base, now = blueprint.source.base, now or on_first_rank(datetime.now)
+    context = context_length(read_config(base.json(CONFIG), base.name))
+    return Encoder(blueprint.files, base.name, blueprint.model.spec.vocab_size, recipe.data, now, context).checked()
 
 
 def build(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding, *, read: bool = True) -> Decoder:
-    """The model in the recipe's dtypes, laid over the ranks. Without `read`, its base weights are left unset."""
+    """Builds the model in the recipe's dtypes, sharded over the ranks. Without `read`, base weights stay unset."""
     dtype = blueprint.model.compute_dtype = compute_dtype(recipe, world.device)
 
     def arrange(model: Decoder) -> None:
@@ -34,5 +34,6 @@ def build(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding
 
     frozen = frozen_dtype(dtype, world.device.type == "cuda")
     model = blueprint.build(frozen, arrange, quantize=recipe.model.quantize, on_host=sharding.offload, read=read)
+    pin_offloaded(model, sharding)
     barrier()
     return model

@@ -3,8 +3,7 @@
 import torch
 
 from moezoo.console import say
-from moezoo.data.examples import Examples
-from moezoo.errors import ResourceError, UsageError
+from moezoo.errors import ResourceError
 from moezoo.nn.decoder import Decoder
 from moezoo.ops.compiled import missing_compiler
 from moezoo.ops.gemm import native_dtype
@@ -25,14 +24,6 @@ def resolved(recipe: Recipe, model: Decoder, device: torch.device, earlier: Reci
         routers_train = any(each.requires_grad for moe in model.moes.values() for each in moe.router.parameters())
         weight = model.spec.balance.weight if routers_train else 0.0
     return changed(recipe, {"model.dtype": on_first_rank(lambda: dtype), "train.balance_weight": weight})
-
-
-def check_examples_fit(examples: Examples, key: str, tokens: int | str) -> None:
-    if isinstance(tokens, int) and (longest := examples.lengths_N.max(initial=0)) > tokens:
-        raise UsageError(
-            f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "
-            f"Raise it to {longest}, or cut examples with --set data.max_length={tokens}."
-        )
 
 
 def compiles(recipe: Recipe, device: torch.device) -> bool:

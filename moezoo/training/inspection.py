@@ -1,37 +1,35 @@
-"""`moezoo data`: what a run would make of some files."""
+"""`moezoo data`: what a run would make of some files. It imports no torch, so that it starts quickly."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
-import torch
 from rich.text import Text
 
-from moezoo.blueprint import Blueprint
-from moezoo.data.added_tokens import tokens_beyond
+from moezoo.data.added_tokens import add_tokens, tokens_beyond
 from moezoo.data.cache import Data, load_data
-from moezoo.data.encoder import Encoder
+from moezoo.data.encoder import Encoder, context_length
 from moezoo.data.overview import in_full
-from moezoo.methods import extend_vocabulary
-from moezoo.planning.search import GPU_TOKENS
+from moezoo.families import read_config
+from moezoo.planning import GPU_TOKENS
 from moezoo.recipe import Recipe
-from moezoo.training import choices
-from moezoo.training.building import make_encoder
+from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source
 
 
 def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:
     source = Source(recipe.model.name or "")
-    blueprint = Blueprint(source.without_adapter(), torch.device("meta"))  # an adapter's tensors are not needed
-    blueprint.files = source.files
-    if source.adapter:
-        own = tokens_beyond(source.files, source.without_adapter().files, source.base.name)
-        blueprint.model.resize(max([blueprint.model.spec.vocab_size, *(index + 1 for index in own)]))
-    extend_vocabulary(blueprint, recipe)
-    encoder = make_encoder(blueprint, recipe)
-    return load_data(files, encoder), encoder
+    name = source.base.name
+    config, added = read_config(source.base.json(CONFIG), name), add_tokens(source.files, name, recipe.model)
+    adapters = tokens_beyond(source.files, source.without_adapter().files, name) if source.adapter else []
+    vocab_size = max([config.vocab_size, *(index + 1 for index in (*adapters, *added.ids.values()))])
+    encoder = Encoder(added.files, name, vocab_size, recipe.data, datetime.now(), context_length(config)).checked()
+    data = load_data(files, encoder)
+    encoder.warn_past_context(data.examples)
+    return data, encoder
 
 
 def describe(data: Data, encoder: Encoder, recipe: Recipe) -> Iterator[Text | str]:
-    """With the batches of one GPU, which is what the data is most likely being checked for."""
+    """Describes the data, in the batches that one GPU would get."""
     tokens = recipe.train.micro_batch_tokens
-    choices.check_examples_fit(data.examples, "train.micro_batch_tokens", tokens)
+    data.examples.check_fit("train.micro_batch_tokens", tokens)
     return in_full(data, encoder, recipe.train, max(recipe.data.max_length, GPU_TOKENS) if tokens == "auto" else tokens)

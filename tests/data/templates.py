@@ -22,7 +22,6 @@ GRANITE = (
 )
 
 # These rewrite what came before, or write a turn otherwise than they prompt for it.
-COUNTED = "{{ messages | length }}" + CHATML
 SYSTEM_LAST = (
     "{{ bos_token }}{% set asked = messages | selectattr('role', '==', 'user') | list %}{% for m in messages %}"
     "{% if m.role == 'user' %}({{ messages[0].content + ': ' if messages[0].role == 'system' and "
@@ -40,7 +39,11 @@ LAST_ENDS_ANOTHER_WAY = (
 FORGETS_THOUGHTS = CHATML.replace(
     "{{ m.content }}",
     "{% if m.role == 'assistant' and loop.last %}{{ '<think></think>' if '</think>' not in m.content }}{{ m.content }}"
-    "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}",
+    "{% else %}{{ m.content.split('</think>')[-1].lstrip() }}{% endif %}",
+)
+STRIPS_THOUGHTS = CHATML.replace("m.content", "m.content.split('</think>')[-1].lstrip()")
+KEYED_THOUGHTS = STRIPS_THOUGHTS.replace(
+    "{{ m.content", "{{ '<think>\n' + m.thinking + '\n</think>\n\n' if loop.last and m.thinking }}{{ m.content"
 )
 
 _CALLS = (

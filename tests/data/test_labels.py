@@ -56,13 +56,8 @@ def test_alpacas_input_follows_its_instruction(learned):
             "{{ '<|start|>' if add_generation_prompt else eos_token }}",
             "<|start|>yes<|end|>" + "<|start|>yes<|end|><|start|>[yes<|end|>]" * 2 + "</s>",
         ),
-        (
-            "{% for m in messages %}<|start|>{{ m.content }}{% endfor %}"
-            "{{ '<|start|>' if add_generation_prompt else eos_token }}",
-            "<|start|>yes" + "<|start|>yes<|start|>[yes]<|start|>yes<|start|>[yes</s>]",
-        ),
     ],
-    ids=["chatml", "plain", "generation tag", "closing token", "closing token alone"],
+    ids=["chatml", "plain", "generation tag", "closing token"],
 )
 def test_labels_are_on_the_assistants_turns_and_their_end(learned, own, expected):
     assert learned([{"messages": YES}], own=own) == [expected]
@@ -128,47 +123,11 @@ def test_long_examples_can_be_dropped(learned, capsys):
             "GRANITE",
             "<|start|>system<|end|>yes</s>\n" + "<|start|>user<|end|>yes</s>\n<|start|>assistant<|end|>[yes</s>]\n" * 2,
         ),
-        ("SYSTEM_LAST", "<s>(yes)[ yes</s>](yes: yes)[ yes</s>]"),
-        (
-            "COUNTED",
-            "5<|start|>system\nyes<|end|>\n" + "<|start|>user\nyes<|end|>\n<|start|>assistant\n[yes<|end|>]\n" * 2,
-        ),
-        ("OPENS_A_THOUGHT", "yes" + "Q: yes A:[yes</s>]" * 2),
-        (
-            "LAST_ENDS_ANOTHER_WAY",
-            "<|start|>yes<|end|>" * 2 + "<|start|>[yes<|end|>]<|start|>yes<|end|><|start|>[yes</s>]",
-        ),
     ],
 )
-@pytest.mark.parametrize("name", [None, "x"], ids=["framed", "located"])
+@pytest.mark.parametrize("name", [None, "x"], ids=["framed", "turn by turn"])
 def test_the_styles_of_published_templates(learned, style, expected, name):
     assert learned([{"messages": [m | {"name": name} for m in YES]}], own=getattr(templates, style)) == [expected]
-
-
-@pytest.mark.parametrize(
-    ("first", "last", "shown_last"),
-    [("<think>a</think>b", "<think>c</think>d", "<think>c</think>d"), ("b", "d", "<think></think>d")],
-)
-def test_a_template_that_strips_earlier_thoughts(learned, first, last, shown_last):
-    turns = zip(["user", "assistant"] * 2, ["b", first, "b", last], strict=True)
-    asked = "<|start|>user\nb<|end|>\n<|start|>assistant\n"
-    assert learned([{"messages": [{"role": r, "content": c} for r, c in turns]}], own=templates.FORGETS_THOUGHTS) == [
-        f"{asked}[b<|end|>]\n{asked}[{shown_last}<|end|>]\n"
-    ]
-
-
-@pytest.mark.parametrize(
-    "own",
-    [
-        tiny.CHATML.replace("in messages", "in messages[-2:]"),
-        "{{ messages | map(attribute='content') | join | length }}" + tiny.CHATML,
-        "{{ messages | length }}" + tiny.CHATML.replace("{{ m.content }}", "{{ m.content * 2 }}"),
-    ],
-    ids=["drops turns", "depends on the answer", "says it twice"],
-)
-def test_a_turn_that_cannot_be_found_is_refused_not_guessed(learned, own):
-    with pytest.raises(moezoo.MoezooError, match="line 1: message 3 cannot be found"):
-        learned([{"messages": YES}], own=own)
 
 
 @pytest.mark.parametrize(
@@ -179,9 +138,13 @@ def test_a_turn_that_cannot_be_found_is_refused_not_guessed(learned, own):
         {"messages": [m | {"content": [{"type": "text", "text": part} for part in ("y", "es")]} for m in YES]},
         {"messages": json.dumps([YES[0] | {"role": "developer"}, *YES[1:]]), "tools": "[]"},
         {"messages": str(YES), "input_ids": None},
-        {"prompt": YES[:-1], "completion": YES[-1:]},
+        {"prompt": YES[:2], "completion": YES[2:]},
+        {"messages": [m | {"content": [{"type": "text", "text": None, "value": "yes"}]} for m in YES]},
+        {"system": "yes", "instruction": "yes", "output": "yes", "history": [["yes", "yes"]]},
+        {"query": "yes", "response": "yes", "history": json.dumps(YES[:3])},
+        YES,
     ],
-    ids=["sharegpt", "case and spaces", "parts", "in a string", "as pandas writes it", "prompt and completion"],
+    ids=["sharegpt", "case", "parts", "string", "pandas", "pair", "values", "history", "history of turns", "bare"],
 )
 def test_a_chat_in_another_spelling(learned, record):
     assert learned([record]) == learned([{"messages": YES}])
@@ -251,22 +214,74 @@ def test_a_call_has_empty_content_unless_the_template_looks_for_none(learned):
     ("own", "number"),
     [
         (tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"), 1),
-        (tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1]"), 3),
+        (tiny.CHATML.replace("in messages", "in messages if m.role != 'tool'"), 3),
+        (tiny.CHATML.replace("m.content", "m.content.split('#')[-1]"), 4),
     ],
 )
 def test_text_that_the_template_leaves_out_is_counted(learned, capsys, own, number):
-    learned([{"system": "Be brief", "prompt": "Q", "completion": "<think>why</think>B"}], own=own)
+    turns = {"system": "Be brief", "user": "Q", "tool": "R", "assistant": "why#B"}
+    learned([{"messages": [{"role": role, "content": text} for role, text in turns.items()]}], own=own)
     assert f"so the model will not see it. The first is data.jsonl, line 1: message {number}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("key", ["weight", "Weight "])
-def test_an_answer_of_weight_zero_is_not_learned(learned, key):
-    chat = [*YES[:2], YES[2] | {key: 0}, *YES[3:]]
-    assert learned([{"messages": chat}], template="none") == ["<s>yesyesyes</s>yes[yes</s>]"]
+@pytest.mark.parametrize(
+    "record",
+    [
+        *(
+            {"messages": [*YES[:2], YES[2] | flag, *YES[3:]]}
+            for flag in ({"weight": 0}, {"Weight ": 0.0}, {"loss": False}, {"train": 0}, {"loss": "False", "weight": 1})
+        ),
+        {"prompt": YES[:-1], "completion": YES[-1:]},
+        {"prompt": YES[:-1], "completion": "yes", "label": True},
+    ],
+)
+def test_an_answer_that_is_switched_off_or_in_the_prompt_is_not_learned(learned, capsys, record):
+    assert learned([record], template="none") == ["<s>yesyesyes</s>yes[yes</s>]"]
+    assert not capsys.readouterr().err
+
+
+def test_a_flag_that_cannot_be_honoured_is_named(learned, capsys):
+    learned([{"messages": [YES[1], YES[2] | {"weight": 0.5, "mood": "calm"}]}])
+    assert '"weight" other than 0 or 1' in (said := capsys.readouterr().err) and "'mood'" in said
+    with pytest.raises(moezoo.MoezooError, match='"loss" of message 2 must be true, false or a number'):
+        learned([{"messages": [YES[1], YES[2] | {"loss": "no"}]}])
+
+
+def test_a_record_labelled_false_is_left_out_but_a_class_is_no_verdict(learned, capsys):
+    bad = [PAIR | {"completion": "X", "label": label} for label in (False, 0, "False")]
+    assert learned([*bad, PAIR, {"text": "T", "label": 0}], template="none") == ["<s>Q[B</s>]", "[<s>T</s>]"]
+    assert "3 of 5 records left out" in (said := capsys.readouterr().err) and '"label" is false' in said
+
+
+@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks"])
+def test_a_mask_beside_tokens_says_which_are_learned(learned, key):
+    record = {"input_ids": [0, 2, 3, 1, 1], key: [0, 1, 0, 1, 1], "attention_mask": [1, 1, 1, 1, 0]}
+    assert learned([record, record | {"labels": [0, -100, 3, 1, 1]}]) == [
+        "<s>[<|start|>]<|end|>[</s>]",
+        "<s><|start|><|end|>[</s>]",
+    ]
+    with pytest.raises(moezoo.MoezooError, match=f'"{key}" must have a 0 or a 1 for each token'):
+        learned([record | {key: [1]}])
+
+
+def test_turns_that_are_calls_join_the_answer_before_them(learned):
+    call, reply = ("tool_call", SHAREGPT[1][1]), ("tool_response", "2")
+    turns = [
+        ("user", "yes"),
+        ("assistant", "Wait."),
+        call,
+        (call[0], f"<tool_call>{call[1]}</tool_call>"),
+        reply,
+        reply,
+    ]
+    written = f"<tool_call>{call[1]}</tool_call>"
+    assert learned([[{"role": role, "content": text} for role, text in turns]], template="plain") == [
+        f"<s>User: yes\n\nAssistant:[ Wait.{written * 2}</s>]\n\nTool: 2\n\nTool: 2\n\n"
+    ]
 
 
 def test_columns_that_only_share_a_name_with_a_chats_are_ignored(learned):
-    assert learned([PAIR | {"system": False, "tools": "hammer"}]) == learned([PAIR])
+    assert learned([PAIR | {"system": False, "tools": "hammer", "history": "long"}]) == learned([PAIR])
 
 
 def test_a_spelled_special_token_is_that_token_and_is_counted(learned, capsys):

@@ -130,7 +130,7 @@ def test_llama_2s_own_tokenizer_json_matches_transformers(llama):
 
 def test_sentencepiece_labels_and_long_texts(llama, monkeypatch):
     tokenizer = moezoo.load_tokenizer(folder := llama())
-    ids, labels, _ = Chat(tokenizer).encode(YES)
+    [(ids, labels)] = Chat(tokenizer).encode(YES).examples
     assert re.findall(r"\[(.*?)\]", tiny.bracketed(tokenizer, ids, labels)) == ["yes </s>"] * 2
     for legacy in (False, True):
         tiny.edit_json(Path(folder, "tokenizer_config.json"), legacy=legacy)

@@ -27,7 +27,7 @@ CHAT = [
 @both_models
 def test_tokens_and_labels(name):
     ours, theirs = moezoo.load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
-    ids, labels, _ = Chat(ours).encode(CHAT * 2)
+    [(ids, labels)] = Chat(ours).encode(CHAT * 2).examples
     assert list(ids) == theirs.apply_chat_template(CHAT * 2)["input_ids"]
     assert ours.decode(label for label in labels if label != -100) == (CHAT[1]["content"] + theirs.eos_token) * 2
 

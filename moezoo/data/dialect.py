@@ -1,0 +1,182 @@
+"""How a chat template wants its messages, and how it ends an answer. All is found by rendering small probes."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import product
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from moezoo.data.messages import REASONING_KEYS, Message, reasoning_key
+from moezoo.data.tokenizer import Tokenizer
+from moezoo.errors import DataError
+
+OTHER_TEMPLATE = "Choose another with --set data.template=FILE"
+PROBE, _ASKED, _THOUGHT = "ANSWER5e1f0c", "QUESTION5e1f0c", "THOUGHT5e1f0c"
+
+_QUESTION = {"role": "user", "content": _ASKED}
+_ANSWER = {"role": "assistant", "content": PROBE}
+_REPLY = {"role": "tool", "content": _ASKED, "tool_call_id": "call00001", "name": "probe"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"x": PROBE}}}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probe.", "parameters": _PARAMETERS}}]
+_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
+_THINK_TAGS_AT_END = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
+
+
+class Ending(NamedTuple):
+    """The token that ends an answer, if the template has one."""
+
+    token: int | None
+    text: str
+    trailer: str  # what follows it at the end of a chat
+
+
+class Dialect:
+    """A template under certain options, for chats with tools or for chats without."""
+
+    def __init__(self, tokenizer: Tokenizer, has_tools: bool, options: Mapping[str, Any]) -> None:
+        self._tokenizer, self._tools, self._options = tokenizer, _TOOLS if has_tools else None, options
+        self._wants_parts = False  # as templates for images do
+        if PROBE not in self._probe(_ANSWER):
+            self._wants_parts = True
+            self._wants_parts = PROBE in self._probe(_ANSWER)
+
+    def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        return self._tokenizer._apply(messages, tools, prompt, self._options)
+
+    def attempt(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str | None:
+        """Returns None where the template refuses, as it may a part of a chat that it takes whole."""
+        try:
+            return self.render(messages, tools, prompt=prompt)
+        except DataError:
+            return None
+
+    def prompt(self, messages: list[Message], tools: Any) -> str:
+        """The text from which the next answer is generated."""
+        if (text := self.attempt(messages, tools, prompt=True)) is not None:
+            return text
+        # Many templates cannot prompt for a chat's first turn.
+        before = self.render([*messages, _ANSWER], tools).rpartition(PROBE)[0]
+        return before.removesuffix(self.alone(_ANSWER, tools)[0].partition(PROBE)[0])
+
+    def alone(self, answer: Message, tools: Any) -> tuple[str, bool]:
+        """An answer as written after one question, and whether it follows the whole generation prompt there."""
+        prompt, turn = self._generation_prompt, self.render([_QUESTION, answer], tools).split(_ASKED)[-1]
+        units = [_TAG_OR_CHARACTER.findall(text) for text in (prompt, turn[: len(prompt) + 32])]
+        shared = sum(map(len, commonprefix(units)))  # noqa: RUF071
+        return turn[shared:], shared == len(prompt)
+
+    def think_tags(self, prompt: str) -> str:
+        """The tags with which a generation prompt opens or closes a think block."""
+        match = _THINK_TAGS_AT_END.search(prompt[-64:]) if "think>" in self._generation_prompt else None
+        return match[0] if match else ""
+
+    def spell(self, message: Message) -> Message:
+        """The message with its reasoning and its calls where this template looks for them."""
+        if len(message) == 2 or message["role"] != "assistant":
+            return message
+        if (key := reasoning_key(message)) and self.has_reasoning_key:
+            message = message | dict.fromkeys(REASONING_KEYS, message[key])
+        elif key:
+            message = without_reasoning(message, think_block(message[key]) + message["content"])
+        return _with_calls(message, *self._call_style) if "tool_calls" in message else message
+
+    def ending(self, answer: Message) -> Ending:
+        return self._call_ending if "tool_calls" in answer else self._answer_ending
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """The tokens that end an answer and a call."""
+        return [each.token for each in (self._answer_ending, self._call_ending) if each.token is not None]
+
+    @cached_property
+    def has_reasoning_key(self) -> bool:
+        return _THOUGHT in self._thinking
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return self.attempt([_QUESTION], self._tools) != self.attempt([_QUESTION], None)
+
+    @cached_property
+    def _generation_prompt(self) -> str:
+        return (self.attempt([_QUESTION], self._tools, prompt=True) or "").split(_ASKED)[-1]
+
+    @cached_property
+    def _thinking(self) -> str:
+        return self._probe(_ANSWER | dict.fromkeys(REASONING_KEYS, _THOUGHT))
+
+    @cached_property
+    def _call_style(self) -> tuple[bool, bool]:
+        """Whether the template knows a call by a content of None, and whether it wants the arguments as text."""
+        for style in product((False, True), (False, True)):
+            text = self._probe(_calling(1, style))
+            if PROBE in text and str(_CALL["function"]["arguments"]) not in text:  # type: ignore[index]
+                return style
+        return False, False
+
+    @cached_property
+    def _answer_ending(self) -> Ending:
+        """The first special token after an answer that does not also end its reasoning."""
+        _, found, after = self.render([_QUESTION, _ANSWER], self._tools).rpartition(PROBE)
+        if not found:
+            raise DataError(f"the chat template leaves out the assistant's turns. {OTHER_TEMPLATE}.")
+        inner = self._special_in(self._thinking.partition(_THOUGHT)[2].partition(PROBE)[0])
+        tokens = sorted(self._special_in(after), key=inner.__contains__)
+        return self._ending(tokens if after.strip() else self._next_turn(_ANSWER, _QUESTION), after)
+
+    @cached_property
+    def _call_ending(self) -> Ending:
+        """The token that ends an answer, if it follows a call too. Otherwise the last special token after a call."""
+        plain, (two, one) = self._answer_ending, (_calling(count, self._call_style) for count in (2, 1))
+        _, found, after = (self._probe(two) or self._probe(one)).rpartition(PROBE)
+        if not found or plain.token is None or plain.text in after:
+            return plain
+        is_open = plain.text not in self._probe(_ANSWER).rpartition(PROBE)[2]
+        tokens = self._next_turn(one, _REPLY) if is_open else self._special_in(after)[-1:]
+        return self._ending(tokens, after) if tokens else plain
+
+    def _next_turn(self, answer: Message, then: Message) -> list[int]:
+        """Where a template closes no turn, as GLM's, an answer ends with the token that opens the next."""
+        last, followed = (self._probe(*turns).rpartition(PROBE)[2] for turns in ([answer], [answer, then]))
+        return self._special_in(followed.removeprefix(last).partition(_ASKED)[0])
+
+    def _ending(self, tokens: Iterable[int], after: str) -> Ending:
+        if (token := next(iter(tokens), None)) is None:
+            return Ending(None, "", "")
+        text = self._tokenizer._backend.id_to_token(token) or ""
+        return Ending(token, text, after.partition(text)[2])
+
+    def _special_in(self, text: str) -> list[int]:
+        added, eos = self._tokenizer._backend.get_added_tokens_decoder(), self._tokenizer.eos_token_id
+        tokens = self._tokenizer._ids(text)
+        return [token for token in tokens if token == eos or (token in added and added[token].content.strip())]
+
+    def _probe(self, *messages: Message) -> str:
+        return self.attempt([_QUESTION, *messages], self._tools) or ""
+
+
+def think_block(reasoning: str) -> str:
+    return "<think>\n" + reasoning.strip("\n") + "\n</think>\n\n"
+
+
+def without_reasoning(message: Message, content: str) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": content}
+
+
+def _calling(count: int, style: tuple[bool, bool]) -> Message:
+    return _with_calls({"role": "assistant", "content": "", "tool_calls": [_CALL] * count}, *style)
+
+
+def _with_calls(message: Message, no_content: bool, as_text: bool) -> Message:
+    def spelled(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        if as_text and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    content = None if no_content else message["content"]
+    return message | {"content": content, "tool_calls": list(map(spelled, message["tool_calls"]))}
