@@ -25,8 +25,9 @@ from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.export import Target, write_model
 from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
 from moezoo.weights.merge import Read, merged
-from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
+from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, Repository, json_bytes
 from moezoo.weights.result import write_result
+from moezoo.weights.serving import gpus_to_serve, how_to_serve
 from moezoo.weights.source import (
     ADAPTER_FILES,
     BASE_DIGEST_FILE,
@@ -51,6 +52,14 @@ def export(name: str, target: Target, base: str | None) -> None:
         _copy_adapter(source, source.adapter, target, is_rebased=base is not None)
     else:
         _export_model(source, target, is_rebased=base is not None)
+
+
+def serving_command(folder: str) -> str:
+    gpus = None
+    with suppress(ModelError):  # an adapter's base need not be at hand
+        base = Blueprint(Source(folder).without_adapter(), _META)
+        gpus = gpus_to_serve(base.parameter_count, base.source.base.json(CONFIG).get("num_attention_heads", 1))
+    return how_to_serve(folder, gpus)
 
 
 def _export_model(source: Source, target: Target, *, is_rebased: bool) -> None:

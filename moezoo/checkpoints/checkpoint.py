@@ -40,6 +40,7 @@ class Manifest(BaseModel):
     started: datetime  # the date that chat templates see
     data_digest: str
     eval_digest: str | None = None
+    split_digest: str | None = None  # of which examples train and which are held out; the first release had none
     base: Base
     patches: dict[str, list[int]] = {}  # the rows that train, of parameters that are otherwise frozen
     files: dict[str, Seal] = {}

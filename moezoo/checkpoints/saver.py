@@ -14,8 +14,9 @@ from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Manifest, Seal, listed, 
 from moezoo.checkpoints.metrics import METRICS_FILE
 from moezoo.console import size
 from moezoo.errors import OutputError
+from moezoo.parallel.pinning import HostCopies
 from moezoo.parallel.world import TIMEOUT, World
-from moezoo.ranks import barrier
+from moezoo.ranks import barrier, on_first_rank
 from moezoo.weights.atomic import hidden, publish, remove, sync
 from moezoo.weights.capacity import free_disk, free_memory
 from moezoo.weights.folder import write_files
@@ -30,6 +31,7 @@ class Saver:
         self._folder, self._keep, self._world, self._model_files = folder, keep, world, model_files
         # A group of its own, as its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if world.size > 1 else None
+        self._copies = HostCopies()
         self._writer: threading.Thread | None = None
         self._spare: int | None = None
         self._error: Exception | None = None
@@ -38,10 +40,12 @@ class Saver:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):  # what was saved before an error is still good
+            if self._writer:
+                self._writer.join()
+            self._copies.release()
         if kind is None:
-            self.wait()
-        elif self._writer and issubclass(kind, Exception):  # what was saved before an error is still good
-            self._writer.join()
+            self.check()
 
     def save(
         self, manifest: Manifest, tensors: Mapping[str, Tensor], *, spare: int | None, in_background: bool = True
@@ -51,13 +55,19 @@ class Saver:
         self._spare = spare
         barrier()
         held = sum(local(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
-        if in_background and held < free_memory(torch.device("cpu")) / 2:
-            copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+        if in_background and (self._copies.is_allocated or held < free_memory(torch.device("cpu")) / 2):
+            copies = self._copies.of(tensors)
             self._writer = threading.Thread(target=self._write, args=(manifest, copies), daemon=True)
             self._writer.start()
         else:
             self._write(manifest, {key: tensor.detach() for key, tensor in tensors.items()})
             self.check()
+
+    def prune(self, *, spare: int) -> None:
+        """Spares another step than the last save did."""
+        self.wait()
+        self._spare = spare
+        on_first_rank(self._prune)
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""

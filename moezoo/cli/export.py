@@ -22,7 +22,11 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.option("--output", metavar="DIR", required=True, help="The folder to write.")
 @click.option("--merge", is_flag=True, help="Fold an adapter into its base, and write a whole model.")
 @click.option("--overwrite", is_flag=True, help="Replace a result that is already in DIR.")
-@click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="By default, the source's.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32"]),
+    help="By default the source's, or a checkpoint's output.dtype.",
+)
 @click.option("--shard-size", "shard_bytes", metavar="SIZE", callback=_bytes, help="Of each file; by default 4GB.")
 @set_option
 def export_command(source: str, overrides: dict[str, Any], **target: Any) -> None:
@@ -32,10 +36,9 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     name it with --set model.name=BASE.
     """
     recipe = settings(overrides)
-    from moezoo.exporting import export
+    from moezoo.exporting import export, serving_command
     from moezoo.weights.export import Target
-    from moezoo.weights.serving import how_to_serve
 
     export(source, Target(**target), recipe.model.name)
     say(f"result    {target['output']}")
-    say(f"serve     {how_to_serve(target['output'])}")
+    say(f"serve     {serving_command(target['output'])}")

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,6 +23,10 @@ def train_command(
     RECIPE is a TOML file, or a name from moezoo recipes. For several GPUs, start it with
     torchrun --nproc-per-node N -m moezoo train ...
     """
+    run = Path(recipe).expanduser().parent
+    is_a_runs_own = Path(recipe).name == "recipe.toml" and (run / "metrics.jsonl").exists()
+    if how["resume"] and is_a_runs_own and "output.dir" not in overrides:
+        output = output or str(run)  # and not the folder that the recipe names, from which the run may have moved
     flags = {"model.name": model, "data.train": data[0] if len(data) == 1 else data or None, "output.dir": output}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once

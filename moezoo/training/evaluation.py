@@ -1,5 +1,6 @@
 """The loss on held-out examples."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ class Evaluation(NamedTuple):
     label_tokens: int
 
 
+class StoppedError(Exception):
+    """An evaluation was given up, on every rank, because one of them wants to stop."""
+
+
 class History(dict[int, float]):
     """A run's evaluation losses by step, in order."""
 
@@ -28,7 +33,7 @@ class History(dict[int, float]):
 
     @property
     def choice(self) -> int | None:
-        """The step that is to be the result, if not simply the last."""
+        """Under output.best, the step with the lowest loss among those whose weights are still to be had."""
         if self._lost is None:
             return None
         return min((step for step in self if step not in self._lost), key=self.__getitem__, default=None)
@@ -44,11 +49,21 @@ class History(dict[int, float]):
 
 
 @torch.no_grad()
-def evaluate(model: Decoder, examples: Examples, world: World, micro_batch_tokens: int) -> Evaluation:
+def evaluate(
+    model: Decoder,
+    examples: Examples,
+    world: World,
+    micro_batch_tokens: int,
+    wants_to_stop: Callable[[], bool] | None = None,
+) -> Evaluation:
+    """Returns the mean loss over the label tokens. `wants_to_stop` is asked before each micro-batch."""
     was_training = model.training
     model.eval()
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating"):
+        if wants_to_stop and world.sum(torch.full_like(total, wants_to_stop())):
+            reshard(model.train(was_training))
+            raise StoppedError
         total += model.loss_sums(batch.to(world.device))[0]
     reshard(model.train(was_training))
     return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)

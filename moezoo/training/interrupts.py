@@ -1,8 +1,10 @@
-"""Holds back SIGTERM and Ctrl-C while a run takes steps, so that it can save first."""
+"""Holds back Ctrl-C, SIGTERM and SIGHUP while a run takes steps, so that it can save first."""
 
 import signal
 import threading
 from typing import Any, NoReturn, Self
+
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows has two
 
 
 class Interrupts:
@@ -12,8 +14,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+            for number in _SIGNALS:
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):  # as nohup leaves SIGHUP
                     self._handlers[number] = signal.signal(number, self._hold)
         return self
 

@@ -1,5 +1,6 @@
 """A run, with everything checked and chosen."""
 
+import hashlib
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -18,6 +19,11 @@ from moezoo.planning.memory import result_bytes
 from moezoo.planning.search import Plan
 from moezoo.recipe import Recipe
 from moezoo.weights.dtypes import DTYPES
+
+
+def split_digest(examples: Examples) -> str:
+    """Identifies which of the data's examples these are."""
+    return hashlib.sha256(examples.starts_N.astype("<i8").tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ class Job:
             started=self.started,
             data_digest=self.data.digest,
             eval_digest=self.eval_digest,
+            split_digest=split_digest(self.examples),
             base=self.base,
             patches={name: patch.ids for name, patch in patches(self.model).items()},
         )

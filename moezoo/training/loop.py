@@ -1,12 +1,13 @@
 """The training loop: of any method, in one process or many, from the start or from a checkpoint."""
 
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moezoo.checkpoints.checkpoint import Checkpoint, listed, newest_whole
+from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
@@ -18,7 +19,7 @@ from moezoo.planning.advice import after_running_out
 from moezoo.ranks import barrier, exchange, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.training.collapse import CollapseWatch
-from moezoo.training.evaluation import evaluate
+from moezoo.training.evaluation import StoppedError, evaluate
 from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.job import Job
@@ -48,7 +49,7 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
         checkpoint = newest_whole(folder.checkpoints)
         earlier, start = (checkpoint.manifest, checkpoint.manifest.step) if checkpoint else (None, 0)
         job = prepare(recipe, world, earlier)
-        if folder.is_finished(job, start):
+        if folder.is_finished(job, earlier):
             if earlier:
                 fetch_base(job, earlier)
             say("finished  already")
@@ -65,7 +66,7 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
 
 
 def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: bool) -> int:
-    """Returns the step whose weights are the result, and leaves them in the model."""
+    """Takes the steps. Returns the one whose weights are the result, and leaves those in the model."""
     interrupts, world, output, total = Interrupts(), job.world, job.recipe.output, len(job.steps)
     trainer = Trainer(job, interrupts.received)
     number = saved = checkpoint.manifest.step if checkpoint else 0
@@ -75,7 +76,7 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
     saver = Saver(folder.checkpoints, output.keep, world, model_files(job.model.origin))
     history = folder.begin(job, number)
     if output.best:
-        history.choose_among(on_first_rank(lambda: list(listed(folder.checkpoints))))
+        folder.best_checkpoint(history, number)  # if it is lost, the run must save a new best from here on
 
     watch = CollapseWatch(job, read_metrics(folder.path))
 
@@ -84,13 +85,20 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
         track(line)
         watch.note(line)
 
+    def save() -> None:
+        nonlocal saved
+        saver.save(job.manifest(number), trainer.state(), spare=history.choice)
+        saved = number
+
     def evaluate_if_due() -> None:
         if job.evaluates(number) and number not in history:
-            loss = evaluate(job.model, job.held_out, world, job.micro_batch_tokens).loss
+            loss = evaluate(job.model, job.held_out, world, job.micro_batch_tokens, interrupts.received).loss
             check_finite(number, "evaluation loss", loss)
             history[number] = loss
             log({"step": number, "eval_loss": loss})
             say(f"step {number}/{total}  eval loss {loss:.4f}")
+            if number == history.choice:
+                save() if saved < number else saver.prune(spare=number)
 
     with (
         tracking(job, folder.path, number) as track,
@@ -99,35 +107,43 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
         progress("training", total - saved) as advance,
         Profiler(trainer, folder.path, number, enabled=profile) as profiler,
     ):
-        evaluate_if_due()  # an interrupted run saves without waiting for that
-        while number < total and not trainer.must_stop and not history.has_stalled(job.recipe.train.patience):
-            step, number = job.steps[number], number + 1
-            with profiler.step(number):
-                batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
-                log(metrics := trainer.step(number, step, batches))
-            folder.note_routing(job, trainer.load_LE, number)
-            speed = metrics["tokens_per_second"]
-            advance(1, f"step {number}/{total}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s")
-            saver.check()
-            if not trainer.must_stop:
+        with suppress(StoppedError):
+            evaluate_if_due()  # the one that an interrupted run left out
+            while number < total and not history.has_stalled(job.recipe.train.patience):
+                step, number = job.steps[number], number + 1
+                with profiler.step(number):
+                    batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
+                    log(metrics := trainer.step(number, step, batches))
+                folder.note_routing(job, trainer.load_LE, number)
+                advance(1, *_describe(metrics, total))
+                saver.check()
+                if trainer.must_stop:
+                    break
+                if job.is_due(output.save_every, number):  # first, as an evaluation can be long
+                    save()
                 evaluate_if_due()
-                if job.is_due(output.save_every, number) or number == history.choice:
-                    saver.save(job.manifest(number), trainer.state(), spare=history.choice)
-                    saved = number
         saver.wait()
-        if saved < number and (trainer.must_stop or _has_room_for_last_checkpoint(job, folder)):
+        if saved < number and (any(exchange(interrupts.received())) or _has_room_for_last_checkpoint(job, folder)):
             saver.save(job.manifest(number), trainer.state(), spare=history.choice, in_background=False)
         if any(exchange(interrupts.received())):
             folder.report(job, f"interrupted after step {number:,} of {total:,}")
-            say(f"stopped   after step {number:,}. To go on, run it again with --output {folder.path} --resume")
+            options = shlex.join(["--output", str(folder.path), "--resume"])
+            say(f"stopped   after step {number:,}. To go on, run it again with {options}")
             interrupts.deliver()
     if number < total:
         say(f"stopped   after step {number:,}, as the evaluation loss has not fallen since step {history.best:,}")
-    if (chosen := history.choice or number) != number:
-        say(f"best      step {chosen:,}, with an evaluation loss of {history[chosen]:.4f}")
-        Reader(Checkpoint.open(folder.checkpoints / f"step-{chosen}").path).fill(trainer.state())
-        barrier()
-    return chosen
+    if not (output.best and (best := folder.best_checkpoint(history, number))):
+        return number
+    say(f"best      step {best.manifest.step:,}, with an evaluation loss of {history[best.manifest.step]:.4f}")
+    Reader(best.path).fill(trainer.state())
+    barrier()
+    return best.manifest.step
+
+
+def _describe(metrics: dict[str, Any], total: int) -> tuple[str, str]:
+    """Returns a step's status for the progress bar, and the details for which only a log has room."""
+    status = "step {step}/{total}  loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
+    return status.format(total=total, **metrics), "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics)
 
 
 @contextmanager
@@ -140,7 +156,7 @@ def _reporting_failure(job: Job, folder: RunFolder) -> Iterator[None]:
 
 
 def _has_room_for_last_checkpoint(job: Job, folder: RunFolder) -> bool:
-    """It lets the run be extended, and outlast a failed export. It is not due, so the result comes first."""
+    """A last checkpoint lets a run be extended, and outlast a failed export, but the result comes first."""
     needed = job.checkpoint_bytes + job.result_bytes
     if not (has_room := on_first_rank(lambda: free_disk(folder.path) > needed * 1.05)):
         warn(f"The last step gets no checkpoint, as the disk lacks {size(needed)} for both it and the result.")
@@ -156,6 +172,10 @@ def _check_request(recipe: Recipe, resume: bool) -> None:
     for key, is_set in (("train.patience", recipe.train.patience), ("output.best", recipe.output.best)):
         if is_set and not (recipe.data.eval or recipe.data.eval_fraction):
             raise UsageError(f"{key} needs held-out data. Set data.eval or data.eval_fraction.")
+    if recipe.lora and recipe.output.dtype != "auto":
+        warn(
+            "output.dtype is for a whole model. An adapter is written in float32; merge it with moezoo export --dtype."
+        )
     check_installed(recipe)
     if resume and recipe.output.dir is None:
         raise UsageError("--resume needs output.dir, the run's folder. Set it in the recipe, or give --output.")

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from moezoo.checkpoints.checkpoint import listed
+from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, listed
 from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
 from moezoo.console import say, size, warn
 from moezoo.errors import OutputError, counted
@@ -21,7 +22,8 @@ from moezoo.training.folder_claim import RECIPE_HEADING
 from moezoo.training.job import Job
 from moezoo.weights.atomic import PARTIAL, remove, replace_file
 from moezoo.weights.capacity import check_disk, free_disk
-from moezoo.weights.source import RECIPE_FILE
+from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, open_repository
+from moezoo.weights.source import ADAPTER_FILES, RECIPE_FILE, fault_in_result
 
 
 class RunFolder:
@@ -29,27 +31,49 @@ class RunFolder:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
         self._recipe = changed(recipe, {"output.dir": str(path)})
         self._metrics = path / METRICS_FILE
-        self._has_begun = False
+        self._has_begun = self._is_final_damaged = False
         self._load: tuple[Tensor, int] | None = None  # of the experts at the last step, and its number
 
-    def is_finished(self, job: Job, start: int) -> bool:
-        """Whether final/ is already this job's result. `start` is the step of the checkpoint, or 0."""
+    def is_finished(self, job: Job, earlier: Manifest | None) -> bool:
+        """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
 
         def check() -> bool:
             if not self.final.exists():
                 return False
-            if not start:  # so nothing has been compared yet
+            if not earlier:  # so nothing has been compared yet
                 resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._written(job), by_name=True)
-            last = self._last_step(start)
+            if fault := fault_in_result(self.final) or self._missing_from_final(job):
+                if not earlier:
+                    raise OutputError(
+                        f"{self.final} is damaged: {fault}. No checkpoint is left to write it from. Copy it again, "
+                        "or delete it, and --resume will train from the beginning."
+                    )
+                warn(f"{self.final} is damaged: {fault}. It will be written again from the checkpoint.")
+                self._is_final_damaged = True
+                return False
+            last = self._last_step(earlier.step if earlier else 0)
             finished = last == len(job.steps) or self._history(last).has_stalled(job.recipe.train.patience)
-            if finished or start:
-                return finished
+            if finished and self._has_wanted_dtype(job, earlier):
+                return True
+            if earlier:
+                return False
             raise OutputError(f"{self.path} has a result and no checkpoint to go on from. Choose another --output.")
 
         return on_first_rank(check)
 
+    def best_checkpoint(self, history: History, current: int) -> Checkpoint | None:
+        """Opens the checkpoint with the lowest evaluation loss that is whole, or returns None if that is `current`."""
+        while True:
+            history.choose_among([current, *on_first_rank(lambda: listed(self.checkpoints))])
+            if history.choice in (None, current):
+                return None
+            try:
+                return Checkpoint.open(path := self.checkpoints / f"step-{history.choice}")
+            except DamagedError as error:
+                warn(f"{error} It is kept as {on_first_rank(partial(_set_aside, path, f'{path.name}.damaged'))}.")
+
     def check_room(self, job: Job, start: int) -> None:
-        """An old checkpoint is deleted only once a new one is whole, so at times there is one more than is kept."""
+        """Checks the disk. An old checkpoint is deleted only once a new one is whole, so one more must fit."""
 
         def check() -> None:
             settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
@@ -73,8 +97,8 @@ class RunFolder:
         def write() -> History:
             with self._writing():
                 if self.final.exists():
-                    kept = _set_aside(self.final, f"final-step-{self._last_step(start)}")
-                    say(f"kept      the earlier result, as {kept}")
+                    name = "final.damaged" if self._is_final_damaged else f"final-step-{self._last_step(start)}"
+                    say(f"kept      the earlier result, as {_set_aside(self.final, name)}")
                 for step, path in listed(self.checkpoints).items():
                     if step > start:
                         _set_aside(path, f"{path.name}.damaged")
@@ -93,14 +117,14 @@ class RunFolder:
                 print(json.dumps(line), file=file)
 
     def note_routing(self, job: Job, load_LE: Tensor, step: int) -> None:
-        """Only the first step's is read from the device at once."""
+        """Remembers the experts' load for the report. Only the first step's is read from the device at once."""
         self._load = load_LE.clone(), step  # going back to the best step fills it anew
         if step == 1 and is_first():
             with self._writing():
                 reporting.write_routing(self.path, job, load_LE, step)
 
     def report(self, job: Job, state: str) -> None:
-        """Of a run that has begun here. It is not failed for the want of one."""
+        """Writes report.html, if the run has begun. A failure to write it is only a warning."""
         if not (is_first() and self._has_begun):
             return
         try:
@@ -110,8 +134,23 @@ class RunFolder:
         except Exception as error:  # the disk is full, the device has failed, or the metrics were edited
             warn(f"Cannot write {self.path / reporting.REPORT_FILE}: {error}")
 
+    def _missing_from_final(self, job: Job) -> str | None:
+        final = open_repository(str(self.final))
+        shards = final.json(INDEX_FILE).get("weight_map", {}).values() if final.has(INDEX_FILE) else [SINGLE_FILE]
+        needed = [ADAPTER_CONFIG, ADAPTER_FILES[0]] if job.recipe.lora else [CONFIG, *shards]
+        needed += sorted(job.blueprint.files.keys() & {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"})
+        return next((f"{file} is missing" for file in needed if not final.has(file)), None)
+
+    def _has_wanted_dtype(self, job: Job, earlier: Manifest | None) -> bool:
+        wanted: str | None = job.recipe.output.dtype
+        if wanted == "auto":
+            wanted = earlier.base.dtypes["embed_tokens.weight"] if earlier else None
+        if job.recipe.lora or wanted is None:
+            return True
+        return open_repository(str(self.final)).json(CONFIG).get("torch_dtype", wanted) == wanted
+
     def _written(self, job: Job) -> Recipe:
-        """With the rank and the scale of any adapter that the run goes on from."""
+        """Returns the recipe for recipe.toml, with the rank and the scale of any adapter that the run goes on from."""
         return self._recipe.model_copy(update={"lora": job.recipe.lora})
 
     def _history(self, last: float) -> History:

@@ -10,12 +10,11 @@ from moezoo.blueprint import Blueprint, set_recompute
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.data.batching import plan_steps
 from moezoo.methods import apply_method, extend_vocabulary
-from moezoo.nn.block import compile_blocks
 from moezoo.nn.parts import add_patch
 from moezoo.parallel.world import World
 from moezoo.ranks import exchange, leaders_first, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.training import choices, placement, resume
+from moezoo.training import changed_data, choices, placement, resume
 from moezoo.training.building import build, make_encoder
 from moezoo.training.cautions import warn_of_untrained_end
 from moezoo.training.datasets import read_datasets
@@ -26,8 +25,10 @@ from moezoo.weights.source import Source
 
 
 def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Job:
-    """A job whose model has no weights yet. `earlier` describes the checkpoint that it goes on from."""
+    """Returns a job whose model has no weights yet. `earlier` describes the checkpoint that it goes on from."""
     name = recipe.model.name or ""
+    if earlier:
+        resume.check_still_there(earlier, recipe)
     revision = earlier.base.revision if earlier and earlier.base.name == name else None
     blueprint = leaders_first(lambda: Blueprint(Source(name, revision=revision), world.device))
     model, tokens = blueprint.model, extend_vocabulary(blueprint, recipe)
@@ -43,6 +44,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
     data, examples, held_out, eval_digest = read_datasets(recipe, encoder)
+    if earlier and (split := changed_data.original_split(earlier, data)):
+        examples, held_out = split
     if not settings.batch_examples:
         examples.check_fit("train.batch_tokens", settings.batch_tokens)
     for each in (examples, held_out):
@@ -63,7 +66,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Jo
         eval_digest=eval_digest,
     )
     if earlier:
-        resume.check_data_and_length(earlier, job)
+        resume.check_length(earlier, job, has_other_examples=changed_data.check_examples(earlier, job))
     return job
 
 
@@ -94,8 +97,6 @@ def load(job: Job, earlier: Manifest | None = None) -> Job:
         files = job.encoder.chat.files_after_training(model.origin.files, model.origin.config)
         model.origin = replace(model.origin, files=files)
     set_recompute(model, job.plan.settings.recompute)
-    if model.may_compile:
-        compile_blocks(model.blocks)
     paths = partial(model.paths, DTYPES[recipe.model.dtype], job.plan.pass_tokens * job.sharding.expert_degree)
     model.strategy = earlier.chosen["experts"] if earlier else on_first_rank(paths).experts
     model.strategy, flex = paths()  # each rank checks that choice on its own device

@@ -1,11 +1,14 @@
 """What a name stands for: a model, an adapter that names its base, or a run's folder that holds either."""
 
+import json
 import os
 import re
 import shlex
 from copy import copy
 from functools import cached_property
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from moezoo.errors import ModelError, UsageError
 from moezoo.weights.card import CARD, licence_card
@@ -109,11 +112,18 @@ def resume_command(run: Path) -> str:
     return shlex.join(["moezoo", "train", str(run / RECIPE_FILE), "--output", str(run), "--resume"])
 
 
-def damaged(file: Path, cause: object) -> ModelError:
-    fix = "Delete it, then download or copy it again."
-    if file.parent.name == "final" and ((run := file.parent.parent) / RECIPE_FILE).exists():
-        fix = f"Copy it again, or write it anew from the run's last checkpoint with: {resume_command(run)}"
-    return ModelError(f"{file} is truncated, damaged or unreadable ({cause}). {fix}")
+def fault_in_result(folder: Path) -> str | None:
+    """Names a file of a result that is cut short or cannot be parsed."""
+    names = (CONFIG, ADAPTER_CONFIG, INDEX_FILE, BASE_DIGEST_FILE, *COMPANION_FILES)
+    for file in sorted(folder.iterdir()):
+        try:
+            if file.suffix == ".safetensors":
+                safe_open(file, framework="numpy")  # checks the header against the file's length
+            elif file.suffix == ".json" and file.name in names:
+                json.loads(file.read_bytes())
+        except (SafetensorError, ValueError, RecursionError):
+            return f"{file.name} is truncated or not valid"
+    return None
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -156,7 +166,7 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
     folder = Path(name).expanduser()
     if not ((folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()):
         if (folder / "final").is_dir():
-            name = folder / "final"
+            name = folder = folder / "final"
         elif is_checkpoint(folder):
             command = shlex.join(["moezoo", "export", str(folder), "--output", "DIR"])
             raise ModelError(f"{name} is a run's checkpoint. Convert it with: {command}")
@@ -165,4 +175,10 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
                 f"The run in {name} has no final/ folder: it is still training, or it stopped early. Give moezoo "
                 f"export one of the folders in {folder / 'checkpoints'}, or finish it with: {resume_command(folder)}"
             )
+    is_final = folder.name == "final" and folder.is_dir() and (folder.parent / RECIPE_FILE).exists()
+    if is_final and (fault := fault_in_result(folder)):
+        raise ModelError(
+            f"{folder} is damaged: {fault}. Copy it again, give moezoo export a folder in "
+            f"{folder.parent / 'checkpoints'}, or write it anew with: {resume_command(folder.parent)}"
+        )
     return open_repository(os.fspath(name), revision, token)

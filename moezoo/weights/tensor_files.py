@@ -12,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moezoo.errors import ModelError
-from moezoo.weights.source import damaged
 
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
@@ -26,7 +25,7 @@ def open_tensors(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except (SafetensorError, OSError) as error:
-        raise damaged(path, error) from error
+        raise _damaged(path, error) from error
 
 
 def describe(file: Any, key: str) -> tuple[tuple[int, ...], torch.dtype | str]:
@@ -54,7 +53,13 @@ class _Pickled(dict[str, Tensor]):
                 ) from error
             raise ModelError(f"{path} holds more than tensors, or is damaged. Nothing in it was run.") from error
         except Exception as error:  # a cut pickle fails in many ways
-            raise damaged(path, error) from error
+            raise _damaged(path, error) from error
         if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
             raise ModelError(f"{path} does not map names to tensors. Save the model's state_dict alone.")
         super().__init__({key: tensor.detach() for key, tensor in content.items()})
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(
+        f"{path} is truncated, damaged or unreadable ({error}). Delete it, then download or copy it again."
+    )

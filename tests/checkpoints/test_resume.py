@@ -1,17 +1,19 @@
 """Resumed = uninterrupted, and what --resume refuses."""
 
 import json
+import shlex
 import shutil
 import signal
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import moezoo
 from moezoo.checkpoints.checkpoint import _checksum
 from moezoo.ops import paths
-from moezoo.training import setup
+from moezoo.training import datasets, setup
 from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind
@@ -153,6 +155,12 @@ def test_a_resumed_run_keeps_its_dtype_its_timed_strategy_and_its_templates_date
     assert "fused experts" in (run / "recipe.toml").read_text()
 
 
+def edit_manifest(checkpoint, changes):
+    content = json.loads((file := checkpoint / "checkpoint.json").read_text()) | changes
+    del content["checksum"]
+    file.write_text(json.dumps(content | {"checksum": _checksum(content)}))
+
+
 def flip_a_bit(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
@@ -176,9 +184,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, command
 )
 def test_a_later_releases_checkpoint_is_refused_and_left_alone(train, later, message):
     run = rewind(train(**RUN), 4)
-    content = json.loads((file := run / "checkpoints/step-4/checkpoint.json").read_text()) | later
-    del content["checksum"]
-    file.write_text(json.dumps(content | {"checksum": _checksum(content)}))
+    edit_manifest(run / "checkpoints/step-4", later)
     before = contents(run)
     with pytest.raises(moezoo.MoezooError, match=f"{message}.*Upgrade"):
         train(resume=True, **RUN)
@@ -194,3 +200,71 @@ def test_a_run_stored_in_format_1_goes_on_as_it_first_did(tmp_path):
     lines = zip(tiny.outcome(run)[0], expected, strict=True)
     tiny.assert_close([{key: line[key] for key in stored} for line, stored in lines], expected)
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2", "step-4"]
+
+
+def test_other_examples_are_described_and_need_check_data_to_be_false(train, command, data, capsys):
+    settings = {key: value for key, value in RUN.items() if key != "train__steps"} | {"train__epochs": 2}
+    edit_manifest((run := rewind(train(**settings), 2)) / "checkpoints/step-2", {"split_digest": None})
+    tiny.write_lines(data, [{key: ids[:-1] for key, ids in each.items()} for each in tiny.read_lines(data)[:8]])
+    tokens = tiny.read_lines(run / "metrics.jsonl")[0]["tokens"]
+    with pytest.raises(moezoo.MoezooError, match=rf"(?s)Step 1 had {tokens} tokens.*earlier moezoo.*check_data=false"):
+        train(resume=True, **settings)
+    command("export", run / "checkpoints/step-2", "--output=out")
+    train(resume=True, **settings, train__check_data=False)
+    said = capsys.readouterr().err
+    assert "examples are not those" in said and "shortened from 6 steps to 4" in said and "step 4/4" in said
+    train(resume=True, **settings)
+    assert "finished  already" in capsys.readouterr().err
+
+
+def test_a_run_keeps_the_first_releases_split_and_notices_any_other_change_of_it(train, monkeypatch):
+    def hold_out(indices):
+        monkeypatch.setattr(datasets, "held_out_mask", lambda *_: np.isin(np.arange(10), indices))
+
+    settings = RUN | {"data__eval_fraction": 0.2}
+    hold_out([3, 7])  # as the first release did with this seed
+    expected = tiny.outcome(run := train(**settings))
+    edit_manifest(run / "checkpoints/step-2", {"split_digest": None})
+    hold_out([3, 5])
+    for step in (2, 4):  # the second was saved by the resumed run
+        tiny.assert_close(
+            tiny.outcome(train(resume=True, **settings | {"output__dir": rewind(run, step)})), expected, 0
+        )
+    rewind(train(**settings | {"output__dir": "later"}), 2)
+    hold_out([3, 6])
+    with pytest.raises(moezoo.MoezooError, match="now holds out others"):
+        train(resume=True, **settings | {"output__dir": "later"})
+
+
+def test_a_moved_run_goes_on_where_it_is_and_asks_for_what_else_has_moved(train, command, own_checkpoint, data):
+    expected = tiny.outcome(run := train(**RUN, model__name=(base := own_checkpoint())))
+    rewind(run, 4).rename("moved"), base.rename("base"), data.rename("data.jsonl")
+    resume = ["train", "moved/recipe.toml", "--resume"]
+    for flag, place in (("--model", "base"), ("--data", "data.jsonl")):
+        assert f"its new place with {flag}" in command(*resume, status=2).err
+        resume += [flag, place]
+    assert "from moved/checkpoints/step-4" in command(*resume).err and not run.exists()
+    tiny.assert_close(tiny.outcome(Path("moved")), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [("full", "model.safetensors"), ("full", "tokenizer.json"), ("lora", "adapter_model.safetensors")],
+)
+def test_a_damaged_result_is_written_again(train, command, data, recipe, name):
+    expected = contents(final := train(recipe, **RUN | {"output__dir": "my run"}) / "final")
+    (final / name).write_bytes(expected[final / name][:-9])
+    resume = shlex.split(command("eval", "my run", "--data", data, status=2).err.partition("anew with: moezoo")[2])
+    assert f"{name} is truncated" in command(*resume).err and contents(final) == expected
+    assert (final.with_suffix(".damaged") / name).exists()
+    (final / name).unlink()
+    assert f"{name} is missing" in command(*resume).err and contents(final) == expected
+    (final / name).unlink(), shutil.rmtree("my run/checkpoints")
+    assert "No checkpoint is left" in command(*resume, status=2).err
+
+
+def test_a_finished_run_writes_its_result_again_in_another_dtype(train):
+    train(**RUN)
+    run = train(resume=True, **RUN, output__dtype="bfloat16")
+    dtypes = [str(tiny.tensors_in(run / name)["lm_head.weight"].dtype) for name in ("final-step-6", "final")]
+    assert dtypes == ["torch.float32", "torch.bfloat16"]

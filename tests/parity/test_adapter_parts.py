@@ -188,7 +188,10 @@ def test_a_run_goes_on_from_an_adapter(train, command, chats, capsys, family):
 
 @pytest.mark.parametrize(
     ("family", "ending"),
-    [("mixtral", "32 --lora-modules out=out"), ("granitemoe", '"path": "out", "is_3d_lora_weight": true}\'')],
+    [
+        ("mixtral", "32 --tensor-parallel-size 1 --generation-config out --lora-modules out=out"),
+        ("granitemoe", '"path": "out", "is_3d_lora_weight": true}\''),
+    ],
 )
 def test_export_says_how_to_serve_an_adapter(checkpoint, command, family, ending):
     moezoo.add_lora(model := moezoo.from_pretrained(checkpoint(family)), rank=20)

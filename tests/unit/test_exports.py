@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import moezoo
 from moezoo.training.step import Trainer
 from moezoo.weights import rounding
+from moezoo.weights.serving import gpus_to_serve
 from tests import tiny
 
 IDS = tiny.token_ids()
@@ -153,3 +154,10 @@ def test_a_printed_command_quotes_its_path(train, command, data):
     printed = command("eval", path, "--data", data, status=2).err.partition("with: moezoo")[2]
     command(*shlex.split(printed))
     assert Path("DIR/model.safetensors").exists()
+
+
+def test_the_serving_command_has_the_stop_tokens_and_enough_gpus(command, checkpoint):
+    line = command("export", checkpoint(), "--output=my model").err.splitlines()[-1]
+    assert line == "serve     vllm serve 'my model' --tensor-parallel-size 1 --generation-config 'my model'"
+    models = [(16 * 10**9, 16), (57 * 10**9, 28), (72 * 10**9, 64), (236 * 10**9, 128), (671 * 10**9, 28)]
+    assert [gpus_to_serve(*model) for model in models] == [1, 2, 4, 8, 4]

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -17,6 +18,7 @@ from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
 from moezoo.training import gauges
 from moezoo.training.evaluation import Evaluation
+from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind
 
@@ -60,6 +62,43 @@ def test_best_outlives_the_loss_of_its_checkpoint_and_refuses_other_held_out_dat
     shutil.copy(data, "dev.jsonl")
     with pytest.raises(moezoo.MoezooError, match=r"data\.eval has changed"):
         train(resume=True, **settings)
+
+
+def test_a_best_checkpoint_that_is_damaged_gives_way_to_the_next_best(train, losses, monkeypatch, capsys):
+    def evaluate(*_):
+        if len(losses) == 1:
+            Path("run/checkpoints/step-1/.metadata").write_bytes(b"")
+        return Evaluation(losses.pop(0), 1)
+
+    losses += [1, 4, 2, 3]
+    monkeypatch.setattr("moezoo.training.loop.evaluate", evaluate)
+    run = train(**RUN | {"train__steps": 4, "output__best": True, "output__save_every": 1})
+    assert "2.0000 at step 3" in (run / "final/README.md").read_text()
+    assert "step-1 is damaged" in capsys.readouterr().err and (run / "checkpoints/step-1.damaged").exists()
+
+
+def test_a_new_best_frees_the_checkpoint_of_the_old_one(train, losses):
+    losses += [3, 2, 1]
+    run = train(**RUN | {"train__steps": 3, "output__best": True, "output__save_every": 1, "output__keep": 1})
+    assert [path.name for path in run.glob("checkpoints/*")] == ["step-3"]
+
+
+def test_a_log_has_the_learning_rate_the_gradient_norm_and_the_time_left(train, capsys, monkeypatch):
+    clock = iter([100, 110, 130])  # the first step is slow, as when it compiles
+    monkeypatch.setattr("moezoo.console.time", SimpleNamespace(monotonic=lambda: 0))
+    take_step = Trainer.step
+
+    def step(*arguments):
+        now = next(clock)
+        monkeypatch.setattr("moezoo.console.time.monotonic", lambda: now)
+        return take_step(*arguments)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    run = train(train__steps=3, optimizer__schedule="constant", optimizer__lr=0.01)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("step ")]
+    norms = [line["grad_norm"] for line in tiny.read_lines(run / "metrics.jsonl")]
+    for line, norm, left in zip(lines, norms, ("0:03:20", "0:00:10", "0:00:00"), strict=True):
+        assert line.endswith(f"lr 0.01  grad norm {norm:.3g}  {left} left")
 
 
 def test_patience_and_best_need_held_out_data(train):
