@@ -1,4 +1,4 @@
-"""What a user can get wrong. A message names the place, the cause and the fix."""
+"""Errors that a user can put right. A message names the place, the cause and the fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -39,14 +39,14 @@ class DivergenceError(MoezooError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known word, or with all of them if none is near."""
+    """Returns a sentence with the nearest known word, or with all of them if none is near."""
     choices = list(known)
     nearest = get_close_matches(word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few of a list that may be long."""
+    """Names the first few of a list that may be long."""
     listed = sorted(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 

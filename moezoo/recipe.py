@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import reprlib
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -12,10 +14,22 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from moezoo.bundled import bundled
 from moezoo.errors import UsageError, suggest
+from moezoo.recipe_keys import advice
 from moezoo.spec import Recompute
 
+MOST_STEPS = 1_000_000
+MOST_RANK = 8192
+_MOST_BYTES, _MOST_DEPTH = 2**22, 32
+_LONG_KEY = re.compile(
+    rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{_MOST_DEPTH}}}""", re.MULTILINE
+)
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+
 Auto = Literal["auto"]
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0, lt=2**63)]
+Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]
+Rank = Annotated[int, Field(gt=0, le=MOST_RANK)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -50,7 +64,7 @@ class DataSettings(Table):
     eval_fraction: Fraction = 0.0
     template: Location = "auto"
     template_options: dict[str, Any] = {}
-    max_length: Annotated[int, Field(ge=2)] = 2048
+    max_length: Annotated[int, Field(ge=2, lt=2**63)] = 2048
     on_long: Literal["cut", "drop"] = "cut"
     on_error: Literal["stop", "skip"] = "stop"
     encoding: str = "auto"
@@ -67,7 +81,7 @@ class DataSettings(Table):
     @classmethod
     def _fits_in_toml(cls, options: dict[str, Any]) -> dict[str, Any]:
         try:
-            return tomllib.loads(f"options = {_as_toml(options)}")["options"]
+            return parse_toml(f"options = {_as_toml(options)}")["options"]
         except (TypeError, ValueError, RecursionError):
             raise ValueError("Its values must be strings, finite numbers, booleans, lists or tables") from None
 
@@ -88,11 +102,11 @@ class DataSettings(Table):
 
 
 class LoraSettings(Table):
-    rank: Count = 16
+    rank: Rank = 16
     alpha: Positive = 32.0
     dropout: Fraction = 0.0
     targets: Annotated[tuple[str, ...], _AS_TUPLE] = ("attention", "mlp", "experts")
-    expert_rank: Count | None = None
+    expert_rank: Rank | None = None
     rank_stabilized: bool = False
     also_train: Annotated[tuple[Literal["routers", "embeddings"], ...], _AS_TUPLE] = ()
 
@@ -113,8 +127,8 @@ class OptimizerSettings(Table):
 
 
 class TrainSettings(Table):
-    epochs: Count = 1
-    steps: Count | None = None
+    epochs: Steps = 1
+    steps: Steps | None = None
     batch_tokens: Count = 16384
     batch_examples: Count | None = None
     micro_batch_tokens: Count | Auto = "auto"
@@ -168,8 +182,8 @@ class Recipe(Table):
         tables = _read(os.fspath(source))
         for table, keys in tables.items():
             if table not in _TABLES or not isinstance(keys, dict):
-                known = _TABLES if isinstance(keys, dict) else KEYS
-                raise UsageError(f"{source}: {table} is not one of a recipe's tables. {_nearest(table, known)}")
+                fix = suggest(table, _TABLES) if isinstance(keys, dict) else advice(table, KEYS)
+                raise UsageError(f"{source}: {table} is not one of a recipe's tables. {fix}")
             for key in keys:
                 _check_key(f"{table}.{key}", f"{source}: ")
         for dotted, value in (overrides or {}).items():
@@ -203,13 +217,13 @@ def method_of(recipe: Recipe) -> str:
 
 
 def value_of(recipe: Recipe, dotted: str) -> Any:
-    """None if the recipe lacks the key's table."""
+    """Returns a setting, or None if the recipe lacks the key's table."""
     table, key = dotted.split(".")
     return getattr(getattr(recipe, table), key, None)
 
 
 def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
-    """With other values, already valid, for some dotted keys."""
+    """Returns a copy with other values for some dotted keys. The values are not validated."""
     for dotted, value in values.items():
         table, key = dotted.split(".")
         recipe = recipe.model_copy(update={table: getattr(recipe, table).model_copy(update={key: value})})
@@ -217,7 +231,7 @@ def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
 
 
 def presets() -> dict[str, Path]:
-    """The general ones come first."""
+    """Returns the bundled recipes by name, the general ones first."""
     paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
     return {name: paths[name] for name in ("full", "lora", "esft")} | paths
 
@@ -252,6 +266,19 @@ def _as_toml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", r"\u007f")
 
 
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError for bad TOML, and for nesting that would exhaust the parser's stack or memory."""
+    with suppress(RecursionError):
+        if not _LONG_KEY.search(text) and _depth(tables := tomllib.loads(text)) <= _MOST_DEPTH:
+            return tables
+    raise ValueError(f"it is nested over {_MOST_DEPTH} deep")
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(value, dict | list) else 0
+
+
 def _read(source: str) -> dict[str, Any]:
     path = Path(source).expanduser()
     if not path.is_file():
@@ -259,8 +286,10 @@ def _read(source: str) -> dict[str, Any]:
             raise UsageError(f"{source} is neither a file nor a bundled recipe. {suggest(source, named)}")
         path = named[source]
     try:
-        content = path.read_bytes()
-        return tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        with path.open("rb") as file:
+            if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                raise UsageError(f"{source} has over 4 MiB, too much for a recipe. If it is data, give it as --data.")
+        return parse_toml(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from error
     except ValueError as error:
@@ -269,13 +298,7 @@ def _read(source: str) -> dict[str, Any]:
 
 def _check_key(key: str, place: str) -> None:
     if key not in KEYS:
-        raise UsageError(f"{place}{key} is not a recipe key. {_nearest(key, KEYS)}")
-
-
-def _nearest(key: str, known: Any) -> str:
-    """The right key in the wrong table is nearer than any spelling."""
-    name = {"learning_rate": "lr", "r": "rank"}.get(name := key.rpartition(".")[2], name)
-    return suggest(next((other for other in known if other.endswith(f".{name}")), key), known)
+        raise UsageError(f"{place}{key} is not a recipe key. {advice(key, KEYS)}")
 
 
 def _explain(error: ValidationError) -> str:
@@ -287,4 +310,4 @@ def _explain(error: ValidationError) -> str:
     ]
     wanted = ", or ".join(dict.fromkeys(fault.removeprefix("Input should be ") for fault in faults))
     lead = "It should be " if faults[0].startswith("Input should be") else ""
-    return f"{first['loc'][0]}.{first['loc'][1]} cannot be {first['input']!r}. {lead}{wanted}."
+    return f"{first['loc'][0]}.{first['loc'][1]} cannot be {_SHORT.repr(first['input'])}. {lead}{wanted}."

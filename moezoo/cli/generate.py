@@ -1,8 +1,10 @@
+import sys
 from typing import Any
 
 import click
 
 from moezoo.cli.options import adapter_option, set_option, settings
+from moezoo.console import printable
 
 
 @click.command("generate")
@@ -34,5 +36,6 @@ def generate_command(
     from moezoo.training.inference import answer
 
     for text in answer(model, adapter, prompt, recipe, Sampling(**sampling), max_new_tokens=max_new_tokens, raw=raw):
-        click.echo(text, nl=False)
+        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
+        click.echo(printable(text) if sys.stdout.isatty() else text, nl=False, color=True)
     click.echo()

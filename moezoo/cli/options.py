@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import re
-import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,31 +9,31 @@ import click
 
 from moezoo.console import warn
 from moezoo.errors import UsageError, some
-from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe
+from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, parse_toml
 
 _TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding")
 TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
-# What a command reads that runs a model over a file.
+# The keys of the commands that run a model over a file.
 MEASURING_KEYS = ["model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
 MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.check_memory"]
 MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
 
 def _value(text: str) -> Any:
-    """A TOML value, forgiving the quotes that a shell removes."""
-    with suppress(tomllib.TOMLDecodeError):
-        return tomllib.loads(f"value = {text}")["value"]
+    """Reads a TOML value, forgiving the quotes that a shell removes."""
+    with suppress(ValueError):
+        return parse_toml(f"value = {text}")["value"]
     if "," in text or text.startswith("["):
-        return [_value(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
+        return [_value(part.strip("[] ")) for part in text.split(",") if part.strip("[] ")]
     with suppress(ValueError):
         return float(text)
     return {"True": True, "False": False}.get(text, text)
 
 
 def _tokens(text: str) -> list[str]:
-    """A token may look like a number, or be in brackets as [PAD] is."""
-    with suppress(tomllib.TOMLDecodeError):
-        listed = tomllib.loads(f"value = {text}")["value"]
+    """Reads a list of tokens, any of which may look like a number, or be in brackets as [PAD] is."""
+    with suppress(ValueError):
+        listed = parse_toml(f"value = {text}")["value"]
         if isinstance(listed, list) and all(isinstance(token, str) for token in listed):
             return listed
     bare_list = re.fullmatch(r"\[([^][]*,[^][]*)\]", text)
@@ -50,12 +49,13 @@ def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
         value = _tokens(text) if key in TOKEN_KEYS else _value(text)
         is_list_of_files = key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
         is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
+        is_text |= key.startswith("data.template_options.") and isinstance(value, list) and text[0] != "["
         overrides[key] = text if is_text and not isinstance(value, str) else value
     return overrides
 
 
 def settings(overrides: dict[str, Any], *used: str) -> Recipe:
-    """The recipe of a command that does not train. It reads the `used` keys, and model.name."""
+    """Builds the recipe of a command that does not train, and warns of overrides beyond `used` and model.name."""
     of_methods = [key for key in KEYS if key.startswith(("lora.", "esft."))]
     recipe = Recipe.load("full", overrides={key: value for key, value in overrides.items() if key not in of_methods})
     if idle := {".".join(key.split(".")[:2]) for key in overrides} - {"model.name", *used}:

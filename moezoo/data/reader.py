@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from moezoo.data import json_files, tables
+from moezoo.data import json_files, parquet, tables
 from moezoo.data.decoding import as_text, head, unzipped
 from moezoo.data.files import File
 from moezoo.data.records import Document, Shapes
@@ -41,7 +41,7 @@ class Reader:
     def _records(self, stream: IO[bytes]) -> Iterator[tuple[int, Raw]]:
         if head(stream, 4) == b"PAR1":
             self.format = "Parquet"
-            yield from tables.parquet(stream)
+            yield from parquet.rows(stream)
             return
         text, self.guessed_encoding = as_text(stream, self._encoding)
         start = text.read(2**16)

@@ -1,4 +1,4 @@
-"""Rows of CSV, TSV and Parquet, as records."""
+"""Reads the rows of CSV and TSV files as records."""
 
 import csv
 from collections import defaultdict
@@ -27,7 +27,7 @@ class Header(NamedTuple):
 
 
 def find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header | None:
-    """The first line that names the columns of a known shape. Lines above it are a title."""
+    """Finds the first line that names the columns of a known shape. Lines above it are a title."""
     found: list[Header] = []
     widest: dict[str, int] = defaultdict(int)  # of the lines so far, by delimiter
     for number, line in enumerate(start.split("\n")[:_MOST_TITLE_LINES], 1):
@@ -108,26 +108,3 @@ def _long_fields() -> Iterator[None]:
         yield
     finally:
         csv.field_size_limit(limit)
-
-
-def parquet(stream: IO[bytes]) -> Iterator[Row]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise DataError("Parquet needs pyarrow. Install it with: pip install 'moezoo[parquet]'") from None
-    try:
-        batches = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20).iter_batches(256, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield number, {name: _without_nulls(value) for name, value in row.items()}
-    except (pyarrow.ArrowException, ValueError, OverflowError, RecursionError) as error:
-        raise DataError(f"it is not a valid Parquet file ({error}). Download or write it again.") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any other in its column has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(item) for item in value]
-    return value

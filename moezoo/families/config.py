@@ -10,8 +10,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 
-from moezoo.spec import GroupedQuerySpec, LayerSpec, ModelSpec, Ramp, RotarySpec
+from moezoo.spec import GroupedQuerySpec, LayerSpec, MlpSpec, ModelSpec, Ramp, RotarySpec
 from moezoo.weights.pieces import Layout
+
+# By the last word of a key.
+_LIMITS = {"layers": 1024, "experts": 4096, "heads": 4096, "size": 2**24, "dim": 2**16, "rank": 2**16}
 
 
 def yarn_gain(factor: float, mscale: float) -> float:
@@ -67,7 +70,7 @@ class Config(BaseModel):
 
     @classmethod
     def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """In the spelling of transformers 4, which version 5 reads too. Version 4 silently ignores the new keys.
+        """Respells a config for transformers 4, which version 5 reads too. Version 4 silently ignores the new keys.
 
         `auto_map` goes, as the Python files that it names are neither run nor exported.
         """
@@ -84,7 +87,7 @@ class Config(BaseModel):
 
     @property
     def draft_layers(self) -> int:
-        """Stored after the last layer, for speculative decoding. They are neither read nor exported."""
+        """Counts the layers for speculative decoding that follow the last. They are neither read nor exported."""
         return 0
 
     @abstractmethod
@@ -92,8 +95,15 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _describes_a_model(self) -> Self:
-        if self.spec().rotary.size % 2:
+        for key, value in self:
+            most = _LIMITS.get(key.rpartition("_")[2])
+            if most and isinstance(value, int) and value > most and key != "max_window_layers":
+                raise ValueError(f"{key} = {value} is over the limit of {most:,}")
+        spec = self.spec()
+        if spec.rotary.size % 2:
             raise ValueError("the rotated part of a head must have an even size")
+        if any(isinstance(layer.feed_forward, MlpSpec) and not layer.feed_forward.width for layer in spec.layers):
+            raise ValueError("intermediate_size is 0, and the model has a dense layer")
         return self
 
     @property

@@ -17,6 +17,7 @@ class DeepseekV2(Config):
     LAYOUTS = (Layout(), Layout(stacked=TRANSFORMERS_5_STACKS))
 
     vocab_size: PositiveInt = 102400
+    intermediate_size: NonNegativeInt = 11008
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -34,8 +35,8 @@ class DeepseekV2(Config):
     num_experts_per_tok: PositiveInt | None = None
     scoring_func: Literal["softmax"] = "softmax"
     topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
-    n_group: PositiveInt | None = None
-    topk_group: PositiveInt | None = None
+    n_group: NonNegativeInt | None = None
+    topk_group: NonNegativeInt | None = None
     norm_topk_prob: bool | None = False
     routed_scaling_factor: float = 1.0
     seq_aux: bool = True
@@ -79,7 +80,7 @@ class DeepseekV2(Config):
 
     def _router(self, experts: int, top_k: int) -> RouterSpec:
         groups, top_groups = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
-        if groups is None or top_groups is None:
+        if not groups or not top_groups:
             raise ValueError("group_limited_greedy routing needs n_group and topk_group")
         normalize = bool(self.norm_topk_prob) and top_k > 1
         return RouterSpec(

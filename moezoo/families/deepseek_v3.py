@@ -13,7 +13,7 @@ class DeepseekV3(DeepseekV2):
 
     vocab_size: PositiveInt = 129280
     hidden_size: PositiveInt = 7168
-    intermediate_size: PositiveInt = 18432
+    intermediate_size: NonNegativeInt = 18432
     num_hidden_layers: PositiveInt = 61
     num_attention_heads: PositiveInt = 128
     max_position_embeddings: PositiveInt = 4096
@@ -26,8 +26,8 @@ class DeepseekV3(DeepseekV2):
     num_experts_per_tok: PositiveInt | None = 8
     scoring_func: Literal["sigmoid"] = "sigmoid"  # type: ignore[assignment]
     topk_method: Literal["noaux_tc"] = "noaux_tc"  # type: ignore[assignment]
-    n_group: PositiveInt | None = 8
-    topk_group: PositiveInt | None = 4
+    n_group: NonNegativeInt | None = 8
+    topk_group: NonNegativeInt | None = 4
     norm_topk_prob: bool | None = True
     routed_scaling_factor: float = 2.5
     num_nextn_predict_layers: NonNegativeInt = 1

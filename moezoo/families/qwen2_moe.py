@@ -14,7 +14,7 @@ class Qwen2Moe(Qwen2):
     LAYOUTS = (Layout(shared="shared_expert"), Layout(shared="shared_expert", stacked=TRANSFORMERS_5_STACKS))
 
     hidden_size: PositiveInt = 2048
-    intermediate_size: PositiveInt = 5632
+    intermediate_size: NonNegativeInt = 5632
     num_hidden_layers: PositiveInt = 24
     num_attention_heads: PositiveInt = 16
     num_key_value_heads: PositiveInt | None = 16
@@ -24,7 +24,7 @@ class Qwen2Moe(Qwen2):
     num_experts_per_tok: PositiveInt = 4
     norm_topk_prob: bool = False
     moe_intermediate_size: PositiveInt = 1408
-    shared_expert_intermediate_size: PositiveInt = 5632
+    shared_expert_intermediate_size: NonNegativeInt = 5632
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
     router_aux_loss_coef: float = 0.001
@@ -44,4 +44,6 @@ class Qwen2Moe(Qwen2):
         return self._moe(RouterSpec(self.num_experts, self.num_experts_per_tok, normalize=self.norm_topk_prob))
 
     def _moe(self, router: RouterSpec) -> MoeSpec:
+        if not self.shared_expert_intermediate_size:
+            return MoeSpec(router, self.moe_intermediate_size)
         return MoeSpec(router, self.moe_intermediate_size, MlpSpec(self.shared_expert_intermediate_size), True)

@@ -11,7 +11,7 @@ from moezoo.spec import MoeSpec, RouterSpec
 class Qwen3Moe(Qwen2Moe):
     RENAMED = (("num_local_experts", "num_experts"),)
 
-    intermediate_size: PositiveInt = 6144
+    intermediate_size: NonNegativeInt = 6144
     num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = 4
     attention_bias: bool = False

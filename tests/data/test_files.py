@@ -207,6 +207,17 @@ def test_bad_records_can_be_skipped_and_are_counted(learned, capsys):
             learned(frame.format(huge).encode())
 
 
+def test_a_parquet_row_has_the_limit_of_any_record(learned, monkeypatch):
+    monkeypatch.setattr("moezoo.data.parquet.MOST_CHARACTERS", 100)
+    records = [{"text": "数" * 100}, {"text": "a" * 101}, {"text": "a" * 5000}, {"text": "b"}]
+    assert learned(parquet(records), on_error="skip") == learned([records[0], records[3]])
+    with pytest.raises(moezoo.MoezooError, match="row 2: the record has over"):
+        learned(parquet(records))
+    monkeypatch.setattr("moezoo.data.parquet._BATCH_BYTES", 1000)
+    with pytest.raises(moezoo.MoezooError, match="rows 1 to 4 unpack from"):
+        learned(parquet(records), "other.parquet")
+
+
 def test_an_array_is_read_across_its_windows(learned):
     records = [{"text": "a\\" * (number * 997 % 5000 + 1), "n": 10**number} for number in range(60)]
     assert learned(json.dumps(records, indent=1).encode(), max_length=20000) == learned(records, max_length=20000)

@@ -40,7 +40,7 @@ def test_the_public_names():
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--output", "train.jsonl/run"], "is a file"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "lora.targets=mlp,qproj"], "q_proj?"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "train.batch_tokens=8"], "never split"),
-        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "data.template=chatml"], "Jinja file"),
+        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "data.template=vicuna"], "Jinja file"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "model.device=cuda"], "no NVIDIA GPU"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl"], "no model.safetensors"),
         (["train", "lora", "--model", "own", "--data", "train.jsonl", "--resume"], "--resume needs output.dir"),
@@ -51,7 +51,11 @@ def test_the_public_names():
         (["generate", "own/config.json", "--prompt", "hi"], "is a file"),
         (["generate", "own", "--prompt", "\udcff"], "not valid Unicode"),
         (["eval", "x" * 300, "--data", "train.jsonl"], "too long"),
-        (["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "lora.rank=10000000000"], "of memory"),
+        (
+            ["train", "lora", "--model", "own", "--data", "train.jsonl", "--set", "lora.rank=10000000000"],
+            "equal to 8192",
+        ),
+        (["train", "lora", "--set", "lora.targets=" + "[" * 5000 + "1"], "lora.targets cannot be"),
         (["export", "own", "--output", "own"], "already holds a result"),
     ],
 )
@@ -104,6 +108,13 @@ def test_raw_generation_continues_the_prompt(command, checkpoint):
         "generate", checkpoint(), "--prompt", "hi", "--raw", "--max-new-tokens", "5", "--set=model.dtype=float32"
     )
     assert ran.out == tokenizer.decode(ids[0, 3:], skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "a\\x1b[2J\\x07\tb\n"), (False, "a\x1b[2J\x07\tb\n")])
+def test_a_terminal_never_gets_a_models_control_characters(command, monkeypatch, is_terminal, shown):
+    monkeypatch.setattr("moezoo.training.inference.answer", lambda *_, **__: ["a\x1b[2J", "\x07\tb"])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert command("generate", "any", "--prompt", "hi").out == shown
 
 
 def test_gpus_that_torch_cannot_use_stop_a_run_unless_overruled(command, checkpoint, data, tmp_path, monkeypatch):

@@ -48,6 +48,24 @@ def test_qwen3_moe_has_no_shared_expert_whatever_its_config_says(size):
     assert spec("qwen3_moe", shared_expert_intermediate_size=size) == spec("qwen3_moe")
 
 
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2", "deepseek_v3"])
+def test_the_dense_width_may_be_zero_only_if_no_layer_is_dense(family):
+    sparse = {"first_k_dense_replace": 0, "mlp_only_layers": [], "decoder_sparse_step": 1}
+    assert spec(family, intermediate_size=0, **sparse) == spec(family, **sparse)
+    with pytest.raises(moezoo.MoezooError, match="has a dense layer"):
+        spec(family, intermediate_size=0, first_k_dense_replace=1, mlp_only_layers=[0])
+
+
+@pytest.mark.parametrize("key", ["num_hidden_layers", "num_local_experts", "vocab_size", "head_dim"])
+def test_a_config_past_a_limit_is_refused_before_it_is_built(key):
+    with pytest.raises(moezoo.MoezooError, match=f"{key} = 1000000000 is over the limit"):
+        spec("mixtral", **{key: 10**9})
+
+
+def test_a_shared_expert_of_width_zero_is_none():
+    assert {moe.shared for moe in spec("qwen2_moe", shared_expert_intermediate_size=0).moes} == {None}
+
+
 def test_yarn_scales_the_latent_softmax():
     yarn = {"type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707}
     assert spec("deepseek_v2", rope_scaling=yarn).layers[0].attention.scale == pytest.approx(0.32448, abs=1e-5)

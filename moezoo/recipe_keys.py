@@ -1,0 +1,55 @@
+"""Says what to write in place of an unknown recipe key."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+_BATCH = "train.batch_examples, which counts a whole step's examples over all ranks"
+# What other trainers call a setting. Their spelling is often nearest to a key that means something else.
+_ELSEWHERE = {
+    "model.name": "model model_name model_name_or_path base_model",
+    "model.dtype": "bf16 fp16 torch_dtype",
+    "model.quantize": "load_in_4bit quantization",
+    "data.train": "dataset datasets train_file",
+    "data.eval": "eval_file eval_dataset val valid validation test",
+    "data.eval_fraction": "val_size val_set_size test_size",
+    "data.template": "chat_template",
+    "data.template_options": "chat_template_kwargs",
+    "data.max_length": "max_len max_seq_len max_seq_length seq_len sequence_len cutoff_len max_tokens",
+    "lora.rank": "r lora_r lora_rank",
+    "lora.alpha": "lora_alpha",
+    "lora.dropout": "lora_dropout",
+    "lora.targets": "target_modules",
+    "lora.rank_stabilized": "use_rslora",
+    "lora.also_train": "modules_to_save",
+    "optimizer.lr": "learning_rate",
+    "optimizer.schedule": "lr_scheduler lr_scheduler_type",
+    "optimizer.warmup, which is a fraction of the steps": "warmup_steps warmup_ratio",
+    "optimizer.clip": "max_grad_norm grad_clip",
+    "train.epochs": "num_epochs num_train_epochs max_epochs",
+    "train.steps": "max_steps num_steps iters",
+    _BATCH: "batch_size global_batch_size train_batch_size per_device_train_batch_size gradient_accumulation_steps",
+    "train.micro_batch_tokens, which counts tokens": "micro_batch_size",
+    "train.recompute": "gradient_checkpointing activation_checkpointing",
+    "train.eval_every": "eval_steps eval_interval",
+    "output.dir": "output_dir out_dir",
+    "output.save_every": "save_steps save_interval",
+    "output.keep": "save_total_limit",
+    "output.trackers": "report_to",
+}
+_SYNONYMS = {name: key for key, names in _ELSEWHERE.items() for name in names.split()}
+_VAGUE = ("name", "dir", "dtype", "precision", "alpha", "dropout")  # in another table, they mean something else
+
+
+def advice(unknown: str, keys: Sequence[str]) -> str:
+    """Names the key that was probably meant. Where that is in doubt, it lists the table's keys."""
+    table, _, name = unknown.lower().replace("-", "_").rpartition(".")
+    tables = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    table = next(iter(get_close_matches(table, tables, n=1, cutoff=0.7)), "")
+    own = {key.partition(".")[2]: key for key in keys if key.startswith(f"{table}.")}
+    other = {key.partition(".")[2]: key for key in reversed(keys) if not table or key.partition(".")[2] not in _VAGUE}
+    known = _SYNONYMS | other | own
+    if name in known:
+        return f"Did you mean {known[name]}?"
+    if near := get_close_matches(name, own, n=1, cutoff=0.75) or get_close_matches(name, known, n=1, cutoff=0.88):
+        return f"Did you mean {known[near[0]]}?"
+    return f"[{table}] has: {', '.join(own)}." if table else f"The tables are: {', '.join(tables)}."
