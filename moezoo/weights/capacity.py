@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -10,24 +10,14 @@ import torch
 
 from moezoo.console import size
 from moezoo.errors import ResourceError
-
-# A container's limit and its statistics, in cgroup versions 2 and 1, with the key of what it cannot reclaim.
-_CGROUPS = (
-    (Path("/sys/fs/cgroup/memory.max"), "anon"),
-    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
-)
+from moezoo.weights.cgroups import cgroup_headroom
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    for limit, key in _CGROUPS:
-        with suppress(OSError, ValueError, KeyError):
-            statistics = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
-            free = min(free, int(limit.read_text()) - int(statistics[key]))
-    return free
+    return min([psutil.virtual_memory().available, *cgroup_headroom()])
 
 
 def check_memory(needed: int, device: torch.device, what: str, fix: str) -> None:
