@@ -29,7 +29,7 @@ from moezoo.data.report import Report
 from moezoo.data.tokenizer import chosen_template
 from moezoo.data.workers import encode_all
 from moezoo.errors import DataError, ResourceError, some
-from moezoo.weights.folder import PARTIAL, sync
+from moezoo.weights.atomic import staged
 
 CHUNK_CHARACTERS = 2**19
 KEPT_DAYS = 30  # since it was last used
@@ -135,40 +135,40 @@ def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
     if folder.exists():
         warn(f"The cached tokens in {folder} are damaged, so the data is tokenized again.", any_rank=True)
     _prune(folder)
-    readers = [Reader(file, encoder.shapes, encoder.settings.encoding) for file in files]
-    staging = Path(tempfile.mkdtemp(PARTIAL, f".{folder.name}.", folder.parent))
-    report, digest, total, done = Report(), hashlib.sha256(), sum(file.path.stat().st_size for file in files), 0
     try:
-        with (
-            (staging / "tokens").open("wb") as tokens,
-            (staging / "index").open("wb") as index,
-            progress("tokenizing", total) as advance,
-        ):
-            for number, encoded in enumerate(encode_all(encoder, _chunks(files, readers)), 1):
-                tokens.write(encoded.tokens)
-                index.write(encoded.entries)
-                digest.update(encoded.tokens)
-                report.add(encoded.report)
-                read = sum(reader.bytes_read for reader in readers)
-                advance(read - done, "" if number % 200 else f"tokenized {report.records:,} records")
-                done = read
-        report.formats = [reader.format for reader in readers]
-        report.guessed_encodings = [reader.guessed_encoding for reader in readers]
-        summary = _Summary(report=report, digest=digest.hexdigest())
-        (staging / "summary.json").write_text(json.dumps(summary.model_dump(), default=sorted))
-        (staging / "checksum").write_bytes(_checksum(staging))
-        for file in staging.iterdir():
-            sync(file)
-        staging.rename(folder)
-        return summary
+        with staged(folder) as staging:
+            staging.mkdir()
+            return _write(files, encoder, staging)
     except OSError as error:
         if built := _intact(folder):  # by another process, where there are no locks
             return built
         raise ResourceError(
             f"Cannot keep the tokens in {folder.parent}: {error.strerror}. Point MOEZOO_CACHE at a larger disk."
         ) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
+    readers = [Reader(file, encoder.shapes, encoder.settings.encoding) for file in files]
+    report, digest, total, done = Report(), hashlib.sha256(), sum(file.path.stat().st_size for file in files), 0
+    with (
+        (folder / "tokens").open("wb") as tokens,
+        (folder / "index").open("wb") as index,
+        progress("tokenizing", total) as advance,
+    ):
+        for number, encoded in enumerate(encode_all(encoder, _chunks(files, readers)), 1):
+            tokens.write(encoded.tokens)
+            index.write(encoded.entries)
+            digest.update(encoded.tokens)
+            report.add(encoded.report)
+            read = sum(reader.bytes_read for reader in readers)
+            advance(read - done, "" if number % 200 else f"tokenized {report.records:,} records")
+            done = read
+    report.formats = [reader.format for reader in readers]
+    report.guessed_encodings = [reader.guessed_encoding for reader in readers]
+    summary = _Summary(report=report, digest=digest.hexdigest())
+    (folder / "summary.json").write_text(json.dumps(summary.model_dump(), default=sorted))
+    (folder / "checksum").write_bytes(_checksum(folder))
+    return summary
 
 
 def _chunks(files: list[File], readers: list[Reader]) -> Iterator[Chunk]:

@@ -24,7 +24,7 @@ class Qwen2Moe(Qwen2):
     num_experts_per_tok: PositiveInt = 4
     norm_topk_prob: bool = False
     moe_intermediate_size: PositiveInt = 1408
-    shared_expert_intermediate_size: NonNegativeInt = 5632
+    shared_expert_intermediate_size: PositiveInt = 5632
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
     router_aux_loss_coef: float = 0.001
@@ -44,6 +44,4 @@ class Qwen2Moe(Qwen2):
         return self._moe(RouterSpec(self.num_experts, self.num_experts_per_tok, normalize=self.norm_topk_prob))
 
     def _moe(self, router: RouterSpec) -> MoeSpec:
-        if not self.shared_expert_intermediate_size:
-            return MoeSpec(router, self.moe_intermediate_size)
         return MoeSpec(router, self.moe_intermediate_size, MlpSpec(self.shared_expert_intermediate_size), True)

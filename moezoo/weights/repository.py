@@ -1,7 +1,7 @@
 """A set of model files: a folder, or one commit of a hub repository by way of the standard cache."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -44,15 +44,15 @@ class Repository:
             self._warn_if_no_template()
         return False
 
-    def bytes_to_download(self, files: Iterable[str]) -> int:
-        """Leaves out what the cache holds, also from another commit."""
-        absent = [file for file in files if self.online and not (self.folder / file).is_file() and self.has(file)]
+    def must_download(self, file: str) -> bool:
+        """Whether fetching the file takes disk space. The cache shares one that another commit had unchanged."""
+        if not self.online or (self.folder / file).is_file() or not self.has(file):
+            return False
+        if not any((snapshot / file).is_file() for snapshot in self.folder.parent.iterdir()):
+            return True
         with _hub_errors(self.name):
-            plans = [
-                hub.hf_hub_download(self.name, file, revision=self.commit, token=self.token, dry_run=True)
-                for file in absent
-            ]
-        return sum(plan.file_size or 0 for plan in plans if plan.will_download)
+            plan = hub.hf_hub_download(self.name, file, revision=self.commit, token=self.token, dry_run=True)
+        return plan.will_download
 
     def fetch(self, file: str) -> Path:
         """Returns the file's path, after downloading it if need be."""

@@ -62,10 +62,6 @@ def test_a_config_past_a_limit_is_refused_before_it_is_built(key):
         spec("mixtral", **{key: 10**9})
 
 
-def test_a_shared_expert_of_width_zero_is_none():
-    assert {moe.shared for moe in spec("qwen2_moe", shared_expert_intermediate_size=0).moes} == {None}
-
-
 def test_yarn_scales_the_latent_softmax():
     yarn = {"type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707}
     assert spec("deepseek_v2", rope_scaling=yarn).layers[0].attention.scale == pytest.approx(0.32448, abs=1e-5)

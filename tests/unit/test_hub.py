@@ -133,11 +133,11 @@ def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, te
 
 def test_a_new_commit_needs_disk_only_for_what_has_changed(hub):
     shards = sorted(file.name for file in hub.folder.glob("*.safetensors"))
-    assert open_repository(QWEN).bytes_to_download(shards) == sum((hub.folder / s).stat().st_size for s in shards)
+    assert all(map(open_repository(QWEN).must_download, shards))
     moezoo.from_pretrained(QWEN)
     hub.commit = "beef" * 10
     (hub.folder / shards[0]).write_bytes(b"other")
-    assert open_repository(QWEN).bytes_to_download(shards) == len(b"other")
+    assert list(filter(open_repository(QWEN).must_download, shards)) == shards[:1]
 
 
 @pytest.fixture
