@@ -57,7 +57,7 @@ def write_answer(
     if "tool_calls" in message:
         _check_calls(message, number, text)
         if not has_thought and not shows(text, said):
-            text = _text_before_call(dialect, said, tools) + text
+            text = _before_call(dialect, said, tools, text)
     if not shows(text, said):
         notes.setdefault("beside" if "tool_calls" in message else "hidden", f"message {number}.")
 
@@ -93,11 +93,12 @@ def _cut_at_stop(dialect: Dialect, message: Message, text: str) -> tuple[str, st
     return text.rpartition(stop) if stop in text else (text, stop, "")
 
 
-def _text_before_call(dialect: Dialect, said: str, tools: Any) -> str:
-    """The text as an answer of its own, unless the template wraps that in markup, which no call could follow."""
-    answer = {"role": "assistant", "content": said}
-    body = _cut_at_stop(dialect, answer, dialect.alone(answer, tools)[0])[0]
-    return f"{body.rstrip()}\n\n" if body.strip() == said.strip() else ""
+def _before_call(dialect: Dialect, said: str, tools: Any, call: str) -> str:
+    """Puts a text before a call, unless the template wraps a text in markup, which no call could follow."""
+    lead, text, _ = dialect.alone({"role": "assistant", "content": said}, tools)[0].partition(said.strip())
+    if not text or lead.strip():
+        return call
+    return lead + text + ("" if call.startswith(("<", "[")) else "\n\n") + call
 
 
 def _check_calls(message: Message, number: int, text: str) -> None:

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from moezoo.console import progress
 from moezoo.data.examples import Examples
-from moezoo.errors import DataError
-from moezoo.recipe import TrainSettings
+from moezoo.errors import DataError, UsageError
+from moezoo.recipe import MOST_STEPS, TrainSettings
 
 if TYPE_CHECKING:
     from moezoo.nn.batch import Batch
 
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
+MOST_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
 
 
@@ -87,8 +88,14 @@ def first_tokens(examples: Examples, seed: int, tokens: int) -> Examples:
 
 
 def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
-    steps: list[Step] = []
-    for epoch in count():
+    steps = epoch_steps(examples, settings, 0)
+    epochs = settings.steps / len(steps) if settings.steps else settings.epochs
+    if (not settings.steps and epochs * len(steps) > MOST_STEPS) or epochs * len(examples) > MOST_EXAMPLES:
+        raise UsageError(
+            f"A run may have {MOST_STEPS:,} steps and {MOST_EXAMPLES:,} examples over all its epochs, and this has "
+            f"about {epochs * len(steps):,.0f} and {epochs * len(examples):,.0f}. Lower train.steps or train.epochs."
+        )
+    for epoch in count(1):
         if len(steps) >= settings.steps if settings.steps else epoch == settings.epochs:
             break
         steps += epoch_steps(examples, settings, epoch)

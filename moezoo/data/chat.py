@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from moezoo.data.answers import Answer, Notes, shows, write_answer
 from moezoo.data.dialect import PROBE, Dialect
 from moezoo.data.messages import Message, is_learned
+from moezoo.data.templates import as_defaults
 from moezoo.data.tokenizer import Encoded, Tokenizer
 from moezoo.errors import DataError
 from moezoo.spec import IGNORE
@@ -66,6 +67,7 @@ class Chat:
     ) -> Labelled:
         """Labels each token that touches an answer. Answers that start past `limit` tokens may be left unlabelled."""
         dialect = self._dialect(bool(tools), json.dumps(options, default=str) if options else "{}")
+        messages = dialect.with_call_ids(messages)
         spelled = list(map(dialect.spell, messages))
         text, notes = dialect.render(spelled, tools), {"tools": ""} if tools and not dialect.shows_tools else {}
         pieces = self._framed(dialect, messages, text) if not tools else None
@@ -176,13 +178,19 @@ class Chat:
         return [text for token in tokens if token is not None and (text := self._tokenizer._backend.id_to_token(token))]
 
     def files_after_training(self, files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
-        """A model's companion files, changed to carry this template and to stop where its answers end."""
-        changed, template = dict(files), self._tokenizer._template
-        if template != self._tokenizer._own_template:
+        """Changes a model's companion files to carry this template and its options, and to stop where answers end."""
+        changed, tokenizer = dict(files), self._tokenizer
+        if tokenizer._options or tokenizer._template != tokenizer._own_template:
+            defaults = as_defaults(tokenizer._options)
             changed = {name: content for name, content in files.items() if "chat_template" not in name}
+            listed: Any = defaults + tokenizer._template
+            changed[TEMPLATE_FILE] = listed.encode()
+            if tokenizer._tool_template:
+                named = {"default": listed, "tool_use": defaults + tokenizer._tool_template}
+                changed["additional_chat_templates/tool_use.jinja"] = named["tool_use"].encode()
+                listed = [{"name": name, "template": template} for name, template in named.items()]
             settings = parse_object(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
-            changed["tokenizer_config.json"] = json_bytes(settings | {"chat_template": template})
-            changed[TEMPLATE_FILE] = template.encode()
+            changed["tokenizer_config.json"] = json_bytes(settings | {"chat_template": listed})
         settings, ends = generation_config(files, config), list(self._dialect(False, "{}").end_tokens)
         with suppress(DataError):  # a template may refuse all tools
             ends += self._dialect(True, "{}").end_tokens

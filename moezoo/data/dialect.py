@@ -1,5 +1,6 @@
 """How a chat template wants its messages, and how it ends an answer. All is found by rendering small probes."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -85,6 +86,22 @@ class Dialect:
             message = without_reasoning(message, think_block(message[key]) + message["content"])
         return _with_calls(message, *self._call_style) if "tool_calls" in message else message
 
+    def with_call_ids(self, messages: list[Message]) -> list[Message]:
+        """Makes up the ids that calls and their replies lack, if the template insists on them, as Mistral's does."""
+        if not (any("tool_calls" in message for message in messages) and self._needs_call_ids):
+            return messages
+        filled, unanswered = [], []
+        for index, message in enumerate(messages):
+            if calls := message.get("tool_calls"):
+                made = (hashlib.sha256(repr((index, *call)).encode()).hexdigest()[:9] for call in enumerate(calls))
+                calls = [call | {"id": call.get("id") or new} for call, new in zip(calls, made, strict=True)]
+                filled.append(message | {"tool_calls": calls})
+                unanswered = [call["id"] for call in calls]
+            else:
+                is_reply = message["role"] == "tool" and unanswered
+                filled.append({"tool_call_id": unanswered.pop(0)} | message if is_reply else message)
+        return filled
+
     def ending(self, answer: Message) -> Ending:
         return self._call_ending if "tool_calls" in answer else self._answer_ending
 
@@ -117,6 +134,12 @@ class Dialect:
             if PROBE in text and str(_CALL["function"]["arguments"]) not in text:  # type: ignore[index]
                 return style
         return False, False
+
+    @cached_property
+    def _needs_call_ids(self) -> bool:
+        answer = _calling(1, self._call_style)
+        bare = [{key: value for key, value in call.items() if key != "id"} for call in answer["tool_calls"]]
+        return not self._probe(answer | {"tool_calls": bare})
 
     @cached_property
     def _answer_ending(self) -> Ending:

@@ -79,7 +79,10 @@ class Report(BaseModel):
             if fate in self.notes and not fate.startswith("split"):
                 warn(self.told(fate, names, max_length))
         if self.never_stops:
-            warn("The chat template ends an answer with no special token, so the model will not learn to stop.")
+            warn(
+                "The chat template ends an answer with no special token, so the model will not learn to stop. Name its "
+                "markers in model.add_special_tokens, or use one that ends with EOS, such as --set data.template=plain."
+            )
         if self.unused_keys:
             warn(f"{some(names)}: the model will not see these keys: {some(map(repr, self.unused_keys))}.")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Sized
 from datetime import datetime
 from functools import lru_cache, partial, wraps
@@ -17,11 +18,12 @@ from jinja2.visitor import NodeTransformer
 from moezoo.errors import DataError, ModelError
 
 MOST_SOURCE = 2**18  # characters of a template
-MOST_STEPS = 2**22  # turns of loops in one rendering
+MOST_STEPS = 2**21  # turns of loops, and calls, in one rendering
+MOST_SECONDS = 3  # of CPU time for one rendering
 MOST_CHARACTERS = 2**28  # of all the texts that one rendering builds on its way
 MOST_OUTPUT = 2**25  # characters
 
-_CALL_STEPS = 16  # a call takes about as long as so many turns of a loop
+_STEPS_UNTIMED = 256  # between looks at the clock
 _MOST_BITS = 2**12  # of a number
 # These filters and methods can return far more than they are given, so they are checked before they run.
 _PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
@@ -43,18 +45,24 @@ class _GenerationTag(Extension):
 
 
 class _Metering(NodeTransformer):
-    """Sends each loop's items, and each value that an expression builds, through a filter that counts them."""
+    """Adds filters to a template that count each turn of a loop and measure each value that an expression builds."""
 
     def visit(self, node: nodes.Node, parent: nodes.Node | None = None) -> Any:
         self.generic_visit(node, node)
         if isinstance(node, nodes.For):
-            node.iter = nodes.Filter(node.iter, "_looped", [], [], None, None)
+            node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(0, lineno=node.lineno), "_step")))
+            node.test = node.test and _filtered(node.test, "_step")
+        if isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
+            is_constant = not any(node.find_all(nodes.Name))
+            return node if is_constant else _filtered(node, "_nested")
         is_sum = isinstance(node, nodes.Add) and not isinstance(parent, nodes.Add)
         is_filter = isinstance(node, nodes.Filter) and not isinstance(parent, nodes.FilterBlock | nodes.AssignBlock)
         is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        if is_sum or is_filter or is_slice or isinstance(node, nodes.Concat):
-            return nodes.Filter(node, "_built", [], [], None, None, lineno=node.lineno)
-        return node
+        return _filtered(node, "_built") if is_sum or is_filter or is_slice or isinstance(node, nodes.Concat) else node
+
+
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -63,11 +71,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self, now: datetime) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        self.steps = self.characters = 0
+        self.steps, self.characters, self._deadline = 0, 0, 0.0
+        self.finalize = lambda value: value if type(value) is str else self._built(None, str(value))
         self.filters["tojson"] = _to_json
         for name in self.filters.keys() & {*_PADDING, *_REPEATING, "format"}:
             self.filters[name] = _checked(name, self.filters[name])
-        self.filters |= {"_looped": self._looped, "_built": self._built}
+        self.filters |= {"_step": self._step, "_nested": self._nested, "_built": self._built}
         self.globals.update(raise_exception=_raise_exception, strftime_now=lru_cache(now.strftime))
         del self.globals["lipsum"]
 
@@ -83,7 +92,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return self._verdicts[key]
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._step(_CALL_STEPS)
+        self._step(context, None)
         method = getattr(function, "__wrapped__", function)
         if isinstance(owner := getattr(method, "__self__", None), str | bytes | int):
             _check_call(method.__name__, [owner, *args, *kwargs.values()])
@@ -97,7 +106,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif operator == "*":
             _check_size(_size(left) * _size(right))
         elif isinstance(left, str):
-            _check_call("format", [left, right])
+            _check_call("format", [left, *(right if isinstance(right, tuple) else [right])])
         return self._built(context, super().call_binop(context, operator, left, right))
 
     def concat(self, parts: Any) -> str:
@@ -107,25 +116,31 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return "".join(parts)
 
     @pass_context  # which keeps Jinja from running it while compiling
-    def _looped(self, context: Context, items: Any) -> Any:
-        items = items if isinstance(items, Sized) else list(items)
-        self._step(len(items))
-        return items
+    def _step(self, context: Context, value: Any) -> Any:
+        self.steps += 1
+        if self.steps % _STEPS_UNTIMED == 0:
+            if self.steps == _STEPS_UNTIMED:
+                self._deadline = time.thread_time() + MOST_SECONDS
+            if self.steps > MOST_STEPS or time.thread_time() > self._deadline:
+                raise _LimitError(f"loops over {MOST_STEPS:,} times or for over {MOST_SECONDS} seconds")
+        return value
 
     @pass_context
-    def _built(self, context: Context, value: Any) -> Any:
+    def _nested(self, context: Context, value: Any) -> Any:
+        """Measures a list or a mapping as it would be printed, as it may hold one large value many times."""
+        self._built(context, repr(value).encode())
+        return value
+
+    @pass_context
+    def _built(self, context: Context | None, value: Any) -> Any:
         if type(value) is str:
             self.characters += len(value)
+            _check_size(len(value))
         elif isinstance(value, list | tuple | bytes | str):
             self.characters += 8 * len(value)
         if self.characters > MOST_CHARACTERS:
             raise _LimitError(f"builds over {MOST_CHARACTERS:,} characters on the way to its output")
         return value
-
-    def _step(self, steps: int) -> None:
-        self.steps += steps
-        if self.steps > MOST_STEPS:
-            raise _LimitError(f"loops over {MOST_STEPS:,} times")
 
 
 def _size(value: Any) -> float:
@@ -151,8 +166,9 @@ def _check_call(name: str, values: list[Any]) -> None:
     elif name in _REPEATING:
         _check_size(_size(first) * max(map(_size, others), default=0) / 8)
     elif name == "format":
-        widths = map(int, re.findall(r"[%:][^\s\d]{0,3}(\d{1,20})", str(first)))
-        _check_size(sum(widths) + sum(_size(value) for value in others))
+        widths = re.findall(r"(?:%|\{[^{}:]*:)[^\s\d]{0,3}(\d{1,20})", str(first))
+        takes_widths = re.search(r"%\S?\*|:\S{0,2}\{", str(first))
+        _check_size(sum(map(int, widths)) + (sum(map(_size, others)) if takes_widths else 0))
 
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,8 @@
 """The built-in chat templates."""
 
+from collections.abc import Mapping
+from typing import Any
+
 # For a model that has no template.
 PLAIN = """\
 {{- bos_token }}
@@ -54,3 +57,9 @@ CHATML = """\
 {{- '<|im_start|>assistant\\n' if add_generation_prompt }}"""
 
 BUILT_IN = {"none": NONE, "alpaca": ALPACA, "plain": PLAIN, "chatml": CHATML}
+
+
+def as_defaults(options: Mapping[str, Any]) -> str:
+    """Returns Jinja to put before a template, which gives it these options unless its caller has others."""
+    names = (name for name in options if name.isidentifier())  # a template can read no other
+    return "".join(f"{{%- set {name} = {name} if {name} is defined else {options[name]!r} %}}\n" for name in names)

@@ -1,12 +1,19 @@
 """From examples to steps and packed micro-batches."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moezoo.data import batching
 from moezoo.data.examples import Examples
-from moezoo.recipe import TrainSettings
+from moezoo.errors import DataError, UsageError
+from moezoo.recipe import DataSettings, Recipe, TrainSettings
+from moezoo.training.datasets import read_datasets
+from tests import tiny
+from tests.data import templates
 
 
 def numbered(lengths):
@@ -47,3 +54,31 @@ def test_padding_is_under_two_percent_at_gsm8ks_lengths():
     computed = [len(batch.input_ids_T) for step in steps for batch in batching.micro_batches(step.examples, 4096)]
     assert computed == [size for step in steps for size in batching.computed_tokens(step.examples, 4096)]
     assert 0.98 < lengths.sum() / sum(computed) <= 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_duplicates_and_the_pieces_of_a_chat_stay_on_one_side(encoder, seed):
+    def chat(*questions):
+        answer = {"role": "assistant", "content": "B", "reasoning": "why"}
+        return [turn for question in questions for turn in ({"role": "user", "content": question}, answer)]
+
+    # Chats that start alike share their first piece. Each capital letter so marks one group.
+    records = [*(chat(first, then) for first in "CDEF" for then in "xy"), *map(chat, "GGGHHIJKLM")]
+    settings = DataSettings(train=str(tiny.write_lines(Path("a.jsonl"), records)), eval_fraction=0.3)
+    made = encoder(own=templates.FORGETS_THOUGHTS)
+    _, *sides, _ = read_datasets(Recipe(data=settings, train=TrainSettings(seed=seed)), made)
+    trained, held = ([made.tokenizer.decode(x.input_ids).split("\n")[1] for x in side] for side in sides)
+    assert len(trained) + len(held) == 26 and 5 <= len(held) <= 8 and set(trained).isdisjoint(held)
+
+
+def test_examples_that_are_each_their_own_group_are_held_out_in_the_seeds_order():
+    assert set(np.flatnonzero(batching.held_out_mask(np.arange(20), 0.2, 7))) == set(batching._shuffled(20, 7)[:4])
+    assert batching.held_out_mask(np.array([0, 0, 0, 3, 3]), 0.1, 7).tolist() == [False] * 3 + [True] * 2
+    with pytest.raises(DataError, match="holds out all 3 examples"):
+        batching.held_out_mask(np.zeros(3, int), 0.5, 7)
+
+
+@pytest.mark.parametrize("settings", [{"epochs": 2000, "batch_examples": 1}, {"steps": 10**6}])
+def test_a_plan_too_large_to_hold_is_refused(settings):
+    with pytest.raises(UsageError, match="A run may have 1,000,000 steps and 200,000,000 examples"):
+        batching.plan_steps(numbered([2] * 1000), TrainSettings(**settings))

@@ -1,11 +1,14 @@
 """`moezoo data`, and what `train` says of the data."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests import tiny
+from tests.data import templates
 
 PAIRS = [{"prompt": "Q" * count, "completion": "B"} for count in (1, 2, 2, 30, 99)]
 
@@ -19,6 +22,33 @@ def test_the_overview_needs_no_weights(command, own_checkpoint):
     assert "of which 8 are learned" in out
     assert "#" * 40 in out and "of the computed tokens" in out
     assert out.count("<|start|>assistant\n⟦B<|end|>⟧\n") == 3
+
+
+def test_the_overview_says_why_chats_were_split_and_needs_no_torch(own_checkpoint):
+    tiny.write_tokenizer(folder := own_checkpoint(), templates.FORGETS_THOUGHTS)
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "B", "reasoning": "why"}]
+    tiny.write_lines(Path("a.jsonl"), [turns, turns * 2])
+    program = "import sys; sys.modules['torch'] = None; from moezoo.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, "data", "a.jsonl", "--model", folder], capture_output=True)
+    assert b"1 of 2 records split into several examples, as the chat template drops the reasoning" in done.stdout
+    assert not done.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "length", "limit", "warns"),
+    [
+        ({}, 9, 257, True),
+        ({}, 999, 256, False),
+        ({}, 9, 2048, False),
+        ({}, 999, 2048, True),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}}, 999, 1024, False),
+    ],
+)
+def test_a_length_past_the_models_context_gets_a_warning(command, own_checkpoint, config, length, limit, warns):
+    tiny.edit_json((folder := own_checkpoint()) / "config.json", **config)
+    file = tiny.write_lines(Path("a.jsonl"), [{"text": "a" * length}])
+    said = command("data", file, "--model", folder, f"--set=data.max_length={limit}").err
+    assert ("past the context" in said and "(256 tokens)" in said) == warns
 
 
 def test_the_json_is_itself_a_data_format(command, checkpoint):

@@ -131,6 +131,30 @@ def test_a_record_with_tools_uses_the_template_named_for_them(learned):
     ]
 
 
+def test_calls_get_ids_only_where_the_template_insists(learned):
+    own = templates.CALLS_AS_OBJECTS.replace("call.function.name", "ID").replace(
+        "m.content", "m.tool_call_id or m.content"
+    )
+    turns = [
+        user("Q"),
+        *[{"role": "tool_call", "content": CALL["function"]}] * 2,
+        *[{"role": "tool", "content": "R"}] * 2,
+    ]
+    [text] = learned([turns], own=own.replace("ID", "call.id + call.function.name"))
+    assert len(set(ids := re.findall(r"(\w{9})stock", text))) == 2 and re.findall(r"tool:(\w+)", text) == ids
+    assert "[stock(" in learned([turns], own=own.replace("ID", "call.id ~ call.function.name"))[0]
+
+
+def test_a_result_prompts_with_the_options_that_it_was_trained_with(encoder):
+    own = [{"name": name, "template": f"{name} {{{{ mood }}}}{tiny.CHATML}"} for name in ("default", "tool_use")]
+    made = encoder(own=own, template_options={"mood": ["it's\n", True]})
+    result = Tokenizer(made.chat.files_after_training(made.files, {}), "result")
+    for tools in (None, TOOLS):
+        expected = made.tokenizer.apply_chat_template([user("Q")], tools=tools)
+        assert result.apply_chat_template([user("Q")], tools=tools) == expected and "True" in expected
+    assert result._apply([], None, False, {"mood": "other"}) == "default other"
+
+
 def test_a_chat_may_open_with_the_assistant(learned):
     turns = [{"role": "assistant", "content": "Hi"}, *chat("a")["messages"]]
     assert learned([turns], own="{{ messages[0].role[:0] }}" + tiny.CHATML) == [
