@@ -38,12 +38,8 @@ def read_config(model: Path, layers: int | None) -> dict[str, Any]:
 
 def dry_run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     card, config = CARDS[options.gpu], read_config(options.model, options.layers)
-    # Every timing here is a tie, so what the compiler tunes must never reach the cache of a real run.
-    cache = options.cache.resolve() / card.name
-    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
-    os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "USE_PYTORCH_KERNEL_CACHE": "0", "MOEZOO_CACHE": str(folder)}
-    os.environ |= {"CUDA_VISIBLE_DEVICES": "0", "KINETO_LOG_LEVEL": "6"}  # or the profiler announces itself
-    driver = Driver(card, folder)
+    os.environ |= {"MOEZOO_CACHE": str(folder), "KINETO_LOG_LEVEL": "6"}  # or the profiler announces itself
+    driver = Driver(card, folder, options.cache.resolve() / card.name)
     from no_gpu.figures import gather  # these import torch, which must find the stand-in loaded
     from no_gpu.run import Run
 

@@ -19,6 +19,7 @@ from moezoo import cli
 from moezoo.cli import process
 from tests import tiny
 
+collect_ignore = ["dry_run"]  # it needs a CUDA build of torch, and runs in `make test-dry-run`
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -12,7 +12,7 @@ from moezoo.recipe import Recipe
 @click.argument("recipe")
 @click.option("--model", metavar="M", help="A hub id or a folder. Only its config is read. Short for model.name.")
 @click.option("--gpus", "ranks", metavar="N", type=click.IntRange(min=1), help="How many devices, over all nodes.")
-@click.option("--gpu", metavar="NAME", help="Such as a100-40g, a100-80g, h100-80g, h200-141g or rtx4090-24g.")
+@click.option("--gpu", metavar="NAME", help="Such as a100-80g, h100-80g, h200-141g, b200-180g or rtx5090-32g.")
 @click.option("--nodes", metavar="N", type=click.IntRange(min=1), help="By default, one for every eight GPUs.")
 @click.option("--host-memory", "host_gib", metavar="GIB", type=float, help="Of each node.")
 @json_option

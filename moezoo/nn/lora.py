@@ -13,6 +13,7 @@ from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.feed_forward import Experts, Moe, Router
 from moezoo.nn.linear import Linear, Lora
 from moezoo.nn.parts import train_whole, whole_parts
+from moezoo.recipe import MOST_RANK
 
 GROUPS = ("attention", "mlp", "experts")
 _MIXTRALS_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -126,10 +127,11 @@ def add_lora(
     rank's square root. `also_train` may name "routers" and "embeddings", which then train whole, in float32.
     """
     decoder = unwrap(model)
-    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float) and alpha > 0):
-        raise UsageError(f"LoRA needs a whole rank and an alpha above 0, not rank={rank!r} and alpha={alpha!r}.")
-    if not (expert_rank is None or (isinstance(expert_rank, int) and expert_rank > 0)):
-        raise UsageError(f"LoRA's expert_rank must be a whole number above 0, not {expert_rank!r}.")
+    for name, value in {"rank": rank, "expert_rank": rank if expert_rank is None else expert_rank}.items():
+        if not (isinstance(value, int) and 0 < value <= MOST_RANK):
+            raise UsageError(f"LoRA's {name} must be a whole number from 1 to {MOST_RANK:,}, not {value!r}.")
+    if not (isinstance(alpha, int | float) and alpha > 0):
+        raise UsageError(f"LoRA's alpha must be above 0, not {alpha!r}.")
     if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
         raise UsageError(f"LoRA's dropout must be at least 0 and below 1, not {dropout!r}.")
     if adapted(decoder):

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -25,6 +25,7 @@ from moezoo.nn.linear import RMSNorm
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.pinning import pin
 from moezoo.parallel.sharding import Sharding
+from moezoo.parallel.world import device_mesh
 
 
 def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) -> None:
@@ -40,11 +41,11 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
     )
     replicas = {"replica": sharding.replicas} if sharding.replicas > 1 else {}
     if (degree := sharding.expert_degree) > 1:
-        mesh = _mesh(device, **replicas, shard=sharding.shards // degree, expert=degree)
+        mesh = device_mesh(device, **replicas, shard=sharding.shards // degree, expert=degree)
         for moe in model.moes.values():
             divide_experts(moe, mesh["expert"])
             wrap(moe.experts, mesh=mesh[(*replicas, "shard")])
-    mesh = _mesh(device, **replicas, shard=sharding.shards)
+    mesh = device_mesh(device, **replicas, shard=sharding.shards)
     for module in (*model.layers, model):
         wrap(module, mesh=mesh)
     for unit in _units(model):
@@ -105,10 +106,6 @@ def _fully_shard(module: nn.Module, **options: Any) -> None:
         fully_shard(module, **options)
     finally:
         make.__defaults__ = usual
-
-
-def _mesh(device: torch.device, **sizes: int) -> DeviceMesh:
-    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def _units(module: nn.Module) -> Iterator[FSDPModule]:

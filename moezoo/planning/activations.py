@@ -24,7 +24,7 @@ class Kept(NamedTuple):
 
 def kept_by(layer: LayerSpec, work: Work, settings: Settings, is_gpu: bool) -> Kept:
     size, hidden, mlp = work.compute_bytes, work.spec.hidden_size, layer.feed_forward
-    attention = _attention(layer.attention, work)
+    attention = _attention(layer.attention, work, is_flex=is_gpu and work.compiled)
     if isinstance(mlp, MlpSpec):
         return Kept(size * hidden, attention, _dense(mlp, work), size * (3 * mlp.width + 2 * hidden))
     travelling = size * hidden if settings.sharding.expert_degree > 1 else 0
@@ -38,13 +38,12 @@ def kept_by(layer: LayerSpec, work: Work, settings: Settings, is_gpu: bool) -> K
     return Kept(size * hidden + routing, attention, top_k * row + shared, max(top_k * passing, 1.5 * shared))
 
 
-def _attention(spec: GroupedQuerySpec | LatentSpec, work: Work) -> float:
+def _attention(spec: GroupedQuerySpec | LatentSpec, work: Work, *, is_flex: bool) -> float:
     size, hidden = work.compute_bytes, work.spec.hidden_size
     queries, keys, values = (heads * head_size for heads, head_size in spec.shapes)
-    output = padded_output = spec.heads * spec.shapes[2][1]
-    if isinstance(spec, LatentSpec):  # its values are padded to the size of its keys
-        values, padded_output = keys + 3 * spec.kv_rank, queries
-    kept = size * (2 * hidden + queries + keys + values + padded_output + output)
+    output, latent = spec.heads * spec.shapes[2][1], 3 * spec.kv_rank if isinstance(spec, LatentSpec) else 0
+    # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one.
+    kept = size * (2 * hidden + queries + keys + latent + output + (values if is_flex else keys + queries))
     if not work.compiled:  # the first norm's output too, and for each norm its normalised input and any widened one
         kept += hidden * (size + 2 * _FLOAT * (1 if size == _FLOAT else 2))
     return kept + _dropped(work) * (3 * hidden + output)

@@ -1,6 +1,7 @@
 """A plan in words."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -49,8 +50,30 @@ def in_full(plan: Plan) -> Iterator[str]:
         yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
     if plan.fits:
         yield from (f"needs     {_needed(plan, [key])}: {_COSTS[key]}" for key in plan.needs)
+    if plan.fits and (advice := on_the_batch(plan)):
+        yield f"batch     {advice}"
     if plan.needs or not plan.fits:
         yield from (f"instead   {way}" for way in _other_ways(plan))
+
+
+def on_the_batch(plan: Plan, most_tokens: float = math.inf) -> str | None:
+    """Which batch to set, if the GPUs would wait for the host. It has no more than `most_tokens`."""
+    better, problem = plan.with_larger_batch(), plan.problem
+    if better is None or (tokens := better.problem.step_tokens) > most_tokens:
+        return None
+    train, values = problem.recipe.train, dict[str, Any]()
+    if train.micro_batch_tokens != "auto":
+        values["train.micro_batch_tokens"] = better.settings.micro_batch_tokens
+    if train.batch_examples:
+        values["train.batch_examples"] = train.batch_examples * tokens // problem.step_tokens
+    else:
+        values["train.batch_tokens"] = tokens
+    each = problem.step_tokens / problem.machine.ranks / problem.passes(plan.settings.micro_batch_tokens)
+    gain = plan.seconds_a_token / better.seconds_a_token
+    return (
+        f"With {each:,.0f} tokens in a micro-batch, a GPU waits for the host to launch its kernels. "
+        f"{flags(values)} gives an estimated {gain:.1f} times the tokens a second."
+    )
 
 
 def refusal(plan: Plan) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from moezoo.ops.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from moezoo.ops.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
 from moezoo.planning.activations import kept_by
 from moezoo.planning.machine import CUDA_CONTEXT, Machine
 from moezoo.planning.work import Settings, Unit, Work, computed_values, state_bytes
@@ -31,8 +31,8 @@ class Peak(NamedTuple):
         return sum(self)
 
 
-def peak(work: Work, settings: Settings, machine: Machine, tokens: int) -> Peak:
-    """With `tokens` in each forward pass."""
+def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accumulates: bool = True) -> Peak:
+    """Estimates one device's peak memory for micro-batches of this many tokens, of which a step may have several."""
     weights, gradients, optimizer = _state(work, settings)
     if settings.sharding.offload and machine.is_gpu:
         weights = gradients = optimizer = 0
@@ -45,7 +45,12 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int) -> Peak:
     activations *= bool(work.trained_values)
     in_layer = tokens * max(kept.at_most - kept.under(settings.recompute) for kept in layers)
     in_layer += max(_in_block(work, unit, settings, machine) for unit in work.blocks)
-    buffers = _gathered(work, settings) + max(in_layer, _at_the_ends(work, settings, machine, tokens))
+    working = max(in_layer, _at_the_ends(work, settings, machine, tokens))
+    if machine.is_gpu and not accumulates:  # gradients take the place of activations, so an end of backward is the peak
+        beyond_gradients = max(activations + working - gradients, in_layer)
+        working = min(working, beyond_gradients)
+        activations = beyond_gradients - working
+    buffers = _gathered(work, settings) + working
     if machine.is_gpu:
         overhead = CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * (activations + buffers)
     else:
@@ -119,7 +124,10 @@ def _at_the_ends(work: Work, settings: Settings, machine: Machine, tokens: int) 
     """The loss's chunk of logits, and the gradients of the head and the embedding."""
     size, head = work.compute_bytes, work.spec.vocab_size * work.spec.hidden_size
     logits = min(tokens * work.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
+    softmax = logits * size if work.compiled else 8 * min(logits, GPU_SOFTMAX_LOGITS)
     is_cast = (state_bytes(settings) if work.trains_head else work.frozen_bytes) != size
-    in_loss = logits * (size + 4 * machine.is_gpu) + head * (size * is_cast + (4 + size) * work.trains_head)
+    is_cast &= not (work.is_full and settings.sharding.uses_fsdp)  # which gathers it in the compute dtype
+    copies = is_cast + bool(head_padding(work.spec.vocab_size, machine.is_gpu))
+    in_loss = logits * size + softmax * machine.is_gpu + head * (size * copies + (4 + size) * work.trains_head)
     trained = sum(weight.values for weight in work.root if weight.trained)
     return max(in_loss + 4 * size * tokens * work.spec.hidden_size, trained * (size + 4) * settings.sharding.uses_fsdp)

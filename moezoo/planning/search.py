@@ -1,5 +1,6 @@
 """Finds the fastest settings that fit, among those that the recipe leaves open."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,19 +12,21 @@ from moezoo.errors import UsageError
 from moezoo.parallel.sharding import shardings
 from moezoo.planning import CPU_TOKENS, GPU_TOKENS, memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
-from moezoo.planning.speed import step_seconds
+from moezoo.planning.speed import StepTime, step_time
 from moezoo.planning.work import Settings, Work
 from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
 
 COMFORTABLE = 0.9  # of the memory
-_AS_FAST = (1.03, 0.05)  # within this ratio and these seconds of the fastest, the usual settings win
+_AS_FAST, _CPU_NOISE = 1.03, 0.05  # within this ratio of the fastest, plus these seconds, the usual settings win
 _EXACT = (
     *("train.micro_batch_tokens", "train.recompute"),
     *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
 )
 _LOSSY = {"optimizer.precision": "bfloat16", "model.quantize": "nf4"}
 _MOST_DEVICES = 2048
+_LARGE_MICRO_BATCHES = (8192, 16384)
+_PACKING = 0.98  # how full micro-batches get, when a step is divided among several
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Problem:
         roomy = [plan for plan in fitting if plan.has_room]
         if not roomy:
             return min(fitting or plans, key=lambda plan: plan.peak.total)
-        limit = min(plan.seconds for plan in roomy) * _AS_FAST[0] + _AS_FAST[1]
-        return next(plan for plan in roomy if plan.seconds <= limit)
+        limit = min(plan.time.total for plan in roomy) * _AS_FAST + _CPU_NOISE * (not self.machine.is_gpu)
+        return next(plan for plan in roomy if plan.time.total <= limit)
 
     def solve(self) -> "Plan":
         """As `fastest`, and then with what changes the result, where the user has not set it."""
@@ -82,11 +85,26 @@ class Problem:
         return self.given(dict.fromkeys(_EXACT, "auto"))
 
     @property
-    def tokens_a_rank(self) -> float:
-        """In a step."""
+    def step_tokens(self) -> int:
         train, longest = self.recipe.train, self.recipe.data.max_length
-        step = self.largest_step or (train.batch_examples * longest if train.batch_examples else train.batch_tokens)
-        return max(step / self.machine.ranks, min(step, longest))
+        return self.largest_step or (train.batch_examples * longest if train.batch_examples else train.batch_tokens)
+
+    @property
+    def tokens_a_rank(self) -> float:
+        """The tokens that a rank usually takes in a step."""
+        return max(self.step_tokens / self.machine.ranks, min(self.step_tokens, self.recipe.data.max_length))
+
+    @property
+    def most_tokens_a_rank(self) -> int:
+        """The most tokens that a rank can get of a step, as each example goes whole to the emptiest rank."""
+        ranks, longest = self.machine.ranks, min(self.step_tokens, self.recipe.data.max_length)
+        return -(-(self.step_tokens + longest * (ranks - 1)) // ranks)
+
+    def passes(self, micro_batch_tokens: int) -> int:
+        """The micro-batches that a rank usually takes in a step."""
+        if self.most_tokens_a_rank <= micro_batch_tokens:
+            return 1
+        return math.ceil(self.step_tokens / self.machine.ranks / (_PACKING * micro_batch_tokens))
 
     def _candidates(self) -> Iterator[Settings]:
         """The usual ones come first."""
@@ -102,7 +120,7 @@ class Problem:
             return [given]
         sizes = [CPU_TOKENS, 1024, 512]  # more gains a CPU nothing
         if self.machine.is_gpu:
-            sizes = [GPU_TOKENS, *(size for size in (8192, 16384) if size <= self.tokens_a_rank), *sizes]
+            sizes = [GPU_TOKENS, *(size for size in _LARGE_MICRO_BATCHES if self.passes(size // 2) > 1), *sizes]
         return list(dict.fromkeys(max(size, self.recipe.data.max_length) for size in sizes))
 
 
@@ -114,15 +132,35 @@ class Plan:
 
     @property
     def pass_tokens(self) -> int:
-        return min(self.settings.micro_batch_tokens, self.problem.largest_step or self.settings.micro_batch_tokens)
+        return min(self.settings.micro_batch_tokens, self.problem.most_tokens_a_rank)
 
     @cached_property
     def peak(self) -> memory.Peak:
-        return memory.peak(self.problem.work, self.settings, self.problem.machine, self.pass_tokens)
+        problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
+        return memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
 
     @cached_property
-    def seconds(self) -> float:
-        return step_seconds(self.problem.work, self.settings, self.problem.machine, self.problem.tokens_a_rank)
+    def time(self) -> StepTime:
+        problem, passes = self.problem, self.problem.passes(self.settings.micro_batch_tokens)
+        return step_time(problem.work, self.settings, problem.machine, problem.tokens_a_rank, passes)
+
+    @property
+    def seconds_a_token(self) -> float:
+        return self.time.total / self.problem.step_tokens
+
+    def with_larger_batch(self) -> "Plan | None":
+        """If the GPUs would wait for the host: the plan for the smallest batch that fits and keeps them busy."""
+        best, problem = self, replace(self.problem, largest_step=None)
+        for tokens in (size * problem.machine.ranks for size in (GPU_TOKENS, *_LARGE_MICRO_BATCHES)):
+            if best.time.waits_for_host and tokens >= self.problem.step_tokens:
+                values = {
+                    "train.batch_tokens": tokens,
+                    "train.batch_examples": None,
+                    "train.micro_batch_tokens": "auto",
+                }
+                if (plan := problem.given(values).fastest()).fits and plan.seconds_a_token < 0.9 * best.seconds_a_token:
+                    best = plan
+        return None if best is self else best
 
     @property
     def host_bytes(self) -> float:

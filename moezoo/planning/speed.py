@@ -1,23 +1,32 @@
 """A rough time for a step, good only for ranking settings against each other."""
 
+from typing import NamedTuple
+
 from moezoo.planning.machine import Machine
 from moezoo.planning.work import Settings, Work, computed_values
 
 _EFFICIENCY = 0.45  # of the peak FLOP/s
-_LAUNCHES = 1e-3  # seconds for a layer and a micro-batch
+_HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
 _HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
 _REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
 
 
-def step_seconds(work: Work, settings: Settings, machine: Machine, tokens: float) -> float:
-    """With `tokens` a step on each rank."""
-    spec, sharding, passes = work.spec, settings.sharding, -(-tokens // settings.micro_batch_tokens)
+class StepTime(NamedTuple):
+    total: float  # seconds
+    waits_for_host: bool  # the GPU finishes its kernels faster than the host can launch them
+
+
+def step_time(work: Work, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
+    """Estimates a step in which each rank takes this many tokens, in this many micro-batches."""
+    spec, sharding = work.spec, settings.sharding
     sweeps = (3 if work.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
     active = spec.moes[0].router.top_k / spec.moes[0].router.experts if spec.moes else 1
     values = sum(weight.values * count * (active if weight.routed else 1) for weight, count in work.weights.items())
     read = sum(work.gathered(weight, settings) * count for weight, count in work.weights.items())
     compute = sweeps * (2 * tokens * values / (_EFFICIENCY * machine.flops) + passes * read / machine.bandwidth)
-    compute += passes * len(spec.layers) * _LAUNCHES
+    host = passes * len(spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
+    waits_for_host = machine.is_gpu and host > compute
+    compute = max(compute, host) if machine.is_gpu else compute + host
 
     gathers, reductions = 2 * passes if sharding.reshard else 1, 1 if settings.reduce_once else passes
     traffic = 0.0
@@ -28,7 +37,7 @@ def step_seconds(work: Work, settings: Settings, machine: Machine, tokens: float
         traffic += count * _ring(2 * gradient * apart / sharding.shards, sharding.replicas, sharding.shards, machine)
     rows = sum(moe.router.top_k for moe in spec.moes) * tokens * (4 if settings.recompute == "none" else 6)
     all_to_all = _ring(rows * spec.hidden_size * work.compute_bytes, sharding.expert_degree, 1, machine)
-    return compute + all_to_all + max(traffic - _HIDDEN * compute, 0)
+    return StepTime(compute + all_to_all + max(traffic - _HIDDEN * compute, 0), waits_for_host)
 
 
 def _ring(size: float, ranks: int, apart: int, machine: Machine) -> float:

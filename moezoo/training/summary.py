@@ -8,7 +8,7 @@ from moezoo.data.batching import epoch_steps
 from moezoo.data.overview import in_brief
 from moezoo.errors import counted, some
 from moezoo.methods import tuned_experts
-from moezoo.planning.advice import usage
+from moezoo.planning.advice import on_the_batch, usage
 from moezoo.recipe import method_of
 from moezoo.training.job import Job
 from moezoo.training.resume import say_how_schedule_changes
@@ -64,5 +64,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     if checkpoint:
         say_how_schedule_changes(checkpoint.manifest, job)
     full = world.size * job.micro_batch_tokens
-    if world.size > 1 and not job.recipe.train.batch_examples and job.recipe.train.batch_tokens < full / 2:
+    if advice := on_the_batch(job.plan, job.examples.tokens):
+        warn(advice)
+    elif world.size > 1 and not job.recipe.train.batch_examples and job.recipe.train.batch_tokens < full / 2:
         warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")

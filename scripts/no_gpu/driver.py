@@ -27,11 +27,14 @@ _LARGEST_READ = 2**16  # bytes. A larger copy is a gradient or a weight, whose v
 
 
 class Driver:
-    """It must be made before torch is imported."""
+    """It must be made before torch is imported. If it `holds_values`, device memory is real memory of the host."""
 
-    def __init__(self, card: Card, folder: Path) -> None:
-        self._library = ctypes.CDLL(str(_build(card, folder)), mode=ctypes.RTLD_GLOBAL)
-        os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+    def __init__(self, card: Card, folder: Path, cache: Path, *, holds_values: bool = False) -> None:
+        self._library = ctypes.CDLL(str(_build(card, folder, holds_values)), mode=ctypes.RTLD_GLOBAL)
+        os.environ |= {"TRITON_LIBCUDA_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0", "USE_PYTORCH_KERNEL_CACHE": "0"}
+        # Every timing here is a tie, so what the compiler tunes must never reach the cache of a real run.
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+        os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # a worker process would not have the stand-in
         self.answer: Callable[[int], list[Any]] = lambda count: [0] * count  # the int64 values that a read finds
         self.on_launch: Callable[[], None] = lambda: None
         self._callbacks = {
@@ -58,7 +61,7 @@ class Driver:
             (ctypes.c_int64 * (size // 8)).from_address(address)[:] = self.answer(size // 8)
 
 
-def _build(card: Card, folder: Path) -> Path:
+def _build(card: Card, folder: Path, holds_values: bool) -> Path:
     packages = Path(sysconfig.get_path("purelib"))
     if not (headers := packages / "nvidia/cu13/include").is_dir():
         print("error: A dry run needs Linux and a CUDA 13 build of torch. Use make dry-run.", file=sys.stderr)
@@ -71,6 +74,7 @@ def _build(card: Card, folder: Path) -> Path:
             source += f"int {name}(int *out) {{ return {body}; }}\n"
     figures = {
         "NAME": f'"NVIDIA {card.device}"',
+        "HOLDS_VALUES": int(holds_values),
         "CAPABILITY": card.capability,
         "PROCESSORS": card.processors,
         "CACHE": card.cache_mib << 20,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import utils
 
+from moezoo.planning import memory
 from no_gpu.cards import Card
 from no_gpu.driver import Driver
 from no_gpu.roofline import costs_of
@@ -46,6 +47,7 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
         waits.append(driver.waits - before)
 
     (launches, ms), plan = costs_of(step, driver, card), run.job.plan
+    planned = memory.peak(plan.problem.work, plan.settings, plan.problem.machine, tokens, accumulates=run.passes > 1)
     launches += Counter(collectives=run.links.collectives)
     return {
         "host_waits": waits[0],
@@ -53,7 +55,7 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
         "step_ms": round(sum(ms.values()), 1),
         "gemm_ms": round(ms["large GEMMs"], 1),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
-        "planned_gib": round((plan.peak.total - plan.peak.overhead) / 2**30, 2),
+        "planned_gib": round((planned.total - planned.overhead) / 2**30, 2),
         "sent_gib": round(run.links.sent_bytes / 2**30, 2),
         "pinned_gib": round(driver.pinned_bytes / 2**30, 2),
         "launches_by_kind": dict(launches.most_common()),

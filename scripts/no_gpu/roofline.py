@@ -59,6 +59,9 @@ def _estimate(event: Any, card: Card) -> tuple[str, float]:
         keys = (min(max(queries), DOCUMENT) + _FLEX_BLOCK) / 2  # blocks on the diagonal are computed whole
         kind = "attention"
         flops = 2 * math.prod(queries) * keys * (size + value_size) * (3.5 if "backward" in name else 1)
+    elif re.match("_(flash|efficient)_attention", name):  # SDPA, on one document with its tokens before its heads
+        (_, tokens, heads, size), backward = shapes[1], "backward" in name
+        kind, flops = "attention", 2 * tokens**2 * max(heads, shapes[0][2]) * size * (2.5 if backward else 1)
     elif name.startswith("triton"):
         kind = "compiled"
     elif re.search("index|gather|scatter", name) and "all_gather" not in name:  # it skips most of its first argument

@@ -31,7 +31,7 @@ from no_gpu.roofline import DOCUMENT
 
 class Run:
     def __init__(self, options: Any, config: dict[str, Any], card: Card, driver: Driver, folder: Path) -> None:
-        self._ranks, self._passes = options.ranks, options.passes
+        self._ranks, self.passes = options.ranks, options.passes
         (folder / "config.json").write_text(json.dumps(config))
         records = (json.dumps({"input_ids": ids, "labels": ids}) for ids in self._documents(options.tokens))
         (folder / "data.jsonl").write_text("\n".join(records))
@@ -67,9 +67,7 @@ class Run:
         self._trainer.step(1, Step(examples, ends_epoch=False), micro_batches(examples, tokens, 0, self._ranks))
 
     def _documents(self, tokens: int) -> list[list[int]]:
-        return (
-            [[1] * min(DOCUMENT, tokens - start) for start in range(0, tokens, DOCUMENT)] * self._ranks * self._passes
-        )
+        return [[1] * min(DOCUMENT, tokens - start) for start in range(0, tokens, DOCUMENT)] * self._ranks * self.passes
 
 
 class _Routing:

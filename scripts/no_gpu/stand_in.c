@@ -70,14 +70,17 @@ CALL(cuCtxGetCurrent, (void **out), *out = &context)
 CALL(cudaGetDriverEntryPointByVersion, (char *name, void **out, int version, long flags, int *status),
      *out = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); if (status) *status = !*out)
 
-/* Memory. The device's is address space that faults if it is touched, so a model of any size fits. */
+/* Memory. Unless it HOLDS_VALUES, the device's is address space that is never touched, so a model of any size fits. */
 CALL(cudaMalloc, (void **out, size_t size),
-     *out = mmap(0, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))
+     int access = HOLDS_VALUES ? PROT_READ | PROT_WRITE : PROT_NONE;
+     *out = mmap(0, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))
 CALL(cudaHostAlloc, (void **out, size_t size), pinned += size; *out = calloc(1, size))
 CALL(cudaHostRegister, (void *start, size_t size), pinned += size)
 CALL(cudaMemGetInfo, (size_t *free, size_t *total), *free = *total = MEMORY)
 CALL(cudaMemcpyAsync, (void *to, void *from, size_t size, int kind),
-     if (kind == cudaMemcpyDeviceToHost) on_read(to, size); launch())
+     if (HOLDS_VALUES) memmove(to, from, size);
+     else if (kind == cudaMemcpyDeviceToHost) on_read(to, size);
+     launch())
 CALL(cudaPointerGetAttributes, (struct cudaPointerAttributes *out), memset(out, 0, sizeof *out))
 CALL(cuPointerGetAttribute, (void **out, int which, void *pointer), *out = pointer)
 

@@ -6,12 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import moezoo
 from moezoo.bundled import bundled
+from moezoo.data.batching import computed_tokens
+from moezoo.data.examples import Examples
 from moezoo.parallel.links import Links
 from moezoo.planning import machine
 from moezoo.planning.problems import from_config_alone
+from moezoo.planning.search import Problem
 from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind
@@ -29,8 +34,8 @@ def published(entry):
 @pytest.fixture
 def plan(command):
     def run(recipe, entry, gpus, *flags, gpu="h100-80g", as_json=True):
-        given = ("--model", published(entry), f"--gpus={gpus}", f"--gpu={gpu}", "--set=data.max_length=4096", *flags)
-        out = command("plan", recipe, *given, *["--json"] * as_json).out
+        named = ("--model", published(entry), f"--gpus={gpus}", f"--gpu={gpu}", "--set=data.max_length=4096", *flags)
+        out = command("plan", recipe, *named, *["--json"] * as_json).out
         return json.loads(out) if as_json else out
 
     return run
@@ -169,3 +174,20 @@ def test_a_resumed_run_keeps_its_micro_batches(train, monkeypatch):
 )
 def test_mistakes_are_named(command, flags, message):
     assert message in command("plan", "full", "--model", published(QWEN), *flags, status=2).err
+
+
+def test_a_batch_that_leaves_gpus_waiting_for_the_host_gets_advice_that_cures_it(plan):
+    advice = plan("full", DEEPSEEK, 8, as_json=False).partition("\nbatch     ")[2]
+    assert "With 2,048 tokens in a micro-batch, a GPU waits for the host" in advice
+    flag = next(word for word in advice.split() if word.startswith("train.batch_tokens="))
+    assert "\nbatch " not in plan("full", DEEPSEEK, 8, f"--set={flag}", as_json=False)
+    assert "--set train.batch_examples=" in plan("full", DEEPSEEK, 8, "--set=train.batch_examples=4", as_json=False)
+    assert "\nbatch " not in plan("lora", LLAMA, 4, as_json=False)
+
+
+@given(st.lists(st.integers(2, 64), min_size=1, max_size=40), st.integers(1, 8))
+def test_a_step_that_is_planned_as_one_pass_is_packed_as_one(lengths, ranks):
+    examples = Examples.of(([1] * length, [1] * length) for length in lengths)
+    recipe = moezoo.Recipe.load("full", overrides={"data.max_length": 64})
+    problem = Problem(None, recipe, machine.published("h100-80g").sized(ranks), sum(lengths))
+    assert len(computed_tokens(examples, problem.most_tokens_a_rank, ranks)) == ranks

@@ -1,0 +1,86 @@
+"""The CUDA step, with no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+NARROW, NF4 = "--set=optimizer.precision=bfloat16", "--set=model.quantize=nf4"
+TINY = {"vocab_size": 203, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "initializer_range": 0.1}
+TINY |= {"num_attention_heads": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN = TINY | {"model_type": "qwen2_moe", "num_key_value_heads": 1, "head_dim": 16, "num_experts": 4}
+QWEN |= {"shared_expert_intermediate_size": 40}
+DEEPSEEK = TINY | {"model_type": "deepseek_v2", "n_routed_experts": 4, "n_shared_experts": 1, "q_lora_rank": None}
+DEEPSEEK |= {"kv_lora_rank": 20, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+DEEPSEEK |= {"num_key_value_heads": 2, "first_k_dense_replace": 0}
+
+
+def python(*arguments, folder=ROOT):
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/scripts"}
+    return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=environment, text=True)
+
+
+def dry_run(model, *flags):
+    lines = python("scripts/dry_run.py", f"models/{model}.toml", *flags).splitlines()
+    return {key: json.loads(value) for key, value in (line.split(maxsplit=1) for line in lines)}
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "recipe", "config", "experts", "tolerance"),
+    [
+        ("h100-80g", "bfloat16", "lora", QWEN, "grouped", 0.1),
+        ("a100-80g", "float32", "full", DEEPSEEK, "bmm", 1e-4),
+    ],
+    ids=["h100", "a100"],
+)
+def test_the_generated_kernels_give_the_cpus_result(tmp_path, card, dtype, recipe, config, experts, tolerance):
+    script = Path(__file__).with_name("emulated.py")
+    found = json.loads(python(script, card, dtype, recipe, json.dumps(config), folder=tmp_path))
+    assert max(found["errors"]) < tolerance
+    assert found["paths"] == [experts, True]
+    for kernel in ("tem_fused_flex_attention_backward", "rms_norm_backward", "log_softmax"):
+        assert any(kernel in name for name in found["kernels"])
+
+
+def test_no_size_of_micro_batch_compiles_another_graph():
+    sizes = ["1024", "--also", "100", "2560", "8192", "16384"]
+    found = dry_run("deepseek-v2-lite", "--recipe=full", "--layers=2", "--tokens", *sizes)
+    assert len(set(found["graphs"].values())) == 1
+    assert found["host_waits"] == 1
+    assert found["settings"][:3] == ["compiled", "FlexAttention", "grouped experts"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_sdpa_takes_neither_cudnn_nor_the_quadratic_kernel(dtype):
+    """cuDNN has no stand-in, so it would end the run. The quadratic kernel would be made of batched GEMMs."""
+    flags = ["--layers=1", "--set=train.compile=false", f"--set=model.dtype={dtype}"]
+    assert dry_run("llama-3.1-8b", *flags)["launches_by_kind"]["attention"] >= 2 * 8  # for each document and direction
+
+
+def test_offload_pins_the_weights_own_size():
+    found = dry_run("qwen2-7b", "--recipe=full", "--layers=1", "--set=parallel.offload=true", NARROW)
+    assert found["pinned_gib"] == pytest.approx(2 * (2 * 152064 * 3584 + 233_057_792) / 2**30, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "flags", "least", "most"),  # at least the weights, gradients and Adam's state
+    [
+        ("qwen2-57b-a14b", 16, ["--recipe=full"], 53, 72),
+        ("qwen2-57b-a14b", 8, ["--recipe=full", NARROW], 53, 72),
+        ("qwen2-57b-a14b", 1, [NF4], 28, 72),
+        ("deepseek-v2-lite", 8, ["--recipe=full"], 29, 72),
+        ("deepseek-v2-lite", 1, [NF4, "--gpu=rtx4090-24g"], 8, 22),
+        ("llama-2-70b", 4, [], 32, 72),
+        ("llama-2-70b", 4, ["--recipe=full", NARROW, "--set=parallel.offload=true", "--passes=1"], 3, 72),
+    ],
+    ids=str,
+)
+def test_a_step_at_true_size_fits_as_planned(model, ranks, flags, least, most):
+    found = dry_run(model, f"--ranks={ranks}", "--passes=2", *flags)
+    assert least < found["peak_gib"] < most
+    assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.15)
+    assert (found["sent_gib"] > 0) == (ranks > 1)
