@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from moezoo.data.dialect import OTHER_TEMPLATE, Dialect, think_block, without_reasoning
+from moezoo.data.dialect import OTHER_TEMPLATE, PROBE, Dialect, think_block, without_reasoning
 from moezoo.data.messages import Message, reasoning_key, split_thought
 from moezoo.errors import DataError
 
@@ -40,36 +40,35 @@ def write_answer(
     """Takes the template's wording, and puts back what it leaves out. `closed` is the chat up to this answer's end."""
     key, tags = reasoning_key(message), dialect.think_tags(prompt)
     thought, said = (think_block(message[key]), message["content"]) if key else split_thought(message["content"])
-    reasoning = thought.strip().removeprefix("<think>").removesuffix("</think>") if thought else None
+    if "think>" in said:  # a template would take a mention of the tags for reasoning
+        masked = message | {"content": message["content"].removesuffix(said) + PROBE}
+        answer = write_answer(dialect, masked, number, tools, prompt, None, notes)
+        return answer._replace(body=answer.body.replace(PROBE, said))
+
     if closed is not None and closed.startswith(prompt):
         text, follows_prompt = closed[len(prompt) :], True
     else:
-        text, follows_prompt = dialect.alone(dialect.spell(message), tools)
-
+        text, follows_prompt = dialect.alone(dialect.spell(message), tools, tags)
     is_keyed = bool(key) and dialect.has_reasoning_key
-    if reasoning is not None and follows_prompt and shows(text, reasoning):
-        opens, closes = ((tags + text).count(tag) - said.count(tag) for tag in ("<think>", "</think>"))
-        has_thought = opens <= max(1, thought.count("<think>")) and (is_keyed or closes == thought.count("</think>"))
-    else:
-        has_thought = False
-    if thought and not has_thought:
+    is_lost = bool(thought) and not (follows_prompt and _has_thought(tags + text, thought, is_keyed))
+    if is_lost:
         text = dialect.alone(dialect.spell(without_reasoning(message, said)), tools)[0]
-    if "tool_calls" in message:
-        _check_calls(message, number, text)
-        if not has_thought and not shows(text, said):
-            text = _before_call(dialect, said, tools, text)
-    if not shows(text, said):
-        notes.setdefault("beside" if "tool_calls" in message else "hidden", f"message {number}.")
+
+    is_dropped = bool(said.strip()) and "tool_calls" in message and not dialect.prints_text_beside_call
+    _check_calls(message, number, text, ("" if is_lost else thought) + ("" if is_dropped else said))
+    if is_dropped and (is_lost or not thought) and (lead := _before_call(dialect, said, tools, text)):
+        text = lead + text
+    elif is_dropped or not shows(text, said):
+        notes.setdefault("beside" if is_dropped else "hidden", f"message {number}.")
 
     is_open = bool(tags) and "</think>" not in tags
-    if thought and not has_thought:
-        if is_open or not (tags or is_keyed):
-            text = _after(tags, thought) + _EMPTY_THOUGHT.sub("", text)
-        else:
-            notes.setdefault("reasoning", f'"{key}" of message {number}.' if key else f"<think> in message {number}.")
+    if is_lost and (is_open or not (tags or is_keyed)):
+        text = _after(tags, thought) + _EMPTY_THOUGHT.sub("", text)
+    elif is_lost:
+        notes.setdefault("reasoning", f'"{key}" of message {number}.' if key else f"<think> in message {number}.")
     elif is_open and not thought and "</think>" not in text:
         text = _after(tags, think_block("")) + text
-    return Answer(prompt, *_cut_at_stop(dialect, message, text), reasoning)
+    return Answer(prompt, *_cut_at_stop(dialect, message, text), _reasoning(thought) if thought else None)
 
 
 def shows(text: str, part: str) -> bool:
@@ -77,6 +76,16 @@ def shows(text: str, part: str) -> bool:
     if part.strip() in text or "".join(part.split()) in "".join(text.split()):
         return True
     return json.dumps(part, ensure_ascii=False)[1:-1] in text
+
+
+def _reasoning(thought: str) -> str:
+    return thought.strip().removeprefix("<think>").removesuffix("</think>")
+
+
+def _has_thought(turn: str, thought: str, is_keyed: bool) -> bool:
+    """Whether a turn holds a think block once. A template that reads it from a key may have other tags for it."""
+    is_closed = is_keyed or turn.count("</think>") == thought.count("</think>")
+    return is_closed and turn.count("<think>") <= max(1, thought.count("<think>")) and shows(turn, _reasoning(thought))
 
 
 def _after(tags: str, thought: str) -> str:
@@ -94,17 +103,15 @@ def _cut_at_stop(dialect: Dialect, message: Message, text: str) -> tuple[str, st
 
 
 def _before_call(dialect: Dialect, said: str, tools: Any, call: str) -> str:
-    """Puts a text before a call, unless the template wraps a text in markup, which no call could follow."""
+    """Returns a text as it goes before a call, or nothing if the template wraps a text in markup of its own."""
     lead, text, _ = dialect.alone({"role": "assistant", "content": said}, tools)[0].partition(said.strip())
-    if not text or lead.strip():
-        return call
-    return lead + text + ("" if call.startswith(("<", "[")) else "\n\n") + call
+    return "" if lead.strip() else lead + text + ("" if call.startswith(("<", "[")) else "\n\n")
 
 
-def _check_calls(message: Message, number: int, text: str) -> None:
-    names = Counter(call["function"]["name"] for call in message["tool_calls"])
-    written = text.replace(message["content"].strip(), "", 1)  # the content may name the tool too
-    if any(written.count(name) < count for name, count in names.items()):
+def _check_calls(message: Message, number: int, text: str, prose: str) -> None:
+    """`prose` is what the text holds beside the calls, and may name their tools too."""
+    names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    if any(text.count(name) < count + prose.count(name) for name, count in names.items()):
         raise DataError(
             f"the chat template leaves out the tool call of message {number}, so it would not be learned. "
             f"{OTHER_TEMPLATE}, or write the call as the message's content."

@@ -70,10 +70,8 @@ class Chat:
         messages = dialect.with_call_ids(messages)
         spelled = list(map(dialect.spell, messages))
         text, notes = dialect.render(spelled, tools), {"tools": ""} if tools and not dialect.shows_tools else {}
-        pieces = self._framed(dialect, messages, text) if not tools else None
-        pieces = pieces or self._pieces(
-            self._answers(dialect, messages, spelled, tools, text, limit, notes), text, notes
-        )
+        if tools or not (pieces := self._framed(dialect, messages, text)):
+            pieces = self._pieces(self._answers(dialect, messages, spelled, tools, text, limit, notes), text, notes)
         return Labelled(list(map(self._tokenized, pieces)), notes)
 
     def _answers(
@@ -86,7 +84,7 @@ class Chat:
         limit: float,
         notes: Notes,
     ) -> Iterator[Answer]:
-        """Each costs two renderings of the chat before it. A context of over `limit` tokens comes with no answer."""
+        """Yields the answers to learn, at two renderings each. A context of over `limit` tokens has an empty one."""
         seen, is_long, long_from = 0, False, limit * _CHARACTERS_A_TOKEN
         for index, message in enumerate(messages):
             # A context shrinks only at a user's turn, where templates drop the reasoning so far.
@@ -112,7 +110,7 @@ class Chat:
                 yield write_answer(dialect, message, index + 1, tools, prompt, closed, notes)
 
     def _pieces(self, answers: Iterator[Answer], text: str, notes: Notes) -> list[_Piece]:
-        """As few as hold all the answers. The last is the rendering of the whole chat, where that will do."""
+        """Puts the answers into as few texts as hold them. The last is the whole chat's `text`, where that will do."""
         chains: list[tuple[list[Span], Answer]] = []  # an answer, after the spans of those in its context
         for answer in answers:
             inherited: list[Span] = []

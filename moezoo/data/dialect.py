@@ -57,27 +57,27 @@ class Dialect:
             return None
 
     def prompt(self, messages: list[Message], tools: Any) -> str:
-        """The text from which the next answer is generated."""
+        """Returns the text from which the next answer is generated."""
         if (text := self.attempt(messages, tools, prompt=True)) is not None:
             return text
         # Many templates cannot prompt for a chat's first turn.
         before = self.render([*messages, _ANSWER], tools).rpartition(PROBE)[0]
         return before.removesuffix(self.alone(_ANSWER, tools)[0].partition(PROBE)[0])
 
-    def alone(self, answer: Message, tools: Any) -> tuple[str, bool]:
-        """An answer as written after one question, and whether it follows the whole generation prompt there."""
+    def alone(self, answer: Message, tools: Any, tags: str = "") -> tuple[str, bool]:
+        """Writes an answer to one question. Also returns whether it goes on from a prompt with these think tags."""
         prompt, turn = self._generation_prompt, self.render([_QUESTION, answer], tools).split(_ASKED)[-1]
         units = [_TAG_OR_CHARACTER.findall(text) for text in (prompt, turn[: len(prompt) + 32])]
         shared = sum(map(len, commonprefix(units)))  # noqa: RUF071
-        return turn[shared:], shared == len(prompt)
+        return turn[shared:], shared == len(prompt) and tags == self.think_tags(prompt)
 
     def think_tags(self, prompt: str) -> str:
-        """The tags with which a generation prompt opens or closes a think block."""
+        """Returns the tags with which a generation prompt opens or closes a think block."""
         match = _THINK_TAGS_AT_END.search(prompt[-64:]) if "think>" in self._generation_prompt else None
         return match[0] if match else ""
 
     def spell(self, message: Message) -> Message:
-        """The message with its reasoning and its calls where this template looks for them."""
+        """Puts a message's reasoning and calls where this template looks for them."""
         if len(message) == 2 or message["role"] != "assistant":
             return message
         if (key := reasoning_key(message)) and self.has_reasoning_key:
@@ -113,6 +113,10 @@ class Dialect:
     @cached_property
     def has_reasoning_key(self) -> bool:
         return _THOUGHT in self._thinking
+
+    @cached_property
+    def prints_text_beside_call(self) -> bool:
+        return _THOUGHT in self._probe(self.spell({"role": "assistant", "content": _THOUGHT, "tool_calls": [_CALL]}))
 
     @cached_property
     def shows_tools(self) -> bool:

@@ -193,7 +193,8 @@ class Encoder:
     @cached_property
     def _special(self) -> re.Pattern[str]:
         added = self.tokenizer._backend.get_added_tokens_decoder().values()
-        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
+        texts = (token.content for token in added if token.special and token.content not in ("<think>", "</think>"))
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
 
 def context_length(config: Config) -> int:

@@ -12,7 +12,7 @@ from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Example
 from moezoo.data.report import FATES
-from moezoo.errors import ModelError, some
+from moezoo.errors import ModelError, counted, some
 from moezoo.recipe import TrainSettings
 from moezoo.spec import IGNORE
 
@@ -23,10 +23,11 @@ _PACKED_STEPS = 200  # are enough to tell how full batches are
 
 def in_brief(data: Data) -> str:
     examples = data.examples
+    split = sum(note.count for fate, note in data.report.notes.items() if fate.startswith("split_"))
     return (
         f"{len(examples):,} examples ({some(data.report.shapes)}), {examples.tokens:,} tokens, "
         f"{examples.label_tokens / examples.tokens:.0%} of them learned; the longest has {examples.lengths_N.max():,}"
-    )
+    ) + (f"; {counted(split, 'chat')} split" if split else "")
 
 
 def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_tokens: int) -> Iterator[Text | str]:

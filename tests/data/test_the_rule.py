@@ -94,6 +94,19 @@ def test_a_think_block_that_the_prompt_opens_is_opened_once(learned, answer):
     assert learned([chat(answer)], own=templates.OPENS_A_THOUGHT) == ["Q: Q A:<think>[\nx\n</think>\n\na</s>]"]
 
 
+def test_a_think_block_is_opened_where_the_prompt_after_a_tool_does_not(learned):
+    own = templates.OPENS_A_THOUGHT.replace("if add_generation_prompt }}", "if add_generation_prompt and asks }}")
+    own = "{% set asks = messages[-1].role == 'user' %}" + own + "{{ '!' if add_generation_prompt and not asks }}"
+    assert learned([[user("Q"), REPLY, assistant("a", reasoning="x")]], own=own) == [
+        f"Q: Q1234![{thinking('x', 'a')}</s>]"
+    ]
+
+
+def test_an_answer_that_only_mentions_the_tags_is_learned_whole(learned):
+    said = "Write <think> and </think>."
+    assert learned([chat(said)], own=templates.STRIPS_THOUGHTS) == [f"{ASKED}[{said}<|end|>]\n"]
+
+
 def test_a_chat_is_split_only_where_something_would_be_lost(learned):
     assert learned([chat("a", thinking("x", "b"), "c", "d")], own=templates.FORGETS_THOUGHTS) == [
         f"{ASKED}[a<|end|>]\n{ASKED}[{thinking('x', 'b')}<|end|>]\n",
@@ -117,8 +130,8 @@ def test_options_reach_the_template_and_a_records_own_win(learned, capsys):
 def test_text_and_reasoning_beside_a_call_are_kept(learned):
     call = json.dumps(CALL["function"])
     turns = [{"from": "human", "value": "Q"}, {"from": "function_call", "value": thinking("x", call)}]
-    assert learned([chat({"content": "Wait.", "tool_calls": [CALL]}), turns], own=templates.CALLS_AS_TEXT) == [
-        'user:Q</s>assistant:[Wait.\n\nstock({"item": "tacks"})</s>]',
+    assert learned([chat({"content": "stock", "tool_calls": [CALL]}), turns], own=templates.CALLS_AS_TEXT) == [
+        'user:Q</s>assistant:[stock\n\nstock({"item": "tacks"})</s>]',
         'user:Q</s>assistant:[<think>\nx\n</think>\n\nstock({"item": "tacks"})</s>]',
     ]
 
