@@ -79,7 +79,9 @@ class DataSettings(Table):
 
     @field_validator("template_options")
     @classmethod
-    def _fits_in_toml(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _valid_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if taken := options.keys() & {"messages", "tools", "add_generation_prompt"}:
+            raise ValueError(f"Each record gives the template its {min(taken)}. Remove that key")
         try:
             return parse_toml(f"options = {_as_toml(options)}")["options"]
         except (TypeError, ValueError, RecursionError):

@@ -70,6 +70,7 @@ def test_the_manual_lists_every_key():
         pytest.param("a = " + "{a = " * 40 + "1" + "}" * 40, {}, "nested over 32 deep", id="tables"),
         pytest.param("a . 'b c'." * 10**5 + "a = 1", {}, "nested over 32 deep", id="dotted key"),
         pytest.param("#" * 2**22 + "\n", {}, "over 4 MiB", id="large"),
+        ("", {"data.template_options.tools": []}, "Each record gives the template its tools"),
         ("", {"train.compile": "yes"}, "a valid boolean, or 'auto'"),
         ("", {"data.eval": "dev.jsonl", "data.eval_fraction": 0.1}, "not both"),
     ],
