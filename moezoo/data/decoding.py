@@ -1,16 +1,15 @@
-"""From a file's bytes to its text."""
+"""Decodes a file's bytes as text."""
 
+import codecs
 import gzip
 import io
 import json
 import re
 from typing import IO, cast
 
-import charset_normalizer
-
 from moezoo.errors import DataError
 
-_CODE_PAGES = [f"cp{number}" for number in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 932, 936, 949, 950)]
+_CODE_PAGES = [*(f"cp{number}" for number in (*range(1250, 1258), 932, 949)), "gb18030", "big5"]
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -37,7 +36,7 @@ def head(stream: IO[bytes], size: int) -> bytes:
 
 
 def as_text(stream: IO[bytes], setting: str) -> tuple[io.TextIOWrapper, str | None]:
-    """Also returns the code page, if one had to be guessed. Line ends become "\\n", and bad bytes lone surrogates."""
+    """Returns the text, and its code page if one was guessed. Line ends become "\\n", and bad bytes surrogates."""
     start = head(stream, 64)
     if kind := next((kind for magic, kind in _FOREIGN.items() if start.startswith(magic)), None):
         raise DataError(f"it is {kind}. Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not.")
@@ -51,7 +50,7 @@ def as_text(stream: IO[bytes], setting: str) -> tuple[io.TextIOWrapper, str | No
 
 
 def _code_page(stream: IO[bytes]) -> str | None:
-    """None for UTF-8, even with some damage: that is then the fault of single records."""
+    """Guesses the code page. Returns None for UTF-8, even with some damage, which single records are refused for."""
     stream.seek(0)
     while block := stream.read(_BLOCK) + stream.readline(_BLOCK):
         if not block.isascii():
@@ -63,13 +62,12 @@ def _code_page(stream: IO[bytes]) -> str | None:
     good = len(text) - bad - len(text.encode("ascii", errors="ignore"))
     if bad <= good:
         return None
-    # Western text has its few accents among plain letters. On so little, a detector does worse than assuming it.
-    has_runs = len(re.findall(rb"[\x80-\xff]{4}", block)) * 20 > bad
-    has_symbols_in_words = re.search(rb"[a-z][\xa3\xb3\xb9\xbf][a-z]", block)
-    if not (has_runs or has_symbols_in_words):
-        return "cp1252"
+    import chardet
+
     sample = b"\n".join(line for line in block.splitlines() if not line.isascii())
-    best = charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES).best()
-    if best is None:
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_CODE_PAGES)
+    scores = {codecs.lookup(guess["encoding"]).name: guess["confidence"] for guess in guesses if guess["encoding"]}
+    if not scores:
         raise DataError("it is not UTF-8 text. Save it as UTF-8, or name its encoding with --set data.encoding=NAME.")
-    return best.encoding
+    # Western text is the commonest, and its few accents are weak evidence: "naïve" also reads as Czech "naďve".
+    return max(scores, key=lambda name: scores[name] * (2 if name == "cp1252" else 1))

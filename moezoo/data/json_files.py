@@ -1,4 +1,7 @@
-"""Cuts JSON Lines, or JSON, into the text of each record, without holding the file. `parse` reads one."""
+"""Cuts JSON Lines, or JSON, into the text of each record, without holding the file. `parse` reads one.
+
+`json.load` needs six times the file's size in memory, and ijson gives no line numbers and refuses pandas's NaN.
+"""
 
 import json
 import math
@@ -16,7 +19,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class Number(float):
-    """Keeps its spelling, for where text is expected: 1.50 is not 1.5."""
+    """A float that keeps its spelling, for where text is expected: 1.50 is not 1.5."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -50,7 +53,7 @@ def check_depth(value: Any) -> None:
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str | None]:
-    """None for a line that is too long, which is passed over and never held."""
+    """Yields each line, or None for one that is too long, which is never held in memory."""
     while line := text.readline(MOST_CHARACTERS + 1):
         is_whole = line.endswith("\n") or len(line) <= MOST_CHARACTERS
         yield line if is_whole else None

@@ -1,7 +1,7 @@
 """Encodes chunks on every core, in order.
 
 A worker is this module run as a program. `multiprocessing` would either run the user's script again in each one, or
-fork a process that holds a GPU and threads.
+fork a process that holds a GPU and threads. loky's workers outlive a parent that is killed.
 """
 
 import os
@@ -80,7 +80,7 @@ class _Worker:
 
 
 def _serve() -> None:
-    """Ends when its input does, so that none outlives a parent that was killed."""
+    """Encodes chunks until standard input closes, so that no worker outlives a parent that was killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     encoder = None
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):

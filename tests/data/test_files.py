@@ -73,6 +73,10 @@ def test_a_file_as_people_save_it(learned, name):
     [
         ("cp1252", "Größe: São João’s café “naïve”"),  # noqa: RUF001
         ("cp1250", "Zażółć gęślą jaźń, bo była mała i śpiewała piękną piosenkę o Łodzi."),
+        ("cp1252", "A naïve résumé costs £5."),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."),
+        ("cp1254", "İstasyon nerede? Çarşının hemen yanında, sağda."),  # noqa: RUF001
+        ("gb18030", "请问火车站在哪里。就在市场旁边。走路五分钟。"),
         ("cp1251", "Это простое предложение на русском языке, которое написано для проверки."),
         ("cp932", "これは日本語で書かれた簡単な文章です。今日は天気がとても良いですね。"),
     ],
