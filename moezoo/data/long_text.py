@@ -1,11 +1,24 @@
 """Tokenizes a text of any length in windows, as `tokenizers` needs about 200 bytes of memory for each character."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator
 
 import tokenizers
 
 WINDOW = 2**16  # characters
 _INERT = "\U0010fffd"  # a private character, which merges with no other
+
+
+def encode(backend: tokenizers.Tokenizer, text: str) -> tuple["array[int]", Callable[[int], int]]:
+    """Returns a text's ids, and a function from a token's index to the character at which it ends."""
+    if len(text) <= WINDOW:  # few ends are asked for, so they are not listed
+        encoded = backend.encode(text, add_special_tokens=False)
+        return array("i", encoded.ids), lambda index: encoded.token_to_chars(index)[1]
+    ids, ends = array("i"), array("i")
+    for window_ids, window_ends in windows(backend, text):
+        ids.fromlist(window_ids)
+        ends.fromlist(window_ends)
+    return ids, ends.__getitem__
 
 
 def windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[tuple[list[int], list[int]]]:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from moezoo.data import sentencepiece_bpe
-from moezoo.data.long_text import windows
+from moezoo.data import long_text, sentencepiece_bpe
 from moezoo.data.sandbox import compile_template
 from moezoo.data.templates import BUILT_IN, PLAIN
 from moezoo.errors import ModelError, UsageError
@@ -115,17 +114,14 @@ class Tokenizer:
     def _ids(self, text: str) -> "array[int]":
         """Tokenizes a text with no special tokens added."""
         spaced = self._missing_spaces.sub(" ", text) if self._missing_spaces else text
-        return array("i", (token for ids, _ in windows(self._backend, spaced) for token in ids))
+        return array("i", (token for ids, _ in long_text.windows(self._backend, spaced) for token in ids))
 
     def _encode(self, text: str) -> Encoded:
         """Gives the ids of `_ids`, and where in the text they lie."""
         spaces = [match.start() for match in self._missing_spaces.finditer(text)] if self._missing_spaces else []
         spaced = " ".join(text[start:stop] for start, stop in pairwise([0, *spaces, len(text)]))
-        ids, ends = array("i"), array("i")
-        for window_ids, window_ends in windows(self._backend, spaced):
-            ids.fromlist(window_ids)
-            ends.fromlist(window_ends)
-        return Encoded(ids, lambda at: bisect_right(ends, at + bisect_left(spaces, at)))
+        ids, end_of = long_text.encode(self._backend, spaced)
+        return Encoded(ids, lambda at: bisect_right(range(len(ids)), at + bisect_left(spaces, at), key=end_of))
 
     def _added(self) -> set[str]:
         return {token.content for token in self._backend.get_added_tokens_decoder().values()}

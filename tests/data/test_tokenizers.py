@@ -158,9 +158,9 @@ def byte_level(*steps, use_regex=False):
 def assert_windows_give_the_whole(backend, monkeypatch):
     monkeypatch.setattr(long_text, "WINDOW", 512)
     for text in ("".join(CORPUS), "".join(CORPUS).replace(" ", ""), *(bit * 1500 for bit in BITS)):
-        whole, parts = backend.encode(text, add_special_tokens=False), list(long_text.windows(backend, text))
-        assert len(parts) > 2 and [token for ids, _ in parts for token in ids] == whole.ids
-        assert [end for _, ends in parts for end in ends] == [end for _, end in whole.offsets]
+        whole, (ids, end_of) = backend.encode(text, add_special_tokens=False), long_text.encode(backend, text)
+        assert len(text) > 1024 and list(ids) == whole.ids
+        assert list(map(end_of, range(len(ids)))) == [end for _, end in whole.offsets]
 
 
 @pytest.mark.parametrize("pattern", [None, r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)"], ids=["gpt-2", "digits in threes"])
