@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tokenizers
 
@@ -12,7 +13,7 @@ _INERT = "\U0010fffd"  # a private character, which merges with no other
 def encode(backend: tokenizers.Tokenizer, text: str) -> tuple["array[int]", Callable[[int], int]]:
     """Returns a text's ids, and a function from a token's index to the character at which it ends."""
     if len(text) <= WINDOW:  # few ends are asked for, so they are not listed
-        encoded = backend.encode(text, add_special_tokens=False)
+        encoded: Any = backend.encode(text, add_special_tokens=False)
         return array("i", encoded.ids), lambda index: encoded.token_to_chars(index)[1]
     ids, ends = array("i"), array("i")
     for window_ids, window_ends in windows(backend, text):
