@@ -48,8 +48,8 @@ def check_examples(earlier: Manifest, job: Job) -> bool:
         return False
     if job.recipe.train.check_data:
         raise DataError(
-            f"Cannot resume: {' '.join(told)}\nGo on with the new examples with "
-            f"--set train.check_data=false, undo any edit, {START_AFRESH}. moezoo export still takes the run's checkpoints."
+            f"Cannot resume: {' '.join(told)}\nGo on with the new examples with --set train.check_data=false, "
+            f"undo any edit, {START_AFRESH}. moezoo export still takes the run's checkpoints."
         )
     warn(f"Going on, as train.check_data is false, although {' '.join(told)}")
     return has_changed

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.repocard import metadata_load
+import huggingface_hub as hub
 
 from moezoo.console import warn
 from moezoo.recipe import Recipe, method_of, to_toml
@@ -31,7 +31,7 @@ def _marked(body: bytes) -> bytes:
 def licence_card(file: Path) -> bytes | None:
     """Returns a card that holds only the licence fields of another, or None if that has none."""
     try:
-        metadata = metadata_load(file) or {}
+        metadata = hub.metadata_load(file) or {}
     except Exception as error:  # the YAML library's own errors, among others
         warn(f"The metadata of {file} cannot be read, so a result's card will not name its licence: {error}")
         return None

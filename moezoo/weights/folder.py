@@ -14,9 +14,7 @@ from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.errors import OutputError
-from moezoo.weights.atomic import PARTIAL as PARTIAL
 from moezoo.weights.atomic import staged
-from moezoo.weights.atomic import sync as sync
 from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.card import is_unedited
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE

@@ -183,7 +183,7 @@ def _copy(piece: Piece, file: Any, local: Tensor, rows: slice) -> None:
 
 
 def _download(repository: Repository, files: list[str], size: int) -> list[Path]:
-    absent = [file for file in files if file in repository.remote and not (repository.folder / file).is_file()]
+    absent = list(filter(repository.must_download, files))
     if absent:
         needed = size * len(absent) // len(files)
         check_disk(needed, repository.folder, f"Downloading {repository.name}", "Point HF_HOME at a larger disk.")
