@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Tiny models gain nothing from threads, so the tests run as two processes of one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test test-full lint dry-run test-dry-run
+.PHONY: demo test test-full lint dry-run test-dry-run gpu-wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/python scripts/demo.py
@@ -30,6 +30,9 @@ dry-run: $(CUDA_VENV)/.installed
 
 test-dry-run: $(CUDA_VENV)/.installed
 	$(CUDA_VENV)/bin/python -m pytest -q tests/dry_run
+
+gpu-wheels: $(VENV)/.installed
+	$(BIN)/python scripts/gpu_wheels.py $(ARGS)
 
 $(CUDA_VENV)/.installed: pyproject.toml
 	@test -d $(CUDA_VENV) || $(PYTHON) -m venv $(CUDA_VENV)

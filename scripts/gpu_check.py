@@ -1,63 +1,85 @@
-"""Checks the GPU paths, then times them at the true widths of Qwen2-57B-A14B and DeepSeek-V2-Lite.
-
-It needs no network, only the package's dev extra. With --device cpu it runs the same steps at small sizes.
-"""
+"""Checks moezoo on a GPU, from a checkout and with no network. docs/gpu-check.md is the manual."""
 
 import argparse
-import json
 import os
+import signal
 import subprocess
 import sys
-from dataclasses import replace
+from contextlib import closing
+from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from benchmark import report, worker
-from benchmark.cases import CASES, Case
-from benchmark.race import Track
-
-ROOT = Path(__file__).parent.parent
-PEER_AIM, TWIN_AIM = 1.5, 0.9
-SMALL = {"hidden_size": 448, "intermediate_size": 128, "moe_intermediate_size": 32, "vocab_size": 512}
+from checks import packages
+from checks.parts import LIMIT, PARTS, Check
 
 
-def sized(case: Case, device: str) -> Case:
-    case = replace(case, speed_target=PEER_AIM, memory_target=None, tokens=4096, micro_batches=4)
-    if device == "cuda":
-        return case
-    changes = SMALL | {"shared_expert_intermediate_size": 64}
-    return replace(case, tokens=256, micro_batches=1, changes=changes, cuts=("a small width",))
+def parse() -> argparse.Namespace:
+    listing = "\n".join(f"{' *'[bool(part.round)]} {name:<15}{part.about}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"parts (* by default):\n{listing}", formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="names from the list below, or all")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses, at small sizes")
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"), help="the report's folder")
+    parser.add_argument("--limit", type=float, help=f"seconds for each part; {LIMIT}, and ten times that on a CPU")
+    parser.add_argument("--serial", action="store_true", help="one run at a time, for a card of under 80 GB")
+    parser.add_argument("--peers", nargs="+", help="the peer's variants; by default grouped_mm, with and without flex")
+    parser.add_argument("--wheels", type=Path, default=packages.WHEELS, help="the folder from `make gpu-wheels`")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {"all", *PARTS}:
+        parser.error(f"there is no part {min(unknown)!r}. Choose from: {', '.join(PARTS)}, all.")
+    if options.limit is not None and not options.limit > 0:
+        parser.error("--limit must be above 0.")
+    named = PARTS if "all" in options.parts else options.parts or [name for name in PARTS if PARTS[name].round]
+    options.parts = [name for name in PARTS if name in named]
+    options.limit = options.limit or LIMIT * (1 if options.device == "cuda" else 10) * (4 if options.serial else 1)
+    options.peers = options.peers or ["grouped_mm", *["grouped_mm+flex"] * (options.device == "cuda")]
+    return options
+
+
+def prepare(options: argparse.Namespace, scratch: Path) -> str:
+    """Sets up the packages and the environment of the parts, and returns a description of the machine."""
+    options.output.mkdir(parents=True, exist_ok=True)
+    packages.provide(site := scratch / "site", options.wheels)
+    paths = [packages.ROOT, packages.ROOT / "scripts", site, *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MOEZOO_CACHE": str(scratch / "cache")}
+    os.environ["RES_OPTIONS"] = "timeout:1 attempts:1"  # torchrun looks up names, and no name server may answer
+    describe = f"from checks.tools import describe; describe({options.device!r})"
+    ran = subprocess.run([sys.executable, "-c", describe], capture_output=True, text=True)
+    if ran.returncode:
+        cause = ran.stderr.strip().rpartition("\n")[2].rstrip(".")
+        raise RuntimeError(f"Cannot start on {options.device}: {cause}. With no GPU, rehearse with --device cpu.")
+    return ran.stdout.strip()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--peers", nargs="+", help="the peer's variants; by default grouped_mm, with and without flex")
-    parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"))
-    options = parser.parse_args()
-    os.environ |= {"HF_HUB_OFFLINE": "1", "MOEZOO_TEST_DEVICE": options.device}
-    try:
-        machine = worker.apart(worker.describe, options.device)
-    except RuntimeError as error:
-        parser.exit(2, f"error: cannot start on {options.device}: {str(error).splitlines()[-1]}\n")
-    options.output.mkdir(parents=True, exist_ok=True)
+    options = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with TemporaryDirectory(prefix="gpu-check-") as scratch:
+        try:
+            print(machine := prepare(options, Path(scratch)), flush=True)
+        except (RuntimeError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)
+        from checks.runner import run_together, write_report  # it needs psutil, which may come from the wheels
 
-    tests = [sys.executable, "-m", "pytest", "-q", "--numprocesses", str(min(4, os.cpu_count() or 1)), "tests/gpu"]
-    tested = subprocess.run(tests, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-    print(tested.stdout)
-    outcome = f"tests/gpu: {tested.stdout.strip().splitlines()[-1]}\n\n"
-    (options.output / "tests.log").write_text(tested.stdout)
-
-    results: report.Results = {"machine": machine, "cases": {}}
-    peers = options.peers or ["grouped_mm", *["grouped_mm+flex"] * (options.device == "cuda")]
-    track = Track(options.device, machine["dtype"], rounds=1, steps=5, peers=peers)
-    for name in ("qwen", "deepseek"):  # written after each, in case time runs out
-        results["cases"][name] = track.against_peer(sized(CASES[name], options.device))
-        text = outcome + report.markdown(results, TWIN_AIM) + report.profiles(results)
-        (options.output / "results.json").write_text(json.dumps(results, indent=1))
-        (options.output / "report.md").write_text(text)
-    print(text)
-    sys.exit(tested.returncode)
+        check = Check(options.device, options.serial, options.peers)
+        outcomes: dict[str, dict[str, Any]] = {name: {"result": "not finished"} for name in options.parts}
+        write_report(options.output, machine, outcomes)
+        for _, names in groupby(options.parts, lambda name: name if options.serial else PARTS[name].round or name):
+            with closing(run_together(list(names), check, Path(scratch), options.limit)) as ended:
+                for name, outcomes[name] in ended:
+                    report = write_report(options.output, machine, outcomes)
+                    print(f"{name}: {outcomes[name]['result']} after {outcomes[name]['seconds']} s", flush=True)
+    print(f"\n{report}\nThe report and the logs are in {options.output}.")
+    sys.exit(any(outcome["result"] != "passed" for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

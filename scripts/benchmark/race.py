@@ -29,16 +29,26 @@ class Track:
     data: Path | None = None
     peers: Sequence[str] = ()  # the variants to try, instead of a search
 
-    def against_peer(self, case: Case) -> dict[str, Any]:
-        """Ours, the peer's fastest variant, and for an MoE under LoRA its dense twin."""
+    def against_peer(self, case: Case, *, with_twin: bool = True) -> dict[str, Any]:
+        """Times moezoo, the peer's fastest variant, and for an MoE under LoRA its dense twin."""
         while True:
             try:
                 with TemporaryDirectory() as scratch:
-                    return self._against_peer(case, Path(scratch))
+                    return self._against_peer(case, Path(scratch), with_twin)
             except MemoryError:
                 case = case.halved()
 
-    def _against_peer(self, case: Case, scratch: Path) -> dict[str, Any]:
+    def against_twin(self, case: Case) -> dict[str, Any]:
+        """Times moezoo alone, on an MoE and on its dense twin."""
+        with TemporaryDirectory() as scratch:
+            inputs = self._inputs(case, Path(scratch, "case"))
+            twin = self._twin(case, Path(scratch), inputs)
+            return self._in_turns({"moezoo": ("moezoo", case, inputs), "twin": twin})
+
+    def _twin(self, case: Case, scratch: Path, inputs: dict[str, Any]) -> Entrant:
+        return "moezoo", case.dense_twin(), self._inputs(case.dense_twin(), scratch / "twin", inputs)
+
+    def _against_peer(self, case: Case, scratch: Path, with_twin: bool) -> dict[str, Any]:
         inputs = self._inputs(case, scratch / "case")
         trials = self._try_peers(case, inputs)  # first, as it is the peer that may not fit
         ours = self._run(("moezoo", case, inputs), profile=True)
@@ -48,8 +58,8 @@ class Track:
                 raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
         fastest = _fastest(trials)
         entrants = {"moezoo": ("moezoo", case, inputs), "peer": (fastest, case, inputs)}
-        if case.lora and case.experts_key:
-            entrants["twin"] = ("moezoo", case.dense_twin(), self._inputs(case.dense_twin(), scratch / "twin", inputs))
+        if with_twin and case.lora and case.experts_key:
+            entrants["twin"] = self._twin(case, scratch, inputs)
         return {
             "case": asdict(case),
             "data": self.data.name if self.data and not case.layers else "random tokens",
@@ -61,7 +71,7 @@ class Track:
         }
 
     def _try_peers(self, case: Case, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Each variant's run, or why it has none. The fastest so far is also tried with each extra."""
+        """Maps each variant to its run, or to why it has none. The fastest so far is also tried with each extra."""
         trials: dict[str, Any] = {}
 
         def attempt(variant: str, patience: float | None = None) -> None:
@@ -90,7 +100,7 @@ class Track:
         return trials
 
     def scaling(self) -> dict[str, Any]:
-        """Ours alone, on two layers of Granite's width: with 10 times the tokens, and with 16 times the experts."""
+        """Times moezoo alone on two layers of Granite's width: with 10 times the tokens, and 16 times the experts."""
         base = Case("", GRANITE, layers=2, tokens=1024)
         routed = {"num_experts_per_tok": 2, "intermediate_size": 4 * base.config["intermediate_size"]}
         cases = {
@@ -103,7 +113,7 @@ class Track:
             return self._in_turns({n: ("moezoo", c, self._inputs(c, Path(scratch, n))) for n, c in cases.items()})
 
     def quantized(self) -> dict[str, Any]:
-        """Ours alone, on Granite: with 4-bit weights and without."""
+        """Times moezoo alone on Granite, with 4-bit weights and without."""
         with TemporaryDirectory() as scratch:
             inputs = self._inputs(case := CASES["granite"], Path(scratch, "case"))
             return self._in_turns({kind: ("moezoo", replace(case, quantize=kind), inputs) for kind in ("none", "nf4")})

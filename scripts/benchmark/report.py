@@ -101,6 +101,12 @@ def _quantized(sides: dict[str, Any]) -> str:
     return _table(["`model.quantize`", "tokens/s: median (range)", "peak GiB", "speed kept"], rows)
 
 
+def twins(sides: dict[str, Any], target: float) -> str:
+    ratio = _against(_ratio(sides, "tokens_per_second", "twin"), target, True)
+    rows = [[name, side["settings"], _speed(side), ratio * (name == "moezoo")] for name, side in sides.items()]
+    return _table(["side", "paths", "tokens/s: median (range)", "against the twin"], rows)
+
+
 def markdown(results: Results, twin_target: float) -> str:
     cases = list(results["cases"].values())
     sections = ["; ".join(results["machine"].values()) + ".", _ratios(cases, twin_target)]

@@ -5,14 +5,14 @@ import torch
 
 import moezoo
 from moezoo.nn.block import compile_blocks
-from moezoo.ops import paths, reference
+from moezoo.ops import attention, loss, paths, reference
 from moezoo.ops.attention import KeyValueCache
+from moezoo.ops.compiled import Compiler
 from moezoo.ops.experts import STRATEGIES
+from moezoo.parallel.pinning import HostCopies
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer
 from tests import tiny
-
-pytestmark = pytest.mark.full
 
 # Heads wide enough for FlexAttention. Every token takes every expert, so that rounding cannot flip a choice.
 WIDE = {
@@ -26,6 +26,7 @@ def test_each_strategy_matches_the_reference(device, strategy):
     assert paths.experts_work(strategy, device, torch.bfloat16)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "lora"), [("qwen2_moe", True), ("deepseek_v2", False)])
 def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lora):
     def gradients(place, dtype, compiled):
@@ -49,6 +50,7 @@ def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lor
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("recipe", "precision"), [("lora", "float32"), ("full", "bfloat16")])
 def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path, recipe, precision):
     data = tiny.write_lines(tmp_path / "chat.jsonl", [{"prompt": "2+2", "completion": "four"}])
@@ -67,10 +69,56 @@ def test_a_cache_attends_where_the_flash_kernel_cannot(device, heads, size, wind
     assert (actual.float().cpu() - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.full
 def test_compiled_rounding_keeps_small_updates(device):
     weight = torch.nn.Parameter(torch.ones(300, 101, dtype=torch.bfloat16, device=device))
-    optimizer = Optimizer(torch.nn.ParameterList([weight]), OptimizerSettings(precision="bfloat16"), compiled=True)
+    optimizer = Optimizer(torch.nn.ParameterList([weight]), OptimizerSettings(precision="bfloat16"), Compiler())
     for number in range(1, 101):
         weight.grad = torch.ones_like(weight)
         optimizer.step(number, 1e-4, 1.0)
     assert weight.float().mean().item() == pytest.approx(0.99, abs=3e-4)
+
+
+def assert_same_with_gradients(fast, slow, inputs, device, dtype, tolerance):
+    def results(function, place, precision):
+        placed = [x.to(dtype).to(place, precision, copy=True).requires_grad_() for x in inputs]
+        out = function(*placed)
+        return [x.detach().float().cpu() for x in (out, *torch.autograd.grad(out.square().sum(), placed))]
+
+    for actual, expected in zip(results(fast, device, dtype), results(slow, "cpu", torch.float32), strict=True):
+        assert (actual - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_loss_of_an_unaligned_vocabulary_matches_the_reference(device, compiled):
+    draw, softmax = torch.Generator().manual_seed(0), Compiler().by_row(loss.fused_softmax) if compiled else None
+    inputs = torch.randn(70, 32, generator=draw), 0.2 * torch.randn(49_155, 32, generator=draw)
+    targets = torch.linspace(0, 49_154, 70).long()
+    assert_same_with_gradients(
+        lambda hidden, head: loss.cross_entropy_sum(hidden, head, targets.to(device), softmax),
+        lambda hidden, head: torch.nn.functional.cross_entropy(hidden @ head.T, targets, reduction="sum"),
+        *(inputs, device, torch.bfloat16, 0.02),
+    )
+
+
+def test_grouped_queries_in_float32_match_the_reference(device):
+    draw, lengths = torch.Generator().manual_seed(0), (90, 3, 141)
+    inputs = [torch.randn(sum(lengths), heads, 64, generator=draw) for heads in (6, 2, 2)]
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    assert_same_with_gradients(
+        lambda q, k, v: attention.per_document(lengths, None)(q, k, v, 0.125),
+        lambda q, k, v: reference.attention(q, k, v, 0.125, positions, None),
+        *(inputs, device, torch.float32, 1e-3),
+    )
+
+
+def test_host_copies_follow_their_tensors(device):
+    tensors = {"wide": torch.rand(300, 101, device=device), "narrow": torch.rand(7, device=device).bfloat16()}
+    copier = HostCopies()
+    for _ in range(2):
+        copies, expected = copier.of(tensors), {key: x.to("cpu", copy=True) for key, x in tensors.items()}
+        for tensor in tensors.values():
+            tensor += 1
+        tiny.assert_close(copies, expected, 0)
+        assert device.type == "cpu" or all(copy.is_pinned() for copy in copies.values())
+    copier.release()
