@@ -114,7 +114,9 @@ def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *, is
 
 
 def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:
-    examples = leaders_first(partial(load_data, files, make_encoder(blueprint, recipe))).examples
+    encoder = make_encoder(blueprint, recipe)
+    examples = leaders_first(partial(load_data, files, encoder)).examples
+    encoder.warn_past_context(examples)
     examples.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens)
     return examples
 
