@@ -5,18 +5,18 @@ from typing import get_args
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.errors import ModelError, UsageError, suggest
 from moezoo.families import read_config
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.linear import Lora, RMSNorm
-from moezoo.nn.lora import quantizable
+from moezoo.nn.linear import Lora
 from moezoo.nn.parts import patches, tables
 from moezoo.nn.patch import Patch
-from moezoo.ops import nf4
+from moezoo.nn.roles import Role
 from moezoo.spec import Recompute
+from moezoo.storage import DENSE
 from moezoo.weights.adapter import attach_adapter, fits_base
 from moezoo.weights.dtypes import DTYPES, dtype_name, keeps_float32
 from moezoo.weights.origin import Origin
@@ -136,8 +136,8 @@ class Blueprint:
             if name not in model.replaced:
                 parameter = model.get_parameter(name)
                 parameter.data = parameter.data.to(stored[name] if keeps else dtype)
-        if quantize == "nf4":
-            make_room_for_nf4(model)
+        for slot in model.quantizable() if quantize != DENSE else ():
+            slot.hold_as(quantize)
 
     def _load(self) -> None:
         """Most tensors go from the files to their place in slices. One that `read` changes is made whole first."""
@@ -165,12 +165,6 @@ class Blueprint:
             local[start - rows.start : stop - rows.start].copy_(stored[start - slot * height : stop - slot * height])
 
 
-def make_room_for_nf4(model: Decoder) -> None:
-    for site in quantizable(model):
-        packed = site.weight.new_empty(nf4.packed_shape(site.shape), dtype=torch.uint8)
-        setattr(site.module, site.parameter.rpartition(".")[2], nn.Parameter(packed, requires_grad=False))
-
-
 def set_recompute(model: Decoder, recompute: str) -> None:
     if recompute not in (choices := ("auto", *get_args(Recompute))):
         raise UsageError(f"recompute cannot be {recompute!r}. {suggest(str(recompute), choices)}")
@@ -180,20 +174,19 @@ def set_recompute(model: Decoder, recompute: str) -> None:
 
 @torch.no_grad()
 def _randomize(model: Decoder, seed: int) -> None:
-    generator, shapes = torch.Generator().manual_seed(seed), {id(s.weight): s.shape for s in quantizable(model)}
+    generator = torch.Generator().manual_seed(seed)
 
     def draw(shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape).normal_(std=model.spec.init_std, generator=generator)
 
-    for module in (module for module in model.modules() if not isinstance(module, Lora | Patch)):
-        for name, parameter in module.named_parameters(recurse=False):
-            (local, rows), shape = local_rows(parameter), shapes.get(id(parameter), parameter.shape)
-            if isinstance(module, RMSNorm) or name == "bias":
-                local.fill_(name != "bias")
-            elif parameter.ndim == 2:
-                nf4.store(local, draw(shape)[rows])
-            else:
-                for expert in range(len(parameter)):
-                    matrix = draw(shape[1:])  # every rank draws them all, to stay at one place in the stream
-                    if rows.start <= expert < rows.stop:
-                        nf4.store(local[expert - rows.start], matrix)
+    for slot in (slot for slot in model.slots().values() if not slot.role.is_added):
+        local, rows = local_rows(slot.tensor)
+        if slot.role in (Role.NORM, Role.BIAS, Role.STATE):
+            local.fill_(slot.role is Role.NORM)
+        elif slot.role is Role.EXPERT:
+            for expert in range(slot.shape[0]):
+                matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream
+                if rows.start <= expert < rows.stop:
+                    slot.storage.store(local[expert - rows.start], matrix)
+        else:
+            slot.storage.store(local, draw(slot.shape)[rows])

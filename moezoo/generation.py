@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moezoo.errors import UsageError
-from moezoo.nn.attention import LatentAttention, OverLatents
 from moezoo.nn.batch import Batch, unpad
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.ops.attention import KeyValueCache
+from moezoo.nn.sublayer import Decoding
 from moezoo.ops.gemm import linear
 from moezoo.weights.stopping import generation_config, stop_tokens
 
@@ -86,18 +85,10 @@ def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]
     if padding is None:
         padding = int(stops_S[0]) if len(stops_S) else 0
     generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
-    layers = [block.self_attn for block in model.blocks]
-    expansions = [layer.expansion() if isinstance(layer, LatentAttention) else None for layer in layers]
-    caches = [KeyValueCache(layer.spec.window, keys_are_values=isinstance(layer, LatentAttention)) for layer in layers]
-    lengths_B, head_VD = torch.tensor(batch.lengths), model.patched_head()
+    lengths_B, head_VD, caches = torch.tensor(batch.lengths), model.patched_head(), model.new_caches()
     growing_R = torch.arange(len(lengths_B))
     while len(growing_R):
-        new_lengths = dict(zip(growing_R.tolist(), batch.lengths, strict=True))
-        attends = [
-            cache.extend(new_lengths) if expansion is None else OverLatents(cache.extend(new_lengths), *expansion)
-            for cache, expansion in zip(caches, expansions, strict=True)
-        ]
-        hidden, _ = model.hidden_states(batch.to(model.device), attends)
+        hidden, _ = model.hidden_states(batch.to(model.device), Decoding(caches, growing_R.tolist()))
         logits_RV = linear(hidden[torch.tensor(batch.lengths).cumsum(dim=0) - 1], head_VD).float()
         chosen_R = sampling.choose(logits_RV, generator).cpu()
         yield torch.full_like(lengths_B, padding).index_put_((growing_R,), chosen_R)

@@ -1,6 +1,5 @@
 """From a name to a model."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,11 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from moezoo.blueprint import Blueprint, set_recompute
 from moezoo.errors import ResourceError, UsageError, suggest
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.lora import quantizable
-from moezoo.ops import nf4
 from moezoo.parallel.fsdp import shard_for_user
 from moezoo.ranks import leaders_first, together
 from moezoo.spec import Recompute
+from moezoo.storage import DENSE, STORAGES
 from moezoo.weights.capacity import check_memory
 from moezoo.weights.dtypes import DTYPES, dtype_name
 from moezoo.weights.source import Name, Source
@@ -41,7 +39,7 @@ def from_pretrained(
     and gets the model sharded by FSDP2.
     """
     opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
-    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or "none", recompute, mesh, seed=None)
+    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=None)
 
 
 def from_config(
@@ -59,7 +57,7 @@ def from_config(
 ) -> Decoder:
     """As `from_pretrained`, with random weights. A seed gives the same ones on any device and any mesh."""
     opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
-    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or "none", recompute, mesh, seed=seed)
+    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=seed)
 
 
 def _load(
@@ -72,8 +70,8 @@ def _load(
     seed: int | None,
 ) -> Decoder:
     """With the source's weights if there is no `seed`."""
-    if quantize not in ("none", "nf4"):
-        raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), ['none', 'nf4'])}")
+    if quantize not in STORAGES:
+        raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), STORAGES)}")
 
     def download() -> Blueprint:
         blueprint = Blueprint(open_source(), device)
@@ -95,8 +93,8 @@ def _load(
 def _check_weights_fit(blueprint: Blueprint, dtype: torch.dtype | None, quantize: str, shards: int) -> None:
     dtype = dtype or blueprint.stored_dtype
     needed = blueprint.parameter_count * dtype.itemsize
-    packed = {site.parameter: site.shape for site in quantizable(blueprint.model) if quantize == "nf4"}
-    needed -= sum(math.prod(shape) * dtype.itemsize - math.prod(nf4.packed_shape(shape)) for shape in packed.values())
+    packed = blueprint.model.quantizable() if quantize != DENSE else []
+    needed -= sum(slot.values * dtype.itemsize - STORAGES[quantize].empty(slot.shape, dtype).nbytes for slot in packed)
     narrower = "" if packed else f"""load it {"in bfloat16 or " * (dtype.itemsize > 2)}with quantize="nf4", """
     check_memory(
         needed // shards,

@@ -1,10 +1,12 @@
 """What an architecture is, apart from its name. A family translates a config into these; `nn` builds from them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 IGNORE = -100  # the label of a token that is not learned
 
+Body = TypeVar("Body")
 Recompute = Literal["none", "selective", "full"]
 HeadShapes = tuple[tuple[int, int], ...]  # the number and the size of the query, key and value heads
 
@@ -71,6 +73,7 @@ class LatentSpec:
 class MlpSpec:
     width: int
     bias: bool = False
+    activation: str = "swiglu"
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,7 @@ class RouterSpec:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
-    sigmoid: bool = (
-        False  # in place of a softmax. The choice then adds a fixed bias, and scores a group by its best two
-    )
+    sigmoid: bool = False  # not a softmax. The choice then adds a fixed bias, and scores a group by its best two
 
     def __post_init__(self) -> None:
         if self.experts % self.groups or self.top_groups > self.groups:
@@ -100,12 +101,28 @@ class MoeSpec:
     width: int
     shared: MlpSpec | None = None
     shared_gate: bool = False
+    activation: str = "swiglu"
+
+
+@dataclass(frozen=True)
+class SublayerSpec:
+    """One residual branch of a layer. The names are those of its modules, and so of their parameters."""
+
+    name: str
+    body: Hashable  # a spec whose type is in `nn.block.SUBLAYERS`
+    norm: str
+    norm_after: str | None = None
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: GroupedQuerySpec | LatentSpec
-    feed_forward: MlpSpec | MoeSpec
+    sublayers: tuple[SublayerSpec, ...]
+
+
+def usual_layer(mixer: Hashable, feed_forward: Hashable) -> LayerSpec:
+    """Returns a layer as Llama has it: attention and a feed-forward, each after a norm."""
+    first = SublayerSpec("self_attn", mixer, "input_layernorm")
+    return LayerSpec((first, SublayerSpec("mlp", feed_forward, "post_attention_layernorm")))
 
 
 @dataclass(frozen=True)
@@ -133,4 +150,8 @@ class ModelSpec:
 
     @property
     def moes(self) -> list[MoeSpec]:
-        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)]
+        return self.bodies(MoeSpec)
+
+    def bodies(self, kind: type[Body]) -> list[Body]:
+        """Lists the sublayers of one kind, in order."""
+        return [each.body for layer in self.layers for each in layer.sublayers if isinstance(each.body, kind)]

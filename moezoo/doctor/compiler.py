@@ -11,8 +11,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from moezoo.nn.paths import flex_works
 from moezoo.ops.compiled import compile_apart, missing_compiler
-from moezoo.ops.paths import flex_works
 
 HEADS = ((4, 64), (2, 64), (2, 64))
 _ANSWER = "moezoo: "  # compilers print too

@@ -17,7 +17,7 @@ from moezoo.doctor.compiler import HEADS, Compiler, try_compiler
 from moezoo.doctor.findings import named, rate, slow_links, slow_ranks
 from moezoo.doctor.joining import joined_somehow, try_gloo
 from moezoo.errors import counted, some
-from moezoo.ops import paths
+from moezoo.nn import paths
 from moezoo.parallel.links import Node, find_nodes
 from moezoo.parallel.world import World
 from moezoo.ranks import barrier, exchange, on_first_rank

@@ -102,7 +102,7 @@ class Config(BaseModel):
         spec = self.spec()
         if spec.rotary.size % 2:
             raise ValueError("the rotated part of a head must have an even size")
-        if any(isinstance(layer.feed_forward, MlpSpec) and not layer.feed_forward.width for layer in spec.layers):
+        if any(not mlp.width for mlp in spec.bodies(MlpSpec)):
             raise ValueError("intermediate_size is 0, and the model has a dense layer")
         return self
 

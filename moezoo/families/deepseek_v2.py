@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from moezoo.families.config import Config, RopeScaling, yarn_gain
-from moezoo.spec import BalanceSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RouterSpec
+from moezoo.spec import BalanceSpec, LatentSpec, MlpSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
@@ -44,7 +44,7 @@ class DeepseekV2(Config):
 
     def spec(self) -> ModelSpec:
         return self.decoder(
-            (LayerSpec(self._attention(), self._feed_forward(index)) for index in range(self.num_hidden_layers)),
+            (usual_layer(self._attention(), self._feed_forward(index)) for index in range(self.num_hidden_layers)),
             rotary_size=self.qk_rope_head_dim,
             balance=BalanceSpec("document" if self.seq_aux else "layer", self.aux_loss_alpha),
         )

@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config
-from moezoo.spec import BalanceSpec, LayerSpec, ModelSpec, MoeSpec, RouterSpec
+from moezoo.spec import BalanceSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
@@ -28,7 +28,7 @@ class GraniteMoe(Config):
         # A softmax over the chosen experts equals a softmax over all, renormalised.
         router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, normalize=True)
         return self.decoder(
-            [LayerSpec(attention, MoeSpec(router, self.intermediate_size))] * self.num_hidden_layers,
+            [usual_layer(attention, MoeSpec(router, self.intermediate_size))] * self.num_hidden_layers,
             balance=BalanceSpec("model", self.router_aux_loss_coef),
             embedding_scale=self.embedding_multiplier,
             residual_scale=self.residual_multiplier,

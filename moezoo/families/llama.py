@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the many dense models published in their shape."""
 
 from moezoo.families.config import Config
-from moezoo.spec import LayerSpec, MlpSpec, ModelSpec
+from moezoo.spec import MlpSpec, ModelSpec, usual_layer
 
 
 class Llama(Config):
@@ -10,5 +10,5 @@ class Llama(Config):
 
     def spec(self) -> ModelSpec:
         attention = self.grouped_query(qkv_bias=self.attention_bias, out_bias=self.attention_bias)
-        layer = LayerSpec(attention, MlpSpec(self.intermediate_size, self.mlp_bias))
+        layer = usual_layer(attention, MlpSpec(self.intermediate_size, self.mlp_bias))
         return self.decoder([layer] * self.num_hidden_layers)

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from moezoo.families.config import Config
-from moezoo.spec import LayerSpec, MlpSpec, ModelSpec
+from moezoo.spec import MlpSpec, ModelSpec, usual_layer
 
 
 class Mistral(Config):
@@ -16,5 +16,5 @@ class Mistral(Config):
     layer_types: Literal[None] = None  # with these, transformers reads the model as another family
 
     def spec(self) -> ModelSpec:
-        layer = LayerSpec(self.grouped_query(window=self.sliding_window), MlpSpec(self.intermediate_size))
+        layer = usual_layer(self.grouped_query(window=self.sliding_window), MlpSpec(self.intermediate_size))
         return self.decoder([layer] * self.num_hidden_layers)

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.mistral import Mistral
-from moezoo.spec import BalanceSpec, LayerSpec, ModelSpec, MoeSpec, RouterSpec
+from moezoo.spec import BalanceSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
@@ -24,5 +24,5 @@ class Mixtral(Mistral):
 
     def spec(self) -> ModelSpec:
         router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, normalize=True)
-        layer = LayerSpec(self.grouped_query(window=self.sliding_window), MoeSpec(router, self.intermediate_size))
+        layer = usual_layer(self.grouped_query(window=self.sliding_window), MoeSpec(router, self.intermediate_size))
         return self.decoder([layer] * self.num_hidden_layers, balance=BalanceSpec("model", self.router_aux_loss_coef))

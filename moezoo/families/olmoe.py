@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config
-from moezoo.spec import BalanceSpec, LayerSpec, ModelSpec, MoeSpec, RouterSpec
+from moezoo.spec import BalanceSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
@@ -31,5 +31,5 @@ class Olmoe(Config):
         bias = self.attention_bias
         attention = self.grouped_query(qkv_bias=bias, out_bias=bias, qk_norm="all", clip=self.clip_qkv)
         router = RouterSpec(self.num_experts, self.num_experts_per_tok, normalize=self.norm_topk_prob)
-        layer = LayerSpec(attention, MoeSpec(router, self.intermediate_size))
+        layer = usual_layer(attention, MoeSpec(router, self.intermediate_size))
         return self.decoder([layer] * self.num_hidden_layers, balance=BalanceSpec("model", self.router_aux_loss_coef))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from moezoo.families.config import Config
-from moezoo.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from moezoo.spec import MlpSpec, ModelSpec, MoeSpec, usual_layer
 
 
 class Qwen2(Config):
@@ -23,7 +23,7 @@ class Qwen2(Config):
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have one entry for each of num_hidden_layers")
         return self.decoder(
-            LayerSpec(self.grouped_query(window=self._window(index), **self._attention()), self._feed_forward(index))
+            usual_layer(self.grouped_query(window=self._window(index), **self._attention()), self._feed_forward(index))
             for index in range(self.num_hidden_layers)
         )
 

@@ -1,127 +1,141 @@
-"""One decoder layer, cut into regions that compile whole.
+"""One decoder layer: residual sublayers, each with its norms.
 
-Between the regions sit what cannot be traced, or must not be recomputed: attention over documents of any length, the
-choice of experts, and the way to experts on other ranks.
+A compiled region runs from the `finish` of one sublayer to the `begin` of the next. Between regions sits each
+sublayer's `middle`, which cannot be traced or must not be repeated: attention over documents of any length, the choice
+of experts, and the all-to-all.
 
-T tokens, D hidden size, H heads, V value size, E experts, K experts per token.
+T tokens, D hidden size.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moezoo.nn.attention import GroupedQueryAttention, LatentAttention, OverLatents
-from moezoo.nn.feed_forward import Mlp, Moe, run_experts
 from moezoo.nn.linear import RMSNorm
-from moezoo.ops.attention import Attend
+from moezoo.nn.mixers.grouped_query import GroupedQueryAttention
+from moezoo.nn.mixers.latent import LatentAttention
+from moezoo.nn.mlp import Mlp
+from moezoo.nn.moe import Moe
+from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Sublayer
 from moezoo.ops.compiled import Compiler
-from moezoo.spec import LatentSpec, LayerSpec, ModelSpec, MoeSpec
+from moezoo.ops.marks import marked
+from moezoo.spec import GroupedQuerySpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
+SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
+    GroupedQuerySpec: GroupedQueryAttention,
+    LatentSpec: LatentAttention,
+    MlpSpec: Mlp,
+    MoeSpec: Moe,
+}
 
-class Routing(NamedTuple):
-    logits_TE: Tensor
-    scores_TE: Tensor
-    experts_TK: Tensor
+Values = tuple[Any, ...]
 
 
 class Block(nn.Module):
     def __init__(self, model: ModelSpec, spec: LayerSpec) -> None:
         super().__init__()
-        hidden, attention, feed_forward = model.hidden_size, spec.attention, spec.feed_forward
-        self.input_layernorm = RMSNorm(hidden, model.norm_eps)
-        self.self_attn = (
-            LatentAttention(hidden, attention)
-            if isinstance(attention, LatentSpec)
-            else GroupedQueryAttention(hidden, attention, model.norm_eps)
-        )
-        self.post_attention_layernorm = RMSNorm(hidden, model.norm_eps)
-        self.mlp = Moe(hidden, feed_forward) if isinstance(feed_forward, MoeSpec) else Mlp(hidden, feed_forward)
-        self.residual_scale = model.residual_scale
+        for each in spec.sublayers:
+            self.add_module(each.norm, RMSNorm(model.hidden_size, model.norm_eps))
+            self.add_module(each.name, SUBLAYERS[type(each.body)](model, each.body))
+            if each.norm_after:
+                self.add_module(each.norm_after, RMSNorm(model.hidden_size, model.norm_eps))
+        self.names = tuple((each.norm, each.name, each.norm_after) for each in spec.sublayers)
+        self.hidden_size, self.residual_scale = model.hidden_size, model.residual_scale
         self.recompute = "none"
-        self.training_regions: Regions = EAGER
+        self.regions: Regions = EAGER
 
-    def forward(
-        self, x_TD: Tensor, cos: Tensor, sin: Tensor, attend: Attend | OverLatents, strategy: str
-    ) -> tuple[Tensor, Routing | None]:
-        # Only passes that train are compiled: another set of graphs would cost evaluation more than it gains.
-        regions, recompute = (self.training_regions, self.recompute) if torch.is_grad_enabled() else (EAGER, "none")
-        kept: list[Any] = []  # outlives the first pass, as recomputed scores may break a tie another way
+    @property
+    def sublayers(self) -> dict[str, Sublayer]:
+        return {name: getattr(self, name) for _, name, _ in self.names}
 
-        def feed_forward(x_TD: Tensor, normed_TD: Tensor, scores_TE: Tensor | None) -> Tensor:
-            if not isinstance(self.mlp, Moe) or scores_TE is None:
-                return regions.feed_forward(self, x_TD, normed_TD)
-            experts_TK, route = kept
-            if route is None and self.mlp.tuned is None:
-                return regions.feed_forward(self, x_TD, normed_TD, scores_TE, experts_TK, strategy)
-            weights_TK, run = self.mlp.router.weigh(scores_TE, experts_TK), self.mlp.tuned or regions.experts
-            if route is None:
-                routed_TD = self.mlp.experts(normed_TD, weights_TK, experts_TK, strategy, run)
-            else:
-                routed_TD = route(normed_TD, weights_TK, strategy, run)
-            return regions.after_experts(self, x_TD, normed_TD, routed_TD)
+    def prepare(self, context: Context) -> list[Call]:
+        return [sublayer.prepare(context) for sublayer in self.sublayers.values()]
 
-        def run(x_TD: Tensor) -> tuple[Tensor, Routing | None]:
-            if isinstance(attend, OverLatents):
-                assert isinstance(self.self_attn, LatentAttention)
-                heads_THV = self.self_attn.heads_from_latents(self.input_layernorm(x_TD), cos, sin, attend)
-            else:
-                q, k, v = regions.before_attention(self, x_TD, cos, sin)
-                heads_THV = attend(q, k, v, self.self_attn.spec.scale)
-            x_TD, normed_TD, logits_TE, scores_TE = regions.after_attention(self, x_TD, heads_THV)
-            if isinstance(self.mlp, Moe) and not kept:
-                experts_TK = self.mlp.router.choose(scores_TE)
-                kept.extend([experts_TK, self.mlp.dispatcher(experts_TK) if self.mlp.dispatcher else None])
-            x_TD = _call(feed_forward, x_TD, normed_TD, scores_TE, again=recompute == "selective")
-            return x_TD, Routing(logits_TE, scores_TE, kept[0]) if kept else None
+    def forward(self, x_TD: Tensor, calls: Sequence[Call]) -> tuple[Tensor, list[Routing]]:
+        return _run(self._all_stages, x_TD, calls, recompute=self.recompute == "full")
 
-        return _call(run, x_TD, again=recompute == "full")
+    def _all_stages(self, x_TD: Tensor, calls: Sequence[Call]) -> tuple[Tensor, list[Routing]]:
+        sublayers, routings = list(self.sublayers.values()), []
+        with marked(sublayers[0].PART):
+            begun = self.regions.first(self, x_TD, calls[0].arguments)
+        for index, sublayer in enumerate(sublayers):
+            recompute = self.recompute == "selective" and sublayer.IS_RECOMPUTED
+            x_TD, begun, routing = _run(self._stage, index, sublayer.PART, calls, x_TD, *begun, recompute=recompute)
+            routings += [routing] if routing else []
+        return x_TD, routings
 
-    def before_attention(self, x_TD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.self_attn(self.input_layernorm(x_TD), cos, sin)
+    def _stage(
+        self, index: int, part: str, calls: Sequence[Call], x_TD: Tensor, *begun: Any
+    ) -> tuple[Tensor, Values, Routing | None]:
+        """Runs a sublayer's middle, and the region after it."""
+        with marked(part):
+            inputs, routing = calls[index].middle(*begun)
+            if index == len(calls) - 1:
+                return self.regions.last(self, x_TD, inputs), (), routing
+            x_TD, begun = self.regions.between(self, index, x_TD, inputs, calls[index + 1].arguments)
+            return x_TD, begun, routing
 
-    def after_attention(self, x_TD: Tensor, heads_THV: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        x_TD = self._onto_residual(x_TD, self.self_attn.o_proj(heads_THV.flatten(1)))
-        normed_TD = self.post_attention_layernorm(x_TD)
-        if not isinstance(self.mlp, Moe):
-            return x_TD, normed_TD, None, None
-        logits_TE = self.mlp.router(normed_TD)
-        return x_TD, normed_TD, logits_TE, self.mlp.router.score(logits_TE)
+    def _first(self, x_TD: Tensor, arguments: Values) -> Values:
+        return self._begin(0, x_TD, arguments)
 
-    def feed_forward(self, x_TD: Tensor, normed_TD: Tensor, *routing: Any) -> Tensor:
-        return self._onto_residual(x_TD, self.mlp(normed_TD, *routing))
+    def _between(self, index: int, x_TD: Tensor, inputs: Values, arguments: Values) -> tuple[Tensor, Values]:
+        x_TD = self._finish(index, x_TD, inputs)
+        return x_TD, self._begin(index + 1, x_TD, arguments)
 
-    def after_experts(self, x_TD: Tensor, normed_TD: Tensor, routed_TD: Tensor) -> Tensor:
-        assert isinstance(self.mlp, Moe)
-        return self._onto_residual(x_TD, self.mlp.add_shared(normed_TD, routed_TD))
+    def _last(self, x_TD: Tensor, inputs: Values) -> Tensor:
+        return self._finish(-1, x_TD, inputs)
 
-    def _onto_residual(self, x_TD: Tensor, y_TD: Tensor) -> Tensor:
+    def _begin(self, index: int, x_TD: Tensor, arguments: Values) -> Values:
+        norm, name, _ = self.names[index]
+        return getattr(self, name).begin(getattr(self, norm)(x_TD), *arguments)
+
+    def _finish(self, index: int, x_TD: Tensor, inputs: Values) -> Tensor:
+        _, name, norm_after = self.names[index]
+        y_TD = getattr(self, name).finish(*inputs)
+        if norm_after:
+            y_TD = getattr(self, norm_after)(y_TD)
         # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.
         return x_TD + (y_TD if self.residual_scale == 1 else y_TD * self.residual_scale)
 
+    def memory(self, conditions: Conditions, recompute: str) -> Memory:
+        """Returns the bytes that a token leaves for backward, and those that the block needs for a moment."""
+        state, each = conditions.itemsize * self.hidden_size, {s: s.memory(conditions) for s in self.sublayers.values()}
+        norms = [child for child in self.children() if isinstance(child, RMSNorm)]
+        # It saves the input of each norm and of each sublayer. Compiled, the first sublayer's is recomputed.
+        own = state * (len(norms) - 1 + len(each) - conditions.compiled)
+        own += self.hidden_size * sum(norm.saved_bytes(conditions) for norm in norms)
+        everything = own + sum(memory.saved for memory in each.values())
+        selective = everything - sum(memory.saved for sublayer, memory in each.items() if sublayer.IS_RECOMPUTED)
+        saved = {"none": everything, "selective": selective, "full": 0}[recompute]
+        working = everything - saved + max(memory.working for memory in each.values())
+        return Memory(saved, working, state + sum(memory.held for memory in each.values()))
+
 
 class Regions(NamedTuple):
-    """Functions of tensors whose first dimension is the tokens."""
+    """The functions of a block that compile whole. The first dimension of each tensor argument is the tokens."""
 
-    before_attention: Callable[..., Any]
-    after_attention: Callable[..., Any]
-    feed_forward: Callable[..., Any]
-    experts: Callable[..., Any]  # with an all-to-all or tuned experts, this and the next take the place of feed_forward
-    after_experts: Callable[..., Any]
+    first: Callable[..., Any]
+    between: Callable[..., Any]
+    last: Callable[..., Any]
 
 
-EAGER = Regions(Block.before_attention, Block.after_attention, Block.feed_forward, run_experts, Block.after_experts)
+EAGER = Regions(Block._first, Block._between, Block._last)
 
 
 def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None) -> None:
     """Each region compiles once, for all the layers of one kind and any number of tokens."""
-    regions = Regions(*map((compiler or Compiler()).by_row, EAGER))
+    compiler = compiler or Compiler()
     for block in blocks:
-        block.training_regions = regions
+        block.regions = Regions(*map(compiler.for_training, EAGER))
+        for sublayer in block.sublayers.values():
+            sublayer.compile_middle(compiler)
 
 
-def _call(function: Callable[..., Any], *inputs: Any, again: bool) -> Any:
-    """With `again`, backward calls the function once more instead of keeping its activations."""
-    return checkpoint(function, *inputs, use_reentrant=False) if again else function(*inputs)
+def _run(function: Callable[..., Any], *inputs: Any, recompute: bool) -> Any:
+    """With `recompute`, backward calls the function again, instead of keeping its activations."""
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)

@@ -1,6 +1,6 @@
 """The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import UsageError
-from moezoo.nn.attention import OverLatents
 from moezoo.nn.batch import Batch, unpad
-from moezoo.nn.block import Block, Routing
-from moezoo.nn.feed_forward import Moe
-from moezoo.nn.linear import Linear, RMSNorm
-from moezoo.ops import attention, balance, paths, rotary
-from moezoo.ops.attention import Attend
+from moezoo.nn.block import Block
+from moezoo.nn.linear import Embedding, Linear, RMSNorm
+from moezoo.nn.moe import Moe
+from moezoo.nn.roles import Role, Slot, slots
+from moezoo.nn.sublayer import Call, Context, Decoding, Routing, Sublayer
+from moezoo.ops import balance
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
 from moezoo.ops.loss import Softmax, cross_entropies, cross_entropy_sum
@@ -37,15 +37,10 @@ torch.export.register_dataclass(Output)  # so that FSDP finds the tensors to han
 
 
 class Trace(NamedTuple):
-    """What a pass leaves along the way."""
+    """Collects the hidden states and the routings of a forward pass."""
 
     states: list[Tensor] | None
     routings: list[Routing]
-
-
-class Paths(NamedTuple):
-    experts: str  # the strategy; empty for a dense model
-    flex: bool
 
 
 class Decoder(nn.Module):
@@ -54,10 +49,10 @@ class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
+        self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
         self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size)
+        self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, role=Role.EMBEDDING)
         self.patches = nn.ModuleDict()  # of the embedding and the head
         self.replaced: list[str] = []  # the base's tensors that belong to the adapter, whole
         self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the weights'
@@ -72,9 +67,22 @@ class Decoder(nn.Module):
         return cast(list[Block], list(self.layers))
 
     @property
+    def sublayers(self) -> dict[str, Sublayer]:
+        """The sublayers of all the blocks, by their names in the model."""
+        return {
+            f"layers.{n}.{name}": each for n, block in enumerate(self.blocks) for name, each in block.sublayers.items()
+        }
+
+    @property
     def moes(self) -> dict[int, Moe]:
-        """By layer."""
-        return {index: block.mlp for index, block in enumerate(self.blocks) if isinstance(block.mlp, Moe)}
+        """The MoE sublayers, by the number of their layer."""
+        return {n: each for n, block in enumerate(self.blocks) for each in block.children() if isinstance(each, Moe)}
+
+    def slots(self) -> dict[str, Slot]:
+        return {slot.name: slot for slot in slots(self)}
+
+    def quantizable(self) -> list[Slot]:
+        return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.replaced]
 
     @property
     def trains_all(self) -> bool:
@@ -86,11 +94,10 @@ class Decoder(nn.Module):
 
     @property
     def weights_dtype(self) -> torch.dtype:
-        """The embedding's, unless an adapter has widened that."""
+        """The dtype of the base's weights. That is the embedding's, unless an adapter has widened it."""
         if "embed_tokens.weight" not in self.replaced:
             return self.embed_tokens.weight.dtype
-        projection = self.blocks[0].self_attn.o_proj.weight
-        return (projection if projection.is_floating_point() else self.norm.weight).dtype
+        return next((slot.tensor for slot in self.quantizable() if not slot.is_packed), self.norm.weight).dtype
 
     @property
     def head_VD(self) -> Tensor:
@@ -101,7 +108,7 @@ class Decoder(nn.Module):
         return self.head_VD if patch is None else patch.over(self.head_VD.to(self._dtype()))
 
     def resize(self, vocab_size: int) -> None:
-        """For a model that has no weights yet."""
+        """Changes the size of the vocabulary, in a model that has no weights yet."""
         self.spec = replace(self.spec, vocab_size=vocab_size)
         for table in filter(None, (self.embed_tokens, self.lm_head)):
             weight = table.get_parameter("weight")
@@ -118,7 +125,7 @@ class Decoder(nn.Module):
         output_hidden_states: bool = False,
         output_router_logits: bool = False,
     ) -> Output:
-        """Logits, or with `labels` the loss. All arguments are [batch, tokens].
+        """Returns the logits, or with `labels` the loss. All arguments are [batch, tokens].
 
         Labels align with `input_ids`, and -100 is ignored. A run of equal `document_ids` is one document: attention,
         positions and the label shift stop at its ends. Padding is dropped before the first layer.
@@ -156,51 +163,48 @@ class Decoder(nn.Module):
         return out
 
     def loss_sums(self, batch: Batch) -> tuple[Tensor, Balance | None]:
-        """The summed cross-entropy and the sums behind the balance loss, for a trainer to divide by a step's counts."""
+        """Returns the summed cross-entropy and the sums of the balance loss, to be divided by a step's counts."""
         hidden_TD, sums = self.hidden_states(batch)
         return self._cross_entropy(partial(cross_entropy_sum, softmax=self.fused_softmax), hidden_TD, batch), sums
 
     def routings(self, batch: Batch) -> list[Routing]:
-        """Each MoE layer's, filler included."""
+        """Returns each MoE layer's routing of every token, filler included."""
         self.hidden_states(batch, trace=(trace := Trace(None, [])))
         return trace.routings
 
     def hidden_states(
-        self, batch: Batch, attends: Sequence[Attend | OverLatents] | None = None, trace: Trace | None = None
+        self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
     ) -> tuple[Tensor, Balance | None]:
-        """What the head multiplies. `attends` replaces each layer's attention, as a key-value cache does."""
+        """Returns the final hidden states, before the output projection, and the sums of the balance loss."""
         x_TD = self._embed(batch.input_ids_T) * self.spec.embedding_scale
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
         with _no_autocast(self.device):
-            cos, sin = rotary.tables(self.spec.rotary, batch.positions_T)
-            # One block of tokens gains nothing from a block mask, and would need kernels of its own.
-            strategy, flex = self.paths(
-                x_TD.dtype, len(x_TD), may_flex=not attends and len(x_TD) > attention.FLEX_BLOCK
-            )
-            for block, attend in zip(self.layers, attends or self._attends(batch, flex), strict=True):
+            for block, calls in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding), strict=True):
                 if states is not None:
                     states.append(x_TD)
-                x_TD, routing = block(x_TD, cos, sin, attend, strategy)
-                routings += [routing] if routing else []
+                x_TD, routed = block(x_TD, calls)
+                routings += routed
             x_TD = self.norm(x_TD)
             if states is not None:
                 states.append(x_TD)
-            return x_TD * self.spec.logit_scale, None if attends else self._measure(routings, batch)
+            return x_TD * self.spec.logit_scale, None if decoding else self._measure(routings, batch)
+
+    def new_caches(self) -> dict[Sublayer, Any]:
+        return {sublayer: sublayer.new_cache() for sublayer in self.sublayers.values()}
+
+    def paths(self, dtype: torch.dtype, tokens: int) -> dict[str, str]:
+        """Names the kernels for "attention" and "experts" on this device, in micro-batches of this many tokens."""
+        batch = Batch.pack(torch.zeros(0), None, [], tokens)
+        context = Context(batch, self.device, dtype, self.may_compile, self.strategy)
+        with _no_autocast(self.device):
+            return {part: path for each in self.sublayers.values() for part, path in each.paths(context).items()}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def paths(self, dtype: torch.dtype, tokens: int, *, may_flex: bool = True) -> Paths:
-        """How this device runs the experts and attention. A path is checked the first time that it is picked."""
-        spec, device, heads = self.spec, self.device, self.spec.layers[0].attention
-        with _no_autocast(device):
-            experts = ""
-            if stack := next((moe.experts for moe in self.moes.values()), None):
-                experts = paths.pick_experts(
-                    device, dtype, spec.hidden_size, spec.moes[0], tokens, stack.lora_rank, self.strategy
-                )
-            flex = may_flex and self.may_compile and paths.pick_flex(device, dtype, heads.shapes, heads.scale)
-        return Paths(experts, flex)
+    def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Call]]:
+        context = Context(batch, self.device, dtype, self.may_compile, self.strategy, decoding)
+        return [block.prepare(context) for block in self.blocks]
 
     def _embed(self, input_ids_T: Tensor) -> Tensor:
         x_TD, patch = self.embed_tokens(input_ids_T).to(self._dtype()), getattr(self.patches, "embed_tokens", None)
@@ -215,13 +219,6 @@ class Decoder(nn.Module):
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
         return self.compute_dtype or self.weights_dtype
-
-    def _attends(self, batch: Batch, flex: bool) -> list[Attend]:
-        windows = [layer.attention.window for layer in self.spec.layers]
-        by_window = {window: attention.per_document(batch.spans, window) for window in set(windows)}
-        if flex:
-            by_window = {window: attention.flex(batch.positions_T, window, sdpa) for window, sdpa in by_window.items()}
-        return [by_window[window] for window in windows]
 
     def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:
         if not routings:

@@ -1,15 +1,19 @@
-"""Projections and norms. Each computes in its input's dtype, whatever its weights are stored in.
+"""Projections, embeddings and norms. Each computes in its input's dtype, whatever its weights are stored in.
 
 T tokens, I inputs, O outputs, A LoRA's rank.
 """
+
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.ops import nf4
+from moezoo.nn.roles import Role
+from moezoo.nn.sublayer import Conditions
 from moezoo.ops.compiled import not_kept
 from moezoo.ops.gemm import linear
+from moezoo.storage import DENSE, STORAGES
 
 
 class Lora(nn.Module):
@@ -21,10 +25,15 @@ class Lora(nn.Module):
         self.b = nn.Parameter(b)
         self.scale = scale
         self.dropout = dropout
+        self.roles = dict.fromkeys(("a", "b"), Role.LORA if b.ndim == 2 else Role.EXPERT_LORA)
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[-1]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """PEFT's initial distribution, drawn on the CPU so that a seed gives the same values on any device."""
+        """Draws from PEFT's initial distribution, on the CPU so that a seed gives the same values on any device."""
         self.b.zero_()
         if self.a is not None:
             bound = self.a.shape[-1] ** -0.5
@@ -32,36 +41,51 @@ class Lora(nn.Module):
 
     def forward(self, x_TI: Tensor) -> Tensor:
         assert self.a is not None
-        thin_TA = linear(F.dropout(x_TI, self.dropout, self.training), self.a)
+        thin_TA = linear(F.dropout(x_TI, self.dropout, self.training) if self.dropout else x_TI, self.a)
         return linear(thin_TA * self.scale, self.b)
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, *, role: Role = Role.PROJECTION) -> None:
         super().__init__()
-        self.inputs = inputs
+        self.inputs, self.storage = inputs, DENSE
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.roles = {"weight": role, "bias": Role.BIAS}
         self.lora: Lora | None = None
 
     def forward(self, x_TI: Tensor) -> Tensor:
-        y_TO = (nf4.linear if nf4.is_packed(self.weight) else linear)(x_TI, self.weight)
+        y_TO = STORAGES[self.storage].linear(x_TI, self.weight)
         if self.bias is not None:
             y_TO = y_TO + self.bias.to(y_TO.dtype)
         return y_TO if self.lora is None else y_TO + self.lora(x_TI)
 
+    def dropout_bytes(self, itemsize: int) -> int:
+        """Returns what LoRA's dropout saves for each token: its result and its mask."""
+        return self.inputs * (itemsize + 1) if self.lora and self.lora.dropout else 0
+
     def extra_repr(self) -> str:
         return f"{self.inputs} -> {self.weight.shape[0]}, bias={self.bias is not None}"
+
+
+class Embedding(nn.Embedding):
+    roles: ClassVar = {"weight": Role.EMBEDDING}
 
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size))
+        self.roles = {"weight": Role.NORM}
         self.eps = eps
 
     def forward(self, x_TI: Tensor) -> Tensor:
         return not_kept(_rms_norm, x_TI, self.weight, self.eps)
+
+    def saved_bytes(self, conditions: Conditions) -> int:
+        """Returns what it saves for each value beside its input: a float32 copy, and on a CPU the normalised value."""
+        copies = (conditions.itemsize < 4) + (self.weight.requires_grad and not conditions.is_gpu)
+        return 0 if conditions.compiled else 4 * copies
 
 
 def _rms_norm(x_TI: Tensor, weight_I: Tensor, eps: float) -> Tensor:

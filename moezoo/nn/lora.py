@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from moezoo.errors import UsageError, suggest
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.feed_forward import Experts, Moe, Router
-from moezoo.nn.linear import Linear, Lora
+from moezoo.nn.experts import Experts
+from moezoo.nn.linear import Lora
 from moezoo.nn.parts import train_whole, whole_parts
+from moezoo.nn.roles import Role, Slot, slots
 from moezoo.recipe import MOST_RANK
 
 GROUPS = ("attention", "mlp", "experts")
+_GATES = {Role.ROUTER: "gate", Role.GATE: "shared_expert_gate"}
 _MIXTRALS_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -25,15 +27,22 @@ class Site:
 
     group: str
     name: str  # as PEFT knows it, such as "q_proj"
-    module: Linear | Router | Experts
-    parameter: str  # the path of the weight in the decoder
+    slot: Slot  # of its weight
+
+    @property
+    def module(self) -> nn.Module:
+        return self.slot.module
+
+    @property
+    def parameter(self) -> str:
+        return self.slot.name
 
     @property
     def lora(self) -> Lora | None:
-        return getattr(self.module, self._slot)
+        return getattr(self.module, self._attribute)
 
     def attach(self, lora: Lora | None) -> None:
-        setattr(self.module, self._slot, lora and lora.train(self.module.training))
+        setattr(self.module, self._attribute, lora and lora.train(self.module.training))
 
     @property
     def a(self) -> Tensor:
@@ -44,7 +53,7 @@ class Site:
 
     @property
     def weight(self) -> Tensor:
-        return self.module.get_parameter(self.parameter.rpartition(".")[2])
+        return self.slot.tensor
 
     @property
     def rows(self) -> slice:
@@ -56,52 +65,39 @@ class Site:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of `weight`, as if it were not packed."""
-        if isinstance(module := self.module, Experts):
-            return *self.weight.shape[:-1], module.width if self.name == "down_proj" else module.hidden
-        return len(self.weight), module.inputs
+        return self.slot.shape
 
     def shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of A and of B."""
+        """Returns the shapes of A and B."""
         *experts, _, inputs = self.shape
         return (*experts, rank, inputs), (*experts, self.rows.stop - self.rows.start, rank)
 
     @property
     def path(self) -> str:
-        """Of its `lora` in the decoder."""
-        return f"{self.parameter.rpartition('.')[0]}.{self._slot}"
+        """The name of its `lora` module in the decoder."""
+        return f"{self.parameter.rpartition('.')[0]}.{self._attribute}"
 
     @property
-    def _slot(self) -> str:
+    def _attribute(self) -> str:
         return self.name if self.group == "experts" else "lora"
 
 
 def sites(model: Decoder) -> Iterator[Site]:
-    def linears(group: str, parent: nn.Module | None, path: str) -> Iterator[Site]:
-        for name, child in parent.named_children() if parent else ():
-            if isinstance(child, Linear):
-                yield Site(group, name, child, f"{path}.{name}.weight")
+    for path, sublayer in model.sublayers.items():
+        found = [site for slot in slots(sublayer, path) for site in _sites_of(slot, sublayer.GROUP)]
+        yield from sorted(found, key=lambda site: (*GROUPS, "gates").index(site.group))
 
-    for index, block in enumerate(model.blocks):
-        yield from linears("attention", block.self_attn, f"layers.{index}.self_attn")
-        if isinstance(block.mlp, Moe):
-            yield from linears("mlp", block.mlp.shared, f"layers.{index}.mlp.shared")
-            for name, stack in zip(Experts.PROJECTIONS, ("gate_up", "gate_up", "down"), strict=True):
-                yield Site("experts", name, block.mlp.experts, f"layers.{index}.mlp.experts.{stack}")
-            yield Site("gates", "gate", block.mlp.router, f"layers.{index}.mlp.router.weight")
-            if gate := block.mlp.shared_gate:
-                yield Site("gates", "shared_expert_gate", gate, f"layers.{index}.mlp.shared_gate.weight")
-        else:
-            yield from linears("mlp", block.mlp, f"layers.{index}.mlp")
+
+def _sites_of(slot: Slot, group: str) -> list[Site]:
+    if slot.role is Role.PROJECTION:
+        return [Site(group, slot.name.split(".")[-2], slot)]
+    if slot.role is Role.EXPERT:
+        return [Site("experts", name, slot) for name, stack in Experts.STACKS.items() if stack == slot.attribute]
+    return [Site("gates", _GATES[slot.role], slot)] if slot.role in _GATES else []
 
 
 def adapted(model: Decoder) -> list[Site]:
     return [site for site in sites(model) if site.lora]
-
-
-def quantizable(model: Decoder) -> list[Site]:
-    """The projections whose weights may be packed. Gate and up stand for the same stack of experts."""
-    return [site for site in sites(model) if site.group != "gates" and site.parameter not in model.replaced]
 
 
 def lora_scale(alpha: float, rank: int, rank_stabilized: bool) -> float:

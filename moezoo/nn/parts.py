@@ -7,7 +7,7 @@ from torch import nn
 
 from moezoo.errors import UsageError, suggest
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.feed_forward import Moe
+from moezoo.nn.moe import Moe
 from moezoo.nn.patch import Patch, TunedExperts
 
 WHOLE_PARTS = ("routers", "embeddings")

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moezoo.ops.experts.rows import Stack
-from moezoo.ops.experts.stacks import over_stacks
+from moezoo.experts.rows import Projection, Stack
+from moezoo.experts.stacks import over_stacks
+from moezoo.nn.experts import Options
+from moezoo.nn.roles import Role
 from moezoo.ops.gemm import matmul
 
 
@@ -20,9 +22,9 @@ class Patch(nn.Module):
     They are held as one matrix, so that FSDP cuts even a single expert evenly among all ranks.
     """
 
-    def __init__(self, weight: Tensor, ids: Sequence[int]) -> None:
+    def __init__(self, weight: Tensor, ids: Sequence[int], role: Role = Role.TUNED_TOKENS) -> None:
         super().__init__()
-        self.ids = list(ids)
+        self.ids, self.roles = list(ids), {"values": role}
         self.values = nn.Parameter(weight.new_empty(len(ids), *weight.shape[1:], dtype=torch.float32).flatten(0, -2))
 
     def over(self, weight_VD: Tensor) -> Tensor:
@@ -41,26 +43,19 @@ class TunedExperts(nn.Module):
 
     def __init__(self, gate_up: Tensor, down: Tensor, ids: Sequence[int]) -> None:
         super().__init__()
-        self.gate_up, self.down = Patch(gate_up, ids), Patch(down, ids)
+        self.gate_up, self.down = (Patch(stack, ids, Role.TUNED_EXPERTS) for stack in (gate_up, down))
         self.first = 0  # of the experts that this rank computes
 
     def forward(
-        self,
-        x_TD: Tensor,
-        weights_TK: Tensor,
-        experts_TK: Tensor,
-        strategy: str,
-        scale: float,
-        dropout: float,
-        parameters: Sequence[Any],
+        self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any]
     ) -> Tensor:
-        """As `run_experts`, whose place it takes. There is no LoRA."""
-        frozen = Stack(parameters[0], None, None, parameters[1], None, None)
-        tuned = Stack(self.gate_up.stacked(), None, None, self.down.stacked(), None, None)
+        """Takes the place of `run_experts`, for experts that have no LoRA."""
+        frozen = Stack(Projection(parameters[0]), Projection(parameters[1]), options.activation, options.storage)
+        tuned = Stack(Projection(self.gate_up.stacked()), Projection(self.down.stacked()), options.activation)
         slots = {expert - self.first: slot for slot, expert in enumerate(self.down.ids)}
-        slots_TK = _sent([slots.get(expert, -1) for expert in range(len(frozen.down_EDF))], x_TD.device)[experts_TK]
+        slots_TK = _sent([slots.get(expert, -1) for expert in range(len(parameters[1]))], x_TD.device)[experts_TK]
         choices = experts_TK.masked_fill(slots_TK >= 0, -1), slots_TK
-        return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), strategy=strategy)
+        return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), strategy=options.strategy)
 
 
 def _sent(numbers: list[int], device: torch.device) -> Tensor:

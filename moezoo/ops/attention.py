@@ -87,13 +87,13 @@ class KeyValueCache:
         self.window, self.keys_are_values = window, keys_are_values
         self.past: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def extend(self, lengths: dict[int, int]) -> Attend:
-        """Attention for a row that holds this many new tokens of each numbered document."""
+    def extend(self, documents: Sequence[int], lengths: Sequence[int]) -> Attend:
+        """Returns attention for a row that holds this many new tokens of each of these documents."""
 
         def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
             outputs = []
-            parts = (x.split(list(lengths.values())) for x in (q_THS, k_TGS, v_TGV))
-            for document, q, k, v in zip(lengths, *parts, strict=True):
+            parts = (x.split(list(lengths)) for x in (q_THS, k_TGS, v_TGV))
+            for document, q, k, v in zip(documents, *parts, strict=True):
                 if document in self.past:
                     k = torch.cat([self.past[document][0], k])
                     v = k if self.keys_are_values else torch.cat([self.past[document][1], v])

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -20,7 +21,7 @@ from moezoo.console import warn
 
 @cache
 def missing_compiler(device_type: str) -> str | None:
-    """What `torch.compile` needs on this device and cannot find."""
+    """Names what `torch.compile` needs on this device and cannot find."""
     compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if shutil.which(compiler) is None:
         return f"no C++ compiler was found ({compiler})"
@@ -32,12 +33,12 @@ def missing_compiler(device_type: str) -> str | None:
 
 
 def not_kept(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Compiled, backward works out this cheap result again, even where a GEMM's gradient needs it."""
+    """Calls a cheap function whose result, when compiled, is recomputed in backward instead of saved."""
     return checkpoint(function, *inputs, use_reentrant=False) if torch.compiler.is_compiling() else function(*inputs)
 
 
 def not_before(x: Tensor, after: Tensor) -> Tensor:
-    """`x`, for a backward pass that works something out from it again.
+    """Returns `x`, for a backward pass that recomputes something from it.
 
     The compiler would merge that work with its twin in forward, and then save the result. A copy that it cannot see
     through, and cannot make until `after` exists, keeps the two apart.
@@ -94,16 +95,25 @@ class Compiler:
 
     def __init__(self, on_failure: Callable[[Exception], None] | None = None) -> None:
         self.on_failure, self.has_failed = on_failure, False
+        self._for_training: dict[Callable[..., Any], Callable[..., Any]] = {}
         self.is_off = False  # set between steps, it has every call run eagerly
 
+    def for_training(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compiles a function once for all its callers. Evaluation runs it eagerly, as more graphs would not pay."""
+        if function not in self._for_training:
+            compiled = self.by_row(function)
+            self._for_training[function] = lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
+        return self._for_training[function]
+
     def by_row(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """One graph serves any size of the first dimension of the tensor arguments. All other sizes are fixed."""
+        """One graph serves any size of the first dimension of the tensors among the arguments, or in tuples there."""
         compiled, at_limit = compile_apart(function, dynamic=False), False
         from_cache = torch._dynamo.run(compiled.__wrapped__)  # type: ignore[attr-defined]
 
         def call(*arguments: Any) -> Any:
             nonlocal at_limit
-            rows = [argument for argument in arguments if isinstance(argument, Tensor) and argument.ndim]
+            flat = chain.from_iterable(each if isinstance(each, tuple) else (each,) for each in arguments)
+            rows = [argument for argument in flat if isinstance(argument, Tensor) and argument.ndim]
             if self.is_off or any(len(argument) < 2 for argument in rows):  # no row, or one, would get its own graph
                 return function(*arguments)
             for argument in rows:

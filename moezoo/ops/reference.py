@@ -1,25 +1,11 @@
 """Slow, obvious forms of the operations, left to autograd. The fast ones are checked against these.
 
-T tokens, D hidden size, K experts per token, H heads, S head size.
+T tokens, D hidden size, H heads, S head size.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from moezoo.ops.experts.rows import Stack
-
-
-def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:
-    def whole(weight: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
-        return weight if a is None or b is None else weight + b @ a
-
-    out_TD = torch.zeros_like(x_TD)
-    for expert, (gate_up, down) in enumerate(zip(whole(*stack[:3]), whole(*stack[3:]), strict=True)):
-        gate, up = F.linear(x_TD, gate_up).chunk(2, dim=-1)
-        weight_T1 = (weights_TK * (experts_TK == expert)).sum(dim=-1, keepdim=True)
-        out_TD = out_TD + weight_T1 * F.linear(F.silu(gate) * up, down)
-    return out_TD
 
 
 def attention(q_THS: Tensor, k: Tensor, v: Tensor, scale: float, positions_T: Tensor, window: int | None) -> Tensor:

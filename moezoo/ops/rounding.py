@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def uniform_noise(size: int, device: torch.device) -> Tensor:
-    """Evenly spread within (-0.5, 0.5), on a grid coarse enough to add to a bfloat16 value without rounding."""
+    """Draws noise evenly within (-0.5, 0.5), on a grid coarse enough to add to a bfloat16 value without rounding."""
     return (torch.randint(2**14, (size,), dtype=torch.float32, device=device) + 0.5) / 2**14 - 0.5
 
 
 def round_stochastically(x_N: Tensor, noise_N: Tensor) -> Tensor:
-    """One of the two bfloat16 neighbours of each float32 `x`, with `x` as its mean over the noise.
+    """Returns one of the two bfloat16 neighbours of each float32 `x`, with `x` as its mean over the noise.
 
     It is arithmetic because on a CPU the compiler does not vectorise a bit cast.
     """
@@ -23,14 +23,15 @@ def round_stochastically(x_N: Tensor, noise_N: Tensor) -> Tensor:
 
 
 def adamw(
-    weight_N: Tensor, grad_N: Tensor, mean_N: Tensor, square_N: Tensor, noise_N: Tensor, *scalars: Tensor
+    weight_N: Tensor, grad_N: Tensor, exp_avg_N: Tensor, exp_avg_sq_N: Tensor, noise_N: Tensor, *scalars: Tensor
 ) -> None:
-    """One update, in place. The scalars are tensors, so that a new rate does not compile a new kernel."""
+    """Applies one update in place. The scalars are tensors, so that a new learning rate compiles nothing."""
     grad_scale, beta1, beta2, decay, step_size, square_correction, eps = scalars
     grad_N = grad_N.float() * grad_scale
-    new_mean_N = beta1 * mean_N.float() + (1 - beta1) * grad_N
-    new_square_N = beta2 * square_N.float() + (1 - beta2) * grad_N * grad_N
-    new_weight_N = decay * weight_N.float() - step_size * new_mean_N / ((new_square_N * square_correction).sqrt() + eps)
+    new_exp_avg_N = beta1 * exp_avg_N.float() + (1 - beta1) * grad_N
+    new_exp_avg_sq_N = beta2 * exp_avg_sq_N.float() + (1 - beta2) * grad_N * grad_N
+    denominator_N = (new_exp_avg_sq_N * square_correction).sqrt() + eps
+    new_weight_N = decay * weight_N.float() - step_size * new_exp_avg_N / denominator_N
     weight_N.copy_(round_stochastically(new_weight_N, noise_N))
-    mean_N.copy_(round_stochastically(new_mean_N, noise_N))
-    square_N.copy_(round_stochastically(new_square_N, noise_N))
+    exp_avg_N.copy_(round_stochastically(new_exp_avg_N, noise_N))
+    exp_avg_sq_N.copy_(round_stochastically(new_exp_avg_sq_N, noise_N))

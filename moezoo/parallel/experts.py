@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from moezoo.nn.feed_forward import Experts, Moe
-from moezoo.ops.experts import combine, inverse, sort_by_expert
+from moezoo.experts import combine, inverse, sort_by_expert
+from moezoo.nn.experts import Experts, Options, Run
+from moezoo.nn.moe import Moe
 
 SPARE_ROWS = 2  # of zeros, after those received: the compiler would treat no row, and one, as cases of their own
 
@@ -27,14 +28,14 @@ def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             share = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
             setattr(module, name, nn.Parameter(share, parameter.requires_grad))
-    moe.dispatcher = partial(Route, moe.experts, moe.router.spec.experts, mesh.get_group())
+    moe.dispatch = partial(AllToAllRoute, moe.router.spec.experts, mesh.get_group())
 
 
-class Route:
-    """Where one batch's rows go. It is made once, and used again by recomputation."""
+class AllToAllRoute:
+    """Sends one micro-batch's rows to the ranks that hold their experts. Recomputation uses it again."""
 
-    def __init__(self, experts: Experts, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
-        self._experts, self._group = experts, group
+    def __init__(self, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
+        self.experts_TK, self._group = experts_TK, group
         self._order_R, sent_E = sort_by_expert(experts_TK, count)
         self._row_TK = inverse(self._order_R, experts_TK)
         received_PN = torch.empty_like(sent_E)
@@ -43,14 +44,13 @@ class Route:
         slot_S = torch.repeat_interleave(received_PN, output_size=sum(self._received))
         self._expert_S1 = nn.functional.pad(slot_S % (count // group.size()), (0, SPARE_ROWS))[:, None]
 
-    def __call__(self, x_TD: Tensor, weights_TK: Tensor, strategy: str, run: Callable[..., Tensor]) -> Tensor:
-        def run_locally(*arguments: Any) -> Tensor:
-            *others, parameters = arguments
-            return run(*others, [None if parameter is None else parameter.to_local() for parameter in parameters])
+    def __call__(self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run) -> Tensor:
+        def run_locally(x: Tensor, weights: Tensor, choices: Tensor, options: Options, parameters: Any) -> Tensor:
+            return run(x, weights, choices, options, [None if each is None else each.to_local() for each in parameters])
 
         x_SD = _Move.apply(x_TD, self._spread, self._collect)
         weight_S1 = _Move.apply(weights_TK, self._spread_weights, self._collect_weights)
-        y_SD = self._experts(x_SD, weight_S1, self._expert_S1, strategy, run_locally)
+        y_SD = experts(x_SD, weight_S1, self._expert_S1, strategy, run_locally)
         return _Move.apply(y_SD, self._collect, self._spread)
 
     def _split_sizes(self, counts_2PN: Tensor) -> list[list[int]]:

@@ -20,8 +20,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.feed_forward import Router
-from moezoo.nn.linear import RMSNorm
+from moezoo.nn.roles import Role
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.pinning import pin
 from moezoo.parallel.sharding import Sharding
@@ -85,10 +84,10 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
                 dist.broadcast(parameter.detach(), group=mesh.get_group(0), group_src=0)  # replicas must start equal
         _fully_shard(module, mesh=mesh, ignored_params=cast(Any, held))
 
-    for module in model.modules():  # the trained parameters of a group must share a dtype
-        may_differ = isinstance(module, Router | RMSNorm) and module.weight.requires_grad
-        if may_differ and module.weight.dtype != model.head_VD.dtype:
-            _fully_shard(module, mesh=mesh)
+    for slot in model.slots().values():  # the trained parameters of a group must share a dtype
+        may_differ = slot.role in (Role.ROUTER, Role.NORM) and slot.tensor.requires_grad
+        if may_differ and slot.tensor.dtype != model.head_VD.dtype:
+            _fully_shard(slot.module, mesh=mesh)
     for module in (*model.layers, model):
         _fully_shard(module, mesh=mesh)
     model.shard_added = shard_added

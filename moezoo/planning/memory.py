@@ -1,10 +1,8 @@
 """What a run takes of each device, of each node's memory, and of the disk. docs/planning.md says how well it does."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from moezoo.ops.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
-from moezoo.planning.activations import kept_by
 from moezoo.planning.machine import CUDA_CONTEXT, Machine
 from moezoo.planning.work import Settings, Unit, Work, computed_values, state_bytes
 from moezoo.weights.export import SHARD_BYTES
@@ -38,12 +36,12 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
         weights = gradients = optimizer = 0
     if settings.reduce_once:
         gradients += 4 * sum(computed_values(weight, settings) * count for weight, count in work.weights.items())
-    layers = {kept_by(layer, work, settings, machine.is_gpu): n for layer, n in Counter(work.spec.layers).items()}
-    activations = tokens * sum(kept.under(settings.recompute) * count for kept, count in layers.items())
+    blocks = work.memory_of_blocks(settings, machine.is_gpu)
+    activations = tokens * sum((block.saved + block.held) * count for block, count in blocks)
     copies = [(_copies(work, unit, settings, machine), count) for unit, count in work.blocks.items()]
     activations += sum(size * count for size, count in copies) * (settings.recompute == "none")
     activations *= bool(work.trained_values)
-    in_layer = tokens * max(kept.at_most - kept.under(settings.recompute) for kept in layers)
+    in_layer = tokens * max(block.working for block, _ in blocks)
     in_layer += max(_in_block(work, unit, settings, machine) for unit in work.blocks)
     working = max(in_layer, _at_the_ends(work, settings, machine, tokens))
     if machine.is_gpu and not accumulates:  # gradients take the place of activations, so an end of backward is the peak

@@ -20,10 +20,9 @@ def step_time(work: Work, settings: Settings, machine: Machine, tokens: float, p
     """Estimates a step in which each rank takes this many tokens, in this many micro-batches."""
     spec, sharding = work.spec, settings.sharding
     sweeps = (3 if work.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
-    active = spec.moes[0].router.top_k / spec.moes[0].router.experts if spec.moes else 1
-    values = sum(weight.values * count * (active if weight.routed else 1) for weight, count in work.weights.items())
+    flops = tokens * work.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
     read = sum(work.gathered(weight, settings) * count for weight, count in work.weights.items())
-    compute = sweeps * (2 * tokens * values / (_EFFICIENCY * machine.flops) + passes * read / machine.bandwidth)
+    compute = flops / (_EFFICIENCY * machine.flops) + sweeps * passes * read / machine.bandwidth
     host = passes * len(spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
     waits_for_host = machine.is_gpu and host > compute
     compute = max(compute, host) if machine.is_gpu else compute + host

@@ -1,18 +1,23 @@
 """A model as the planner sees it: how large its parameters are, and how a setting stores them."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import cache
+from itertools import product
+from typing import NamedTuple, Self, get_args
 
+import numpy as np
 import torch
 
 from moezoo.blueprint import Blueprint
-from moezoo.nn.lora import adapted, quantizable
-from moezoo.ops import nf4
+from moezoo.nn.roles import Role, Slot, slots
+from moezoo.nn.sublayer import Conditions, Memory
 from moezoo.parallel.sharding import Sharding
 from moezoo.recipe import Recipe
+from moezoo.spec import Recompute
+from moezoo.storage import DENSE, STORAGES
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,11 @@ class Weight(NamedTuple):
         return math.prod(self.shape)
 
     def share(self, shards: int) -> float:
-        """What one rank holds of it: it is cut along its first dimension alone, and padded."""
+        """Returns the share that one rank holds. A weight is cut along its first dimension alone, and padded."""
         return -(-self.shape[0] // shards) / self.shape[0]
 
     def in_group(self, sharding: Sharding) -> float:
-        """What the ranks that gather it together hold of it, padding included."""
+        """Returns the share that the ranks of one all-gather hold together, padding included."""
         return self.share(sharding.shards) * sharding.shards / (sharding.expert_degree if self.routed else 1)
 
 
@@ -69,16 +74,30 @@ class Work:
         self.compute_bytes, self.stored_bytes = dtype.itemsize, blueprint.stored_dtype.itemsize
         self.frozen_bytes, self.base_values = (frozen or blueprint.stored_dtype).itemsize, blueprint.parameter_count
         self.trains_head = model.head_VD.requires_grad or bool(model.patches)
-        self.expert_rank = max(
-            (s.lora.b.shape[-1] for s in adapted(model) if s.lora and s.group == "experts"), default=0
+        quantizable = {slot.name for slot in model.quantizable()}
+        in_blocks = {module for block in model.blocks for module in block.modules()}
+
+        def weights(found: list[Slot]) -> Unit:
+            return tuple(
+                Weight(slot.shape, slot.tensor.requires_grad, slot.role.is_by_expert, slot.name in quantizable)
+                for slot in found
+                if slot.role is not Role.STATE
+            )
+
+        units = [weights(slots(block, f"layers.{index}")) for index, block in enumerate(model.blocks)]
+        kinds, self.blocks = dict(zip(units, model.blocks, strict=True)), Counter(units)  # most blocks are alike
+        # The blocks are asked now, for every way to run them, because a plan must not keep its model in memory.
+        ways = [Conditions(self.compute_bytes, *flags) for flags in product((False, True), repeat=3)]
+        self._memory = {
+            (way, recompute): [(kinds[unit].memory(way, recompute), n) for unit, n in self.blocks.items()]
+            for way, recompute in product(ways, get_args(Recompute))
+        }
+        lengths_N = np.array([recipe.data.max_length])
+        self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
+            each.weight_flops() + each.mixing_flops(lengths_N) / lengths_N[0] for each in model.sublayers.values()
         )
-        packable, units = {site.parameter for site in quantizable(model)}, defaultdict(list)
-        for name, parameter in model.named_parameters():
-            weight = Weight(tuple(parameter.shape), parameter.requires_grad, ".experts." in name, name in packable)
-            units[name.split(".")[1] if name.startswith("layers.") else ""].append(weight)
-        self.root: Unit = tuple(units.pop(""))
-        self.blocks: Counter[Unit] = Counter(map(tuple, units.values()))  # most are alike
-        self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units.values()) for weight in unit)
+        self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
+        self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)
         self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
         self.is_full = all(weight.trained for weight in self.weights)
 
@@ -87,25 +106,35 @@ class Work:
         eager.compiled = False
         return eager
 
+    def memory_of_blocks(self, settings: Settings, is_gpu: bool) -> list[tuple[Memory, int]]:
+        """Returns the activations that each kind of block declares, with the number of such blocks."""
+        conditions = Conditions(self.compute_bytes, is_gpu, self.compiled, settings.sharding.expert_degree > 1)
+        return self._memory[conditions, settings.recompute]
+
     def held(self, weight: Weight, settings: Settings) -> int:
-        """Its bytes, whole."""
+        """Returns the bytes of a weight before it is sharded."""
         if weight.trained:
             return weight.values * state_bytes(settings)
-        if weight.packable and settings.quantize == "nf4":
-            return math.prod(nf4.packed_shape(weight.shape))
+        if weight.packable and settings.quantize != DENSE:
+            return _packed_bytes(settings.quantize, weight.shape)
         return weight.values * self.frozen_bytes
 
     def gathered(self, weight: Weight, settings: Settings) -> float:
-        """The bytes of it that a rank computes with."""
+        """Returns the bytes of a weight that a rank computes with, after the all-gather."""
         whole = weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
         return whole * weight.in_group(settings.sharding)
 
 
+@cache
+def _packed_bytes(storage: str, shape: tuple[int, ...]) -> int:
+    return STORAGES[storage].empty(shape, torch.bfloat16).nbytes
+
+
 def state_bytes(settings: Settings) -> int:
-    """Of a trained value, and of each of its gradient and its two moments."""
+    """Returns the bytes of one trained value. Its gradient and each of its two moments take as many."""
     return 2 if settings.precision == "bfloat16" else 4
 
 
 def computed_values(weight: Weight, settings: Settings) -> float:
-    """How many values of its gradient a rank sends to be reduced."""
+    """Returns how many values of a weight's gradient a rank sends to be reduced."""
     return weight.values * weight.in_group(settings.sharding) if weight.trained else 0

@@ -4,19 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-Event = dict[str, Any]
+from moezoo.ops.marks import COMMUNICATION, DATA, LOSS, MARK, OPTIMIZER, PARTS, REST, STEP
 
-EXPERTS, ATTENTION, LOSS, OPTIMIZER, COMMUNICATION, DATA, REST = PARTS = (
-    "experts",
-    "attention",
-    "loss",
-    "optimizer",
-    "communication",
-    "waiting for data",
-    "the rest",
-)
-MARK = "moezoo: "  # begins the name of a range, and a part or STEP ends it
-STEP = "step"
+Event = dict[str, Any]
 
 _COMPILING = "compiling"
 _BACKWARD = "autograd::engine::evaluate_function"

@@ -41,7 +41,7 @@ class Job:
     held_out: Examples
     eval_digest: str | None  # if they have files of their own
     base: Base | None = None  # this and the next are known once the weights are loaded
-    flex: bool = False
+    attention: str | None = None  # the kernel
 
     @property
     def model(self) -> Decoder:
@@ -77,7 +77,7 @@ class Job:
     def paths(self) -> list[str]:
         """The kernels that the device takes."""
         return [
-            "FlexAttention" if self.flex else "SDPA",
+            *filter(None, [self.attention]),
             *[f"{self.model.strategy} experts"] * bool(self.model.strategy),
         ]
 

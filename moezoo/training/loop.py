@@ -14,6 +14,7 @@ from moezoo.checkpoints.tensors import Reader
 from moezoo.console import progress, say, size, warn
 from moezoo.data.batching import micro_batches
 from moezoo.errors import UsageError
+from moezoo.ops.marks import DATA, marked
 from moezoo.parallel.world import joined
 from moezoo.planning.advice import after_running_out
 from moezoo.ranks import barrier, exchange, on_first_rank
@@ -112,7 +113,8 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
             while number < total and not history.has_stalled(job.recipe.train.patience):
                 step, number = job.steps[number], number + 1
                 with profiler.step(number):
-                    batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
+                    with marked(DATA):
+                        batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
                     log(metrics := trainer.step(number, step, batches))
                 folder.note_routing(job, trainer.load_LE, number)
                 advance(1, *_describe(metrics, total))

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from moezoo.nn.roles import slots
 from moezoo.ops import rounding
 from moezoo.ops.compiled import Compiler
+from moezoo.ops.marks import OPTIMIZER, marked
 from moezoo.recipe import OptimizerSettings
 from moezoo.weights.shards import local
 
@@ -19,7 +21,7 @@ def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """The rate of a step, counted from 1. It is above zero at the first step and at the last."""
+    """Returns the learning rate of a step, counted from 1. It is above zero at the first step and at the last."""
     if step <= (warmup := warmup_steps(settings, steps)):
         return settings.lr * step / warmup
     done = (step - warmup - 1) / (steps - warmup)
@@ -30,55 +32,58 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 class _Part(NamedTuple):
     weight: Tensor
     grad: Tensor
-    mean: Tensor
-    square: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class Optimizer:
     def __init__(self, model: nn.Module, settings: OptimizerSettings, compiler: Compiler | None = None) -> None:
         self._settings = settings
         self.weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.means = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
-        self.squares = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.exp_avgs = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.exp_avg_sqs = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self._undecayed = {slot.name for slot in slots(model) if not slot.role.decays}
         self._narrow_adamw = compiler.by_row(rounding.adamw) if compiler else rounding.adamw
 
     def squared_norm(self) -> Tensor:
-        """Of this rank's part of the gradient."""
-        grads = [part.grad for part in self._parts()] or [torch.zeros(1)]
-        if grads[0].is_cpu:  # there a long float32 sum loses its small terms, and a bfloat16 tensor is widened whole
-            grads = [piece for grad in grads for piece in grad.flatten().split(2**20)]
-        return torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]).square().sum()
+        """Returns the squared norm of this rank's part of the gradient."""
+        with marked(OPTIMIZER):
+            grads = [part.grad for _, part in self._parts()] or [torch.zeros(1)]
+            if grads[0].is_cpu:  # there a long float32 sum loses its small terms, and bfloat16 is widened whole
+                grads = [piece for grad in grads for piece in grad.flatten().split(2**20)]
+            return torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]).square().sum()
 
     @torch.no_grad()
     def step(self, number: int, lr: float, grad_norm: float) -> None:
-        """Update `number`, counted from 1. It clears the gradients."""
+        """Applies update `number`, counted from 1, and clears the gradients."""
         settings, parts = self._settings, list(self._parts())
         scale = settings.clip / (grad_norm + 1e-6) if 0 < settings.clip < grad_norm else 1.0
         update = self._update_bfloat16 if settings.precision == "bfloat16" else self._update_float32
-        for decays in (True, False):  # norms and biases do not
-            if group := [part for part in parts if (part.weight.ndim > 1) == decays]:
-                update(group, number, lr, settings.weight_decay * decays, scale)
+        for decays in (True, False):
+            if group := [part for name, part in parts if (name not in self._undecayed) == decays]:
+                with marked(OPTIMIZER):
+                    update(group, number, lr, settings.weight_decay * decays, scale)
         for weight in self.weights.values():
             weight.grad = None
 
-    def _parts(self) -> Iterator[_Part]:
+    def _parts(self) -> Iterator[tuple[str, _Part]]:
         for name, weight in self.weights.items():
             if weight.grad is not None and local(weight).numel():
-                tensors = (weight, weight.grad, self.means[name], self.squares[name])
-                yield _Part(*map(local, tensors))
+                tensors = (weight, weight.grad, self.exp_avgs[name], self.exp_avg_sqs[name])
+                yield name, _Part(*map(local, tensors))
 
     def _update_float32(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
-        weights, grads, means, squares = map(list, zip(*parts, strict=True))
+        weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*parts, strict=True))
         earlier = [torch.full((), number - 1.0, dtype=torch.float32, device=weight.device) for weight in weights]
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
         if scale != 1:  # the kernel divides by it on the way
             options["grad_scale"] = torch.full_like(earlier[0], 1 / scale)
         # The fused kernel updates in place, where the default one would hold a copy of every moment.
-        adamw(weights, grads, means, squares, [], earlier, fused=True, amsgrad=False, maximize=False, **options)
+        adamw(weights, grads, exp_avgs, exp_avg_sqs, [], earlier, fused=True, amsgrad=False, maximize=False, **options)
 
     def _update_bfloat16(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
-        """With stochastic rounding, and with the clipping on the way instead of in a pass of its own."""
+        """Rounds stochastically, and clips in the same pass."""
         (beta1, beta2), device = self._settings.betas, parts[0].weight.device
         corrections = lr / (1 - beta1**number), 1 / (1 - beta2**number)
         values = (scale, beta1, beta2, 1 - lr * decay, *corrections, self._settings.eps)

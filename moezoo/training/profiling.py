@@ -1,24 +1,20 @@
-"""Traces a few steps, and says where their time went.
-
-The ranges that name a step's parts are put on from outside, around what is compiled, and only for those steps.
-"""
+"""Traces a few steps, and says where their time went."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 
 from moezoo.console import say, warn
-from moezoo.nn.block import Block, Regions
-from moezoo.nn.feed_forward import Moe
+from moezoo.ops.marks import PARTS, STEP, marked
 from moezoo.parallel.links import clock
 from moezoo.ranks import exchange
-from moezoo.training.attribution import ATTENTION, DATA, EXPERTS, MARK, OPTIMIZER, PARTS, REST, STEP, attribute
+from moezoo.training.attribution import attribute
 from moezoo.training.step import Trainer
 
 STEPS = 3
@@ -31,7 +27,7 @@ class Profiler:
         total = len(trainer.job.steps)
         first = min(done + 2, total)
         self._numbers = range(first, min(first + STEPS, total + 1)) if enabled else range(0)
-        self._tracing, self._waiting = ExitStack(), ExitStack()
+        self._tracing = ExitStack()
 
     def __enter__(self) -> Self:
         return self
@@ -49,8 +45,7 @@ class Profiler:
             self._begin()
         # Or a rank that was slow to start its profiler, or to save, would count as communication on the others.
         self._job.world.sum(torch.zeros(1, device=self._job.world.device)).item()
-        with record_function(MARK + STEP), self._waiting:
-            self._waiting.enter_context(record_function(MARK + DATA))
+        with marked(STEP):
             yield
             clock(self._job.world.device)  # the optimizer's kernels belong to this step
         # An evaluation could outweigh all the steps in the trace, and may end the run.
@@ -61,19 +56,8 @@ class Profiler:
             del self._profile
 
     def _begin(self) -> None:
-        trainer, undo, take_step = self._trainer, self._tracing, self._trainer.step
-
-        def step(*arguments: Any, **options: Any) -> dict[str, float]:
-            self._waiting.close()
-            return take_step(*arguments, **options)
-
-        _replace(undo, trainer, "step", step)
-        for name in ("squared_norm", "step"):
-            _replace(undo, trainer.optimizer, name, _marked(OPTIMIZER, getattr(trainer.optimizer, name)))
-        for block in self._job.model.blocks:
-            _mark_block(undo, block)
         on_device = [ProfilerActivity.CUDA] if self._job.world.device.type == "cuda" else []
-        self._profile = undo.enter_context(profile(activities=[ProfilerActivity.CPU, *on_device]))
+        self._profile = self._tracing.enter_context(profile(activities=[ProfilerActivity.CPU, *on_device]))
 
     def _report(self, first: int, last: int) -> None:
         path, seconds = self._folder / f"rank-{self._job.world.rank}.json", None
@@ -94,35 +78,3 @@ class Profiler:
             spread = f"  {min(shares):.1%} to {max(shares):.1%} by rank" * (len(ranks) > 1)
             say(f"          {part:<17}{fmean(shares):>6.1%}{fmean(each[part] for each in ranks):>9.3f} s{spread}")
         say(f"trace     {path}")
-
-
-def _mark_block(undo: ExitStack, block: Block) -> None:
-    feed_forward = EXPERTS if isinstance(block.mlp, Moe) else REST
-    parts = (ATTENTION if "attention" in name else feed_forward for name in Regions._fields)
-    _replace(undo, block, "training_regions", Regions(*map(_marked, parts, block.training_regions)))
-
-    def mark_attend(_: Block, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(_marked(ATTENTION, each) if callable(each) else each for each in arguments)
-
-    undo.enter_context(block.register_forward_pre_hook(mark_attend))
-    if isinstance(block.mlp, Moe) and (tuned := block.mlp.tuned):
-        _replace(undo, tuned, "forward", _marked(EXPERTS, tuned.forward))
-    if isinstance(block.mlp, Moe) and (dispatcher := block.mlp.dispatcher):
-        marked = _marked(EXPERTS, lambda *arguments: _marked(EXPERTS, dispatcher(*arguments)))
-        _replace(undo, block.mlp, "dispatcher", marked)
-
-
-def _marked(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*arguments: Any, **options: Any) -> Any:
-        with record_function(MARK + part):
-            return function(*arguments, **options)
-
-    return call
-
-
-def _replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-    else:  # a method: bound and stored, it would keep its owner's tensors in a cycle
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, value)

@@ -98,7 +98,8 @@ def load(job: Job, earlier: Manifest | None = None) -> Job:
         model.origin = replace(model.origin, files=files)
     set_recompute(model, job.plan.settings.recompute)
     paths = partial(model.paths, DTYPES[recipe.model.dtype], job.plan.pass_tokens * job.sharding.expert_degree)
-    model.strategy = earlier.chosen["experts"] if earlier else on_first_rank(paths).experts
-    model.strategy, flex = paths()  # each rank checks that choice on its own device
+    model.strategy = earlier.chosen["experts"] if earlier else on_first_rank(paths).get("experts", "")
+    taken = paths()  # each rank checks that choice on its own device
+    model.strategy = taken.get("experts", "")
     model.train()
-    return replace(job, base=base, flex=flex)
+    return replace(job, base=base, attention=taken.get("attention"))

@@ -16,9 +16,9 @@ from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
 from moezoo.training.collapse import balance
 from moezoo.training.compilation import compile_model, stop_compiling
-from moezoo.training.gauges import Gauges
 from moezoo.training.job import Job
 from moezoo.training.optimizer import Optimizer, learning_rate
+from moezoo.training.utilization import Utilization
 
 
 class Trainer:
@@ -27,7 +27,7 @@ class Trainer:
         self.must_stop = False  # whether any rank wanted to, by the end of the last step
         self._compiler = compile_model(job)
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
-        self.gauges = Gauges(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
+        self.utilization = Utilization(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
         # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
         # load taken from the step before, it is a sum over tokens and does not.
         uniform = [[moe.router.top_k / moe.router.experts] * moe.router.experts for moe in job.model.spec.moes]
@@ -41,7 +41,10 @@ class Trainer:
                 state[weight_key(name)] = buffer
         for name, weight in self.optimizer.weights.items():
             state[weight_key(name)] = weight.detach()
-            state[f"means/{name}"], state[f"squares/{name}"] = self.optimizer.means[name], self.optimizer.squares[name]
+            state[f"means/{name}"], state[f"squares/{name}"] = (
+                self.optimizer.exp_avgs[name],
+                self.optimizer.exp_avg_sqs[name],
+            )
         return state
 
     def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, Any]:
@@ -72,7 +75,7 @@ class Trainer:
             "seconds": (seconds := time.perf_counter() - started),
             "tokens": step.tokens,
             "label_tokens": step.label_tokens,
-            **self.gauges.read(step, seconds),
+            **self.utilization.read(step, seconds),
             **({"balance": [round(each, 4) for each in balances]} if balances else {}),
         }
 

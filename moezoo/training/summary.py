@@ -8,35 +8,27 @@ from moezoo.data.batching import epoch_steps
 from moezoo.data.overview import in_brief
 from moezoo.errors import counted, some
 from moezoo.methods import tuned_experts
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.roles import Role, slots
 from moezoo.planning.advice import on_the_batch, usage
 from moezoo.recipe import method_of
 from moezoo.training.job import Job
 from moezoo.training.resume import say_how_schedule_changes
 
-# A parameter's group, by the first of these that its name contains.
-_GROUPS = (
-    ("norm", "norms"),
-    ("self_attn", "attention"),
-    (".experts.", "experts"),
-    (".tuned.", "experts"),
-    (".router.", "routers"),
-    (".mlp.", "mlp"),
-    ("", "embeddings"),
-)
+# Any other parameter is counted under its sublayer's group.
+_GROUPS = {Role.NORM: "norms", Role.ROUTER: "routers", Role.EMBEDDING: "embeddings", Role.TUNED_TOKENS: "embeddings"}
+_GROUPS |= dict.fromkeys((Role.EXPERT, Role.EXPERT_LORA, Role.TUNED_EXPERTS), "experts")
 
 
 def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     model, world, steps = job.model, job.world, job.steps
-    trained: Counter[str] = Counter()
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            trained[next(group for part, group in _GROUPS if part in name)] += parameter.numel()
+    trained = _trained_by_group(model)
     everything = job.blueprint.parameter_count + trained.total() * bool(job.recipe.lora)
     settings = [
         job.recipe.model.dtype,
         "compiled" if model.may_compile else "eager",
         f"recompute {job.plan.settings.recompute}",
-        *["4-bit weights"] * (job.recipe.model.quantize == "nf4"),
+        *{slot.storage.SUMMARY for slot in model.quantizable() if slot.is_packed},
         *job.paths,
     ]
     tokens = sum(step.tokens for step in steps) / len(steps)
@@ -68,3 +60,13 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         warn(advice)
     elif world.size > 1 and not job.recipe.train.batch_examples and job.recipe.train.batch_tokens < full / 2:
         warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")
+
+
+def _trained_by_group(model: Decoder) -> Counter[str]:
+    groups = {module: sublayer.GROUP for sublayer in model.sublayers.values() for module in sublayer.modules()}
+    groups |= {module: "routers" for moe in model.moes.values() for module in moe.router.modules()}
+    trained: Counter[str] = Counter()
+    for slot in slots(model):
+        if slot.tensor.requires_grad:
+            trained[_GROUPS.get(slot.role) or groups[slot.module]] += slot.values
+    return trained

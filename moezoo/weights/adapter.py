@@ -11,9 +11,9 @@ from torch import Tensor
 
 from moezoo.errors import ModelError, some
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.feed_forward import Router
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, lora_scale, sites
+from moezoo.nn.roles import Role
 from moezoo.weights.adapter_names import (
     CHECK_IT,
     MERGE_IN_PEFT,
@@ -97,7 +97,7 @@ def _unpack(
 
     for site in sites(model):
         modules, routed = module_names(site, layout), site.group == "experts"
-        if isinstance(site.module, Router) and factor_keys((own := module_names(site, in_memory))[0])[0] in tensors:
+        if site.slot.role is Role.ROUTER and factor_keys((own := module_names(site, in_memory))[0])[0] in tensors:
             is_parameter = f".{own[0]}.weight".endswith(stack_suffixes)
             yield site, take(own[0], f"{own[0]}.weight" if is_parameter else own[0], site.shapes)
             continue

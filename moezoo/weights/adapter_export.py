@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.feed_forward import Experts, Router
+from moezoo.nn.experts import Experts
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, adapted, sites
+from moezoo.nn.roles import Role
 from moezoo.ranks import on_first_rank
 from moezoo.weights.adapter_names import Pair, factor_keys, module_names, stack_name
 from moezoo.weights.adapter_parts import pack_parts
@@ -79,7 +80,7 @@ def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str,
     qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
 
     def target(site: Site) -> str:
-        if isinstance(site.module, Router):  # in transformers 5 it is no linear layer
+        if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
             return ".".join(model.origin.in_memory.key(site.parameter).split(".")[-3:])
         if site.group == "experts":
             stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
@@ -111,7 +112,7 @@ def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: fl
     for site in remaining:
         a, b = factors(site)
         if site.group != "experts":
-            yield module_names(site, layouts[-1] if isinstance(site.module, Router) else layout)[0], (a, b)
+            yield module_names(site, layouts[-1] if site.slot.role is Role.ROUTER else layout)[0], (a, b)
         elif not layout.stacked:
             yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)
         else:

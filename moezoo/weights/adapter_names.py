@@ -6,7 +6,7 @@ form has a pair for all of a layer's gate/up and another for all of its down; a 
 
 from torch import Tensor
 
-from moezoo.nn.feed_forward import Experts
+from moezoo.nn.experts import Experts
 from moezoo.nn.lora import Site
 from moezoo.weights.pieces import Layout
 

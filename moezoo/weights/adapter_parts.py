@@ -42,7 +42,7 @@ def take_parts(
     model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> dict[str, list[Edit]]:
     """Takes them out of `tensors`, and makes room for them in a model that has no weights yet."""
-    parameters = [parameter for parameter in model.state_dict() if ".experts." not in parameter]
+    parameters = [name for name, slot in model.slots().items() if not slot.role.is_by_expert]
     places = {PREFIX + layout.key(each): each for layout in layouts for each in (*parameters, _HEAD)}
     for key in [key for key in tensors if re.search(r"\.(modules_to_save|original_module)\.", key)]:
         del tensors[key]  # copies, which PEFT adds to a table that was resized

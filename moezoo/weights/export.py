@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moezoo.errors import DivergenceError, UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import adapted
-from moezoo.ops.nf4 import is_packed
+from moezoo.nn.roles import slots
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
@@ -95,9 +95,9 @@ def check_saveable(model: Decoder) -> None:
 
 
 def check_not_packed(model: Decoder) -> None:
-    if any(map(is_packed, model.parameters())):
+    if packed := next((slot for slot in slots(model) if slot.is_packed), None):
         raise UsageError(
-            "The model holds only 4-bit copies of its weights. Call moezoo.save_adapter, and then merge that into the "
+            f"The model holds only {packed.storage.SUMMARY}. Call moezoo.save_adapter, and then merge that into the "
             "originals with: moezoo export ADAPTER --merge --output DIR"
         )
 

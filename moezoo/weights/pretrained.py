@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from torch import Tensor, nn
 
 from moezoo.console import progress
 from moezoo.errors import ModelError, some
-from moezoo.ops.nf4 import store
+from moezoo.nn.decoder import Decoder
+from moezoo.storage import Storage, dense
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.pieces import Layout, Piece, pieces
 from moezoo.weights.repository import CONFIG, SINGLE_FILE, Repository
@@ -62,12 +62,13 @@ class Pretrained:
         if _HEAD in self._stored and _HEAD not in self.dtypes:
             self._check_head_is_tied()
 
-    def load(self, model: nn.Module, skip: Collection[str] = ()) -> None:
+    def load(self, model: Decoder, skip: Collection[str] = ()) -> None:
         """Copies each tensor, or this rank's part of it, to its place."""
-        wanted = [piece for piece in self._pieces if piece.parameter not in skip]
+        wanted, slots = [piece for piece in self._pieces if piece.parameter not in skip], model.slots()
         with progress("loading", sum(map(self._bytes, wanted))) as advance:
             for piece, file in self._opened(wanted):
-                _copy(piece, file, *local_rows(attrgetter(piece.parameter)(model)))
+                slot = slots[piece.parameter]
+                _copy(piece, file, slot.storage, *local_rows(slot.tensor))
                 advance(self._bytes(piece))
 
     def read(self, parameter: str, rows: slice | None = None) -> Tensor:
@@ -76,7 +77,7 @@ class Pretrained:
         rows = rows or slice(0, length)
         tensor = torch.empty(rows.stop - rows.start, *rest, dtype=self.dtypes[parameter])
         for piece, file in self._opened([piece for piece in self._pieces if piece.parameter == parameter]):
-            _copy(piece, file, tensor, rows)
+            _copy(piece, file, dense, tensor, rows)
         return tensor
 
     def digest(self) -> str:
@@ -173,13 +174,13 @@ def _digest(parts: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _copy(piece: Piece, file: Any, local: Tensor, rows: slice) -> None:
+def _copy(piece: Piece, file: Any, storage: Storage, local: Tensor, rows: slice) -> None:
     """Reads what the piece has of these rows of its parameter, and no more."""
     if not piece.index:
         if len(local):
-            store(local, file.get_slice(piece.key)[rows])
+            storage.store(local, file.get_slice(piece.key)[rows])
     elif rows.start <= piece.index[0] < rows.stop:
-        store(local[piece.index[0] - rows.start, piece.index[1]], file.get_tensor(piece.key))
+        storage.store(local[piece.index[0] - rows.start, piece.index[1]], file.get_tensor(piece.key))
 
 
 def _download(repository: Repository, files: list[str], size: int) -> list[Path]:

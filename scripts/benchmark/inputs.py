@@ -13,7 +13,7 @@ from torch import Tensor
 import moezoo
 from benchmark.cases import Case
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.feed_forward import Router
+from moezoo.nn.router import Router
 from moezoo.training.inspection import read
 
 Record = dict[str, list[int]]

@@ -40,7 +40,7 @@ def watch(notes: Path, fatal_step: int) -> None:
     import torch
     import torch.distributed as dist
 
-    from moezoo.ops.paths import strategies
+    from moezoo.nn.paths import strategies
     from moezoo.training.step import Trainer
     from moezoo.weights.dtypes import DTYPES
 

@@ -16,7 +16,7 @@ from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
 from moezoo.methods import tune_experts, tuned_experts
 from moezoo.nn import patch as tuned
-from moezoo.parallel.experts import SPARE_ROWS, Route
+from moezoo.parallel.experts import SPARE_ROWS, AllToAllRoute
 from moezoo.parallel.world import World
 from moezoo.planning.machine import published
 from moezoo.training.job import Job
@@ -49,7 +49,7 @@ class Run:
         patch("moezoo.training.setup.fetch_base", lambda *_: None).start()
         patch("moezoo.training.setup.choose_experts", _spread_tuned_experts).start()
         patch("moezoo.blueprint.Blueprint._load", lambda _: None).start()
-        patch("moezoo.ops.paths._agrees", _runs).start()
+        patch("moezoo.nn.paths._agrees", _runs).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._routing = _Routing(driver, job, options.skew)
         self._routing.expect(options.tokens)
@@ -78,24 +78,24 @@ class _Routing:
         self._top_k = max((moe.router.top_k for moe in job.model.spec.moes), default=0)
         self._spare = SPARE_ROWS * (job.sharding.expert_degree > 1)
         driver.answer = lambda experts: self._shares(self._rows + self._spare, experts, skew)
-        read_splits, over_stacks = Route._split_sizes, tuned.over_stacks
+        read_splits, over_stacks = AllToAllRoute._split_sizes, tuned.over_stacks
 
-        def even_splits(route: Route, counts_2PN: Tensor) -> list[list[int]]:
+        def even_splits(route: AllToAllRoute, counts_2PN: Tensor) -> list[list[int]]:
             with self._answering(2 * self._shares(self._rows, counts_2PN.shape[1], 1)):
                 return read_splits(route, counts_2PN)
 
         def with_tuned_rows(x_TD: Tensor, weights_TK: Tensor, choices: Any, stacks: Any, strategy: str) -> Tensor:
             """Tuned experts take their share of the rows from the frozen stack."""
-            frozen, trained = (len(stack.down_EDF) for stack in stacks)
+            frozen, trained = (len(stack.down.weight_EOI) for stack in stacks)
             taken = weights_TK.numel() * trained // job.model.spec.moes[0].router.experts
             with self._answering(
                 self._shares(weights_TK.numel() - taken, frozen, skew) + self._shares(taken, trained, 1)
             ):
                 return over_stacks(x_TD, weights_TK, choices, stacks, strategy=strategy)
 
-        patch.object(Route, "_split_sizes", even_splits).start()
+        patch.object(AllToAllRoute, "_split_sizes", even_splits).start()
         patch.object(tuned, "over_stacks", with_tuned_rows).start()
-        patch("moezoo.ops.paths._seconds", lambda *_: 0.0).start()
+        patch("moezoo.nn.paths._seconds", lambda *_: 0.0).start()
 
     def expect(self, tokens: int) -> None:
         self._rows = tokens * self._top_k

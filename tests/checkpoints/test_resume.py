@@ -12,7 +12,7 @@ import pytest
 
 import moezoo
 from moezoo.checkpoints.checkpoint import _checksum
-from moezoo.ops import paths
+from moezoo.nn import paths
 from moezoo.training import datasets, setup
 from moezoo.training.step import Trainer
 from tests import tiny

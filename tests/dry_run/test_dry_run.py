@@ -41,7 +41,7 @@ def test_the_generated_kernels_give_the_cpus_result(tmp_path, card, dtype, recip
     script = Path(__file__).with_name("emulated.py")
     found = json.loads(python(script, card, dtype, recipe, json.dumps(config), folder=tmp_path))
     assert max(found["errors"]) < tolerance
-    assert found["paths"] == [experts, True]
+    assert found["paths"] == {"attention": "FlexAttention", "experts": experts}
     for kernel in ("tem_fused_flex_attention_backward", "rms_norm_backward", "log_softmax"):
         assert any(kernel in name for name in found["kernels"])
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import moezoo
+from moezoo.experts import STRATEGIES
+from moezoo.nn import paths
 from moezoo.nn.block import compile_blocks
-from moezoo.ops import attention, loss, paths, reference
+from moezoo.ops import attention, loss, reference
 from moezoo.ops.attention import KeyValueCache
 from moezoo.ops.compiled import Compiler
-from moezoo.ops.experts import STRATEGIES
 from moezoo.parallel.pinning import HostCopies
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer
@@ -42,7 +43,7 @@ def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lor
         for length in (300, 173):
             ids = tiny.token_ids(2, length).to(place)
             model(ids, labels=ids, document_ids=torch.arange(length).expand(2, -1) // 140).loss.backward()
-        assert model.paths(dtype, 600).flex == (place.type == "cuda")
+        assert model.paths(dtype, 600)["attention"] == ("FlexAttention" if place.type == "cuda" else "SDPA")
         return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
 
     actual, expected = gradients(device, torch.bfloat16, True), gradients(torch.device("cpu"), torch.float32, False)
@@ -64,7 +65,7 @@ def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path,
 @pytest.mark.parametrize(("heads", "size", "window"), [(1, 576, None), (2, 64, 50)], ids=["latents", "window"])
 def test_a_cache_attends_where_the_flash_kernel_cannot(device, heads, size, window):
     q, k, v = torch.randn(200, 4, size), torch.randn(200, heads, size), torch.randn(200, heads, size)
-    actual = KeyValueCache(window).extend({0: 200})(*(x.to(device, torch.bfloat16) for x in (q, k, v)), size**-0.5)
+    actual = KeyValueCache(window).extend([0], [200])(*(x.to(device, torch.bfloat16) for x in (q, k, v)), size**-0.5)
     expected = reference.attention(q, k, v, size**-0.5, torch.arange(200), window)
     assert (actual.float().cpu() - expected).norm() < 0.02 * expected.norm()
 

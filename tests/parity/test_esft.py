@@ -9,7 +9,7 @@ import torch
 import moezoo
 from moezoo.data.batching import epoch_steps, first_tokens
 from moezoo.data.examples import Examples
-from moezoo.ops.experts import rows
+from moezoo.experts import rows
 from moezoo.recipe import TrainSettings
 from tests import plain_loop, tiny
 from tests.runs import rewind
@@ -33,7 +33,7 @@ def tuned(run):
     ids=str,
 )
 def test_a_run_equals_the_plain_loop(train, checkpoint, data, monkeypatch, family, strategy, more):
-    monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: strategy)
+    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     monkeypatch.setattr(plain_loop, "DECAY", 0)  # the plain loop's would reach the frozen experts too
     run = train("esft", family, **SETTINGS | more | {"optimizer__weight_decay": 0})
     theirs = tiny.peer(checkpoint(family)).requires_grad_(False)
@@ -66,7 +66,7 @@ def test_all_else_keeps_its_bits(train, checkpoint, stored, compute):
 def test_frozen_experts_have_no_state_and_no_gemm_for_a_gradient(train, monkeypatch):
     backward, computed = rows.backward, []
     monkeypatch.setattr(rows, "backward", lambda *given: computed.append(any(given[-1])) or backward(*given))
-    monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: "fused")
+    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: "fused")
     run = train("esft", esft__gate_mass=0.45)
     chosen = sum(map(len, tuned(run).values()))
     assert (sum(computed), len(computed)) == (chosen, 8)

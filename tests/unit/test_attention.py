@@ -83,7 +83,7 @@ def test_a_model_gives_the_same_on_both_paths(flex_on_cpu, monkeypatch, checkpoi
         "attention_mask": torch.ones(2, 90).triu(0),
     }
     expected = torch.autograd.grad(model(ids, **options).loss, list(model.parameters()))
-    monkeypatch.setattr("moezoo.ops.paths.pick_flex", lambda *_: True)
+    monkeypatch.setattr("moezoo.nn.paths.pick_flex", lambda *_: True)
     tiny.assert_close(torch.autograd.grad(model(ids, **options).loss, list(model.parameters())), expected)
 
 

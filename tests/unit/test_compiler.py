@@ -9,10 +9,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import moezoo
+from moezoo.experts import sort_by_expert
+from moezoo.nn.batch import Batch
 from moezoo.nn.block import compile_blocks
-from moezoo.ops import attention, rotary
+from moezoo.nn.sublayer import Context
 from moezoo.ops.compiled import Compiler
-from moezoo.ops.experts import sort_by_expert
 from tests import tiny
 
 
@@ -42,7 +43,7 @@ def gradients(model, ids):
 @pytest.mark.parametrize("strategy", ["fused", "bmm"])
 def test_three_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, strategy):
     use_backend(monkeypatch, counter := CompileCounterWithBackend("aot_eager"))
-    monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: strategy)
+    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint(num_hidden_layers=4))
     moezoo.add_lora(model)
     tiny.randomize_lora(model).train()
@@ -60,15 +61,15 @@ def test_the_gpu_path_traces_a_block_whole(checkpoint, monkeypatch, family):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     model = moezoo.from_pretrained(checkpoint(family), dtype=torch.bfloat16)
     moezoo.add_lora(model, rank=6)
-    block, positions = tiny.randomize_lora(model).layers[1], torch.arange(40) % 25
-    x, tables = (
-        torch.randn(40, 48, dtype=torch.bfloat16, requires_grad=True),
-        rotary.tables(model.spec.rotary, positions),
-    )
-    traced = torch.compile(block, fullgraph=True, backend="aot_eager")(
-        x, *tables, attention.flex(positions, None), "grouped"
-    )[0]
-    eager = block(x, *tables, attention.per_document([25, 15], None), "fused")[0]
+    block, x = tiny.randomize_lora(model).layers[1], torch.randn(140, 48, dtype=torch.bfloat16, requires_grad=True)
+
+    def calls(flex, strategy):
+        monkeypatch.setattr("moezoo.nn.paths.pick_flex", lambda *_: flex)
+        monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
+        return block.prepare(Context(Batch.pack(torch.zeros(140), None, [125, 15]), x.device, x.dtype, True))
+
+    traced = torch.compile(block, fullgraph=True, backend="aot_eager")(x, calls(True, "grouped"))[0]
+    eager = block(x, calls(False, "fused"))[0]
     for actual, expected in ((traced, eager), [torch.autograd.grad(y.sum(), x)[0] for y in (traced, eager)]):
         assert (actual - expected).norm() < 0.1 * expected.norm()
 

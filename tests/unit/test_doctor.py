@@ -52,7 +52,7 @@ def test_what_fails_is_reported(doctor, monkeypatch):
         raise torch.OutOfMemoryError("out of memory\nand advice")
 
     monkeypatch.setattr(speeds, "gemm_flops", fail)
-    monkeypatch.setattr("moezoo.ops.paths.experts_work", lambda name, *_: name == "bmm")
+    monkeypatch.setattr("moezoo.nn.paths.experts_work", lambda name, *_: name == "bmm")
     monkeypatch.setattr("moezoo.doctor.report.try_compiler", try_compiler)
     monkeypatch.setattr("moezoo.doctor.compiler.missing_compiler", lambda _: "no C++ compiler was found")
     report = doctor()

@@ -7,15 +7,27 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moezoo.ops import reference
-from moezoo.ops.experts import STRATEGIES, bmm, fused, routed_experts, threads
-from moezoo.ops.experts.rows import Stack
+from moezoo.experts import STRATEGIES, bmm, fused, reference, routed_experts, threads
+from moezoo.experts.rows import Projection, Stack, stack_of
+from moezoo.ops.activations import ACTIVATIONS, Activation
 from tests.tiny import assert_close
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
-def problem(*, tokens=37, experts=5, top_k=2, width=20, rank=0, busy=None, frozen=False, dtype=torch.float32):
+def problem(
+    *,
+    tokens=37,
+    experts=5,
+    top_k=2,
+    width=20,
+    rank=0,
+    busy=None,
+    frozen=False,
+    dtype=torch.float32,
+    bias=False,
+    activation="swiglu",
+):
     """Routing is uneven. Only the experts in `busy` are ever chosen."""
     torch.manual_seed(0)
     hidden, busy = 44, torch.tensor(busy or range(experts))
@@ -25,16 +37,17 @@ def problem(*, tokens=37, experts=5, top_k=2, width=20, rank=0, busy=None, froze
 
     def projection(outputs, inputs):
         factors = (leaf(experts, rank, inputs), leaf(experts, outputs, rank)) if rank else (None, None)
-        return leaf(experts, outputs, inputs, trained=not frozen), *factors
+        weight = leaf(experts, outputs, inputs, trained=not frozen)
+        return Projection(weight, *factors, leaf(experts, outputs, 1, trained=not frozen) if bias else None)
 
     chosen = busy[(torch.rand(tokens, len(busy)) * (1 + busy)).topk(top_k).indices]
-    stack = Stack(*projection(2 * width, hidden), *projection(hidden, width))
+    stack = Stack(projection(ACTIVATIONS[activation].inputs * width, hidden), projection(hidden, width), activation)
     return leaf(tokens, hidden), leaf(tokens, top_k), chosen, stack
 
 
 def output_and_gradients(function, x, weights, chosen, stack, **options):
     out = function(x, weights, chosen, stack, **options)
-    leaves = [tensor for tensor in (x, weights, *stack) if tensor is not None and tensor.requires_grad]
+    leaves = [tensor for tensor in (x, weights, *stack.tensors()) if tensor is not None and tensor.requires_grad]
     return [out, *torch.autograd.grad(out, leaves, torch.arange(out.numel()).view(out.shape).sin().to(out))]
 
 
@@ -54,6 +67,14 @@ def test_any_rank_and_an_unaligned_width(strategy, rank, frozen):
 @given(tokens=st.integers(1, 70), experts=st.integers(3, 9), top_k=st.integers(1, 3), width=st.integers(1, 24))
 def test_any_shape(strategy, tokens, experts, top_k, width):
     assert_matches_reference(strategy, problem(tokens=tokens, experts=experts, top_k=top_k, width=width, rank=3))
+
+
+@every_strategy
+@pytest.mark.parametrize(("rank", "frozen"), [(0, False), (3, True)])
+def test_biases_and_an_activation_with_no_gate(monkeypatch, strategy, rank, frozen):
+    squared_relu = Activation(lambda up: (up.relu().square(), lambda grad: [2 * grad * up.relu()]), inputs=1)
+    monkeypatch.setitem(ACTIVATIONS, "relu2", squared_relu)
+    assert_matches_reference(strategy, problem(rank=rank, frozen=frozen, bias=True, activation="relu2"))
 
 
 @pytest.fixture
@@ -85,11 +106,11 @@ def test_dropout_touches_lora_alone_and_backward_uses_the_same_mask():
 
     def dropped(x, a_in, a_out, dropout=0.5):
         torch.manual_seed(1)
-        factors = stack._replace(gate_up_a_EAD=a_in, down_a_EAF=a_out)
+        factors = Stack(stack.gate_up._replace(a_EAI=a_in), stack.down._replace(a_EAI=a_out))
         return routed_experts(x, weights, chosen, factors, dropout=dropout, strategy="fused")
 
-    assert torch.autograd.gradcheck(dropped, (x, stack.gate_up_a_EAD, stack.down_a_EAF), fast_mode=True)
-    assert_close(dropped(x, stack.gate_up_a_EAD, stack.down_a_EAF, 1.0), dropped(x, None, None))
+    assert torch.autograd.gradcheck(dropped, (x, stack.gate_up.a_EAI, stack.down.a_EAI), fast_mode=True)
+    assert_close(dropped(x, stack.gate_up.a_EAI, stack.down.a_EAI, 1.0), dropped(x, None, None))
 
 
 @pytest.mark.parametrize("strategy", ["grouped", "bmm"])
@@ -104,16 +125,18 @@ def test_backward_keeps_the_input_the_gate_up_output_and_little_else(strategy):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         routed_experts(x, weights, chosen, stack, strategy=strategy)
-    floats = sum(t.numel() for t in kept if t.is_floating_point() and not any(t is weight for weight in stack))
+    floats = sum(
+        t.numel() for t in kept if t.is_floating_point() and not any(t is weight for weight in stack.tensors())
+    )
     assert floats == 64 * 44 + 64 * 2 * (2 * 20 + 2 * 4 + 1)
 
 
 def test_grouped_reads_nothing_on_the_host():
     """Any host read raises on the meta device."""
-    x, weights, chosen, stack = problem(rank=4, dtype=torch.bfloat16)
-    inputs = [t.detach().to("meta").requires_grad_(t.requires_grad) for t in (x, weights, chosen, *stack)]
-    results = output_and_gradients(routed_experts, *inputs[:3], Stack(*inputs[3:]), strategy="grouped")
-    assert [result.shape for result in results] == [tensor.shape for tensor in (x, x, weights, *stack)]
+    x, weights, chosen, stack = problem(rank=4, dtype=torch.bfloat16, bias=True)
+    inputs = [t.detach().to("meta").requires_grad_(t.requires_grad) for t in (x, weights, chosen, *stack.tensors())]
+    results = output_and_gradients(routed_experts, *inputs[:3], stack_of(inputs[3:], *stack[2:]), strategy="grouped")
+    assert [result.shape for result in results] == [tensor.shape for tensor in (x, x, weights, *stack.tensors())]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

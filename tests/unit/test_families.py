@@ -9,7 +9,9 @@ import torch
 import moezoo
 from moezoo.bundled import bundled
 from moezoo.families import read_config
-from moezoo.nn.feed_forward import Mlp, Moe, Router
+from moezoo.nn.mlp import Mlp
+from moezoo.nn.moe import Moe
+from moezoo.nn.router import Router
 from moezoo.ops import balance, rotary
 from moezoo.spec import BalanceSpec
 from tests import tiny
@@ -37,7 +39,7 @@ def test_published_shapes_have_the_published_parameter_count(tmp_path, entry):
 def test_deepseek_v2_lite_has_the_authors_scale_and_ramp(tmp_path):
     tiny.write_published_config(tmp_path, bundled("models") / "deepseek-v2-lite.toml")
     lite = moezoo.from_pretrained(tmp_path, device="meta").spec
-    assert lite.layers[0].attention.scale == pytest.approx(0.1147213868)
+    assert lite.layers[0].sublayers[0].body.scale == pytest.approx(0.1147213868)
     assert lite.rotary.amplitude == 1
     kept = rotary.frequencies(lite.rotary, torch.device("cpu")) * 10000 ** (torch.arange(32) / 32)
     tiny.assert_close(kept, torch.cat([torch.ones(10), torch.linspace(1, 1 / 40, 14), torch.full((8,), 1 / 40)]))
@@ -64,8 +66,8 @@ def test_a_config_past_a_limit_is_refused_before_it_is_built(key):
 
 def test_yarn_scales_the_latent_softmax():
     yarn = {"type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707}
-    assert spec("deepseek_v2", rope_scaling=yarn).layers[0].attention.scale == pytest.approx(0.32448, abs=1e-5)
-    assert spec("deepseek_v2").layers[0].attention.scale == pytest.approx(0.20412, abs=1e-5)
+    assert spec("deepseek_v2", rope_scaling=yarn).layers[0].sublayers[0].body.scale == pytest.approx(0.32448, abs=1e-5)
+    assert spec("deepseek_v2").layers[0].sublayers[0].body.scale == pytest.approx(0.20412, abs=1e-5)
 
 
 def test_adjacent_pairs_turn_together():
@@ -91,13 +93,13 @@ def test_llama3_scaling_uses_the_configs_factor():
 )
 def test_deepseek_routing_weights(settings, expected):
     layer = spec("deepseek_v2", n_routed_experts=4, routed_scaling_factor=2.5, **settings).layers[1]
-    router = Router(8, layer.feed_forward.router)
+    router = Router(8, layer.sublayers[1].body.router)
     assert router.weigh(SCORES, router.choose(SCORES))[0].tolist() == pytest.approx(expected)
 
 
 def test_a_groups_score_is_its_maximum():
     groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1, "n_routed_experts": 4}
-    router = Router(8, spec("deepseek_v2", **groups).layers[1].feed_forward.router)
+    router = Router(8, spec("deepseek_v2", **groups).layers[1].sublayers[1].body.router)
     assert router.choose(torch.tensor([[0.3, 0.29, 0.4, 0.01]])).tolist() == [[2, 3]]
 
 
@@ -125,7 +127,7 @@ def test_balance_losses(scope, expected):
 
 def test_absent_keys_take_the_familys_defaults():
     llama = read_config({"model_type": "llama"}, "bare").spec()
-    assert (llama.rotary.theta, llama.norm_eps, llama.layers[0].attention.scale) == (
+    assert (llama.rotary.theta, llama.norm_eps, llama.layers[0].sublayers[0].body.scale) == (
         1e4,
         1e-6,
         pytest.approx(1 / math.sqrt(128)),

@@ -14,7 +14,7 @@ IDS = tiny.token_ids(2, 7)
 @pytest.mark.parametrize("query_rank", [None, 14])
 def test_latent_attention_caches_its_latents_alone_and_keeps_its_lora(checkpoint, monkeypatch, query_rank):
     caches, extend = [], KeyValueCache.extend
-    monkeypatch.setattr(KeyValueCache, "extend", lambda cache, lengths: caches.append(cache) or extend(cache, lengths))
+    monkeypatch.setattr(KeyValueCache, "extend", lambda cache, *rows: caches.append(cache) or extend(cache, *rows))
     moezoo.add_lora(model := moezoo.from_pretrained(checkpoint("deepseek_v2", q_lora_rank=query_rank)))
     output = moezoo.generate(tiny.randomize_lora(model), IDS, max_new_tokens=9)
     assert torch.equal(output[:, 7:], model(output).logits.argmax(dim=-1)[:, 6:-1])

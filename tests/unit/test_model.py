@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.nn.feed_forward import Router
+from moezoo.nn.router import Router
 from moezoo.ops import loss, reference
 from tests import tiny
 
@@ -122,7 +122,7 @@ class GemmDtypes(TorchDispatchMode):
 @pytest.mark.parametrize("lora", [False, True])
 def test_no_gemm_is_emulated(checkpoint, monkeypatch, strategy, dtype, lora):
     monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: False)
-    monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: strategy)
+    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint("deepseek_v2"), dtype=dtype)
     if lora:
         moezoo.add_lora(model)

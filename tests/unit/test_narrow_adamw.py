@@ -19,7 +19,7 @@ def descend(start, grads, precision, *, compiled=False, lr=1e-4, **settings):
     for number, grad in enumerate(grads, 1):
         weight.grad = grad.to(weight.dtype, copy=True)
         optimizer.step(number, lr, optimizer.squared_norm().sqrt().item())
-    return weight.detach(), (optimizer.means["0"], optimizer.squares["0"])
+    return weight.detach(), (optimizer.exp_avgs["0"], optimizer.exp_avg_sqs["0"])
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -8,20 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import moezoo
-from moezoo.nn.lora import quantizable
-from moezoo.ops import nf4
+from moezoo.storage import nf4
 from tests import tiny
 
 IDS = tiny.token_ids()
 
 
 def round_trip(weight, dtype=torch.float32):
-    nf4.store(packed := torch.empty(nf4.packed_shape(weight.shape), dtype=torch.uint8), weight)
-    return nf4.unpacked(packed, torch.empty(1, weight.shape[-1], dtype=dtype))
+    nf4.store(packed := torch.empty_like(nf4.empty(weight.shape, dtype), device="cpu"), weight)
+    return nf4.unpack(packed, torch.empty(1, weight.shape[-1], dtype=dtype))
 
 
 def rounded_twin(model):
-    for weight in {site.parameter: site.weight for site in quantizable(model)}.values():
+    for weight in (slot.tensor for slot in model.quantizable()):
         weight.data = round_trip(weight).contiguous()
     return model
 
@@ -58,7 +57,7 @@ def test_sixteen_bit_compute_unpacks_the_same(monkeypatch):
     [(family, "fused") for family in tiny.FAMILIES] + [("qwen2_moe", "bmm"), ("deepseek_v2", "grouped")],
 )
 def test_loss_and_gradients_equal_those_of_the_rounded_weights(checkpoint, monkeypatch, family, strategy):
-    monkeypatch.setattr("moezoo.ops.paths.pick_experts", lambda *_: strategy)
+    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint(family), quantize="nf4")
     plain = {name for name, parameter in model.named_parameters() if parameter.dtype != torch.uint8}
     assert plain == {
@@ -104,7 +103,7 @@ def test_a_compiled_run_equals_an_eager_one_and_merges_into_the_original_weights
 
 def test_what_needs_the_original_weights_is_refused(checkpoint, train):
     model = moezoo.from_pretrained(checkpoint(), quantize="nf4")
-    with pytest.raises(moezoo.MoezooError, match="only 4-bit copies"):
+    with pytest.raises(moezoo.MoezooError, match="only 4-bit weights"):
         moezoo.save_pretrained(model, "model")
     moezoo.add_lora(model)
     with pytest.raises(moezoo.MoezooError, match="moezoo export ADAPTER --merge"):

@@ -6,9 +6,10 @@ from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.ops import attention, paths
-from moezoo.ops.experts import STRATEGIES, bmm, routed_experts
-from moezoo.ops.experts.rows import Stack
+from moezoo.experts import STRATEGIES, bmm, routed_experts
+from moezoo.experts.rows import Projection, Rows, Stack, stack_of
+from moezoo.nn import paths
+from moezoo.ops import attention
 from moezoo.spec import MoeSpec, RouterSpec
 from tests import tiny
 
@@ -108,7 +109,9 @@ class Operators(TorchDispatchMode):
             self.host_reads += 1
             return torch.tensor([50, 0, 20, 6])
         if "bmm_experts" in operator.__name__:
-            return (bmm._forward if "forward" in operator.__name__ else bmm._backward)(*args)
+            x, rows, tensors, activation, storage, *others = args
+            function = bmm._forward if "forward" in operator.__name__ else bmm._backward
+            return function(x, Rows(*rows), stack_of(tensors, activation, storage), *others)
         return operator(*args, **kwargs or {})
 
 
@@ -117,7 +120,7 @@ def test_bmm_reads_the_device_once_a_layer():
         torch.empty(shape, device="meta", requires_grad=True) for shape in ((38, 8), (38, 2), (4, 6, 8), (4, 8, 3))
     )
     with Operators() as operators:
-        stack = Stack(gate_up, None, None, down, None, None)
+        stack = Stack(Projection(gate_up), Projection(down))
         routed_experts(x, weights, weights.long(), stack, strategy="bmm").sum().backward()
     assert operators.host_reads == 1
     assert gate_up.grad.shape == gate_up.shape

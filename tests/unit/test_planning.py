@@ -113,7 +113,9 @@ def test_the_planned_state_is_what_a_run_holds(train, checkpoint, monkeypatch, r
     held, step = [], Trainer.step
 
     def measured(trainer, *arguments):
-        moments = sum(each.nbytes for each in (*trainer.optimizer.means.values(), *trainer.optimizer.squares.values()))
+        moments = sum(
+            each.nbytes for each in (*trainer.optimizer.exp_avgs.values(), *trainer.optimizer.exp_avg_sqs.values())
+        )
         held.append((sum(each.nbytes for each in trainer.job.model.parameters()), moments, trainer.job.plan.peak))
         return step(trainer, *arguments)
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import moezoo
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
-from moezoo.training import gauges
+from moezoo.training import utilization
 from moezoo.training.evaluation import Evaluation
 from moezoo.training.step import Trainer
 from tests import tiny
@@ -165,19 +165,19 @@ def test_the_count_of_flops_is_torchs_own(checkpoint, monkeypatch, lora):
     attention = 2 * 6 * (20 * 21 // 2) * 4 * 24  # layers, passes, pairs, heads, and a key's size plus a value's
     head_gradient = 0 if lora else 2 * 19 * 48 * tiny.VOCAB  # added in place, which the counter misses
     step = Step(Examples.of([ids.tolist() * 2]), False)
-    counted = gauges.Gauges(model, torch.device("cpu"), "float32", 1).flops(step)
+    counted = utilization.Utilization(model, torch.device("cpu"), "float32", 1).flops(step)
     assert counted == counter.get_total_flops() + attention + head_gradient
 
 
 def test_the_peak_of_memory_is_the_runs_own_and_not_its_launchers():
-    run = "import torch; from moezoo.training.gauges import _peak_memory; print(_peak_memory(torch.device('cpu')))"
+    run = "import torch; from moezoo.training.utilization import _peak_memory; print(_peak_memory(torch.device('cpu')))"
     launcher = f"import subprocess, sys; held = b'x' * 2**30; subprocess.run([sys.executable, '-c', {run!r}])"
     assert 2**26 < int(subprocess.check_output([sys.executable, "-c", launcher])) < 2**30
 
 
 def test_a_gpus_peak_is_found_by_its_name():
     names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "Tesla T4")
-    assert list(map(gauges.peak_flops, names)) == [989e12, 756e12, 312e12, None]
+    assert list(map(utilization.peak_flops, names)) == [989e12, 756e12, 312e12, None]
 
 
 def test_a_checkpoint_exports_from_any_folder_and_into_the_current_one(train, command, tmp_path, monkeypatch):

@@ -4,15 +4,15 @@ For CPUs, and for GPUs on which it beats `bmm`. The shapes are those of `rows`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moezoo.ops.experts import rows as maths
-from moezoo.ops.experts.rows import Rows, Stack
-from moezoo.ops.experts.strategy import Tensors, empty_grads, empty_outputs, opaque
-from moezoo.ops.experts.threads import run_all
+from moezoo.experts import rows as maths
+from moezoo.experts.rows import PER_PROJECTION, Rows, Stack, stack_of
+from moezoo.experts.strategy import empty_grads, empty_outputs, opaque
+from moezoo.experts.threads import run_all
 from moezoo.ops.gemm import gemm_dtype, matmul
 
 
@@ -47,7 +47,7 @@ class _Group(NamedTuple):
     computed: slice | Tensor  # those, and the next few as padding
 
 
-def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Tensors, counts_E: Tensor) -> None:
+def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack, counts_E: Tensor) -> None:
     """Calls `function` for every expert that has rows."""
     counts, groups = counts_E.tolist(), []
     pads = x_TD.is_cpu and gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16
@@ -59,18 +59,23 @@ def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Tensor
             groups.append(_Group(expert, count, slice(start, start + count), computed))
         start += count
     # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
-    run_all(function, groups, [group.size * stack[0][0].numel() * x_TD.is_cpu for group in groups])
+    row_cost = stack.gate_up.weight_EOI[0].numel() * x_TD.is_cpu
+    run_all(function, groups, [group.size * row_cost for group in groups])
 
 
-def _pick(tensors: Tensors, index: int | slice | Tensor) -> Tensors:
+def _pick(tensors: Sequence[Tensor | None], index: int | slice | Tensor) -> list[Any]:
     return [None if x is None else x[index] for x in tensors]
 
 
-def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> list[Tensor]:
+def _one_expert(stack: Stack, expert: int) -> Stack:
+    return stack_of(_pick(stack.tensors(), expert), stack.activation, stack.storage)
+
+
+def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
     outputs = empty_outputs(x_TD, rows, stack)
 
     def compute(group: _Group) -> None:
-        weights = Stack(*_pick(stack, group.expert))
+        weights = _one_expert(stack, group.expert)
         results = maths.forward(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights)
         for output, result in zip(outputs, results, strict=True):
             output[group.own] = result[: group.size]
@@ -80,22 +85,16 @@ def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> l
 
 
 def _backward(
-    x_TD: Tensor,
-    dy_TD: Tensor,
-    rows: Tensors,
-    stack: Tensors,
-    counts_E: Tensor,
-    saved: Tensors,
-    trained: Sequence[bool],
+    x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
 ) -> list[Tensor]:
     grads = empty_grads(x_TD, rows, stack, trained)
-    down = 2 + sum(trained[:3])  # backward reaches its gradients first
+    down = 2 + sum(trained[:PER_PROJECTION])  # backward reaches its gradients first
     for idle in (counts_E == 0).nonzero().flatten().tolist():
         for grad in grads[2:]:
             grad[idle] = 0
 
     def compute(group: _Group) -> None:
-        mine, weights = Rows(*_pick(rows, group.computed)), Stack(*_pick(stack, group.expert))
+        mine, weights = Rows(*_pick(rows, group.computed)), _one_expert(stack, group.expert)
         dy_RD = dy_TD.index_select(0, mine.token_R)
         dy_RD[group.size :] = 0
         gemm = _OneExpert(_pick(grads[down:] + grads[2:down], group.expert))

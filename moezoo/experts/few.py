@@ -6,10 +6,10 @@ It has no backward pass. The shapes are those of `rows`, with K experts per toke
 import torch
 from torch import Tensor
 
-from moezoo.ops.experts import rows as maths
-from moezoo.ops.experts.rows import Rows, Stack
+from moezoo.experts import rows as maths
+from moezoo.experts.rows import Rows, Stack
 from moezoo.ops.gemm import matmul
-from moezoo.ops.nf4 import is_packed
+from moezoo.storage import DENSE
 
 MOST_TOKENS = 2
 
@@ -25,8 +25,8 @@ class _RowByRow:
 
 
 def suits(x_TD: Tensor, stack: Stack) -> bool:
-    """A packed stack would be unpacked whole."""
-    return not torch.is_grad_enabled() and x_TD.is_cpu and len(x_TD) <= MOST_TOKENS and not is_packed(stack.down_EDF)
+    """Quantized experts do not suit it, because their whole stack would be unpacked."""
+    return not torch.is_grad_enabled() and x_TD.is_cpu and len(x_TD) <= MOST_TOKENS and stack.storage == DENSE
 
 
 def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:

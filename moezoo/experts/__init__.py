@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.ops.experts import few
-from moezoo.ops.experts.bmm import BMM
-from moezoo.ops.experts.fused import FUSED
-from moezoo.ops.experts.grouped import GROUPED
-from moezoo.ops.experts.rows import Stack
+from moezoo.experts import few
+from moezoo.experts.bmm import BMM
+from moezoo.experts.fused import FUSED
+from moezoo.experts.grouped import GROUPED
+from moezoo.experts.rows import Rows, Stack, stack_of
 
 STRATEGIES = {"grouped": GROUPED, "bmm": BMM, "fused": FUSED}
 
@@ -27,10 +27,10 @@ def routed_experts(
     strategy: str,
     dropout: float = 0.0,
 ) -> Tensor:
-    """The weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
+    """Returns the weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
     if strategy == "fused" and not dropout and few.suits(x_TD, stack):
         return few.routed_experts(x_TD, weights_TK, experts_TK, stack)
-    order_R, counts_E = sort_by_expert(experts_TK, stack.down_EDF.shape[0])
+    order_R, counts_E = sort_by_expert(experts_TK, stack.down.weight_EOI.shape[0])
     if STRATEGIES[strategy].reads_counts:
         counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes
     return on_rows(x_TD, weights_TK, order_R, counts_E, stack, strategy, dropout)
@@ -39,17 +39,18 @@ def routed_experts(
 def on_rows(
     x_TD: Tensor, weights_TK: Tensor, order_R: Tensor, counts_E: Tensor, stack: Stack, strategy: str, dropout: float = 0
 ) -> Tensor:
-    """For choices that are already sorted. Any that `order` leaves out add nothing."""
+    """Runs the experts on choices that are already sorted. Any that `order` leaves out add nothing."""
     keeps = [
         torch.rand(order_R.shape[0], a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
-        for a in (stack.gate_up_a_EAD, stack.down_a_EAF)
+        for a in (stack.gate_up.a_EAI, stack.down.a_EAI)
     ]
-    trained = tuple(weight is not None and weight.requires_grad for weight in stack)
-    return _RoutedExperts.apply(strategy, trained, x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack)
+    trained = tuple(x is not None and x.requires_grad for x in stack.tensors())
+    tensors = x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack.tensors()
+    return _RoutedExperts.apply((strategy, stack.activation, stack.storage, trained), *tensors)
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Which choice each sorted row is, and how many rows each expert has."""
+    """Returns the choice that each sorted row stands for, and how many rows each expert has."""
     experts_R = experts_TK.flatten()
     counts_E = experts_R.new_zeros(experts).scatter_add_(0, experts_R, torch.ones_like(experts_R))
     return _stable_order(experts_R.short() if experts < 2**15 else experts_R), counts_E  # fewer bits sort faster
@@ -65,7 +66,7 @@ _stable_order.register_fake(lambda keys_R: torch.empty_like(keys_R, dtype=torch.
 
 
 def inverse(order_R: Tensor, choices_TK: Tensor) -> Tensor:
-    """Each choice's row. One that has none points past the last."""
+    """Returns each choice's row. A choice that has none points past the last."""
     row_R = torch.arange(order_R.shape[0], device=order_R.device)
     return row_R.new_full((choices_TK.numel(),), order_R.shape[0]).scatter_(0, order_R, row_R).view(choices_TK.shape)
 
@@ -75,7 +76,7 @@ def _with_zeros(y_RD: Tensor, row_TK: Tensor) -> Tensor:
 
 
 def combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
-    """Each token's sum over its rows, by gather: a scatter-add needs atomics on a GPU, and is not repeatable."""
+    """Sums each token's rows by a gather: a scatter-add needs atomics on a GPU, and is not repeatable."""
     y_RD = _with_zeros(y_RD, row_TK)
     if y_RD.is_cpu:  # where the other form, compiled or not, is 25 times slower
         return F.embedding_bag(row_TK, y_RD, mode="sum")
@@ -88,30 +89,31 @@ class _RoutedExperts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        strategy: str,
-        trained: tuple[bool, ...],
+        options: tuple[str, str, str, tuple[bool, ...]],
         x_TD: Tensor,
         weights_TK: Tensor,
         order_R: Tensor,
         counts_E: Tensor,
-        *keeps_and_stack: Tensor | None,
+        keep_RD: Tensor | None,
+        keep_RF: Tensor | None,
+        *tensors: Tensor | None,
     ) -> Tensor:
-        rows = [order_R // weights_TK.shape[1], weights_TK.flatten()[order_R, None], *keeps_and_stack[:2]]
-        stack = list(keeps_and_stack[2:])
+        strategy, activation, storage, _ = ctx.options = options
+        rows = Rows(order_R // weights_TK.shape[1], weights_TK.flatten()[order_R, None], keep_RD, keep_RF)
         row_TK = inverse(order_R, weights_TK)
-        y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack, counts_E)
-        ctx.strategy, ctx.trained = strategy, trained
-        ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *stack, *saved)
+        y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack_of(tensors, activation, storage), counts_E)
+        ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *saved, *tensors)
         return combine(y_RD, row_TK)
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor) -> tuple[Tensor | None, ...]:
+        strategy, activation, storage, trained = ctx.options
         x_TD, row_TK, counts_E, *rest = ctx.saved_tensors
-        rows, stack, saved = rest[:4], rest[4:10], rest[10:]
-        dx_RD, d_weight_R1, *grads = STRATEGIES[ctx.strategy].backward(
-            x_TD, dy_TD, rows, stack, counts_E, saved, list(ctx.trained)
+        rows, saved, tensors = Rows(*rest[:4]), list(rest[4 : -len(trained)]), rest[-len(trained) :]
+        dx_RD, d_weight_R1, *grads = STRATEGIES[strategy].backward(
+            x_TD, rows, stack_of(tensors, activation, storage), counts_E, dy_TD, saved, list(trained)
         )
         remaining = iter(grads)  # torch 2.11 compiles a starred target as a tuple, which has no pop
-        stack_grads = [next(remaining) if wanted else None for wanted in ctx.trained]
+        stack_grads = [next(remaining) if wanted else None for wanted in trained]
         d_weights_TK = _with_zeros(d_weight_R1, row_TK)[row_TK, 0]
-        return None, None, combine(dx_RD, row_TK), d_weights_TK, None, None, None, None, *stack_grads
+        return None, combine(dx_RD, row_TK), d_weights_TK, None, None, None, None, *stack_grads

@@ -6,17 +6,17 @@ T tokens, E experts, K experts per token.
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.errors import ResourceError
+from moezoo.experts import reference as slow_experts
+from moezoo.experts import routed_experts
+from moezoo.experts.rows import Projection, Stack
 from moezoo.ops import attention, reference
 from moezoo.ops.compiled import cause_of, missing_compiler
-from moezoo.ops.experts import routed_experts
-from moezoo.ops.experts.rows import Stack
 from moezoo.spec import HeadShapes, MoeSpec
 
 _TOLERANCE = 0.05  # relative; rounding to 16 bits gives a fifth of this, and a faulty kernel far more
@@ -34,7 +34,7 @@ def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 def pick_experts(
     device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int, kept: str = ""
 ) -> str:
-    """The best strategy that works. Where that is bmm, the first pass that trains times it against the plain loop.
+    """Returns the best strategy that works. If that is bmm, the first training pass times it against `fused`.
 
     `rank` is that of the experts' LoRA, or 0: it triples the GEMMs that the loop launches. `kept` is the winner
     of an earlier timing, which stands in for a new one.
@@ -60,9 +60,11 @@ def experts_work(strategy: str, device: torch.device, dtype: torch.dtype) -> boo
     experts_TK = 1 + torch.rand(75, 4, generator=draw, device="cpu").topk(2).indices  # the first expert stays idle
 
     def through(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda x, weights, *stack: function(x, weights, experts_TK.to(x.device), Stack(*stack))
+        return lambda x, weights, *stack: function(
+            x, weights, experts_TK.to(x.device), Stack(Projection(*stack[:3]), Projection(*stack[3:]))
+        )
 
-    fast, slow = through(partial(routed_experts, strategy=strategy)), through(reference.routed_experts)
+    fast, slow = through(partial(routed_experts, strategy=strategy)), through(slow_experts.routed_experts)
     return _agrees(f"The {strategy} strategy for experts", fast, slow, shapes, device, dtype)
 
 
@@ -73,7 +75,7 @@ def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale
 
 @cache
 def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:
-    """Two lengths, because the second compiles the kernel for any length, which is the one that training runs."""
+    """Tries two lengths, because the second compiles the kernel for any length, which is the one that training runs."""
 
     def works(*lengths: int) -> bool:
         positions_T = torch.cat([torch.arange(length, device="cpu") for length in lengths])
@@ -133,18 +135,18 @@ def _agrees(
 def _seconds(
     device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int, strategy: str
 ) -> float:
-    """One forward and backward pass of a few experts at their true size, with a trained model's uneven load."""
+    """Times one forward and backward pass of a few experts at their true size, with a trained model's uneven load."""
     top_k = spec.router.top_k
     experts = min(spec.router.experts, 16)
     rows = max(1, tokens * top_k * experts // spec.router.experts)
     experts_TK = (torch.linspace(0, 0.999, rows, device=device) ** 1.6 * experts).long()[:, None]
     full = partial(torch.full, fill_value=0.01, device=device, dtype=dtype)
 
-    def projection(outputs: int, inputs: int) -> tuple[Any, ...]:
+    def projection(outputs: int, inputs: int) -> Projection:
         factors = (full((experts, *shape), requires_grad=True) for shape in ((rank, inputs), (outputs, rank)))
-        return full((experts, outputs, inputs), requires_grad=not rank), *(factors if rank else (None, None))
+        return Projection(full((experts, outputs, inputs), requires_grad=not rank), *(factors if rank else ()))
 
-    stack = Stack(*projection(2 * spec.width, hidden), *projection(hidden, spec.width))
+    stack = Stack(projection(2 * spec.width, hidden), projection(hidden, spec.width), spec.activation)
     x = full((rows, hidden)).requires_grad_()
     seconds = []
     for _ in range(3):

@@ -3,22 +3,20 @@
 The shapes are those of `rows`.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.experts import rows as maths
+from moezoo.experts.rows import Projection, Rows, Stack
+from moezoo.experts.strategy import Strategy
 from moezoo.ops.compiled import not_before
-from moezoo.ops.experts import rows as maths
-from moezoo.ops.experts.rows import Rows, Stack
-from moezoo.ops.experts.strategy import Strategy, Tensors
 from moezoo.ops.gemm import gemm_dtype
-from moezoo.ops.nf4 import is_packed
+from moezoo.storage import DENSE
 
 
 def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:
-    """`x` with its last `dims` sizes padded to the 16-byte strides that the kernel needs. True widths already are."""
+    """Pads the last `dims` sizes to the 16-byte strides that the kernel needs. Published models need no padding."""
     padding = [amount for size in reversed(x.shape[-dims:]) for amount in (0, -size % 8)]
     return F.pad(x.to(dtype), padding).contiguous() if any(padding) else x.to(dtype)
 
@@ -41,24 +39,20 @@ class _Grouped:
         return torch.where(self.counts_E[:, None, None] > 0, grad_EOI[:, : dy_RO.shape[1], : x_RI.shape[1]], 0)
 
 
-def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> list[Tensor]:
-    return maths.forward(_Grouped(counts_E), x_TD, Rows(*rows), Stack(*stack))
+def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
+    return maths.forward(_Grouped(counts_E), x_TD, rows, stack)
 
 
 def _backward(
-    x_TD: Tensor,
-    dy_TD: Tensor,
-    rows: Tensors,
-    stack: Tensors,
-    counts_E: Tensor,
-    saved: Tensors,
-    trained: Sequence[bool],
+    x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
 ) -> list[Tensor]:
     # Saved, the gathered tokens and the activation would double a layer's memory, and unpacked weights do worse.
-    unmerged = Rows(not_before(rows[0], dy_TD), not_before(rows[1], dy_TD), *rows[2:])
-    stack = [not_before(x, dy_TD) if x is not None and is_packed(x) else x for x in stack]
+    unmerged = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), rows.keep_RD, rows.keep_RF)
+    if stack.storage != DENSE:
+        gate_up, down = (Projection(not_before(each[0], dy_TD), *each[1:]) for each in (stack.gate_up, stack.down))
+        stack = Stack(gate_up, down, stack.activation, stack.storage)
     dy_RD = dy_TD.index_select(0, unmerged.token_R)
-    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, unmerged, Stack(*stack), saved, trained)
+    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, unmerged, stack, saved, trained)
 
 
 GROUPED = Strategy(_forward, _backward, reads_counts=False)

@@ -5,20 +5,21 @@ The other shapes are those of `rows`.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moezoo.ops.experts import rows as maths
-from moezoo.ops.experts.rows import Rows, Stack
-from moezoo.ops.experts.strategy import Tensors, opaque
+from moezoo.experts import rows as maths
+from moezoo.experts.rows import Rows, Stack
+from moezoo.experts.strategy import opaque
 from moezoo.ops.gemm import gemm_dtype
 
 MOST_WORK = 1.25  # slots for each real row
 
 
 def _capacity(counts_E: Tensor) -> int:
-    """The largest count that, as the capacity, wastes no more than is allowed. The smallest wastes nothing."""
+    """Returns the largest of the counts that, as the capacity, keeps the idle slots within `MOST_WORK`."""
     slots_E = torch.maximum(counts_E[:, None], counts_E).sum(dim=1)
     return int(counts_E[slots_E <= MOST_WORK * counts_E.sum()].max())
 
@@ -36,8 +37,8 @@ class _Slots:
         row_S = torch.full((self.batched + sum(self.overflow),), -1).index_put_((slot_R,), row_R)
         self.slot_R, self.row_S = slot_R.to(device, non_blocking=True), row_S.to(device, non_blocking=True)
 
-    def fill(self, by_row: Tensors) -> Tensors:
-        """An idle slot repeats the last row."""
+    def fill(self, by_row: Sequence[Tensor | None]) -> list[Any]:
+        """Moves rows into their slots. An idle slot repeats the last row."""
         return [None if x is None else x[self.row_S] for x in by_row]
 
     def _batch(self, x_SI: Tensor) -> Tensor:
@@ -68,25 +69,19 @@ class _Slots:
         return grad_EOI
 
 
-def _forward(x_TD: Tensor, rows: Tensors, stack: Tensors, counts_E: Tensor) -> list[Tensor]:
+def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
     slots = _Slots(counts_E, x_TD.device)
-    return [x[slots.slot_R] for x in maths.forward(slots, x_TD, Rows(*slots.fill(rows)), Stack(*stack))]
+    return [x[slots.slot_R] for x in maths.forward(slots, x_TD, Rows(*slots.fill(rows)), stack)]
 
 
 def _backward(
-    x_TD: Tensor,
-    dy_TD: Tensor,
-    rows: Tensors,
-    stack: Tensors,
-    counts_E: Tensor,
-    saved: Tensors,
-    trained: Sequence[bool],
+    x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
 ) -> list[Tensor]:
     slots = _Slots(counts_E, x_TD.device)
     filled = Rows(*slots.fill(rows))
     dy_SD = dy_TD[filled.token_R].masked_fill_(slots.row_S[:, None] < 0, 0)
-    dx_SD, d_weight_S1, *grads = maths.backward(slots, x_TD, dy_SD, filled, Stack(*stack), slots.fill(saved), trained)
-    dtypes = [weight.dtype for weight, wanted in zip(stack, trained, strict=True) if wanted]
+    dx_SD, d_weight_S1, *grads = maths.backward(slots, x_TD, dy_SD, filled, stack, slots.fill(saved), trained)
+    dtypes = [weight.dtype for weight, wanted in zip(stack.tensors(), trained, strict=True) if wanted]
     return [dx_SD[slots.slot_R], d_weight_S1[slots.slot_R], *map(Tensor.to, grads, dtypes)]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from moezoo.ops.compiled import not_before
 from moezoo.ops.gemm import gemm_dtype, matmul
 
+SUMMARY = "4-bit weights"
 BLOCK = 64
 _WORDS = BLOCK // 4
 _NEGATIVE = (-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500)
@@ -24,20 +25,13 @@ _GRID = 2**12  # steps from 0 to 1. Looking up the level nearest to a step is se
 _PACKED_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
 
-def is_packed(weight: Tensor) -> bool:
-    return weight.dtype == torch.uint8
-
-
-def packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return *shape[:-1], -(-shape[-1] // BLOCK) * 2 * (_WORDS + 1)
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(*shape[:-1], -(-shape[-1] // BLOCK) * 2 * (_WORDS + 1), dtype=torch.uint8, device="meta")
 
 
 @torch.no_grad()
 def store(place: Tensor, weight: Tensor) -> None:
-    """Copies a weight, or a stack of them, to its place, and packs it on the way if the place is packed."""
-    if not is_packed(place):
-        place.copy_(weight)
-    elif weight.ndim > 2:
+    if weight.ndim > 2:
         for each in zip(place, weight, strict=True):
             store(*each)
     else:
@@ -55,11 +49,8 @@ def _pack(weight_OI: Tensor) -> Tensor:
     return torch.cat([pairs, scales_OB1.view(torch.uint8)], dim=-1).flatten(1)
 
 
-def unpacked(weight: Tensor, x_TI: Tensor) -> Tensor:
-    """A weight, or a stack of them, ready to multiply these inputs. One that is not packed is returned as it is."""
-    if not is_packed(weight):
-        return weight
-    return _unpack(weight, x_TI.shape[-1], gemm_dtype(x_TI.dtype, x_TI.device.type))
+def unpack(packed: Tensor, x_TI: Tensor) -> Tensor:
+    return _unpack(packed, x_TI.shape[-1], gemm_dtype(x_TI.dtype, x_TI.device.type))
 
 
 def _unpack(packed: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
@@ -101,7 +92,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x_TI: Tensor, packed: Tensor) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.inputs = x_TI.shape[-1]
-        return matmul(x_TI, unpacked(packed, x_TI).T)
+        return matmul(x_TI, unpack(packed, x_TI).T)
 
     @staticmethod
     def backward(ctx: Any, dy_TO: Tensor) -> tuple[Tensor, None]:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moezoo.ops.experts import STRATEGIES, on_rows, sort_by_expert
-from moezoo.ops.experts.rows import Stack
+from moezoo.experts import STRATEGIES, on_rows, sort_by_expert
+from moezoo.experts.rows import Stack
 
 
 def over_stacks(
     x_TD: Tensor, weights_TK: Tensor, choices: Sequence[Tensor], stacks: Sequence[Stack], *, strategy: str
 ) -> Tensor:
-    """As `routed_experts`. Each stack has its own numbers for the choices, negative for those of another."""
+    """Does the work of `routed_experts`. Each stack has its own `choices`, negative where another has the expert."""
     orders, counts = zip(*(_sort(*each) for each in zip(choices, stacks, strict=True)), strict=True)
     on_host = torch.cat(counts).cpu().split(list(map(len, counts)))  # the layer's one wait for the device
     y_TD = torch.zeros_like(x_TD)
@@ -24,7 +24,7 @@ def over_stacks(
 
 def _sort(experts_TK: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
     """The choices of other stacks go last, and are not counted."""
-    absent = len(stack.down_EDF)
+    absent = len(stack.down.weight_EOI)
     experts_TK = torch.where(experts_TK < 0, absent, experts_TK)
     experts_TK[0, 0] %= absent  # one row is always computed, if with no weight, so that each rank has a gradient
     order_R, counts_E = sort_by_expert(experts_TK, absent + 1)

@@ -1,0 +1,1 @@
+"""Sublayers that mix tokens with each other. Each is one file, and a line in `nn.block.SUBLAYERS`."""

@@ -1,0 +1,79 @@
+"""What all kinds of softmax attention share. Each kind's `begin` returns queries, keys and values.
+
+T tokens, H query heads, V value size, N documents.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moezoo.nn import paths
+from moezoo.nn.linear import Linear
+from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Sublayer
+from moezoo.ops import attention, rotary
+from moezoo.ops.attention import Attend
+from moezoo.ops.marks import ATTENTION
+from moezoo.spec import GroupedQuerySpec, LatentSpec, ModelSpec
+
+FLEX, SDPA = "FlexAttention", "SDPA"
+
+
+class Attention(Sublayer):
+    GROUP, PART = "attention", ATTENTION
+    spec: GroupedQuerySpec | LatentSpec
+    o_proj: Linear
+
+    def __init__(self, model: ModelSpec) -> None:
+        super().__init__()
+        self.rotary = model.rotary
+
+    def prepare(self, context: Context) -> Call:
+        attend = self.attend(context)
+        return Call(self.tables(context), lambda q, k, v: ((attend(q, k, v, self.spec.scale),), None))
+
+    def finish(self, heads_THV: Tensor) -> Tensor:
+        return self.o_proj(heads_THV.flatten(1))
+
+    def new_cache(self) -> Any:
+        return attention.KeyValueCache(self.spec.window)
+
+    def paths(self, context: Context) -> dict[str, str]:
+        is_flex = context.may_compile and paths.pick_flex(
+            context.device, context.dtype, self.spec.shapes, self.spec.scale
+        )
+        return {"attention": FLEX if is_flex else SDPA}
+
+    def tables(self, context: Context) -> tuple[Tensor, Tensor]:
+        return context.shared(self.rotary, partial(rotary.tables, self.rotary, context.batch.positions_T))
+
+    def attend(self, context: Context) -> Attend:
+        if context.decoding:
+            return context.decoding.caches[self].extend(context.decoding.documents, context.batch.lengths)
+        return context.shared(self.spec, partial(self._over_documents, context))
+
+    def _over_documents(self, context: Context) -> Attend:
+        batch, window = context.batch, self.spec.window
+        sdpa = attention.per_document(batch.spans, window)
+        # One block of tokens gains nothing from a block mask, and would need kernels of its own.
+        if len(batch.positions_T) > attention.FLEX_BLOCK and self.paths(context)["attention"] == FLEX:
+            return attention.flex(batch.positions_T, window, sdpa)
+        return sdpa
+
+    def memory(self, conditions: Conditions) -> Memory:
+        queries, keys, values = (heads * size for heads, size in self.spec.shapes)
+        # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one.
+        in_kernel = values if conditions.is_gpu and conditions.compiled else keys + queries
+        saved = conditions.itemsize * (queries + keys + in_kernel + self.o_proj.inputs)
+        return Memory(saved + sum(each.dropout_bytes(conditions.itemsize) for each in self._projections()))
+
+    def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
+        (heads, size), _, (_, value_size) = self.spec.shapes
+        seen_N = lengths_N.clip(max=self.spec.window or lengths_N.max())
+        pairs = int((seen_N * (seen_N + 1) // 2 + (lengths_N - seen_N) * seen_N).sum())
+        return 6 * pairs * heads * (size + value_size)
+
+    def _projections(self) -> list[Linear]:
+        return [child for child in self.children() if isinstance(child, Linear)]

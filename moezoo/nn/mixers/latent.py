@@ -1,0 +1,89 @@
+"""DeepSeek's latent attention.  T tokens, D hidden size, H heads, S head size, V value size, C a latent's size."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.nn.mixers.attention import Attention
+from moezoo.nn.sublayer import Call, Conditions, Context, Memory
+from moezoo.ops.attention import Attend, KeyValueCache
+from moezoo.ops.gemm import matmul
+from moezoo.ops.rotary import rotate
+from moezoo.spec import LatentSpec, ModelSpec
+
+LATENT_NORM_EPS = 1e-6  # fixed by DeepSeek's code, whatever the config says
+
+
+class LatentCache(NamedTuple):
+    """Holds only the latents. Their expansion into keys moves to the queries, and that into values to the output."""
+
+    latents: KeyValueCache
+    key_HSC: Tensor
+    value_HCV: Tensor
+
+
+class LatentAttention(Attention):
+    """Keys and values expand from one small latent. Position enters by a rotated key that all heads share."""
+
+    spec: LatentSpec
+
+    def __init__(self, model: ModelSpec, spec: LatentSpec) -> None:
+        super().__init__(model)
+        self.spec, hidden = spec, model.hidden_size
+        query_size = spec.heads * (spec.plain_size + spec.rotary_size)
+        if spec.query_rank is None:
+            self.q_proj = Linear(hidden, query_size)
+        else:
+            self.q_a_proj = Linear(hidden, spec.query_rank, spec.bias)
+            self.q_a_layernorm = RMSNorm(spec.query_rank, LATENT_NORM_EPS)
+            self.q_b_proj = Linear(spec.query_rank, query_size)
+        self.kv_a_proj_with_mqa = Linear(hidden, spec.kv_rank + spec.rotary_size, spec.bias)
+        self.kv_a_layernorm = RMSNorm(spec.kv_rank, LATENT_NORM_EPS)
+        self.kv_b_proj = Linear(spec.kv_rank, spec.heads * (spec.plain_size + spec.value_size))
+        self.o_proj = Linear(spec.heads * spec.value_size, hidden, spec.bias)
+
+    def prepare(self, context: Context) -> Call:
+        if not context.decoding:
+            return super().prepare(context)
+        cache: LatentCache = context.decoding.caches[self]
+        attend = cache.latents.extend(context.decoding.documents, context.batch.lengths)
+        return Call((*self.tables(context), False), partial(self._over_latents, cache, attend))
+
+    def begin(self, x_TD: Tensor, cos: Tensor, sin: Tensor, expand: bool = True) -> tuple[Tensor, ...]:
+        spec = self.spec
+        q = self.q_proj(x_TD) if spec.query_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x_TD)))
+        q_plain, q_rotary = q.unflatten(-1, (spec.heads, -1)).split([spec.plain_size, spec.rotary_size], dim=-1)
+        latent_TC, k_rotary = self.kv_a_proj_with_mqa(x_TD).split([spec.kv_rank, spec.rotary_size], dim=-1)
+        q_rotary, k_rotary = (rotate(x, cos, sin, adjacent=True) for x in (q_rotary, k_rotary[:, None]))
+        latent_TC = self.kv_a_layernorm(latent_TC)
+        if not expand:
+            return q_plain, q_rotary, torch.cat([latent_TC[:, None], k_rotary], dim=-1)
+        k_plain, v_THV = self._expand(latent_TC)
+        k_THS = torch.cat([k_plain, k_rotary.expand(-1, spec.heads, -1)], dim=-1)
+        return torch.cat([q_plain, q_rotary], dim=-1), k_THS, v_THV.contiguous()
+
+    def new_cache(self) -> LatentCache:
+        """Expanding the identity gives the two matrices, with any LoRA in them."""
+        key, value = self._expand(torch.eye(self.spec.kv_rank, device=self.kv_b_proj.weight.device))
+        latents = KeyValueCache(self.spec.window, keys_are_values=True)
+        return LatentCache(latents, key.permute(1, 2, 0).contiguous(), value.transpose(0, 1).contiguous())
+
+    def memory(self, conditions: Conditions) -> Memory:
+        around_norm = 2 * conditions.itemsize + self.kv_a_layernorm.saved_bytes(conditions)
+        return Memory(
+            super().memory(conditions).saved + around_norm * (self.spec.kv_rank + (self.spec.query_rank or 0))
+        )
+
+    def _expand(self, latent_TC: Tensor) -> list[Tensor]:
+        expanded = self.kv_b_proj(latent_TC).unflatten(-1, (self.spec.heads, -1))
+        return expanded.split([self.spec.plain_size, self.spec.value_size], dim=-1)
+
+    def _over_latents(
+        self, cache: LatentCache, attend: Attend, q_plain: Tensor, q_rotary: Tensor, latents: Tensor
+    ) -> tuple[tuple[Tensor], None]:
+        q_THC = matmul(q_plain.transpose(0, 1), cache.key_HSC).transpose(0, 1)
+        mixed = attend(torch.cat([q_THC, q_rotary], dim=-1), latents, latents, self.spec.scale)
+        return (matmul(mixed[..., : self.spec.kv_rank].transpose(0, 1), cache.value_HCV).transpose(0, 1),), None

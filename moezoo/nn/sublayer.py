@@ -1,0 +1,124 @@
+"""What a block asks of each of its sublayers: a mixer such as attention, an MLP, or a mixture of experts.
+
+T tokens, D hidden size, E experts, K experts per token, N documents.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from moezoo.nn.batch import Batch
+from moezoo.nn.roles import slots
+from moezoo.ops.compiled import Compiler
+from moezoo.ops.marks import REST
+
+Value = TypeVar("Value")
+
+
+class Routing(NamedTuple):
+    logits_TE: Tensor
+    scores_TE: Tensor
+    experts_TK: Tensor
+
+
+class Decoding(NamedTuple):
+    caches: Mapping["Sublayer", Any]  # each one's `new_cache()`
+    documents: Sequence[int]  # the number under which a cache knows each document of the batch
+
+
+@dataclass(frozen=True)
+class Context:
+    """One forward pass over one micro-batch."""
+
+    batch: Batch
+    device: torch.device
+    dtype: torch.dtype
+    may_compile: bool = False
+    strategy: str = ""  # for the experts, if a timing has already chosen one
+    decoding: Decoding | None = None
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Makes a value, such as an attention mask, once for all the layers that ask with the same key."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+
+def _pass_on(*begun: Any) -> tuple[tuple[Any, ...], None]:
+    return begun, None
+
+
+class Call(NamedTuple):
+    """What a sublayer needs for one forward pass. It outlives the pass, and is used again by recomputation."""
+
+    arguments: tuple[Any, ...] = ()  # for `begin`, after the hidden states
+    # Runs uncompiled, from the results of `begin` to the arguments of `finish`. An MoE also returns its routing.
+    middle: Callable[..., tuple[tuple[Any, ...], Routing | None]] = _pass_on
+
+
+class Conditions(NamedTuple):
+    """How a step is run, as far as that bears on a layer's memory."""
+
+    itemsize: int  # of the compute dtype
+    is_gpu: bool
+    compiled: bool
+    all_to_all: bool = False
+
+
+class Memory(NamedTuple):
+    """Bytes for each token."""
+
+    saved: float  # for backward, unless it is recomputed
+    working: float = 0  # needed beside that, for a moment
+    held: float = 0  # until the end of the step, whatever is recomputed
+
+
+class Sublayer(nn.Module):
+    """Its forward pass is `begin`, its call's `middle`, and `finish`. The first and the last are compiled."""
+
+    GROUP: ClassVar[str]  # the LoRA target that names its projections
+    PART: ClassVar[str] = REST  # of a profile
+    IS_RECOMPUTED: ClassVar[bool] = False  # under train.recompute = "selective"
+
+    def prepare(self, context: Context) -> Call:
+        return Call()
+
+    def begin(self, x_TD: Tensor, *arguments: Any) -> tuple[Any, ...]:
+        """Takes the normed hidden states."""
+        return (x_TD,)
+
+    def finish(self, *inputs: Any) -> Tensor:
+        """Returns what is added to the residual stream."""
+        raise NotImplementedError
+
+    def new_cache(self) -> Any:
+        """Returns what the sublayer remembers from one decoding step to the next."""
+
+    def paths(self, context: Context) -> dict[str, str]:
+        """Names the kernels that it takes on this device, which are checked on their first use."""
+        return {}
+
+    def compile_middle(self, compiler: Compiler) -> None:
+        """Compiles any part of its `middle` that can be."""
+
+    def memory(self, conditions: Conditions) -> Memory:
+        raise NotImplementedError
+
+    def weight_flops(self) -> float:
+        """Returns the FLOPs of one token's products with weights, forward and backward."""
+        return matrix_flops(self)
+
+    def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
+        """Returns the FLOPs between the tokens of documents of these lengths, forward and backward."""
+        return 0
+
+
+def matrix_flops(module: nn.Module) -> int:
+    """A weight costs 2 FLOPs forward, 2 for the input's gradient, and 2 more if it is trained."""
+    return sum(slot.values * (6 if slot.tensor.requires_grad else 4) for slot in slots(module) if slot.role.decays)

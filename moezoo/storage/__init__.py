@@ -1,0 +1,30 @@
+"""How a frozen matrix is held and multiplied. A format is a module with the functions of `Storage`."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moezoo.storage import dense, nf4
+
+
+class Storage(Protocol):
+    """A held tensor has the rows of its matrix, or stack of matrices, so it is sliced and sharded the same way."""
+
+    SUMMARY: str  # in a run's summary, and in messages
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, /) -> Tensor:
+        """Returns the meta tensor that holds a weight of this shape and dtype."""
+
+    def store(self, place: Tensor, weight: Tensor, /) -> None:
+        """Writes a weight, or some of its rows, to the same rows of the held tensor."""
+
+    def unpack(self, held: Tensor, x_TI: Tensor, /) -> Tensor:
+        """Returns the weight, ready to multiply these inputs."""
+
+    def linear(self, x_TI: Tensor, held: Tensor, /) -> Tensor:
+        """Returns `x @ weight.T`, and keeps no unpacked copy for backward."""
+
+
+DENSE = "none"
+STORAGES: dict[str, Storage] = {DENSE: dense, "nf4": nf4}  # by the value of model.quantize

@@ -1,0 +1,162 @@
+"""A layer answers for itself: its declared costs are the measured ones, and a new kind needs one line in a table."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import moezoo
+from moezoo.experts import STRATEGIES, fused
+from moezoo.experts.strategy import Strategy
+from moezoo.methods import tune_experts
+from moezoo.nn.batch import Batch
+from moezoo.nn.block import SUBLAYERS, compile_blocks
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.linear import Linear
+from moezoo.nn.sublayer import Call, Conditions, Context, Decoding, Memory, Sublayer
+from moezoo.ops import reference
+from moezoo.spec import LayerSpec, SublayerSpec
+from tests import tiny
+
+LENGTHS = [37, 27]
+TOKENS = sum(LENGTHS)
+# Wide enough that a token's few indices and row statistics are lost in its activations, as at true size.
+WIDE = {"hidden_size": 256, "intermediate_size": 448, "moe_intermediate_size": 96, "num_hidden_layers": 2}
+CASES = pytest.mark.parametrize(
+    ("family", "method"), [("qwen2_moe", "full"), ("qwen2_moe", "lora"), ("deepseek_v2", "lora"), ("qwen3_moe", "full")]
+)
+
+
+def build(folder, method):
+    model = moezoo.from_config(folder, dtype=torch.float32).train()
+    if method == "lora":
+        moezoo.add_lora(model, rank=4)
+    return model
+
+
+def run_block(block, hidden_size, lengths=LENGTHS):
+    context = Context(Batch.pack(torch.zeros(sum(lengths)), None, lengths), torch.device("cpu"), torch.float32)
+    return block(torch.randn(sum(lengths), hidden_size, requires_grad=True), block.prepare(context))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_parameter_and_buffer_has_a_role(checkpoint, family):
+    model = build(checkpoint(family), "lora")
+    tune_experts(model, dict.fromkeys(model.moes, (1,)))
+    assert model.slots().keys() == model.state_dict().keys()
+
+
+@CASES
+def test_declared_flops_of_weights_are_the_counted_ones(checkpoint, monkeypatch, family, method):
+    """The counter cannot see into a custom operator, or count a product that is added in place."""
+    model = build(checkpoint(family), method)
+    monkeypatch.setitem(STRATEGIES, "fused", Strategy(fused._forward, fused._backward, reads_counts=True))
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda onto, left, right: onto + left @ right)
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention", lambda q, k, v, *_, **__: q + k.sum() + v.sum()
+    )
+    for block in model.blocks:
+        run_block(block, 48)  # which checks the strategy, uncounted
+        with FlopCounterMode(display=False) as counter:
+            run_block(block, 48)[0].sum().backward()
+        assert TOKENS * sum(each.weight_flops() for each in block.sublayers.values()) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v2"])
+@pytest.mark.parametrize("window", [None, 30])
+def test_declared_flops_of_attention_are_those_of_its_visible_pairs(checkpoint, family, window):
+    attention = build(checkpoint(family), "full").layers[0].self_attn
+    attention.spec = replace(attention.spec, window=window)
+    positions = torch.cat([torch.arange(length) for length in LENGTHS])
+    q, k, v = (torch.randn(TOKENS, *shape, requires_grad=True) for shape in attention.spec.shapes)
+    with FlopCounterMode(display=False) as counter:
+        reference.attention(q, k, v, 1.0, positions, window).sum().backward()
+    visible = int((positions + 1).clamp(max=window or TOKENS).sum())
+    assert attention.mixing_flops(np.array(LENGTHS)) == counter.get_total_flops() * visible // TOKENS**2
+
+
+@CASES
+@pytest.mark.parametrize("compiled", [False, True])
+def test_declared_saved_bytes_are_the_measured_ones(checkpoint, monkeypatch, family, method, compiled):
+    """Compiled, it has the partitioner that Inductor uses to choose what is saved."""
+    model = build(checkpoint(family, **WIDE), method)
+    if compiled:
+        compile_with = partial(torch.compile, backend="aot_eager_decomp_partition")
+        monkeypatch.setattr(torch, "compile", lambda function, options, **others: compile_with(function, **others))
+        compile_blocks(model.blocks)
+    for block in model.blocks:
+        run_block(block, 256)  # which checks the strategy, unmeasured
+        measured = (saved_bytes(block, 2 * LENGTHS) - saved_bytes(block, LENGTHS)) / TOKENS
+        declared = block.memory(Conditions(4, False, compiled), "none")
+        assert declared.saved + declared.held == pytest.approx(measured, rel=0.05)
+
+
+def saved_bytes(block, lengths):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        run_block(block, 256, lengths)
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values())
+
+
+@dataclass(frozen=True)
+class RunningSumSpec:
+    width: int
+
+
+class RunningSum(Sublayer):
+    """A mixer that no family has: each token sees the sum of those before it in its document."""
+
+    GROUP = "attention"
+
+    def __init__(self, model, spec):
+        super().__init__()
+        self.in_proj, self.out_proj = Linear(model.hidden_size, spec.width), Linear(spec.width, model.hidden_size)
+
+    def new_cache(self):
+        return {}
+
+    def prepare(self, context):
+        lengths, decoding = context.batch.spans, context.decoding
+
+        def middle(x):
+            totals, documents = (decoding.caches[self], decoding.documents) if decoding else ({}, range(len(lengths)))
+            sums = [part.cumsum(dim=0) + totals.get(n, 0) for n, part in zip(documents, x.split(lengths), strict=True)]
+            totals.update(zip(documents, (each[-1] for each in sums), strict=True))
+            return (torch.cat(sums),), None
+
+        return Call(middle=middle)
+
+    def begin(self, x):
+        return (self.in_proj(x),)
+
+    def finish(self, x):
+        return self.out_proj(x)
+
+    def memory(self, conditions):
+        return Memory(conditions.itemsize * self.out_proj.inputs)
+
+
+def test_a_new_mixer_is_a_line_in_a_table(checkpoint, monkeypatch):
+    monkeypatch.setitem(SUBLAYERS, RunningSumSpec, RunningSum)
+    spec = moezoo.from_config(checkpoint(), device="meta").spec
+    alone = LayerSpec((SublayerSpec("mixer", RunningSumSpec(10), "norm", norm_after="post_norm"),))
+    model, ids = Decoder(replace(spec, layers=(alone, spec.layers[1]))), tiny.token_ids(1, 12)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    moezoo.add_lora(model, targets="attention")
+    assert model.layers[0].mixer.in_proj.lora is not None
+
+    def gradients(recompute):
+        for block in model.blocks:
+            block.recompute = recompute
+        return torch.autograd.grad(model(ids, labels=ids).loss, [p for p in model.parameters() if p.requires_grad])
+
+    tiny.assert_close(gradients("full"), gradients("none"))
+    decoding, whole = Decoding(model.new_caches(), [0]), Batch.pack(ids[0], None, [12])
+    model.hidden_states(Batch.pack(ids[0, :11], None, [11]), decoding)
+    last = replace(Batch.pack(ids[0, 11:], None, [1]), positions_T=torch.tensor([11]))
+    tiny.assert_close(model.hidden_states(last, decoding)[0], model.hidden_states(whole)[0][11:])
