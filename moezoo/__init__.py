@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from moezoo.errors import MoezooError
 
 if TYPE_CHECKING:
-    from moezoo.data.tokenizer import load_tokenizer as load_tokenizer
-    from moezoo.generation import generate as generate
-    from moezoo.loading import from_config as from_config
-    from moezoo.loading import from_pretrained as from_pretrained
+    from moezoo.inference.generation import generate as generate
+    from moezoo.loading.pretrained import from_config as from_config
+    from moezoo.loading.pretrained import from_pretrained as from_pretrained
     from moezoo.nn.lora import add_lora as add_lora
     from moezoo.recipe import Recipe as Recipe
+    from moezoo.tokenizer.tokenizer import load_tokenizer as load_tokenizer
     from moezoo.training.loop import finetune as finetune
     from moezoo.weights.adapter_export import save_adapter as save_adapter
     from moezoo.weights.export import save_pretrained as save_pretrained
@@ -24,10 +24,10 @@ _HOMES = {
     "Recipe": "recipe",
     "add_lora": "nn.lora",
     "finetune": "training.loop",
-    "from_config": "loading",
-    "from_pretrained": "loading",
-    "generate": "generation",
-    "load_tokenizer": "data.tokenizer",
+    "from_config": "loading.pretrained",
+    "from_pretrained": "loading.pretrained",
+    "generate": "inference.generation",
+    "load_tokenizer": "tokenizer.tokenizer",
     "merge_lora": "weights.merge",
     "save_adapter": "weights.adapter_export",
     "save_pretrained": "weights.export",

@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moezoo.blueprint import Blueprint
 from moezoo.console import warn
-from moezoo.data.added_tokens import add_tokens
 from moezoo.errors import UsageError, some
+from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.lora import adapted, add_lora
 from moezoo.nn.parts import add_patch, patches, tables, train_whole, whole_parts
 from moezoo.recipe import LoraSettings, Recipe, method_of
+from moezoo.tokenizer.added_tokens import add_tokens
 
 
 def extend_vocabulary(blueprint: Blueprint, recipe: Recipe) -> dict[str, int]:

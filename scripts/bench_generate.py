@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import moezoo
-from moezoo.training.choices import compute_dtype
+from moezoo.job.choices import compute_dtype
 
 PROMPT = "Write a long story about a lighthouse keeper."
 

@@ -25,7 +25,7 @@ def data_command(files: tuple[str, ...], model: str | None, as_json: bool, overr
         raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
     from rich.console import Console
 
-    from moezoo.training.inspection import describe, read
+    from moezoo.data.inspection import describe, read
 
     data, encoder = read(files, recipe)
     try:

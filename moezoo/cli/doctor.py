@@ -21,7 +21,7 @@ def doctor_command(overrides: dict[str, Any]) -> None:
     torchrun --nproc-per-node N -m moezoo doctor
     """
     recipe = settings(overrides, "model.device", "model.dtype")
-    from moezoo.doctor.report import examine
-    from moezoo.training.choices import compute_dtype
+    from moezoo.diagnosis.doctor import examine
+    from moezoo.job.choices import compute_dtype
 
     examine(recipe.model.device, partial(compute_dtype, recipe), _tell)

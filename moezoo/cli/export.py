@@ -36,7 +36,7 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     name it with --set model.name=BASE.
     """
     recipe = settings(overrides)
-    from moezoo.exporting import export, serving_command
+    from moezoo.run_folder.exporting import export, serving_command
     from moezoo.weights.export import Target
 
     export(source, Target(**target), recipe.model.name)

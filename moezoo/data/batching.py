@@ -19,6 +19,7 @@ from moezoo.recipe import MOST_STEPS, TrainSettings
 if TYPE_CHECKING:
     from moezoo.nn.batch import Batch
 
+GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
 MOST_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps

@@ -26,9 +26,9 @@ from moezoo.data.files import File, locate
 from moezoo.data.reader import Raw, Reader
 from moezoo.data.records import Document
 from moezoo.data.report import Report
-from moezoo.data.tokenizer import chosen_template
 from moezoo.data.workers import encode_all
 from moezoo.errors import DataError, ResourceError, some
+from moezoo.tokenizer.tokenizer import chosen_template
 from moezoo.weights.atomic import staged
 
 CHUNK_CHARACTERS = 2**19
@@ -102,7 +102,10 @@ def _key(files: list[File], encoder: Encoder) -> str:
         template,
     ]
     parts += [content for _, content in sorted(encoder.files.items())]
-    parts += [module.read_bytes() for module in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = (
+        module for folder in ("data", "tokenizer") for module in Path(__file__).parents[1].glob(f"{folder}/*.py")
+    )
+    parts += [module.read_bytes() for module in sorted(sources)]
     for file in files:
         try:
             with file.path.open("rb") as opened:

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from moezoo.data.answers import Answer, Notes, shows, write_answer
 from moezoo.data.dialect import PROBE, Dialect
 from moezoo.data.messages import Message, is_learned
-from moezoo.data.templates import as_defaults
-from moezoo.data.tokenizer import Encoded, Tokenizer
 from moezoo.errors import DataError
 from moezoo.spec import IGNORE
+from moezoo.tokenizer.templates import as_defaults
+from moezoo.tokenizer.tokenizer import Encoded, Tokenizer
 from moezoo.weights.repository import json_bytes, parse_object
 from moezoo.weights.source import TEMPLATE_FILE
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_tokens

@@ -10,8 +10,8 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from moezoo.data.messages import REASONING_KEYS, Message, reasoning_key
-from moezoo.data.tokenizer import Tokenizer
 from moezoo.errors import DataError
+from moezoo.tokenizer.tokenizer import Tokenizer
 
 OTHER_TEMPLATE = "Choose another with --set data.template=FILE"
 PROBE, _ASKED, _THOUGHT = "ANSWER5e1f0c", "QUESTION5e1f0c", "THOUGHT5e1f0c"

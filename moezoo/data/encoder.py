@@ -21,11 +21,11 @@ from moezoo.data.messages import KNOWN_KEYS, Message
 from moezoo.data.reader import Raw
 from moezoo.data.records import Conversation, Document, Record, Rejected, Shape, Shapes
 from moezoo.data.report import Report, place
-from moezoo.data.tokenizer import Tokenizer
 from moezoo.errors import DataError
 from moezoo.families.config import Config
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
+from moezoo.tokenizer.tokenizer import Tokenizer
 
 # An example's row of the index: its tokens, its labels, a hash of its ids, and its place among the pieces of its chat.
 ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash", "piece")])

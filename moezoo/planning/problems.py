@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from moezoo.blueprint import Blueprint
 from moezoo.errors import UsageError
+from moezoo.loading.blueprint import Blueprint
 from moezoo.methods import apply_method
 from moezoo.parallel.devices import pick_device
 from moezoo.planning import machine as machines
@@ -17,8 +17,8 @@ from moezoo.weights.dtypes import DTYPES, frozen_dtype
 from moezoo.weights.source import Source
 
 
-def pose(blueprint: Blueprint, recipe: Recipe, machine: Machine) -> Problem:
-    """For a blueprint that the recipe's method has shaped."""
+def problem_for(blueprint: Blueprint, recipe: Recipe, machine: Machine) -> Problem:
+    """Returns the search problem for a blueprint to which the recipe's method has been applied."""
     dtype = DTYPES.get(recipe.model.dtype, machine.dtype)
     compiled = machine.compiles and recipe.train.compile is not False
     return Problem(Work(blueprint, recipe, dtype, frozen_dtype(dtype, machine.is_gpu), compiled), recipe, machine)
@@ -27,7 +27,7 @@ def pose(blueprint: Blueprint, recipe: Recipe, machine: Machine) -> Problem:
 def from_config_alone(
     recipe: Recipe, gpu: str | None, ranks: int | None, nodes: int | None, host_gib: float | None
 ) -> Problem:
-    """Without a `gpu`, it is for the devices that are here."""
+    """Returns the search problem for `moezoo plan`. Without a `gpu`, it is for this machine's devices."""
     if recipe.model.name is None:
         raise UsageError("A plan needs model.name. Set it in the recipe, or give --model.")
     machine = machines.published(gpu) if gpu else machines.here(pick_device(recipe.model.device))
@@ -40,4 +40,4 @@ def from_config_alone(
         machine = replace(machine, host_memory=host, memory=machine.memory if machine.is_gpu else host)
     blueprint = Blueprint(Source(recipe.model.name), torch.device("meta"))
     has_tokens = bool(recipe.model.add_tokens or recipe.model.add_special_tokens)
-    return pose(blueprint, apply_method(blueprint, recipe, [0] * has_tokens), machine)  # any row costs the same
+    return problem_for(blueprint, apply_method(blueprint, recipe, [0] * has_tokens), machine)  # any row costs the same

@@ -8,9 +8,10 @@ from functools import cached_property
 from itertools import product
 from typing import Any, get_args
 
+from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS
 from moezoo.errors import UsageError
 from moezoo.parallel.sharding import shardings
-from moezoo.planning import CPU_TOKENS, GPU_TOKENS, memory
+from moezoo.planning import memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
 from moezoo.planning.speed import StepTime, step_time
 from moezoo.planning.work import Settings, Work

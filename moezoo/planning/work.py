@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, get_args
 import numpy as np
 import torch
 
-from moezoo.blueprint import Blueprint
+from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.roles import Role, Slot, slots
 from moezoo.nn.sublayer import Conditions, Memory
 from moezoo.parallel.sharding import Sharding

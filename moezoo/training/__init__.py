@@ -1,1 +1,1 @@
-"""The trainer. `setup` turns a recipe into a job, and `loop` runs it."""
+"""The loop, the step and the optimizer."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from moezoo.console import warn
-from moezoo.training.job import Job
+from moezoo.job.job import Job
 
 STEPS = 3  # in a row. One step's data may be odd
 

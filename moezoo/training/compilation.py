@@ -1,12 +1,12 @@
 """Compiles a run's model, and goes on eagerly if the compiler fails under `train.compile = "auto"`."""
 
-from moezoo.blueprint import set_recompute
 from moezoo.console import warn
 from moezoo.errors import ResourceError
+from moezoo.job.job import Job
+from moezoo.loading.blueprint import set_recompute
 from moezoo.nn.block import compile_blocks
 from moezoo.ops import loss
 from moezoo.ops.compiled import Compiler, cause_of
-from moezoo.training.job import Job
 
 
 def compile_model(job: Job) -> Compiler | None:

@@ -13,24 +13,24 @@ from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
 from moezoo.console import progress, say, size, warn
 from moezoo.data.batching import micro_batches
+from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import UsageError
+from moezoo.inference.evaluation import StoppedError, evaluate
+from moezoo.job.job import Job
+from moezoo.job.setup import fetch_base, load, prepare
+from moezoo.job.summary import announce
 from moezoo.ops.marks import DATA, marked
 from moezoo.parallel.world import joined
 from moezoo.planning.advice import after_running_out
 from moezoo.ranks import barrier, exchange, on_first_rank
 from moezoo.recipe import Recipe
+from moezoo.run_folder.claim import claimed
+from moezoo.run_folder.final import write_final
+from moezoo.run_folder.folder import RunFolder
+from moezoo.run_folder.trackers import check_installed, tracking
 from moezoo.training.collapse import CollapseWatch
-from moezoo.training.evaluation import StoppedError, evaluate
-from moezoo.training.folder_claim import claimed
 from moezoo.training.interrupts import Interrupts
-from moezoo.training.job import Job
-from moezoo.training.profiling import Profiler
-from moezoo.training.result import write_final
-from moezoo.training.run_folder import RunFolder
-from moezoo.training.setup import fetch_base, load, prepare
 from moezoo.training.step import Trainer, check_finite
-from moezoo.training.summary import announce
-from moezoo.training.trackers import check_installed, tracking
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.export import model_files
 
@@ -106,7 +106,7 @@ def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: 
         interrupts,
         saver,
         progress("training", total - saved) as advance,
-        Profiler(trainer, folder.path, number, enabled=profile) as profiler,
+        Profiler(job, folder.path, number, lambda: trainer.must_stop, enabled=profile) as profiler,
     ):
         with suppress(StoppedError):
             evaluate_if_due()  # the one that an interrupted run left out

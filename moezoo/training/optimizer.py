@@ -1,6 +1,5 @@
-"""AdamW, its schedule and its clipping. It works on each rank's own part of a tensor, whatever mesh that is on."""
+"""AdamW with clipping. It works on each rank's own part of a tensor, whatever mesh that is on."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,19 +13,6 @@ from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import OPTIMIZER, marked
 from moezoo.recipe import OptimizerSettings
 from moezoo.weights.shards import local
-
-
-def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
-    return math.ceil(round(settings.warmup * steps, 9))  # 0.07 * 100 is just over 7
-
-
-def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """Returns the learning rate of a step, counted from 1. It is above zero at the first step and at the last."""
-    if step <= (warmup := warmup_steps(settings, steps)):
-        return settings.lr * step / warmup
-    done = (step - warmup - 1) / (steps - warmup)
-    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * shares[settings.schedule]
 
 
 class _Part(NamedTuple):

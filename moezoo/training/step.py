@@ -12,12 +12,13 @@ from torch import Tensor
 from moezoo.checkpoints.tensors import weight_key
 from moezoo.data.batching import Step
 from moezoo.errors import DivergenceError
+from moezoo.job.job import Job
+from moezoo.job.schedule import learning_rate
 from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
 from moezoo.training.collapse import balance
 from moezoo.training.compilation import compile_model, stop_compiling
-from moezoo.training.job import Job
-from moezoo.training.optimizer import Optimizer, learning_rate
+from moezoo.training.optimizer import Optimizer
 from moezoo.training.utilization import Utilization
 
 

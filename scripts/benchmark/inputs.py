@@ -12,9 +12,9 @@ from torch import Tensor
 
 import moezoo
 from benchmark.cases import Case
+from moezoo.data.inspection import read
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.router import Router
-from moezoo.training.inspection import read
 
 Record = dict[str, list[int]]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moezoo.blueprint import Blueprint
+from moezoo.loading.blueprint import Blueprint
 from moezoo.weights.export import write_model
 from moezoo.weights.source import Source
 

@@ -12,9 +12,9 @@ from benchmark.cases import Case
 from benchmark.inputs import Record
 from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
+from moezoo.job.setup import load, prepare
 from moezoo.parallel.devices import pick_device
 from moezoo.parallel.world import World
-from moezoo.training.setup import load, prepare
 from moezoo.training.step import Trainer
 
 

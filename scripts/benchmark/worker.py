@@ -80,7 +80,7 @@ def describe(device: str) -> dict[str, str]:
     import transformers
 
     import moezoo
-    from moezoo.training.choices import compute_dtype
+    from moezoo.job.choices import compute_dtype
 
     if device == "cuda":
         hardware = torch.cuda.get_device_name()

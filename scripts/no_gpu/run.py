@@ -14,14 +14,14 @@ from torch import Tensor
 import moezoo
 from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
+from moezoo.job.job import Job
+from moezoo.job.setup import load, prepare
 from moezoo.methods import tune_experts, tuned_experts
 from moezoo.nn import patch as tuned
 from moezoo.parallel.experts import SPARE_ROWS, AllToAllRoute
 from moezoo.parallel.world import World
 from moezoo.planning.machine import published
-from moezoo.training.job import Job
 from moezoo.training.optimizer import Optimizer
-from moezoo.training.setup import load, prepare
 from moezoo.training.step import Trainer
 from no_gpu.cards import Card
 from no_gpu.driver import Driver
@@ -45,10 +45,10 @@ class Run:
         }
         recipe = moezoo.Recipe.load(options.recipe, overrides=overrides | options.set)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
-        patch("moezoo.training.placement.of_world", lambda *_, **__: machine).start()
-        patch("moezoo.training.setup.fetch_base", lambda *_: None).start()
-        patch("moezoo.training.setup.choose_experts", _spread_tuned_experts).start()
-        patch("moezoo.blueprint.Blueprint._load", lambda _: None).start()
+        patch("moezoo.planning.placement.of_world", lambda *_, **__: machine).start()
+        patch("moezoo.job.setup.fetch_base", lambda *_: None).start()
+        patch("moezoo.job.setup.choose_experts", _spread_tuned_experts).start()
+        patch("moezoo.loading.blueprint.Blueprint._load", lambda _: None).start()
         patch("moezoo.nn.paths._agrees", _runs).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._routing = _Routing(driver, job, options.skew)

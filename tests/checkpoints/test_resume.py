@@ -12,8 +12,8 @@ import pytest
 
 import moezoo
 from moezoo.checkpoints.checkpoint import _checksum
+from moezoo.job import datasets, setup
 from moezoo.nn import paths
-from moezoo.training import datasets, setup
 from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind

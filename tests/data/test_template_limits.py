@@ -4,8 +4,8 @@ from datetime import datetime
 
 import pytest
 
-from moezoo.data import sandbox
 from moezoo.errors import ModelError
+from moezoo.tokenizer import sandbox
 
 LOOP = "{% for i in range(99999) %}"
 GROWING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = GROWN %}{% endfor %}{{ n.s }}"

@@ -12,8 +12,8 @@ import tokenizers
 
 import moezoo
 from moezoo.data.chat import Chat
-from moezoo.data.tokenizer import Tokenizer
 from moezoo.spec import IGNORE
+from moezoo.tokenizer.tokenizer import Tokenizer
 from tests import tiny
 from tests.data import templates
 

@@ -13,8 +13,8 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import pre_tokenizers
 
 import moezoo
-from moezoo.data import long_text
 from moezoo.data.chat import Chat
+from moezoo.tokenizer import long_text
 from moezoo.weights.tokenizer_files import portable_tokenizer
 from tests import tiny
 from tests.data import templates

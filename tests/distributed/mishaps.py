@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from moezoo import cli, ranks
-from moezoo.training import placement
+from moezoo.planning import placement
 from moezoo.training.step import Trainer
 
 mishap, take_step = sys.argv.pop(1), Trainer.step

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from moezoo import cli
-from moezoo.doctor import findings, joining, report, speeds
+from moezoo.diagnosis import doctor as report
+from moezoo.diagnosis import findings, joining, speeds
 from moezoo.parallel import links
 from moezoo.parallel.world import joined
 

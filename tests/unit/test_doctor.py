@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 
-from moezoo.doctor import speeds
-from moezoo.doctor.compiler import Compiler, try_compiler
-from moezoo.doctor.findings import slow_links, slow_ranks
-from moezoo.doctor.speeds import Link, Network, pairings
+from moezoo.diagnosis import speeds
+from moezoo.diagnosis.compiler import Compiler, try_compiler
+from moezoo.diagnosis.findings import slow_links, slow_ranks
+from moezoo.diagnosis.speeds import Link, Network, pairings
 from moezoo.parallel import devices
 from moezoo.parallel.links import Links, Node, groups_across, groups_within, measure_links
 from moezoo.parallel.world import World
@@ -20,7 +20,7 @@ NODES = tuple(Node(f"n{index}", tuple(range(8 * index, 8 * index + 8))) for inde
 @pytest.fixture
 def doctor(command, monkeypatch):
     monkeypatch.setattr(speeds, "GEMM_SECONDS", 0)
-    monkeypatch.setattr("moezoo.doctor.report.try_compiler", lambda *_: Compiler(True))
+    monkeypatch.setattr("moezoo.diagnosis.doctor.try_compiler", lambda *_: Compiler(True))
     return lambda *arguments: command("doctor", *arguments).out
 
 
@@ -53,15 +53,15 @@ def test_what_fails_is_reported(doctor, monkeypatch):
 
     monkeypatch.setattr(speeds, "gemm_flops", fail)
     monkeypatch.setattr("moezoo.nn.paths.experts_work", lambda name, *_: name == "bmm")
-    monkeypatch.setattr("moezoo.doctor.report.try_compiler", try_compiler)
-    monkeypatch.setattr("moezoo.doctor.compiler.missing_compiler", lambda _: "no C++ compiler was found")
+    monkeypatch.setattr("moezoo.diagnosis.doctor.try_compiler", try_compiler)
+    monkeypatch.setattr("moezoo.diagnosis.compiler.missing_compiler", lambda _: "no C++ compiler was found")
     report = doctor()
     for part in ("A GEMM fails: out of memory\n", "fused fails, bmm works", "no C++ compiler", "train.compile=false"):
         assert part in report
 
 
 def test_a_compiler_that_is_slow_or_crashes_is_left_behind(monkeypatch):
-    monkeypatch.setattr("moezoo.doctor.compiler.missing_compiler", lambda _: None)
+    monkeypatch.setattr("moezoo.diagnosis.compiler.missing_compiler", lambda _: None)
     assert try_compiler(CPU, "float32", 0.01) == Compiler(None)
     monkeypatch.setattr(sys, "executable", "false")
     assert try_compiler(CPU, "float32", 60) == Compiler(False, fault="its process ended with status 1")

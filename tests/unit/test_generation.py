@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.generation import Sampling
+from moezoo.inference.generation import Sampling
 from moezoo.ops.attention import KeyValueCache
 from tests import tiny
 

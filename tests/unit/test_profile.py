@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from moezoo.training.attribution import PARTS, attribute
+from moezoo.diagnosis.attribution import PARTS, attribute
 from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind

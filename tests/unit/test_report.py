@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moezoo
-from moezoo.report import heat_map
-from moezoo.report.charts import chart
-from moezoo.report.page import render
+from moezoo.run_folder.report import heat_map
+from moezoo.run_folder.report.charts import chart
+from moezoo.run_folder.report.page import render
 
 ROUTING = {
     "layers": [11, 13],
@@ -141,5 +141,5 @@ def test_a_map_needs_only_the_start():
 
 
 def test_torch_is_not_imported():
-    code = "import sys, moezoo.report.page; sys.exit('torch' in sys.modules)"
+    code = "import sys, moezoo.run_folder.report.page; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(moezoo.__file__).parents[1], check=True)

@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import moezoo
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
+from moezoo.inference.evaluation import Evaluation
 from moezoo.training import utilization
-from moezoo.training.evaluation import Evaluation
 from moezoo.training.step import Trainer
 from tests import tiny
 from tests.runs import rewind

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import moezoo
+from moezoo.job import choices
+from moezoo.job.schedule import learning_rate
 from moezoo.ops.compiled import missing_compiler
 from moezoo.recipe import OptimizerSettings
-from moezoo.training import choices
-from moezoo.training.optimizer import Optimizer, learning_rate
+from moezoo.training.optimizer import Optimizer
 from tests import tiny
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.blueprint import Blueprint
 from moezoo.bundled import bundled
 from moezoo.families import FAMILIES
+from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import adapted
 from moezoo.weights import capacity, export

@@ -1,0 +1,1 @@
+"""Finds what is slow or broken: `moezoo doctor` and `train --profile`."""

@@ -1,0 +1,157 @@
+"""Runs each of the doctor's checks, and reports its result."""
+
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from itertools import islice
+from statistics import median_high
+from typing import TypeVar
+
+import psutil
+import torch
+
+from moezoo.console import size
+from moezoo.diagnosis import speeds
+from moezoo.diagnosis.compiler import HEADS, Compiler, try_compiler
+from moezoo.diagnosis.findings import named, rate, slow_links, slow_ranks
+from moezoo.diagnosis.joining import joined_somehow, try_gloo
+from moezoo.errors import counted, some
+from moezoo.nn import paths
+from moezoo.parallel.links import Node, find_nodes
+from moezoo.parallel.world import World
+from moezoo.ranks import barrier, exchange, on_first_rank
+from moezoo.weights.dtypes import dtype_name
+
+Value = TypeVar("Value")
+
+DEADLINE = 45  # seconds from the start, at which the compiler is given up on; torch has loaded by the start
+LEAST_FOR_COMPILER = 10
+
+
+def examine(device_setting: str, pick_dtype: Callable[[torch.device], torch.dtype], tell: Callable[..., None]) -> None:
+    """Every rank calls. `tell(heading, text)` gets each line once it is known, so that a check that hangs shows."""
+    started = time.monotonic()
+    tell("versions", versions := _versions())
+    with joined_somehow(device_setting) as (world, problems):
+        nodes, device = find_nodes(), world.device
+        dtype = on_first_rank(lambda: pick_dtype(device))
+        for other, place in _places(exchange(versions), nodes).items():
+            if other != versions:
+                problems.append(f"Other versions are installed{place}: {other}. Install the same on every node.")
+        for name, place in _places(exchange(_device_name(device)), nodes).items():
+            tell("device", f"{name}{place}")
+        tell("ranks", f"{world.size} on {counted(len(nodes), 'node')}, in {dtype_name(dtype)}")
+        problems += _check_speeds(world, nodes, dtype, tell)
+        problems += _check_gloo(nodes, tell) if world.size > 1 else []
+        problems += _check_paths(world, nodes, dtype, tell)
+        seconds = max(LEAST_FOR_COMPILER, started + DEADLINE - time.monotonic())
+        problems += _check_compiler(world, nodes, dtype, tell, seconds)
+        for problem in problems:
+            tell("problem", problem)
+        if not problems:
+            tell("result", "no problem found")
+
+
+def _versions() -> str:
+    parts = [f"moezoo {version('moezoo')}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    if torch.version.cuda:
+        parts.append(f"CUDA {torch.version.cuda}")
+        if torch.distributed.is_nccl_available():
+            parts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
+    return ", ".join(parts)
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        return f"{properties.name}, {size(properties.total_memory)}"
+    name, threads = torch.cpu.get_capabilities().get("cpu_name", platform.machine()), torch.get_num_threads()
+    return f"{name}, {counted(threads, 'thread')} a rank, {size(psutil.virtual_memory().total)}"
+
+
+def _check_speeds(world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None]) -> Iterator[str]:
+    barrier()
+    try:
+        outcome: float | str = speeds.gemm_flops(world.device, dtype)
+    except RuntimeError as error:  # as on a GPU that is full, or that this torch has no kernels for
+        outcome = str(error).strip().partition("\n")[0]
+    outcomes = exchange(outcome)
+    flops = {rank: each for rank, each in enumerate(outcomes) if not isinstance(each, str)}
+    native = speeds.timed_dtype(dtype, world.device)
+    note = f" in {dtype_name(native)}, as {dtype_name(dtype)} would be emulated" * (native != dtype)
+    for node in nodes:
+        figures = (rate(flops[rank], "FLOP") if rank in flops else "fails" for rank in node.ranks)
+        tell("GEMM", f"{named(node)}: {', '.join(figures)}{note}")
+    yield from slow_ranks(flops, nodes, world.device.type)
+    for fault, place in _places([each if isinstance(each, str) else "" for each in outcomes], nodes).items():
+        if fault:
+            yield f"A GEMM fails{place}: {fault}"
+    if len(flops) < world.size:  # a collective would wait for the rank that failed
+        return
+    network = speeds.measure_network(world, nodes)
+    for link in filter(None, [*network.within, network.across]):
+        where = f"within {named(link.nodes[0])}" if len(link.nodes) == 1 else f"across {len(link.nodes)} nodes"
+        tell("link", f"{where}: all-gather {rate(link.all_gather, 'B')}, all-to-all {rate(link.all_to_all, 'B')}")
+    yield from slow_links(network, median_high(flops.values()))
+
+
+def _check_gloo(nodes: list[Node], tell: Callable[..., None]) -> Iterator[str]:
+    barrier()
+    faults = {fault: place for fault, place in _places(exchange(try_gloo()), nodes).items() if fault}
+    tell("gloo", f"the group for checkpoints {'fails' if faults else 'works'}")
+    if faults:
+        causes = " ".join(f"It fails{place}: {fault.rstrip('.')}." for fault, place in islice(faults.items(), 3))
+        yield (
+            f"Checkpoints need a gloo group. {causes} On every node, set GLOO_SOCKET_IFNAME to a network interface "
+            "that reaches the others (ip addr lists them)."
+        )
+
+
+def _check_paths(world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None]) -> Iterator[str]:
+    device = world.device
+    checks = {
+        "experts": {name: paths.experts_work(name, device, dtype) for name in paths.strategies(device, dtype)},
+        "attention": {"SDPA": paths.sdpa_works(device, dtype, HEADS, 0.125)},
+    }
+    for heading, results in checks.items():
+        line = ", ".join(f"{name} {'works' if works else 'fails'}" for name, works in results.items())
+        for text, place in _places(exchange(line), nodes).items():
+            tell(heading, f"{text}{place}")
+            if "fails" in text:
+                yield f"A path for {heading} fails{place}. Update torch and the driver."
+
+
+def _check_compiler(
+    world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None], seconds: float
+) -> Iterator[str]:
+    """Tries the compiler on one rank of each node."""
+    leaders = {rank: node.ranks[0] for node in nodes for rank in node.ranks}
+    leads = leaders[world.rank] == world.rank
+    tried = exchange(try_compiler(world.device, dtype_name(dtype), seconds) if leads else Compiler(None))
+    compilers = [tried[leaders[rank]] for rank in range(world.size)]
+    words = {True: "works", False: "fails", None: "was not ready in time; run this again, as its work is cached"}
+    for compiler, place in _places(compilers, nodes).items():
+        if world.device.type == "cuda":
+            tell(
+                "attention", f"FlexAttention {words[compiler.flex] if compiler.works else 'needs the compiler'}{place}"
+            )
+        tell("compiler", f"torch.compile {words[compiler.works]}{place}")
+        if compiler.works is False:
+            yield (
+                f"torch.compile cannot work{place}: {compiler.fault.rstrip('.')}. "
+                "Put that right, or train more slowly with --set train.compile=false"
+            )
+        if compiler.flex is False:
+            yield f"FlexAttention fails{place}, so training uses SDPA, which is slower. Update torch and the driver."
+
+
+def _places(values: Sequence[Value], nodes: Sequence[Node]) -> dict[Value, str]:
+    """Maps each distinct value to text such as " on host (rank 1)", which is empty if all ranks have that value."""
+    places: dict[Value, list[str]] = {value: [] for value in values}
+    for node in nodes:
+        for value in {values[rank] for rank in node.ranks}:
+            ranks = [rank for rank in node.ranks if values[rank] == value]
+            is_whole = len(ranks) == len(node.ranks)
+            places[value] += [named(node)] if is_whole else [named(Node(node.host, (rank,))) for rank in ranks]
+    return {value: f" on {some(names)}" * (len(places) > 1) for value, names in places.items()}

@@ -1,0 +1,1 @@
+"""Using a model without training it: decoding, evaluation and routing statistics."""

@@ -1,0 +1,42 @@
+"""The loss on held-out examples."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from moezoo.data.batching import in_passes
+from moezoo.data.examples import Examples
+from moezoo.nn.decoder import Decoder
+from moezoo.parallel.world import World
+from moezoo.weights.shards import reshard
+
+
+class Evaluation(NamedTuple):
+    loss: float
+    label_tokens: int
+
+
+class StoppedError(Exception):
+    """An evaluation was given up, on every rank, because one of them wants to stop."""
+
+
+@torch.no_grad()
+def evaluate(
+    model: Decoder,
+    examples: Examples,
+    world: World,
+    micro_batch_tokens: int,
+    wants_to_stop: Callable[[], bool] | None = None,
+) -> Evaluation:
+    """Returns the mean loss over the label tokens. `wants_to_stop` is asked before each micro-batch."""
+    was_training = model.training
+    model.eval()
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating"):
+        if wants_to_stop and world.sum(torch.full_like(total, wants_to_stop())):
+            reshard(model.train(was_training))
+            raise StoppedError
+        total += model.loss_sums(batch.to(world.device))[0]
+    reshard(model.train(was_training))
+    return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)

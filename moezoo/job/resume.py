@@ -1,0 +1,120 @@
+"""What may differ between a checkpoint and the run that goes on from it, and what may not."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from moezoo.checkpoints.checkpoint import Base, Manifest
+from moezoo.console import say
+from moezoo.errors import ModelError, UsageError
+from moezoo.job.job import Job
+from moezoo.job.schedule import learning_rate, warmup_steps
+from moezoo.recipe import KEYS, Recipe, method_of, value_of
+
+# Any other key alters the result, and so will a new one unless it is listed.
+_SOURCES = (
+    "model.name",
+    "data.train",
+    "data.template",
+    "data.template_options",
+    "data.encoding",
+    "data.on_error",
+)  # compared by their content, which a checkpoint knows
+_FREE = (
+    *(
+        "model.device",
+        "train.micro_batch_tokens",
+        "train.compile",
+        "train.recompute",
+        "train.check_memory",
+        "train.check_data",
+        "parallel.",
+    ),
+    *("output.dir", "output.save_every", "output.keep", "output.trackers", "output.dtype"),
+    *("data.eval", "train.eval_every", "train.epochs", "train.steps"),
+)
+START_AFRESH = "or start a new run in another --output"
+
+
+def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> None:
+    """Refuses settings that would change the result. With `by_name`, the model and the data may not move either."""
+    free: tuple[str, ...] = _FREE if by_name else _FREE + _SOURCES
+    if evaluations_decide(now):
+        free = tuple(key for key in free if key != "train.eval_every")
+    if (method := method_of(before)) != method_of(now):
+        kind = (
+            "is a full fine-tune, with no [lora] or [esft]" if method == "full" else f"has a [{method.lower()}] table"
+        )
+        raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {START_AFRESH}.")
+    changes = [
+        f"{key} was {spell(old)} and is now {spell(new)}"
+        for key in KEYS
+        if key not in free and f"{key.partition('.')[0]}." not in free
+        if (old := _value(before, key)) != (new := _value(now, key))
+    ]
+    if changes:
+        raise UsageError(f"Cannot resume, as the result would change: {'; '.join(changes)}. Undo that, {START_AFRESH}.")
+
+
+def check_still_there(earlier: Manifest, now: Recipe) -> None:
+    """Says how to go on when the model or the data has moved, or a relative path is read from another folder."""
+    before, name = earlier.recipe, now.model.name or ""
+    is_folder = earlier.base.revision is None and Path(name).name == Path(earlier.base.name).name
+    places = {"model.name": "--model", "data.train": "--data", "data.eval": "--set data.eval=FILE"}
+    for key, flag in list(places.items())[not is_folder :]:
+        value = value_of(now, key) or ()
+        for each in (value,) if isinstance(value, str) else value:
+            is_plain = not re.search(r"://|[*?[]", each)
+            if value == value_of(before, key) and is_plain and not Path(each).expanduser().exists():
+                raise UsageError(
+                    f"Cannot resume: the run's {key} is {each}, which is not there (from {Path.cwd()}). "
+                    f"If it has moved, give its new place with {flag}."
+                )
+
+
+def check_length(earlier: Manifest, job: Job, *, has_other_examples: bool) -> None:
+    key = "train.steps" if job.recipe.train.steps else "train.epochs"
+    if has_other_examples and len(job.steps) < earlier.step:
+        raise UsageError(
+            f"Cannot resume: the run is at step {earlier.step}, and with these examples {key} gives only "
+            f"{len(job.steps)}. To end it there, add --set train.steps={earlier.step}."
+        )
+    if not has_other_examples and len(job.steps) < earlier.steps:
+        raise UsageError(
+            f"Cannot resume: the run has {earlier.steps} steps, and {key} now gives {len(job.steps)}. A run can only "
+            "grow. To stop where it is, give moezoo export its newest checkpoint."
+        )
+
+
+def check_base(before: Base, now: Base) -> None:
+    if now.digest != before.digest:
+        raise ModelError(
+            f"Cannot resume: the weights or the config of model.name ({now.name}) are not those that the run began "
+            f"from ({before.name}). Give that model, {START_AFRESH}."
+        )
+
+
+def say_how_schedule_changes(earlier: Manifest, job: Job) -> None:
+    settings, step, steps = job.recipe.optimizer, earlier.step, len(job.steps)
+    if steps != earlier.steps:
+        say(
+            f"schedule  {'stretched' if steps > earlier.steps else 'shortened'} from {earlier.steps:,} steps to "
+            f"{steps:,}, and its warm-up from {warmup_steps(settings, earlier.steps):,} to "
+            f"{warmup_steps(settings, steps):,}: the learning rate goes from "
+            f"{learning_rate(settings, step, earlier.steps):.3g} at step {step:,} to "
+            f"{learning_rate(settings, step + 1, steps):.3g} at the next"
+        )
+
+
+def evaluations_decide(recipe: Recipe) -> bool:
+    return bool(recipe.train.patience or recipe.output.best)
+
+
+def _value(recipe: Recipe, key: str) -> Any:
+    value = value_of(recipe, key)
+    return sorted(set(value)) if key in ("lora.targets", "lora.also_train") and value else value
+
+
+def spell(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value)

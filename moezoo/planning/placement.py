@@ -1,0 +1,39 @@
+"""Has the planner fit a run to the devices that it is on."""
+
+from dataclasses import replace
+
+from moezoo.checkpoints.checkpoint import Manifest
+from moezoo.errors import ResourceError
+from moezoo.loading.blueprint import Blueprint
+from moezoo.parallel.world import World
+from moezoo.planning.advice import refusal
+from moezoo.planning.machine import of_world
+from moezoo.planning.problems import problem_for
+from moezoo.planning.search import Plan, Problem
+from moezoo.recipe import Recipe, value_of
+
+_SUM_ORDER = ("train.micro_batch_tokens", "parallel.replicas", "parallel.expert_degree", "parallel.reshard")
+
+
+def on_world(blueprint: Blueprint, recipe: Recipe, world: World, *, is_alone: bool = False) -> Problem:
+    """Returns the problem for these ranks, which all call this. A model that fits with no data at all is refused."""
+    machine = of_world(world, measure=recipe.parallel.reshard == "auto")
+    problem = replace(problem_for(blueprint, recipe, machine), is_alone=is_alone)
+    if not replace(problem, largest_step=1).fastest().fits:
+        choose_plan(problem)
+    return problem
+
+
+def choose_plan(problem: Problem, earlier: Manifest | None = None) -> Plan:
+    """Returns the fastest plan that fits. A resumed run keeps the choices that affect the order of its sums."""
+    if earlier and earlier.chosen["ranks"] == problem.machine.ranks:
+        now, then = problem.recipe, earlier.recipe
+        is_open = [key for key in _SUM_ORDER if value_of(now, key) == value_of(then, key) == "auto"]
+        if now.parallel == then.parallel:
+            plan = problem.given({key: earlier.chosen[key] for key in is_open}).fastest()
+            if (plan := Plan(problem, replace(plan.settings, reduce_once=earlier.chosen["reduce_once"]))).fits:
+                return plan
+    plan = problem.fastest()
+    if not plan.fits and problem.recipe.train.check_memory:
+        raise ResourceError(refusal(plan))
+    return plan

@@ -1,0 +1,1 @@
+"""What a run leaves in its folder: its recipe, metrics, report and result."""

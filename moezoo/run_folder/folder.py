@@ -1,0 +1,180 @@
+"""What a run's folder holds: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, listed
+from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
+from moezoo.console import say, size, warn
+from moezoo.errors import OutputError, counted
+from moezoo.job import resume
+from moezoo.job.job import Job
+from moezoo.ranks import is_first, on_first_rank
+from moezoo.recipe import Recipe, changed, to_toml
+from moezoo.run_folder import reporting
+from moezoo.run_folder.claim import RECIPE_HEADING
+from moezoo.run_folder.history import History
+from moezoo.weights.atomic import PARTIAL, remove, replace_file
+from moezoo.weights.capacity import check_disk, free_disk
+from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, open_repository
+from moezoo.weights.source import ADAPTER_FILES, RECIPE_FILE, fault_in_result
+
+
+class RunFolder:
+    def __init__(self, path: Path, recipe: Recipe) -> None:
+        self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
+        self._recipe = changed(recipe, {"output.dir": str(path)})
+        self._metrics = path / METRICS_FILE
+        self._has_begun = self._is_final_damaged = False
+        self._load: tuple[Tensor, int] | None = None  # of the experts at the last step, and its number
+
+    def is_finished(self, job: Job, earlier: Manifest | None) -> bool:
+        """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
+
+        def check() -> bool:
+            if not self.final.exists():
+                return False
+            if not earlier:  # so nothing has been compared yet
+                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._written(job), by_name=True)
+            if fault := fault_in_result(self.final) or self._missing_from_final(job):
+                if not earlier:
+                    raise OutputError(
+                        f"{self.final} is damaged: {fault}. No checkpoint is left to write it from. Copy it again, "
+                        "or delete it, and --resume will train from the beginning."
+                    )
+                warn(f"{self.final} is damaged: {fault}. It will be written again from the checkpoint.")
+                self._is_final_damaged = True
+                return False
+            last = self._last_step(earlier.step if earlier else 0)
+            finished = last == len(job.steps) or self._history(last).has_stalled(job.recipe.train.patience)
+            if finished and self._has_wanted_dtype(job, earlier):
+                return True
+            if earlier:
+                return False
+            raise OutputError(f"{self.path} has a result and no checkpoint to go on from. Choose another --output.")
+
+        return on_first_rank(check)
+
+    def best_checkpoint(self, history: History, current: int) -> Checkpoint | None:
+        """Opens the checkpoint with the lowest evaluation loss that is whole, or returns None if that is `current`."""
+        while True:
+            history.choose_among([current, *on_first_rank(lambda: listed(self.checkpoints))])
+            if history.choice in (None, current):
+                return None
+            try:
+                return Checkpoint.open(path := self.checkpoints / f"step-{history.choice}")
+            except DamagedError as error:
+                warn(f"{error} It is kept as {on_first_rank(partial(_set_aside, path, f'{path.name}.damaged'))}.")
+
+    def check_room(self, job: Job, start: int) -> None:
+        """Checks the disk. An old checkpoint is deleted only once a new one is whole, so one more must fit."""
+
+        def check() -> None:
+            settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
+            coming = range(start + 1, len(job.steps) + 1)
+            due = sum(job.is_due(settings.save_every, n) or (settings.best and job.evaluates(n)) for n in coming)
+            more = min(due, max(1, settings.keep + settings.best + 1 - present))
+            what, fix = "The result", "Choose another --output."
+            if more:
+                what = f"The result, with {counted(more, 'checkpoint')} of {size(job.checkpoint_bytes)},"
+                fix = "Choose another --output, lower output.keep, or raise output.save_every."
+            self._remove_leftovers()
+            check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)
+            if free_disk(self.path) < job.checkpoint_bytes:
+                warn(f"{self.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all.")
+
+        on_first_rank(check)
+
+    def begin(self, job: Job, start: int) -> History:
+        """Takes the folder back to step `start`. Returns the evaluations up to there."""
+
+        def write() -> History:
+            with self._writing():
+                if self.final.exists():
+                    name = "final.damaged" if self._is_final_damaged else f"final-step-{self._last_step(start)}"
+                    say(f"kept      the earlier result, as {_set_aside(self.final, name)}")
+                for step, path in listed(self.checkpoints).items():
+                    if step > start:
+                        _set_aside(path, f"{path.name}.damaged")
+                recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._written(job), job.chosen)}"
+                replace_file(self.path / RECIPE_FILE, recipe)
+                lines = [line for line in read_metrics(self.path) if line["step"] <= start]
+                replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
+            return self._history(start)
+
+        history, self._has_begun = on_first_rank(write), True
+        return history
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        if is_first():
+            with self._writing(), self._metrics.open("a") as file:
+                print(json.dumps(line), file=file)
+
+    def note_routing(self, job: Job, load_LE: Tensor, step: int) -> None:
+        """Remembers the experts' load for the report. Only the first step's is read from the device at once."""
+        self._load = load_LE.clone(), step  # going back to the best step fills it anew
+        if step == 1 and is_first():
+            with self._writing():
+                reporting.write_routing(self.path, job, load_LE, step)
+
+    def report(self, job: Job, state: str) -> None:
+        """Writes report.html, if the run has begun. A failure to write it is only a warning."""
+        if not (is_first() and self._has_begun):
+            return
+        try:
+            if self._load:
+                reporting.write_routing(self.path, job, *self._load)
+            reporting.write_report(self.path, job, state)
+        except Exception as error:  # the disk is full, the device has failed, or the metrics were edited
+            warn(f"Cannot write {self.path / reporting.REPORT_FILE}: {error}")
+
+    def _missing_from_final(self, job: Job) -> str | None:
+        final = open_repository(str(self.final))
+        shards = final.json(INDEX_FILE).get("weight_map", {}).values() if final.has(INDEX_FILE) else [SINGLE_FILE]
+        needed = [ADAPTER_CONFIG, ADAPTER_FILES[0]] if job.recipe.lora else [CONFIG, *shards]
+        needed += sorted(job.blueprint.files.keys() & {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"})
+        return next((f"{file} is missing" for file in needed if not final.has(file)), None)
+
+    def _has_wanted_dtype(self, job: Job, earlier: Manifest | None) -> bool:
+        wanted: str | None = job.recipe.output.dtype
+        if wanted == "auto":
+            wanted = earlier.base.dtypes["embed_tokens.weight"] if earlier else None
+        if job.recipe.lora or wanted is None:
+            return True
+        return open_repository(str(self.final)).json(CONFIG).get("torch_dtype", wanted) == wanted
+
+    def _written(self, job: Job) -> Recipe:
+        """Returns the recipe for recipe.toml, with the rank and the scale of any adapter that the run goes on from."""
+        return self._recipe.model_copy(update={"lora": job.recipe.lora})
+
+    def _history(self, last: float) -> History:
+        lines = (line for line in read_metrics(self.path) if "eval_loss" in line and line["step"] <= last)
+        return History({line["step"]: line["eval_loss"] for line in lines})
+
+    def _last_step(self, start: int) -> int:
+        return max([start, *(line["step"] for line in read_metrics(self.path))])
+
+    def _remove_leftovers(self) -> None:
+        for path in (*self.path.glob(f".*{PARTIAL}"), *self.checkpoints.glob(f".*{PARTIAL}")):
+            remove(path)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write to {self.path}: {error.strerror}. Put that right, then go on with --resume."
+            ) from error
+
+
+def _set_aside(path: Path, name: str) -> Path:
+    names = (path.with_name(f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return path.rename(next(free for free in names if not free.exists()))

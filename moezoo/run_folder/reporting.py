@@ -1,0 +1,51 @@
+"""What a run leaves to be looked at: routing.json and report.html. The first rank writes them.  L layers, E experts."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from moezoo.checkpoints.metrics import read_metrics
+from moezoo.data.overview import in_brief
+from moezoo.job.job import Job
+from moezoo.methods import tuned_experts
+from moezoo.planning.advice import devices
+from moezoo.recipe import method_of
+from moezoo.run_folder.report.page import render
+from moezoo.weights.atomic import replace_file
+from moezoo.weights.source import RECIPE_FILE
+
+ROUTING_FILE = "routing.json"
+REPORT_FILE = "report.html"
+
+
+def write_routing(run: Path, job: Job, load_LE: Tensor, step: int) -> None:
+    """Notes the load of the first step, or of a later one as the end."""
+    if not job.model.moes:
+        return
+    shares = [[round(share, 6) for share in row] for row in (load_LE / load_LE.sum(dim=-1, keepdim=True)).tolist()]
+    routing: dict[str, Any] = {"layers": list(job.model.moes)}
+    routing |= {"start": shares} if step == 1 else _read_routing(run) | {"end": shares}
+    routing |= {"tuned": list(tuned.values())} if (tuned := tuned_experts(job.model)) else {}
+    replace_file(run / ROUTING_FILE, json.dumps(routing) + "\n")
+
+
+def write_report(run: Path, job: Job, state: str) -> None:
+    facts = {
+        "model": job.recipe.model.name or "",
+        "method": f"{method_of(job.recipe)}, {job.trained:,} parameters",
+        "data": in_brief(job.data),
+        "compute": f"{devices(job.plan)}, {job.recipe.model.dtype}",
+        "state": state,
+    }
+    recipe, routing = (run / RECIPE_FILE).read_text(encoding="utf-8"), _read_routing(run)
+    page = render(run.resolve().name, facts, recipe, read_metrics(run), routing if "start" in routing else None)
+    replace_file(run / REPORT_FILE, page)
+
+
+def _read_routing(run: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return dict(json.loads((run / ROUTING_FILE).read_bytes()))
+    return {}

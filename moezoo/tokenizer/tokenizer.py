@@ -1,0 +1,192 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from moezoo.errors import ModelError, UsageError
+from moezoo.tokenizer import long_text, sentencepiece_bpe
+from moezoo.tokenizer.sandbox import compile_template
+from moezoo.tokenizer.templates import BUILT_IN, PLAIN
+from moezoo.weights.repository import parse_object
+from moezoo.weights.source import TEMPLATE_FILE, Name, Source
+from moezoo.weights.stopping import generation_config, stop_tokens
+from moezoo.weights.tokenizer_files import set_ends, special_ends, token_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Encoded(NamedTuple):
+    ids: "array[int]"
+    tokens_by: Callable[[int], int]  # how many tokens have ended by this character
+
+
+def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
+    """Loads the tokenizer of a hub id, a model's folder, an adapter or a run."""
+    return Tokenizer(Source(source, revision=revision, token=token).files, str(source))
+
+
+class Tokenizer:
+    """Encodes text and renders chats. Members that begin with an underscore are shared within `data/` alone."""
+
+    def __init__(
+        self,
+        files: Mapping[str, bytes],
+        name: str,
+        template: str = "auto",
+        now: datetime | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`template` and `options` are the recipe's `data.template` and `data.template_options`."""
+        config: dict[str, Any] = {}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
+        self._backend = _backend(files, config, name)
+        if "tokenizer.json" not in files:
+            config = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | config
+        try:
+            self._add_listed_tokens(config.get("added_tokens_decoder") or _older_added_tokens(files))
+            self._special = {
+                key: token_text(token)
+                for key in ("bos_token", "eos_token", "pad_token", "unk_token")
+                if (token := config.get(key))
+            }
+            if "tokenizer.json" not in files:
+                self._backend.add_special_tokens([t for t in self._special.values() if t not in self._added()])
+            own = _own_templates(files, config)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ModelError(
+                f"tokenizer_config.json of {name} has a malformed token or template ({error!r})."
+            ) from error
+        self._stops = stops = stop_tokens(generation_config(files, {}))
+        if "eos_token" not in self._special and stops and (eos := self._backend.id_to_token(stops[0])):
+            self._special["eos_token"] = eos
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = map(self._id, ("bos_token", "eos_token", "pad_token"))
+        before, after = special_ends(self._backend, config | self._special)
+        set_ends(self._backend, before, after)
+        self._ends = array("i", before), array("i", after)
+        self._missing_spaces = sentencepiece_bpe.missing_spaces(self._backend, self._special.get("bos_token"))
+        self._own_template = own.get("default")
+        self._template = (self._own_template or PLAIN) if template == "auto" else chosen_template(template)
+        self._tool_template = own.get("tool_use") if template == "auto" else None
+        self._options = dict(options or {})
+        self._template_place = f"The chat template of {name}" if template == "auto" else template
+        self._now = now or datetime.now()
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise UsageError(f"encode takes one string, not a {type(text).__name__}.")
+        if re.search("[\ud800-\udfff]", text):
+            raise UsageError("The text is not valid Unicode. Give it in UTF-8.")
+        ids = self._ids(text)
+        return list(self._ends[0] + ids + self._ends[1] if add_special_tokens else ids)
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        return self._backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
+
+    def apply_chat_template(
+        self, messages: Messages, *, tools: Sequence[Any] | None = None, add_generation_prompt: bool = False
+    ) -> str:
+        """Renders a chat as text. Encode it with `add_special_tokens=False`, as the template writes its own."""
+        return self._apply(messages, tools, add_generation_prompt, {})
+
+    def _apply(self, messages: Messages, tools: Any, add_generation_prompt: bool, options: Mapping[str, Any]) -> str:
+        render = self._render_tools if tools and self._tool_template else self._render
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        return render(**{"documents": None, **self._special, **self._options, **options, **given})
+
+    @cached_property
+    def _render(self) -> Callable[..., str]:
+        return compile_template(self._template, self._template_place, self._now)
+
+    @cached_property
+    def _render_tools(self) -> Callable[..., str]:
+        return compile_template(self._tool_template or self._template, self._template_place, self._now)
+
+    def _ids(self, text: str) -> "array[int]":
+        """Tokenizes a text with no special tokens added."""
+        spaced = self._missing_spaces.sub(" ", text) if self._missing_spaces else text
+        return array("i", (token for ids, _ in long_text.windows(self._backend, spaced) for token in ids))
+
+    def _encode(self, text: str) -> Encoded:
+        """Gives the ids of `_ids`, and where in the text they lie."""
+        spaces = [match.start() for match in self._missing_spaces.finditer(text)] if self._missing_spaces else []
+        spaced = " ".join(text[start:stop] for start, stop in pairwise([0, *spaces, len(text)]))
+        ids, end_of = long_text.encode(self._backend, spaced)
+        return Encoded(ids, lambda at: bisect_right(range(len(ids)), at + bisect_left(spaces, at), key=end_of))
+
+    def _added(self) -> set[str]:
+        return {token.content for token in self._backend.get_added_tokens_decoder().values()}
+
+    def _id(self, key: str) -> int | None:
+        return self._backend.token_to_id(self._special[key]) if key in self._special else None
+
+    def _add_listed_tokens(self, listed: Mapping[str, dict[str, Any]]) -> None:
+        """Some checkpoints list tokens in their config alone."""
+        for _, token in sorted(listed.items(), key=lambda entry: int(entry[0])):
+            if self._backend.token_to_id(token["content"]) is None:
+                flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+                options = {flag: token[flag] for flag in flags if flag in token}
+                self._backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+
+
+def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -> tokenizers.Tokenizer:
+    if (file := next((file for file in ("tokenizer.json", "tokenizer.model") if file in files), None)) is None:
+        if "tiktoken.model" in files:
+            raise ModelError(
+                f"{name} has only a tiktoken vocabulary, whose pattern is in Python that moezoo does not run. In a "
+                "copy of its folder, write a tokenizer.json with transformers.integrations.tiktoken."
+                "convert_tiktoken_to_fast(encoding, folder), where encoding is its tokenizer's tiktoken.Encoding."
+            )
+        raise ModelError(
+            f"{name} has no tokenizer.json or tokenizer.model. Copy the model's own into it, or write one with "
+            "AutoTokenizer.save_pretrained of transformers."
+        )
+    try:
+        if file == "tokenizer.model":
+            return sentencepiece_bpe.convert(files[file], config)
+        backend = tokenizers.Tokenizer.from_buffer(files[file])
+    except Exception as error:  # the libraries raise nothing narrower
+        raise ModelError(f"{file} of {name} is damaged or not supported ({error}). Get its tokenizer.json.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    # Llama 2's file puts a space after every special token, whatever its config says.
+    is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llamas and getattr(backend.model, "byte_fallback", False) and backend.pre_tokenizer is None:
+        sentencepiece_bpe.set_spaces(backend, config, backend.encode("a", add_special_tokens=False).tokens != ["a"])
+    return backend
+
+
+def _older_added_tokens(files: Mapping[str, bytes]) -> dict[str, Any]:
+    if "tokenizer.json" in files or "added_tokens.json" not in files:
+        return {}
+    listed = parse_object(files["added_tokens.json"], "added_tokens.json")
+    return {index: {"content": content} for content, index in listed.items()}
+
+
+def _own_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the chat templates by name. Files of their own overrule those in the config."""
+    paths = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
+    in_files = {name: files[path].decode(errors="replace") for name, path in paths.items() if path in files}
+    listed = {} if "default" in in_files else config.get("chat_template") or {}
+    if isinstance(listed, list):
+        listed = {entry["name"]: entry["template"] for entry in listed}
+    return (listed if isinstance(listed, dict) else {"default": listed}) | in_files
+
+
+def chosen_template(choice: str) -> str:
+    try:
+        return BUILT_IN.get(choice) or Path(choice).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"data.template must be auto, {', '.join(BUILT_IN)} or a Jinja file in UTF-8, "
+            f"and {choice} cannot be read: {error}."
+        ) from error
