@@ -1,4 +1,4 @@
-"""Run under torchrun: a user's own loop on `mesh=`. The arguments are a small checkpoint and a deep one."""
+"""Run on each rank: a user's own loop on `mesh=`. The arguments are a small checkpoint and a deep one."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Run under torchrun: a user's own loop, with the wrappers that users add. The argument is a checkpoint."""
+"""Run on each rank: a user's own loop, with the wrappers that users add. The argument is a checkpoint."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Run under torchrun: several recipes in one start. The argument is a JSON list of [recipe, overrides].
+"""Run on each rank: several recipes in one start. The argument is a JSON list of [recipe, overrides].
 
 With the override "from", a run goes on from a copy of that run, taken back to step 2.
 """

@@ -1,4 +1,4 @@
-"""Run under torchrun: `moezoo doctor` with something slowed on purpose, and then `measure_links`.
+"""Run on each rank: `moezoo doctor` with something slowed on purpose, and then `measure_links`.
 
 With "within", the last rank's GEMMs and its link within its node are slow. With "across", the link between nodes is,
 and that rank names a network interface that gloo cannot find.

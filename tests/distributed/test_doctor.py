@@ -13,11 +13,11 @@ HOST = socket.gethostname()
 
 
 @pytest.fixture
-def doctor(torchrun, monkeypatch, tmp_path):
+def doctor(forked, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "absent")  # compiling would take most of the time
 
     def run(slowed, ranks, nodes):
-        report = torchrun(Path(__file__).with_name("slowed.py"), slowed, ranks=ranks, nodes=nodes).stdout
+        report = forked(Path(__file__).with_name("slowed.py"), slowed, ranks=ranks, nodes=nodes).stdout
         (measured,) = {(tmp_path / f"links-{rank}.json").read_text() for rank in range(ranks)}
         within, across, process_groups = json.loads(measured)
         assert process_groups == 1
@@ -46,11 +46,11 @@ def test_two_nodes_give_both_bandwidths_and_a_slow_link_between_them_is_named(do
 
 
 @pytest.mark.full
-def test_each_rank_is_profiled(torchrun, checkpoint, data, tmp_path):
+def test_each_rank_is_profiled(forked, checkpoint, data, tmp_path):
     settings = ("--set=train.compile=false", "--set=train.steps=3", "--set=train.recompute=full", "--profile")
     for name, flags in (("plain", settings[:-1]), ("run", settings)):
         arguments = ("train", "full", "--model", checkpoint(), "--data", data, "--output", name, *flags)
-        said = torchrun("-m", "moezoo", *arguments).stderr
+        said = forked("-m", "moezoo", *arguments).stderr
     assert float(re.search(r"communication +([\d.]+)%.* by rank", said)[1]) > 0
     assert sorted(path.name for path in tmp_path.glob("run/profile/*")) == ["rank-0.json", "rank-1.json"]
     tiny.assert_close(tiny.outcome(tmp_path / "run"), tiny.outcome(tmp_path / "plain"), 0)

@@ -17,26 +17,39 @@ def settings(base, data, output, **more):
     return plain_loop.SETTINGS | {"model.name": str(base), "data.train": str(data), "output.dir": output} | more
 
 
-def test_every_family_matches_the_plain_loop_on_two_ranks(torchrun, checkpoint, data, tmp_path):
+def test_every_family_matches_the_plain_loop_on_two_ranks(forked, checkpoint, data, tmp_path):
     bases = {family: checkpoint(family) for family in tiny.FAMILIES} | {
         "llama": checkpoint("llama", tie_word_embeddings=True)
     }
     runs = [["full", settings(base, data, family, **{"train.compile": False})] for family, base in bases.items()]
-    torchrun(HERE / "run_recipes.py", json.dumps(runs))
+    forked(HERE / "run_recipes.py", json.dumps(runs))
     for family, base in bases.items():
         plain_loop.assert_run_matches(tmp_path / family, base, data)
     assert "lm_head.weight" not in tiny.tensors_in(tmp_path / "llama/final")
 
 
-def test_compiled_and_recomputed_matches_the_plain_loop_on_two_ranks(torchrun, checkpoint, data, tmp_path):
+def test_compiled_and_recomputed_matches_the_plain_loop_on_two_ranks(forked, checkpoint, data, tmp_path):
     flags = plain_loop.flags(compile="true", recompute="full")
-    ran = torchrun("-m", "moezoo", "train", "full", "--model", checkpoint(), "--data", data, "--output", "run", *flags)
+    ran = forked(
+        "-m",
+        "moezoo",
+        "train",
+        "full",
+        "--model",
+        checkpoint(),
+        "--data",
+        data,
+        "--output",
+        "run",
+        *flags,
+        backend="aot_eager",
+    )
     assert ran.stderr.count("2 x cpu: float32, compiled") == 1 and "sequential all_gather" not in ran.stderr
     plain_loop.assert_run_matches(tmp_path / "run", checkpoint(), data)
     assert tiny.tensors_in(tmp_path / "run/final").keys() == tiny.tensors_in(checkpoint()).keys()
 
 
-def test_uneven_shards_and_idle_ranks_match_one_process(torchrun, checkpoint, data, tmp_path):
+def test_uneven_shards_and_idle_ranks_match_one_process(forked, checkpoint, data, tmp_path):
     """Of three ranks, one holds none of the four experts, and one has no example in a step of two."""
     more = {"train.compile": False, "train.batch_examples": 2, "data.eval": str(data), "train.eval_every": 2}
     cases = {
@@ -47,16 +60,16 @@ def test_uneven_shards_and_idle_ranks_match_one_process(torchrun, checkpoint, da
         "bfloat16": ("full", checkpoint("llama"), more | {"model.dtype": "bfloat16"}),
     }
     runs = [[recipe, settings(base, data, name, **more)] for name, (recipe, base, more) in cases.items()]
-    torchrun(HERE / "run_recipes.py", json.dumps(runs), ranks=3)
+    forked(HERE / "run_recipes.py", json.dumps(runs), ranks=3)
     for name, (recipe, overrides) in zip(cases, runs, strict=True):
         runs = tmp_path / name, moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides | {"output.dir": None}))
         tolerance = 0.02 if "bfloat16" in name else 1e-4
         tiny.assert_close(*map(tiny.outcome, runs), tolerance)
 
 
-def test_a_users_own_sharded_loop_exports_the_published_keys(torchrun, checkpoint, tmp_path):
+def test_a_users_own_sharded_loop_exports_the_published_keys(forked, checkpoint, tmp_path):
     base = checkpoint(tie_word_embeddings=True)
-    torchrun(HERE / "own_loop.py", base)
+    forked(HERE / "own_loop.py", base)
     for name in ("full-{}", "lora-{}", "lora-{}-adapter"):
         tiny.assert_close(*(tiny.tensors_in(tmp_path / name.format(kind)) for kind in ("sharded", "plain")))
     before, after = tiny.tensors_in(base), tiny.tensors_in(tmp_path / "full-sharded")
@@ -71,12 +84,12 @@ def test_the_recipe_scripts_run_under_torchrun(torchrun, checkpoint, data, tmp_p
     assert (tmp_path / f"run/final/{result}.safetensors").exists()
 
 
-def test_eval_prints_the_one_process_result_once(torchrun, command, checkpoint, data):
+def test_eval_prints_the_one_process_result_once(forked, command, checkpoint, data):
     model = moezoo.from_pretrained(checkpoint())
     moezoo.add_lora(model)
     moezoo.save_adapter(tiny.randomize_lora(model), "adapter")
     arguments = ("eval", "adapter", "--data", data, "--json", "--set", "model.dtype=float32")
-    assert json.loads(torchrun("-m", "moezoo", *arguments).stdout) == pytest.approx(
+    assert json.loads(forked("-m", "moezoo", *arguments).stdout) == pytest.approx(
         json.loads(command(*arguments).out), rel=1e-5
     )
 

@@ -32,7 +32,7 @@ def every_layout(ranks, family):
 
 
 @pytest.fixture
-def runs(torchrun, checkpoint, data):
+def runs(forked, checkpoint, data):
     """Runs cases of (recipe, family, settings) by name, on some ranks or with none in this process."""
 
     def run(cases, ranks=None, **launch):
@@ -41,7 +41,7 @@ def runs(torchrun, checkpoint, data):
             base = {"model.name": str(checkpoint(family, tie_word_embeddings=True)), "output.dir": str(name)}
             recipes.append([recipe, SETTINGS | base | {"data.train": str(data), "data.eval": str(data)} | more])
         if ranks:
-            torchrun(RUN_RECIPES, json.dumps(recipes), ranks=ranks, **launch)
+            forked(RUN_RECIPES, json.dumps(recipes), ranks=ranks, **launch)
         for recipe, overrides in () if ranks else recipes:
             moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=True)
 
@@ -97,10 +97,10 @@ def test_4_bits_tuned_experts_and_parts_beside_lora_on_four_ranks(runs):
         assert_same(name, name.partition("-")[0])
 
 
-def test_routing_on_two_ranks(torchrun, command, checkpoint, data):
+def test_routing_on_two_ranks(forked, command, checkpoint, data):
     arguments = ("routing", checkpoint(), "--compare", checkpoint(rope_theta=50), "--data", data, "--json")
     arguments += ("--set=model.dtype=float32", "--set=train.micro_batch_tokens=40")
-    tiny.assert_close(json.loads(torchrun("-m", "moezoo", *arguments).stdout), json.loads(command(*arguments).out))
+    tiny.assert_close(json.loads(forked("-m", "moezoo", *arguments).stdout), json.loads(command(*arguments).out))
 
 
 @pytest.mark.full

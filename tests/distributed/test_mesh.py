@@ -9,9 +9,9 @@ import moezoo
 from tests import tiny
 
 
-def test_a_model_loaded_on_a_mesh_trains_and_saves(torchrun, checkpoint, tmp_path):
+def test_a_model_loaded_on_a_mesh_trains_and_saves(forked, checkpoint, tmp_path):
     deep = checkpoint(num_hidden_layers=16, moe_intermediate_size=64)
-    torchrun(Path(__file__).with_name("mesh_loop.py"), checkpoint(tie_word_embeddings=True), deep, ranks=4)
+    forked(Path(__file__).with_name("mesh_loop.py"), checkpoint(tie_word_embeddings=True), deep, ranks=4)
     for result in ("random", "full", "adapter", "merged"):
         for mesh in ("sharded", "replicated"):
             tiny.assert_close(*(tiny.tensors_in(tmp_path / f"{result}-{name}") for name in (mesh, "plain")))
