@@ -291,11 +291,15 @@ def _read(source: str) -> dict[str, Any]:
         with path.open("rb") as file:
             if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
                 raise UsageError(f"{source} has over 4 MiB, too much for a recipe. If it is data, give it as --data.")
-        return parse_toml(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return parse_toml(text)
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from error
     except ValueError as error:
-        raise UsageError(f"{source} is not valid TOML in UTF-8: {error}.") from error
+        # The line is shown with escapes, as the cause may be a character that cannot be seen.
+        at = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        line = " The line is " + _SHORT.repr(text.split("\n")[int(at[1]) - 1]) + "." if at else ""
+        raise UsageError(f"{source} is not valid TOML in UTF-8: {error}.{line}") from error
 
 
 def _check_key(key: str, place: str) -> None:

@@ -71,11 +71,12 @@ def test_the_manual_lists_every_key():
         pytest.param("a . 'b c'." * 10**5 + "a = 1", {}, "nested over 32 deep", id="dotted key"),
         pytest.param("#" * 2**22 + "\n", {}, "over 4 MiB", id="large"),
         ("", {"data.template_options.tools": []}, "Each record gives the template its tools"),
+        ("[train]\nsteps =\xa02", {}, r"line 2.*'steps =\\xa02'"),
         ("", {"train.compile": "yes"}, "a valid boolean, or 'auto'"),
         ("", {"data.eval": "dev.jsonl", "data.eval_fraction": 0.1}, "not both"),
     ],
 )
 def test_a_mistake_is_explained(tmp_path, text, overrides, message):
-    (tmp_path / "recipe.toml").write_text(text)
+    (tmp_path / "recipe.toml").write_text(text, encoding="utf-8")
     with pytest.raises(moezoo.MoezooError, match=message):
         moezoo.Recipe.load("recipe.toml", overrides=overrides)
