@@ -1,21 +1,20 @@
 """The training loop: of any method, in one process or many, from the start or from a checkpoint."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
 from moezoo.console import progress, say, size, warn
-from moezoo.data.batching import micro_batches
 from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import UsageError
-from moezoo.inference.evaluation import StoppedError, evaluate
+from moezoo.inference.evaluation import StoppedError
 from moezoo.job.job import Job
 from moezoo.job.setup import fetch_base, load, prepare
 from moezoo.job.summary import announce
@@ -59,87 +58,114 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
             with _reporting_failure(job, folder), explain_out_of_memory(partial(after_running_out, job.plan)):
                 job = load(job, earlier)
                 announce(job, checkpoint, resume)
-                step = _train(job, folder, checkpoint, profile)
+                step = _Loop(job, folder, checkpoint).run(profile)
                 write_final(job, folder.final, step)
             folder.report(job, f"finished, with step {step:,} of {len(job.steps):,} as its result")
     say(f"result    {folder.final}")
     return folder.path
 
 
-def _train(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, profile: bool) -> int:
-    """Takes the steps. Returns the one whose weights are the result, and leaves those in the model."""
-    interrupts, world, output, total = Interrupts(), job.world, job.recipe.output, len(job.steps)
-    trainer = Trainer(job, interrupts.received)
-    number = saved = checkpoint.manifest.step if checkpoint else 0
-    if checkpoint:
-        Reader(checkpoint.path).fill(trainer.state())
-    barrier()
-    saver = Saver(folder.checkpoints, output.keep, world, model_files(job.model.origin))
-    history = folder.begin(job, number)
-    if output.best:
-        folder.best_checkpoint(history, number)  # if it is lost, the run must save a new best from here on
+class _Loop:
+    """Takes a run's steps, with the evaluations and checkpoints between them."""
 
-    watch = CollapseWatch(job, read_metrics(folder.path))
+    def __init__(self, job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        self._job, self._folder, self._interrupts = job, folder, Interrupts()
+        self._trainer = Trainer(job, self._interrupts.received)
+        self._done = self._saved = checkpoint.manifest.step if checkpoint else 0
+        if checkpoint:
+            Reader(checkpoint.path).fill(self._trainer.state())
+        barrier()
+        self._saver = Saver(folder.checkpoints, job.recipe.output.keep, job.world, model_files(job.model.origin))
+        self._history = folder.begin(job, self._done)
+        if job.recipe.output.best:
+            folder.best_checkpoint(self._history, self._done)  # if it is lost, a new best must be saved from here on
+        self._collapse = CollapseWatch(job, read_metrics(folder.path))
 
-    def log(line: dict[str, Any]) -> None:
-        folder.log(line)
-        track(line)
-        watch.note(line)
+    def run(self, profile: bool) -> int:
+        """Returns the step whose weights are the result, and leaves those in the model."""
+        job, path = self._job, self._folder.path
+        with (
+            tracking(job, path, self._done) as self._track,
+            self._interrupts,
+            self._saver,
+            progress("training", len(job.steps) - self._done) as advance,
+            Profiler(job, path, self._done, lambda: self._trainer.must_stop, enabled=profile) as profiler,
+        ):
+            with suppress(StoppedError):
+                self._take_steps(profiler, advance)
+            self._save_last_step()
+            if self._is_interrupted():
+                self._stop()
+        return self._choose_result()
 
-    def save() -> None:
-        nonlocal saved
-        saver.save(job.manifest(number), trainer.state(), spare=history.choice)
-        saved = number
+    def _take_steps(self, profiler: Profiler, advance: Callable[..., None]) -> None:
+        job, trainer = self._job, self._trainer
+        self._evaluate_if_due()  # the one that an interrupted run left out
+        for number, step in enumerate(job.steps[self._done :], self._done + 1):
+            if self._history.has_stalled(job.recipe.train.patience):
+                return
+            with profiler.step(number):
+                with marked(DATA):
+                    batches = trainer.objective.micro_batches(step)
+                self._log(metrics := trainer.step(number, step, batches))
+            self._done = number
+            self._folder.note_routing(job, trainer.load_LE, number)
+            advance(1, *_describe(metrics, len(job.steps)))
+            self._saver.check()
+            if trainer.must_stop:
+                return
+            if job.is_due(job.recipe.output.save_every, number):  # first, as an evaluation can be long
+                self._save()
+            self._evaluate_if_due()
 
-    def evaluate_if_due() -> None:
-        if job.evaluates(number) and number not in history:
-            loss = evaluate(job.model, job.held_out, world, job.micro_batch_tokens, interrupts.received).loss
-            check_finite(number, "evaluation loss", loss)
-            history[number] = loss
-            log({"step": number, "eval_loss": loss})
-            say(f"step {number}/{total}  eval loss {loss:.4f}")
-            if number == history.choice:
-                save() if saved < number else saver.prune(spare=number)
+    def _evaluate_if_due(self) -> None:
+        number = self._done
+        if not self._job.evaluates(number) or number in self._history:
+            return
+        loss = self._trainer.objective.evaluate(self._interrupts.received)
+        check_finite(number, "evaluation loss", loss)
+        self._history[number] = loss
+        self._log({"step": number, "eval_loss": loss})
+        say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}")
+        if number == self._history.choice and self._saved < number:
+            self._save()
+        elif number == self._history.choice:
+            self._saver.prune(spare=number)
 
-    with (
-        tracking(job, folder.path, number) as track,
-        interrupts,
-        saver,
-        progress("training", total - saved) as advance,
-        Profiler(job, folder.path, number, lambda: trainer.must_stop, enabled=profile) as profiler,
-    ):
-        with suppress(StoppedError):
-            evaluate_if_due()  # the one that an interrupted run left out
-            while number < total and not history.has_stalled(job.recipe.train.patience):
-                step, number = job.steps[number], number + 1
-                with profiler.step(number):
-                    with marked(DATA):
-                        batches = micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size)
-                    log(metrics := trainer.step(number, step, batches))
-                folder.note_routing(job, trainer.load_LE, number)
-                advance(1, *_describe(metrics, total))
-                saver.check()
-                if trainer.must_stop:
-                    break
-                if job.is_due(output.save_every, number):  # first, as an evaluation can be long
-                    save()
-                evaluate_if_due()
-        saver.wait()
-        if saved < number and (any(exchange(interrupts.received())) or _has_room_for_last_checkpoint(job, folder)):
-            saver.save(job.manifest(number), trainer.state(), spare=history.choice, in_background=False)
-        if any(exchange(interrupts.received())):
-            folder.report(job, f"interrupted after step {number:,} of {total:,}")
-            options = shlex.join(["--output", str(folder.path), "--resume"])
-            say(f"stopped   after step {number:,}. To go on, run it again with {options}")
-            interrupts.deliver()
-    if number < total:
-        say(f"stopped   after step {number:,}, as the evaluation loss has not fallen since step {history.best:,}")
-    if not (output.best and (best := folder.best_checkpoint(history, number))):
-        return number
-    say(f"best      step {best.manifest.step:,}, with an evaluation loss of {history[best.manifest.step]:.4f}")
-    Reader(best.path).fill(trainer.state())
-    barrier()
-    return best.manifest.step
+    def _log(self, line: dict[str, Any]) -> None:
+        self._folder.log(line)
+        self._track(line)
+        self._collapse.note(line)
+
+    def _save(self, *, in_background: bool = True) -> None:
+        manifest, state = self._job.manifest(self._done), self._trainer.state()
+        self._saver.save(manifest, state, spare=self._history.choice, in_background=in_background)
+        self._saved = self._done
+
+    def _save_last_step(self) -> None:
+        self._saver.wait()
+        if self._saved < self._done and (self._is_interrupted() or _has_room_for_last(self._job, self._folder)):
+            self._save(in_background=False)
+
+    def _is_interrupted(self) -> bool:
+        return any(exchange(self._interrupts.received()))
+
+    def _stop(self) -> NoReturn:
+        self._folder.report(self._job, f"interrupted after step {self._done:,} of {len(self._job.steps):,}")
+        options = shlex.join(["--output", str(self._folder.path), "--resume"])
+        say(f"stopped   after step {self._done:,}. To go on, run it again with {options}")
+        self._interrupts.deliver()
+
+    def _choose_result(self) -> int:
+        done, history = self._done, self._history
+        if done < len(self._job.steps):
+            say(f"stopped   after step {done:,}, as the evaluation loss has not fallen since step {history.best:,}")
+        if not (self._job.recipe.output.best and (best := self._folder.best_checkpoint(history, done))):
+            return done
+        say(f"best      step {best.manifest.step:,}, with an evaluation loss of {history[best.manifest.step]:.4f}")
+        Reader(best.path).fill(self._trainer.state())
+        barrier()
+        return best.manifest.step
 
 
 def _describe(metrics: dict[str, Any], total: int) -> tuple[str, str]:
@@ -157,7 +183,7 @@ def _reporting_failure(job: Job, folder: RunFolder) -> Iterator[None]:
         raise
 
 
-def _has_room_for_last_checkpoint(job: Job, folder: RunFolder) -> bool:
+def _has_room_for_last(job: Job, folder: RunFolder) -> bool:
     """A last checkpoint lets a run be extended, and outlast a failed export, but the result comes first."""
     needed = job.checkpoint_bytes + job.result_bytes
     if not (has_room := on_first_rank(lambda: free_disk(folder.path) > needed * 1.05)):

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from moezoo.data.batching import Step
 from moezoo.errors import DivergenceError
 from moezoo.job.job import Job
 from moezoo.job.schedule import learning_rate
-from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
 from moezoo.training.collapse import balance
 from moezoo.training.compilation import compile_model, stop_compiling
+from moezoo.training.objectives import objective_of
 from moezoo.training.optimizer import Optimizer
 from moezoo.training.utilization import Utilization
 
@@ -26,7 +26,7 @@ class Trainer:
     def __init__(self, job: Job, wants_to_stop: Callable[[], bool] = lambda: False) -> None:
         self.job, self._wants_to_stop = job, wants_to_stop
         self.must_stop = False  # whether any rank wanted to, by the end of the last step
-        self._compiler = compile_model(job)
+        self.objective, self._compiler = objective_of(job), compile_model(job)
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
         self.utilization = Utilization(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
         # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
@@ -35,42 +35,33 @@ class Trainer:
         self.load_LE = torch.tensor(uniform, device=job.world.device)
 
     def state(self) -> dict[str, Tensor]:
-        """All that a step leaves for the next, under its keys in a checkpoint. The rest follows from its number."""
+        """Returns the tensors of a checkpoint, by their keys. All other state follows from the step's number."""
         state = {"expert_load": self.load_LE} if len(self.load_LE) else {}
         for name, buffer in (model := self.job.model).named_buffers():
             if name in model.replaced or model.trains_all:  # so that an export needs no base
                 state[weight_key(name)] = buffer
         for name, weight in self.optimizer.weights.items():
             state[weight_key(name)] = weight.detach()
-            state[f"means/{name}"], state[f"squares/{name}"] = (
-                self.optimizer.exp_avgs[name],
-                self.optimizer.exp_avg_sqs[name],
-            )
+            state[f"means/{name}"] = self.optimizer.exp_avgs[name]
+            state[f"squares/{name}"] = self.optimizer.exp_avg_sqs[name]
         return state
 
-    def step(self, number: int, step: Step, batches: list[Batch]) -> dict[str, Any]:
-        """Returns the step's metrics. `batches` is this rank's share of its examples."""
-        started, job, world = time.perf_counter(), self.job, self.job.world
-        self._seed("dropout", number, world.rank)
-        losses = self._accumulate(step, batches)
-        squared_norm = self.optimizer.squared_norm().to(world.device) / job.sharding.replicas
-        flags = self._wants_to_stop(), bool(self._compiler and self._compiler.has_failed)
-        sums = world.sum(torch.stack([*losses, squared_norm, *(torch.full_like(squared_norm, flag) for flag in flags)]))
-        readings = torch.cat([sums, balance(self.load_LE)]) if len(self.load_LE) else sums
-        loss, aux_loss, grad_norm, stops, failures, *balances = readings.tolist()  # the step's one wait for the device
-        grad_norm, self.must_stop = math.sqrt(grad_norm), stops > 0
-        if failures >= 1 and self._compiler:
+    def step(self, number: int, step: Step, batches: Sequence[Any]) -> dict[str, Any]:
+        """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl."""
+        started, job = time.perf_counter(), self.job
+        self._seed("dropout", number, job.world.rank)
+        totals, balances = self._read(self._accumulate(step, batches))
+        self.must_stop, grad_norm = totals.pop("stops") > 0, math.sqrt(totals.pop("squared_norm"))
+        if totals.pop("compiler_failures") >= 1 and self._compiler and not self._compiler.is_off:
             stop_compiling(job, self._compiler)
-            self._compiler = None
-        check_finite(number, "loss", loss)
+        check_finite(number, "loss", totals["loss"])
         check_finite(number, "gradient", grad_norm)
         lr = learning_rate(job.recipe.optimizer, number, len(job.steps))
-        self._seed("rounding", number, world.rank % job.sharding.shards)  # replicas must round alike
+        self._seed("rounding", number, job.world.rank % job.sharding.shards)  # replicas must round alike
         self.optimizer.step(number, lr, grad_norm)
         return {
             "step": number,
-            "loss": loss,
-            "aux_loss": aux_loss,
+            **totals,
             "lr": lr,
             "grad_norm": grad_norm,
             "seconds": (seconds := time.perf_counter() - started),
@@ -80,26 +71,38 @@ class Trainer:
             **({"balance": [round(each, 4) for each in balances]} if balances else {}),
         }
 
-    def _seed(self, *purpose: str | int) -> None:
-        torch.manual_seed(zlib.crc32(repr((self.job.recipe.train.seed, *purpose)).encode()))
-
-    def _accumulate(self, step: Step, batches: list[Batch]) -> Tensor:
-        """Leaves the step's gradients on the model, and returns this rank's share of its loss and balance loss."""
-        job, model, world = self.job, self.job.model, self.job.world
-        tokens, label_tokens = step.tokens, step.label_tokens
-        losses, counts_LE = torch.zeros(2, device=world.device), torch.zeros_like(self.load_LE)
+    def _accumulate(self, step: Step, batches: Sequence[Any]) -> dict[str, Tensor]:
+        """Leaves the step's gradients on the model, and returns this rank's share of its losses."""
+        job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
+        totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
         for index, batch in enumerate(batches, 1):
             before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
-            summed, routed = model.loss_sums(batch.to(world.device))
-            loss, aux_loss = summed / label_tokens, torch.zeros_like(summed)
+            (loss, *others), routed = self.objective.forward(step, batch)
+            aux_loss = torch.zeros_like(loss)
             if routed is not None:
-                aux_loss = routed.loss(model.spec.balance, self.load_LE, tokens, len(step.examples))
+                aux_loss = routed.loss(model.spec.balance, self.load_LE, step.tokens, len(step.examples))
                 counts_LE += routed.counts_LE
             (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
-            losses += torch.stack([loss, aux_loss]).detach()
+            totals += torch.stack([loss, *others, aux_loss]).detach()
         if model.spec.moes:
-            self.load_LE = world.sum(counts_LE) / tokens
-        return losses
+            self.load_LE = job.world.sum(counts_LE) / step.tokens
+        return dict(zip(names, totals, strict=True))
+
+    def _read(self, losses: dict[str, Tensor]) -> tuple[dict[str, float], list[float]]:
+        """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
+        squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
+        flags = {
+            "stops": self._wants_to_stop(),
+            "compiler_failures": bool(self._compiler and self._compiler.has_failed),
+        }
+        mine = {**losses, "squared_norm": squared_norm}
+        mine |= {name: torch.full_like(squared_norm, flag) for name, flag in flags.items()}
+        sums = self.job.world.sum(torch.stack(list(mine.values())))
+        values = (torch.cat([sums, balance(self.load_LE)]) if len(self.load_LE) else sums).tolist()
+        return dict(zip(mine, values, strict=False)), values[len(mine) :]
+
+    def _seed(self, *purpose: str | int) -> None:
+        torch.manual_seed(zlib.crc32(repr((self.job.recipe.train.seed, *purpose)).encode()))
 
 
 def check_finite(number: int, what: str, value: float) -> None:

@@ -30,7 +30,7 @@ RUN |= {"optimizer__schedule": "constant", "optimizer__lr": 0.01}
 def losses(monkeypatch):
     """What the next evaluations will give."""
     coming = []
-    monkeypatch.setattr("moezoo.training.loop.evaluate", lambda *_: Evaluation(coming.pop(0), 1))
+    monkeypatch.setattr("moezoo.training.objectives.supervised.evaluate", lambda *_: Evaluation(coming.pop(0), 1))
     return coming
 
 
@@ -71,7 +71,7 @@ def test_a_best_checkpoint_that_is_damaged_gives_way_to_the_next_best(train, los
         return Evaluation(losses.pop(0), 1)
 
     losses += [1, 4, 2, 3]
-    monkeypatch.setattr("moezoo.training.loop.evaluate", evaluate)
+    monkeypatch.setattr("moezoo.training.objectives.supervised.evaluate", evaluate)
     run = train(**RUN | {"train__steps": 4, "output__best": True, "output__save_every": 1})
     assert "2.0000 at step 3" in (run / "final/README.md").read_text()
     assert "step-1 is damaged" in capsys.readouterr().err and (run / "checkpoints/step-1.damaged").exists()

@@ -1,0 +1,35 @@
+"""What a run minimises. An objective makes a step's micro-batches and their losses, and the trainer does the rest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from moezoo.data.batching import Step
+from moezoo.job.job import Job
+from moezoo.ops.balance import Balance
+from moezoo.training.objectives.supervised import Supervised
+
+
+class Objective(Protocol):
+    METRICS: tuple[str, ...]  # keys of a step's line in metrics.jsonl. The first is "loss"
+
+    def micro_batches(self, step: Step) -> Sequence[Any]:
+        """Returns this rank's share of a step. Every rank must get as many."""
+
+    def forward(self, step: Step, batch: Any) -> tuple[Sequence[Tensor], Balance | None]:
+        """Returns a micro-batch's share of each of the step's metrics, and its sums for the balance loss.
+
+        The shares are added up over micro-batches and ranks, so each is divided by a count of the whole step.
+        """
+
+    def evaluate(self, wants_to_stop: Callable[[], bool]) -> float:
+        """Returns the loss on the held-out examples."""
+
+
+# By the recipe's table that asks for each. Every recipe has [train], so it comes last.
+OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"train": Supervised}
+
+
+def objective_of(job: Job) -> Objective:
+    return next(make(job) for table, make in OBJECTIVES.items() if getattr(job.recipe, table))

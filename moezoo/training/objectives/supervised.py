@@ -1,0 +1,29 @@
+"""Supervised fine-tuning: the mean cross-entropy of a step's label tokens."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from moezoo.data.batching import Step, micro_batches
+from moezoo.inference.evaluation import evaluate
+from moezoo.job.job import Job
+from moezoo.nn.batch import Batch
+from moezoo.ops.balance import Balance
+
+
+class Supervised:
+    METRICS: tuple[str, ...] = ("loss",)
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._world = job, job.world
+
+    def micro_batches(self, step: Step) -> list[Batch]:
+        return micro_batches(step.examples, self._job.micro_batch_tokens, self._world.rank, self._world.size)
+
+    def forward(self, step: Step, batch: Batch) -> tuple[list[Tensor], Balance | None]:
+        summed, balance = self._job.model.loss_sums(batch.to(self._world.device))
+        return [summed / step.label_tokens], balance
+
+    def evaluate(self, wants_to_stop: Callable[[], bool]) -> float:
+        job = self._job
+        return evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens, wants_to_stop).loss
