@@ -13,6 +13,6 @@ def models() -> list[dict[str, Any]]:
 
 
 def recipes() -> dict[str, str]:
-    """Each one's name, and the comment on its first line."""
+    """Returns each bundled recipe's name, with the comment on its first line."""
     texts = {name: path.read_text(encoding="utf-8") for name, path in presets().items()}
     return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}

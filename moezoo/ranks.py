@@ -29,7 +29,7 @@ SILENCE = 120  # seconds without a rank's heartbeat, after which it counts as de
 
 
 class _Meeting:
-    """The keys of one outermost `together`. Each has its own, so that ranks start afresh after an error."""
+    """The store's keys for one outermost `together`. Each has its own, so that ranks start afresh after an error."""
 
     current: "_Meeting | None" = None
     _prefixes: ClassVar[WeakKeyDictionary[dist.ProcessGroup, Iterator[str]]] = WeakKeyDictionary()
@@ -59,7 +59,7 @@ class _Meeting:
         return self.store.check(["failure"])
 
     def settle(self, error: Exception) -> Exception:
-        """The error that this rank should raise: its own if it is the first to fail, or else that rank's."""
+        """Returns the error that this rank should raise: its own if it is the first to fail, or else that rank's."""
         if self.rank and _wait(self.has_failed, HEAD_START):
             return self._failure()
         place = f"On rank {self.rank} ({socket.gethostname()}): "
@@ -73,7 +73,7 @@ class _Meeting:
         return error if is_bug else first
 
     def leave(self) -> None:
-        """The first rank may be the store's host, so it is the last to go."""
+        """Leaves the meeting. The first rank may be the store's host, so it is the last to go."""
         self.store.add("left", 1)
         if self.rank == 0:
             _wait(lambda: self.store.add("left", 0) == self.size, HEAD_START)
@@ -123,7 +123,7 @@ def is_first() -> bool:
 
 @contextmanager
 def together(*, owns_process: bool = False) -> Iterator[None]:
-    """Every rank enters. If one raises, all do, with the same message.
+    """Makes the ranks fail together: if one raises inside, all do, with the same message.
 
     A rank that is in a collective by then cannot raise. If this `owns_process`, it ends that rank's process.
     """
@@ -153,7 +153,7 @@ def exchange(value: Value) -> list[Value]:
 
 
 def barrier() -> None:
-    """Call before collectives begin, so that a rank that has failed does not leave the others waiting in one."""
+    """Waits for all ranks. Call it before collectives begin, so that a failed rank leaves none waiting in them."""
     exchange(None)
 
 

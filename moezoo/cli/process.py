@@ -58,7 +58,7 @@ def own_process() -> Iterator[None]:
 
 
 def _is_mine_to_report(error: Exception) -> bool:
-    """A rank that leaves it to another waits, as torchrun ends all of them as soon as one has ended."""
+    """Decides which rank prints an error. The others wait, as torchrun ends all as soon as one has ended."""
     if is_reporter(error, int(os.environ.get("RANK", 0))):
         return True
     reporter = getattr(error, "reporter", None)

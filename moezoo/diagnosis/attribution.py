@@ -30,7 +30,7 @@ class _Call(NamedTuple):
 
 
 def attribute(events: Sequence[Event]) -> dict[str, float]:
-    """The seconds of each part. Each moment of a step goes to one, so they add up to the steps' wall time."""
+    """Returns the seconds of each part. Each moment of a step goes to one, so they add up to the wall time."""
     calls = list(_calls(event for event in events if event.get("cat") in _ON_HOST))
     steps = [call for call in calls if call.event["name"] == MARK + STEP]
     layers = [list(_innermost(call for call in calls if call.event["tid"] == steps[0].event["tid"]))]
@@ -46,7 +46,7 @@ def attribute(events: Sequence[Event]) -> dict[str, float]:
 
 
 def _calls(events: Iterable[Event]) -> Iterator[_Call]:
-    """In order. A call has the part that its name gives, or its forward operator's, or its caller's."""
+    """Yields the calls in order. Each has the part that its name gives, or its forward operator's, or its caller's."""
     stacks: dict[int, list[_Call]] = defaultdict(list)
     forward: dict[int, str] = {}
     for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
@@ -69,7 +69,7 @@ def _calls(events: Iterable[Event]) -> Iterator[_Call]:
 
 
 def _innermost(calls: Iterable[_Call]) -> Iterator[_Span]:
-    """One thread's time, with each moment in the innermost call."""
+    """Divides one thread's time, giving each moment to the innermost call."""
     edges = sorted(
         (time, is_start, index, call)
         for index, call in enumerate(calls)
@@ -90,7 +90,7 @@ def _innermost(calls: Iterable[_Call]) -> Iterator[_Span]:
 
 
 def _kernels(events: Iterable[Event], calls: Iterable[_Call]) -> Iterator[_Span]:
-    """Each has the part of the call that launched it, as a compiled kernel's name says little."""
+    """Yields each kernel with the part of the call that launched it, as a compiled kernel's name says little."""
     launches = {call.event["args"]["correlation"]: call.span.part for call in calls if call.event["cat"] in _LAUNCHES}
     for event in events:
         if event.get("cat") in _ON_DEVICE:
@@ -100,7 +100,7 @@ def _kernels(events: Iterable[Event], calls: Iterable[_Call]) -> Iterator[_Span]
 
 
 def _topmost(steps: list[_Span], layers: list[list[_Span]]) -> dict[str, float]:
-    """The time within the steps, with each moment in the first layer that has a span there."""
+    """Sums the time within the steps, giving each moment to the first layer that has a span there."""
     edges = sorted(
         (time, change, depth, span.part if span.part in PARTS else REST)
         for depth, spans in enumerate([*layers, steps])

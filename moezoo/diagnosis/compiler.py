@@ -19,7 +19,7 @@ _ANSWER = "moezoo: "  # compilers print too
 
 
 class Compiler(NamedTuple):
-    """None stands for a check that was not made, or that ran out of time."""
+    """The outcome of trying torch.compile. None stands for a check that was not made, or ran out of time."""
 
     works: bool | None
     flex: bool | None = None

@@ -30,7 +30,7 @@ LEAST_FOR_COMPILER = 10
 
 
 def examine(device_setting: str, pick_dtype: Callable[[torch.device], torch.dtype], tell: Callable[..., None]) -> None:
-    """Every rank calls. `tell(heading, text)` gets each line once it is known, so that a check that hangs shows."""
+    """Runs the checks, on every rank. `tell(heading, text)` gets each line at once, so that a hang shows."""
     started = time.monotonic()
     tell("versions", versions := _versions())
     with joined_somehow(device_setting) as (world, problems):

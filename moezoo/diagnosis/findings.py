@@ -39,7 +39,7 @@ def slow_ranks(flops: dict[int, float], nodes: Sequence[Node], device_type: str)
 
 
 def slow_links(network: Network, flops: float) -> Iterator[str]:
-    """`flops` is the GEMM speed of a usual rank."""
+    """Names the links that are too slow for ranks whose GEMMs run at `flops`."""
     needed = flops * BYTES_A_FLOP
     if slow := [link for link in network.within if link.all_gather < needed]:
         worst = min(slow, key=lambda link: link.all_gather)
@@ -73,7 +73,7 @@ def _settings_across(nodes: Sequence[Node]) -> str:
 
 
 def _odd_pairs(pairs: Sequence[Link]) -> Iterator[str]:
-    """A node that is slow with both of its neighbours is the cause."""
+    """Names slow links between nodes. A node that is slow with both of its neighbours is named as the cause."""
     odd = list(_odd_ones(pairs))
     counts = Counter(node for link, _ in odd for node in link.nodes)
     comparisons = {tuple(node for node in link.nodes if counts[node] > 1) or link.nodes: text for link, text in odd}

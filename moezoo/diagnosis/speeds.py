@@ -28,7 +28,7 @@ class Network(NamedTuple):
 
 
 def timed_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """`dtype`, or float32 where the device would emulate it."""
+    """Returns `dtype`, or float32 where the device would emulate it."""
     return dtype if dtype == native_dtype(device) else torch.float32
 
 

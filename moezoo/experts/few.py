@@ -25,7 +25,7 @@ class _RowByRow:
 
 
 def suits(x_TD: Tensor, stack: Stack) -> bool:
-    """Quantized experts do not suit it, because their whole stack would be unpacked."""
+    """Tells whether to take this path. Quantized experts do not, because their whole stack would be unpacked."""
     return not torch.is_grad_enabled() and x_TD.is_cpu and len(x_TD) <= MOST_TOKENS and stack.storage == DENSE
 
 

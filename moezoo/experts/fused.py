@@ -35,7 +35,7 @@ class _OneExpert:
 
 
 def padded_count(count: int) -> int:
-    """oneDNN generates a kernel for each new bfloat16 shape, so counts are rounded up to one of few."""
+    """Rounds a count of rows up to one of few values, as oneDNN generates a kernel for each new bfloat16 shape."""
     step = max(16, 2 ** (count.bit_length() - 5)) if count > 4 else 1
     return count + -count % step
 

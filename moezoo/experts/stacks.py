@@ -23,7 +23,7 @@ def over_stacks(
 
 
 def _sort(experts_TK: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
-    """The choices of other stacks go last, and are not counted."""
+    """Sorts the choices of one stack by expert. Those of other stacks go last, and are not counted."""
     absent = len(stack.down.weight_EOI)
     experts_TK = torch.where(experts_TK < 0, absent, experts_TK)
     experts_TK[0, 0] %= absent  # one row is always computed, if with no weight, so that each rank has a gradient

@@ -38,7 +38,7 @@ def run_all(function: Callable[[Task], None], tasks: Sequence[Task], costs: Sequ
 
 @cache
 def _pool(workers: int, threads: int, process: int) -> ThreadPoolExecutor:
-    """Keyed on the process, as threads do not survive a fork."""
+    """Starts the workers, once for each process, as threads do not survive a fork."""
     pool, all_started = ThreadPoolExecutor(workers, "moezoo-experts"), threading.Barrier(workers)
 
     def start(_: int) -> None:

@@ -51,7 +51,7 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
 ) -> Tensor:
-    """The prompt followed by new tokens, greedy at temperature 0. A row ends at the checkpoint's stop tokens.
+    """Returns the prompt and new tokens, greedy at temperature 0. A row ends at the checkpoint's stop tokens.
 
     Sampling draws from the likeliest tokens that together reach `top_p`, with torch's global generator unless given a
     `seed`. Rows that end early are filled with the padding token.

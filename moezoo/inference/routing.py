@@ -25,7 +25,7 @@ class Usage(NamedTuple):
 def measure(
     model: Decoder, examples: Examples, world: World, micro_batch_tokens: int, *, choices: bool = False
 ) -> Usage:
-    """Over all real tokens, on all ranks."""
+    """Measures the experts' use over all the examples' tokens, on all ranks."""
     routers = [moe.router for moe in model.moes.values()]
     sums_2LE = torch.zeros(2, len(routers), routers[0].spec.experts, dtype=torch.float64, device=world.device)
     keys_E = torch.randint(2**31 - 1, sums_2LE.shape[-1:], generator=torch.Generator().manual_seed(0))
@@ -46,21 +46,21 @@ def measure(
 
 
 def drift(one: Usage, other: Usage, world: World) -> list[float]:
-    """For each layer, the share of tokens whose experts differ."""
+    """Returns, for each layer, the share of tokens whose experts differ."""
     changed_L = (one.choices_LT != other.choices_LT).sum(dim=1)
     *changed, tokens = world.sum(torch.tensor([*changed_L, one.choices_LT.shape[1]], device=world.device)).tolist()
     return [count / tokens for count in changed]
 
 
 def entries(usage: Usage, drifts: list[float] | None) -> list[dict[str, Any]]:
-    """As `moezoo routing --json` has them."""
+    """Lists the layers as `moezoo routing --json` prints them."""
     rows = zip(usage.layers, usage.load_LE.tolist(), usage.mass_LE.tolist(), strict=True)
     listed = [{"layer": layer, "load": load, "gate_mass": mass} for layer, load, mass in rows]
     return [entry | {"drift": share} for entry, share in zip(listed, drifts, strict=True)] if drifts else listed
 
 
 def fewest_reaching(usage: Usage, gate_mass: float) -> Iterator[tuple[int, list[int]]]:
-    """For each layer, the fewest experts, from the top, whose mass reaches `gate_mass`."""
+    """Yields each layer's fewest experts whose routing weights together reach `gate_mass`."""
     for layer, mass_E in zip(usage.layers, usage.mass_LE, strict=True):
         sorted_E, order_E = mass_E.sort(descending=True, stable=True)
         short = int((sorted_E.cumsum(dim=0) < gate_mass - 1e-12).sum())

@@ -13,7 +13,7 @@ from moezoo.spec import IGNORE
 
 @dataclass(frozen=True)
 class Batch:
-    """Built on the host, so that the device is never asked for a length or a count."""
+    """A micro-batch. It is built on the host, so that the device is never asked for a length or a count."""
 
     input_ids_T: Tensor
     positions_T: Tensor

@@ -126,7 +126,7 @@ EAGER = Regions(Block._first, Block._between, Block._last)
 
 
 def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None) -> None:
-    """Each region compiles once, for all the layers of one kind and any number of tokens."""
+    """Compiles each region once, for all the layers of one kind and any number of tokens."""
     compiler = compiler or Compiler()
     for block in blocks:
         block.regions = Regions(*map(compiler.for_training, EAGER))

@@ -236,12 +236,12 @@ class Decoder(nn.Module):
 
 
 def _no_autocast(device: torch.device) -> torch.autocast:
-    """The modules choose their own dtypes: autocast would put the router in 16 bits."""
+    """Turns autocast off, as the modules choose their own dtypes, and it would put the router in 16 bits."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
 
 
 def unwrap(model: nn.Module) -> Decoder:
-    """The decoder inside whatever `torch.compile` or DDP put around it."""
+    """Returns the decoder inside whatever `torch.compile` or DDP put around it."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if isinstance(module, Decoder):
             return module

@@ -29,7 +29,7 @@ class Options(NamedTuple):
 def run_experts(
     x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any]
 ) -> Tensor:
-    """`parameters` has the gate/up and down stacks, then LoRA's A and B, or None, for gate, up and down."""
+    """Runs the experts. `parameters` has the gate/up and down stacks, then A and B, or None, for each projection."""
 
     def projection(weight: Tensor, a: Tensor | None, b: Tensor | None) -> Projection:
         if a is None or b is None:
@@ -65,7 +65,7 @@ class Experts(nn.Module):
 
     @property
     def any_lora(self) -> Lora | None:
-        """All of a layer's have the same rank, scale and dropout."""
+        """The LoRA of any one projection. They all have the same rank, scale and dropout."""
         return self.gate_proj or self.up_proj or self.down_proj
 
     def forward(

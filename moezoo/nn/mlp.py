@@ -23,7 +23,7 @@ class Mlp(Sublayer):
         return self.down_proj(not_kept(_activate, self.gate_proj(x_TD), self.up_proj(x_TD), self.spec.activation))
 
     def memory(self, conditions: Conditions) -> Memory:
-        """It saves gate and up. Uncompiled, it also saves the activation and the product."""
+        """Counts the gate and up outputs, and if uncompiled, the activation and the product too."""
         size, width, hidden = conditions.itemsize, self.spec.width, self.gate_proj.inputs
         dropout = sum(each.dropout_bytes(size) for each in (self.gate_proj, self.up_proj, self.down_proj))
         return Memory(size * width * (2 if conditions.compiled else 4) + dropout, size * (3 * width + 2 * hidden))

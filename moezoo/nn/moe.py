@@ -109,7 +109,7 @@ class Moe(Sublayer):
         return Memory(router.top_k * row + shared, max(router.top_k * working, 1.5 * shared), for_balance_loss)
 
     def weight_flops(self) -> float:
-        """A tuned expert takes the place of a frozen one, and adds only its weights' gradients."""
+        """Counts the active experts. A tuned one replaces a frozen one, and adds only its weights' gradients."""
         routed = matrix_flops(self.experts) + (matrix_flops(self.tuned) / 3 if self.tuned else 0)
         dense = sum(matrix_flops(each) for each in (self.router, self.shared, self.shared_gate) if each)
         return dense + routed * self.spec.router.top_k / self.spec.router.experts

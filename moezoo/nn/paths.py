@@ -24,7 +24,7 @@ _winners: dict[tuple[torch.device, torch.dtype, int, MoeSpec, int], str] = {}
 
 
 def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """The expert strategies that suit a device, best first."""
+    """Lists the expert strategies that suit a device, best first."""
     if device.type == "cpu":
         return "fused", "bmm"
     native = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
@@ -111,7 +111,7 @@ def _agrees(
     device: torch.device,
     dtype: torch.dtype,
 ) -> bool:
-    """Whether the output and gradients on the device equal the reference's, in float32 on the CPU."""
+    """Checks the output and gradients on the device against the reference's, in float32 on the CPU."""
 
     def results(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
         out = function(*(x.requires_grad_() for x in inputs))

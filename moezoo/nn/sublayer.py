@@ -80,7 +80,7 @@ class Memory(NamedTuple):
 
 
 class Sublayer(nn.Module):
-    """Its forward pass is `begin`, its call's `middle`, and `finish`. The first and the last are compiled."""
+    """A residual branch. Its forward pass is `begin`, its call's `middle`, and `finish`. The ends are compiled."""
 
     GROUP: ClassVar[str]  # the LoRA target that names its projections
     PART: ClassVar[str] = REST  # of a profile
@@ -120,5 +120,5 @@ class Sublayer(nn.Module):
 
 
 def matrix_flops(module: nn.Module) -> int:
-    """A weight costs 2 FLOPs forward, 2 for the input's gradient, and 2 more if it is trained."""
+    """Counts 2 FLOPs a weight for forward, 2 for the input's gradient, and 2 more if the weight is trained."""
     return sum(slot.values * (6 if slot.tensor.requires_grad else 4) for slot in slots(module) if slot.role.decays)

@@ -32,7 +32,7 @@ def _heads_first(x_THS: Tensor) -> Tensor:
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """On an H100 torch prefers cuDNN's attention, which builds a plan for every new length."""
+    """Turns off cuDNN's attention, which torch prefers on an H100 and which builds a plan for every new length."""
     was_enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(False)
     try:
@@ -42,7 +42,7 @@ def _without_cudnn() -> Iterator[None]:
 
 
 def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int | None) -> Tensor:
-    """Attention in one document, whose last T tokens are the queries."""
+    """Attends within one document, whose last T tokens are the queries."""
     queries, keys, head_size, value_size = len(q_THS), len(k_UGS), q_THS.shape[-1], v_UGV.shape[-1]
     mask_TU = None
     if 1 < queries < keys or (window is not None and window < keys):
@@ -70,7 +70,7 @@ def _one_document(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, win
 
 
 def per_document(lengths: Sequence[int], window: int | None) -> Attend:
-    """SDPA, one document at a time."""
+    """Returns attention that calls SDPA on one document at a time."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
@@ -81,7 +81,7 @@ def per_document(lengths: Sequence[int], window: int | None) -> Attend:
 
 
 class KeyValueCache:
-    """One layer's keys and values for documents that grow, as in generation."""
+    """Holds one layer's keys and values for each document that is being decoded."""
 
     def __init__(self, window: int | None, *, keys_are_values: bool = False) -> None:
         self.window, self.keys_are_values = window, keys_are_values
@@ -105,7 +105,7 @@ class KeyValueCache:
 
 
 def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
-    """The block mask, worked out from each block's first and last token and not from all T * T pairs."""
+    """Builds the block mask from each block's first and last token, and not from all T * T pairs."""
     tokens = len(positions_T)
     reach_T = F.pad(positions_T, (0, -tokens % FLEX_BLOCK))
     if window is not None:
@@ -138,12 +138,12 @@ def _flex(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, mask: BlockMask, scale: f
 
 @cache
 def _compiled_flex(*kind: object) -> Callable[..., Tensor]:
-    """Each kind of call has a cache of graphs to itself, in which only the number of tokens varies."""
+    """Gives each kind of call its own cache of graphs, in which only the number of tokens varies."""
     return compile_apart(_flex, dynamic=None)
 
 
 def flex(positions_T: Tensor, window: int | None, otherwise: Attend | None = None) -> Attend:
-    """FlexAttention over the whole row, or `otherwise` if it does not compile. On a CPU it has no backward pass."""
+    """Returns FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
     mask = document_mask(positions_T, window)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:

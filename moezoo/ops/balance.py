@@ -16,7 +16,7 @@ class Balance(NamedTuple):
     by_document: Tensor  # the per-document loss, summed over layers and documents
 
     def loss(self, spec: BalanceSpec, load_LE: Tensor, tokens: int, documents: int) -> Tensor:
-        """`load` is the times an expert is chosen per token; `tokens` and `documents` count the larger batch."""
+        """Returns this batch's share of a step's balance loss. `load` is how often a token chooses each expert."""
         if spec.scope == "document":
             return self.by_document / max(documents, 1)
         experts = load_LE.shape[-1]

@@ -81,7 +81,7 @@ def _is_limit(error: Exception) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """The first line of the error that the compiler met."""
+    """Returns the first line of the error that the compiler met."""
     inner = getattr(error, "inner_exception", error)
     return f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0]}"
 
@@ -106,7 +106,7 @@ class Compiler:
         return self._for_training[function]
 
     def by_row(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """One graph serves any size of the first dimension of the tensors among the arguments, or in tuples there."""
+        """Compiles one graph for any length of the tensors among the arguments, or in tuples among them."""
         compiled, at_limit = compile_apart(function, dynamic=False), False
         from_cache = torch._dynamo.run(compiled.__wrapped__)  # type: ignore[attr-defined]
 

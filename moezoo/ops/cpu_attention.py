@@ -29,7 +29,7 @@ class BlockwiseBackward(torch.autograd.Function):
         repeats = d_out.shape[1] // groups
 
         def by_group(x_LHS: Tensor) -> Tensor:
-            """[G, L * R, S]: the heads that share a key become rows of one matrix."""
+            """Reshapes to [G, L * R, S], so that the heads that share a key are rows of one matrix."""
             padded = F.pad(x_LHS, (0, 0, 0, 0, 0, -length % _MULTIPLE))
             return padded.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).contiguous()
 

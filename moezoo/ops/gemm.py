@@ -13,7 +13,7 @@ from torch import Tensor
 
 @cache
 def cpu_has_native(dtype: torch.dtype) -> bool:
-    """Whether this CPU multiplies a 16-bit dtype in hardware. Emulation is up to 150 times slower than float32."""
+    """Tells whether this CPU multiplies a 16-bit dtype in hardware. Emulation is up to 150 times slower."""
     if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
         return False
     features = torch.cpu.get_capabilities()
@@ -23,7 +23,7 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
 
 
 def native_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it, or else float32."""
+    """Returns bfloat16 where the hardware has it, or else float32."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     return torch.bfloat16 if cpu_has_native(torch.bfloat16) else torch.float32
@@ -31,13 +31,13 @@ def native_dtype(device: torch.device) -> torch.dtype:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def gemm_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
-    """The dtype in which to multiply activations of `dtype`."""
+    """Returns the dtype in which to multiply activations of `dtype`."""
     emulated = device_type == "cpu" and dtype.itemsize == 2 and not cpu_has_native(dtype)
     return torch.float32 if emulated else dtype
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in the dtype of `left`. For hand-written passes: autograd would keep the converted copies."""
+    """Multiplies in the dtype of `left`. It is for hand-written passes, as autograd would save the converted copies."""
     dtype = gemm_dtype(left.dtype, left.device.type)
     if left.dtype == right.dtype == dtype:
         return left @ right
@@ -45,7 +45,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
-    """A differentiable `x @ weight.T` in the dtype of `x`."""
+    """Returns a differentiable `x @ weight.T` in the dtype of `x`."""
     if x_TI.device.type == "cpu" and not x_TI.dtype == weight_OI.dtype == gemm_dtype(x_TI.dtype, "cpu"):
         return _converting_matmul(x_TI, weight_OI.T)
     return F.linear(x_TI, weight_OI.to(x_TI.dtype))

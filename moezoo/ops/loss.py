@@ -21,14 +21,14 @@ Softmax = Callable[[Tensor, Tensor, int], Tensor]
 
 
 def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, softmax: Softmax | None = None) -> Tensor:
-    """The summed cross-entropy of `hidden @ head.T`, in float32."""
+    """Returns the summed cross-entropy of `hidden @ head.T`, in float32."""
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
     return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N, softmax or _softmax_in_pieces)
 
 
 def cross_entropies(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
-    """Each label's cross-entropy. Its weight in the loss is not known yet, so backward computes the logits again."""
+    """Returns each label's cross-entropy. Their gradients are not known yet, so backward recomputes the logits."""
     vocab, head_VD = len(head_VD), _aligned(head_VD)
 
     def of_chunk(hidden_CD: Tensor, targets_C: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def cross_entropies(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Te
 
 
 def head_padding(vocab: int, is_gpu: bool) -> int:
-    """The rows to add to a head. cuBLAS takes slow kernels unless a row of logits is a multiple of 16 bytes."""
+    """Returns the rows to add to a head. cuBLAS is slow unless a row of logits is a multiple of 16 bytes."""
     return -vocab % 64 if is_gpu and vocab % 8 else 0
 
 
@@ -54,7 +54,7 @@ def _chunk(hidden_ND: Tensor, head_VD: Tensor) -> int:
 
 
 def _softmax_in_pieces(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Tensor:
-    """The logits of padding are zero, which is also their gradient."""
+    """Runs the `Softmax` eagerly. It skips the logits of padding, which are zero, as their gradient must be."""
     rows = max(1, (CPU_CACHED_LOGITS if logits_CV.is_cpu else GPU_SOFTMAX_LOGITS) // vocab)
     total = logits_CV.new_zeros((), dtype=torch.float32)
     for logits, targets in zip(logits_CV[:, :vocab].split(rows), targets_C1.split(rows), strict=True):
@@ -67,7 +67,7 @@ def _softmax_in_pieces(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Ten
 
 
 def fused_softmax(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Tensor:
-    """A `Softmax` to be compiled. With no gather or scatter, it becomes one kernel that stores nothing in float32."""
+    """Runs the `Softmax` with no gather or scatter, so that it compiles to one kernel with no float32 copy."""
     column_V = torch.arange(logits_CV.shape[1], device=logits_CV.device)
     log_probs_CV = logits_CV.float().masked_fill(column_V >= vocab, -torch.inf).log_softmax(dim=-1)
     is_target_CV = column_V == targets_C1

@@ -28,7 +28,7 @@ def frequencies(spec: RotarySpec, device: torch.device) -> Tensor:
 
 
 def tables(spec: RotarySpec, positions_T: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosine and sine, [T, 1, P] in float32. With no buffer to keep, no load or cast of the model can spoil them."""
+    """Returns cosine and sine, [T, 1, P] in float32. They are no buffers, so no cast of the model can spoil them."""
     angles_T1P = positions_T[:, None, None] * frequencies(spec, positions_T.device)
     return angles_T1P.cos() * spec.amplitude, angles_T1P.sin() * spec.amplitude
 

@@ -12,7 +12,7 @@ from moezoo.errors import ResourceError, counted
 
 
 def nvidia_gpus() -> int:
-    """How many GPUs the driver sees, whatever torch can use."""
+    """Counts the GPUs that the driver sees, whatever torch can use."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):

@@ -74,10 +74,10 @@ def before_pass(model: Decoder, sharding: Sharding, *, last: bool, reduce_once: 
 
 
 def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
-    """With FSDP2's defaults, which average gradients over the ranks."""
+    """Shards a model for a user's own loop, with FSDP2's defaults, which average gradients over the ranks."""
 
     def shard_added(module: nn.Module) -> None:
-        """A group cannot grow, so a module's new parameters get their own."""
+        """Gives a module's new parameters an FSDP group of their own, as a group cannot grow."""
         held = {parameter for parameter in module.parameters() if isinstance(parameter, DTensor)}
         for parameter in module.parameters():
             if mesh.ndim == 2 and parameter not in held and not parameter.is_meta:

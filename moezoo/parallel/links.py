@@ -78,7 +78,7 @@ def all_to_all(received: Tensor, sent: Tensor, group: dist.ProcessGroup) -> None
 
 
 def bandwidths(world: World, groups: Sequence[Ranks], collective: Collective) -> dict[Ranks, float]:
-    """The bytes a second that a rank of each group sends. Every rank calls, and no rank is in two groups.
+    """Measures the bytes a second that a rank of each group sends. Every rank calls, and is in one group at most.
 
     The groups run at once, as they do in training, where they share a node's network cards.
     """

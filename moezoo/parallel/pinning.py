@@ -48,7 +48,7 @@ class HostCopies:
 
     @torch.no_grad()
     def of(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The copies are valid until the next call."""
+        """Returns copies of the tensors, which are valid until the next call."""
         if not self._buffers:
             self._buffers = {key: torch.empty_like(x, device="cpu") for key, x in tensors.items() if local(x).is_cuda}
             self._unpin, self._holds_all = pin(self._buffers.values(), self), len(self._buffers) == len(tensors)

@@ -10,7 +10,7 @@ from moezoo.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Sharding:
-    """Consecutive ranks make a replica, and within that, consecutive ranks divide the experts."""
+    """A run's layout. Consecutive ranks make a replica, and within that, consecutive ranks divide the experts."""
 
     replicas: int
     shards: int  # the ranks of one replica

@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def share_of_cores(local_ranks: int) -> Iterator[None]:
-    """An offloaded optimizer, loading and a CPU's steps all run on these threads. A count that the user chose stays."""
+    """Gives this rank its share of the cores, for offloading, loading and CPU steps. A user's own count stays."""
     if not _has_torchruns_default():
         yield
         return
@@ -25,7 +25,7 @@ def share_of_cores(local_ranks: int) -> Iterator[None]:
 
 
 def _has_torchruns_default() -> bool:
-    """A rank sees OMP_NUM_THREADS=1 whoever set it. The environment that `torchrun` started with tells who did."""
+    """Tells whether `torchrun` set OMP_NUM_THREADS=1, by the environment that it was started with."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
         return False
     try:

@@ -57,7 +57,7 @@ def in_full(plan: Plan) -> Iterator[str]:
 
 
 def on_the_batch(plan: Plan, most_tokens: float = math.inf) -> str | None:
-    """Which batch to set, if the GPUs would wait for the host. It has no more than `most_tokens`."""
+    """Says which batch to set, if the GPUs would wait for the host. It advises none over `most_tokens`."""
     better, problem = plan.with_larger_batch(), plan.problem
     if better is None or (tokens := better.problem.step_tokens) > most_tokens:
         return None
@@ -77,7 +77,7 @@ def on_the_batch(plan: Plan, most_tokens: float = math.inf) -> str | None:
 
 
 def refusal(plan: Plan) -> str:
-    """For a run whose own settings do not fit."""
+    """Explains that a run's own settings do not fit, and what would."""
     name, solved = plan.problem.recipe.model.name, plan.problem.solve()
     lines = [f"{name} does not fit. It would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}."]
     if solved.fits:
@@ -100,7 +100,7 @@ def after_running_out(plan: Plan) -> str:
 
 
 def _other_ways(plan: Plan) -> Iterator[str]:
-    """`plan` does not fit, or needs what changes the result."""
+    """Suggests alternatives to a plan that does not fit, or that needs a setting which changes the result."""
     problem = plan.problem
     if plan.needs:  # a way that leaves the result unchanged is the better news
         exact = problem.given({"optimizer.precision": "float32", "model.quantize": "none"} | _kept(plan))

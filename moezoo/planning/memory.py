@@ -15,7 +15,7 @@ _GPU_WASTE, _CPU_WASTE, _CPU_WASTE_WITH_MMAP = 0.1, 0.3, 0.2
 
 
 class Peak(NamedTuple):
-    """In bytes, on one device."""
+    """The bytes on one device at the peak of a step."""
 
     weights: float
     gradients: float
@@ -58,7 +58,7 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
 
 
 def host_bytes(work: Work, settings: Settings, machine: Machine, on_device: Peak) -> float:
-    """Of the node that writes the result, which holds one parameter and one file of it at a time."""
+    """Estimates the memory of the node that writes the result, one parameter and one file at a time."""
     if not machine.is_gpu:
         return on_device.total * machine.local_size
     writing = min(SHARD_BYTES, result_bytes(work)) + 4 * max(weight.values for weight in work.weights)
@@ -83,7 +83,7 @@ def _state(work: Work, settings: Settings) -> tuple[float, float, float]:
 
 
 def _gathered(work: Work, settings: Settings) -> float:
-    """The root stays gathered. Beside the block that computes, the next one arrives."""
+    """Counts the all-gathered weights: the embedding and head, the block that computes, and the next one."""
     if not settings.sharding.uses_fsdp:
         return 0
     blocks = {unit: sum(work.gathered(weight, settings) for weight in unit) for unit in work.blocks}
@@ -92,7 +92,7 @@ def _gathered(work: Work, settings: Settings) -> float:
 
 
 def _copies(work: Work, unit: Unit, settings: Settings, machine: Machine) -> float:
-    """Trained weights that a block keeps for backward in the compute dtype."""
+    """Counts the copies of trained weights, in the compute dtype, that a block saves for backward."""
     if work.is_full:
         casts = machine.is_gpu and not settings.sharding.uses_fsdp and state_bytes(settings) != work.compute_bytes
         return casts * work.compute_bytes * sum(weight.values for weight in unit if not weight.routed)
@@ -102,7 +102,7 @@ def _copies(work: Work, unit: Unit, settings: Settings, machine: Machine) -> flo
 
 
 def _in_block(work: Work, unit: Unit, settings: Settings, machine: Machine) -> float:
-    """Its gradients on their way to their place, and a weight that is unpacked or widened to be multiplied."""
+    """Counts a block's gradients before they are accumulated, and one weight that is unpacked or widened."""
     degree = settings.sharding.expert_degree
     converted = [
         weight.values / ((degree if machine.is_gpu else weight.shape[0] / 2) if weight.routed else 1)
@@ -119,7 +119,7 @@ def _in_block(work: Work, unit: Unit, settings: Settings, machine: Machine) -> f
 
 
 def _at_the_ends(work: Work, settings: Settings, machine: Machine, tokens: int) -> float:
-    """The loss's chunk of logits, and the gradients of the head and the embedding."""
+    """Counts the loss's chunk of logits, and the gradients of the head and the embedding."""
     size, head = work.compute_bytes, work.spec.vocab_size * work.spec.hidden_size
     logits = min(tokens * work.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
     softmax = logits * size if work.compiled else 8 * min(logits, GPU_SOFTMAX_LOGITS)

@@ -39,7 +39,7 @@ class Problem:
     is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
 
     def fastest(self) -> "Plan":
-        """With the recipe's own precision. If none leaves room to spare, the smallest."""
+        """Returns the fastest plan in the recipe's own precision, or the smallest if none leaves room to spare."""
         plans = [Plan(self, settings) for settings in self._candidates()]
         fitting = [plan for plan in plans if plan.fits]
         roomy = [plan for plan in fitting if plan.has_room]
@@ -49,7 +49,7 @@ class Problem:
         return next(plan for plan in roomy if plan.time.total <= limit)
 
     def solve(self) -> "Plan":
-        """As `fastest`, and then with what changes the result, where the user has not set it."""
+        """Returns the fastest plan, with a lower precision if only that fits and the recipe does not set one."""
         recipe = self.recipe
         is_open = {
             "optimizer.precision": self.work.trained_values and "precision" not in recipe.optimizer.model_fields_set,
@@ -75,14 +75,14 @@ class Problem:
         return replace(self, recipe=changed(self.recipe, values))
 
     def values_for(self, plan: "Plan") -> dict[str, Any]:
-        """What must be set for `fastest` to arrive at that plan. Setting one key can move the `auto` of another."""
+        """Returns the keys to set for `fastest` to choose that plan. Setting one can move the `auto` of another."""
         values: dict[str, Any] = {}
         while moved := plan.settings.by_key().items() - self.given(values).fastest().settings.by_key().items():
             values |= sorted(moved)
         return values
 
     def opened(self) -> "Problem":
-        """With `auto` for each key that has one and leaves the result unchanged."""
+        """Returns the problem with `auto` for each key that has one and leaves the result unchanged."""
         return self.given(dict.fromkeys(_EXACT, "auto"))
 
     @property
@@ -102,13 +102,13 @@ class Problem:
         return -(-(self.step_tokens + longest * (ranks - 1)) // ranks)
 
     def passes(self, micro_batch_tokens: int) -> int:
-        """The micro-batches that a rank usually takes in a step."""
+        """Estimates how many micro-batches a rank takes in a step."""
         if self.most_tokens_a_rank <= micro_batch_tokens:
             return 1
         return math.ceil(self.step_tokens / self.machine.ranks / (_PACKING * micro_batch_tokens))
 
     def _candidates(self) -> Iterator[Settings]:
-        """The usual ones come first."""
+        """Yields all the settings that the recipe allows, the usual ones first."""
         recipe, machine, trains = self.recipe, self.machine, bool(self.work.trained_values)
         recomputes = get_args(Recompute) if recipe.train.recompute == "auto" else [recipe.train.recompute]
         layouts = shardings(recipe.parallel, self.work.spec, machine.ranks, machine.local_size)
@@ -150,7 +150,7 @@ class Plan:
         return self.time.total / self.problem.step_tokens
 
     def with_larger_batch(self) -> "Plan | None":
-        """If the GPUs would wait for the host: the plan for the smallest batch that fits and keeps them busy."""
+        """Plans the smallest batch that fits and keeps the GPUs busy, if this one leaves them waiting for the host."""
         best, problem = self, replace(self.problem, largest_step=None)
         for tokens in (size * problem.machine.ranks for size in (GPU_TOKENS, *_LARGE_MICRO_BATCHES)):
             if best.time.waits_for_host and tokens >= self.problem.step_tokens:
@@ -177,7 +177,7 @@ class Plan:
         return self.peak.total <= COMFORTABLE * self.problem.machine.room
 
     def recompute_when_eager(self) -> str:
-        """Uncompiled layers keep more for backward, so a run that loses its compiler may have to recompute more."""
+        """Chooses the recomputation for a run that loses its compiler, as uncompiled layers save more."""
         problem, levels = self.problem, get_args(Recompute)
         if problem.recipe.train.recompute != "auto":
             return self.settings.recompute
@@ -186,7 +186,7 @@ class Plan:
         return next((each for each in more if Plan(eager, replace(self.settings, recompute=each)).has_room), more[-1])
 
     def next_smaller(self) -> dict[str, Any] | None:
-        """The values to set if this one runs out of memory all the same. They may overrule the recipe's."""
+        """Returns the keys to set if this plan runs out of memory all the same. They may overrule the recipe's."""
         problem, limit = self.problem, self.peak.total
         for _ in range(10):  # a smaller plan may differ only in what has no key
             limit *= 0.95

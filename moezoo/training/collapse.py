@@ -12,13 +12,13 @@ STEPS = 3  # in a row. One step's data may be odd
 
 
 def balance(load_LE: Tensor) -> Tensor:
-    """The share of each layer's experts that is in use: the exponential of the load's entropy, over their number."""
+    """Returns the share of each layer's experts in use: the exponential of the load's entropy, over their number."""
     shares_LE = load_LE / load_LE.sum(dim=-1, keepdim=True)
     return (-shares_LE.xlogy(shares_LE).sum(dim=-1)).exp() / load_LE.shape[-1]
 
 
 class CollapseWatch:
-    """A layer has collapsed when it is over halfway from its start to where every token has the same experts."""
+    """Warns when a layer's routing is over halfway from its start to giving every token the same experts."""
 
     def __init__(self, job: Job, earlier: Iterable[Mapping[str, Any]]) -> None:
         self._job, self._has_warned = job, False
@@ -41,7 +41,7 @@ class CollapseWatch:
         )
 
     def _collapsed(self, line: Mapping[str, Any]) -> list[int]:
-        """Empty but for the first time that any layer has."""
+        """Returns the layers that have collapsed, the first time that any has, and nothing after that."""
         if self._has_warned or "balance" not in line:
             return []
         router, self._start = self._job.model.spec.moes[0].router, self._start or line["balance"]

@@ -10,7 +10,7 @@ from moezoo.ops.compiled import Compiler, cause_of
 
 
 def compile_model(job: Job) -> Compiler | None:
-    """Nothing is compiled until the first step.
+    """Has the model's regions compile on their first use.
 
     A rank whose compiler fails finishes that step eagerly, with the same collectives as the others. They all hear of it
     at the end of the step, and call `stop_compiling`.

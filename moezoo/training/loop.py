@@ -184,7 +184,7 @@ def _reporting_failure(job: Job, folder: RunFolder) -> Iterator[None]:
 
 
 def _has_room_for_last(job: Job, folder: RunFolder) -> bool:
-    """A last checkpoint lets a run be extended, and outlast a failed export, but the result comes first."""
+    """Checks that the disk holds both the last step's checkpoint and the result, which matters more."""
     needed = job.checkpoint_bytes + job.result_bytes
     if not (has_room := on_first_rank(lambda: free_disk(folder.path) > needed * 1.05)):
         warn(f"The last step gets no checkpoint, as the disk lacks {size(needed)} for both it and the result.")

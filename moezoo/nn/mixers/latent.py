@@ -66,7 +66,7 @@ class LatentAttention(Attention):
         return torch.cat([q_plain, q_rotary], dim=-1), k_THS, v_THV.contiguous()
 
     def new_cache(self) -> LatentCache:
-        """Expanding the identity gives the two matrices, with any LoRA in them."""
+        """Gets the key and value matrices, with any LoRA in them, by expanding the identity."""
         key, value = self._expand(torch.eye(self.spec.kv_rank, device=self.kv_b_proj.weight.device))
         latents = KeyValueCache(self.spec.window, keys_are_values=True)
         return LatentCache(latents, key.permute(1, 2, 0).contiguous(), value.transpose(0, 1).contiguous())
