@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Generator, Sequence
@@ -45,9 +46,13 @@ def run_together(names: Sequence[str], check: Check, scratch: Path, limit: float
 def _end(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         parent = psutil.Process(process.pid)
-        for each in (parent, *parent.children(recursive=True)):  # torchrun's ranks leave the process group
-            with suppress(psutil.Error):
-                each.kill()
+        family = [parent, *parent.children(recursive=True)]  # torchrun's ranks leave the process group
+        # SIGTERM comes first, so that a compiler removes its half-written file from the cache.
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for each in family:
+                with suppress(psutil.Error):
+                    each.send_signal(number)
+            _, family = psutil.wait_procs(family, timeout=0.5)
         process.wait()
 
 

@@ -43,7 +43,7 @@ def train(check: Check) -> None:
         check,
         Run("qwen-lora", "lora", model="qwen"),
         Run("qwen-full", "full", ("optimizer.precision=bfloat16",), model="qwen"),
-        Run("deepseek-lora", "lora", ("train.compile=auto",)),  # the one run that a rehearsal compiles
+        Run("deepseek-lora", "lora", ("train.compile=true",)),  # the one run that a rehearsal compiles
         Run("deepseek-full", "full"),
     )
 
