@@ -214,10 +214,6 @@ KEYS = [f"{table}.{key}" for table, settings in _TABLES.items() for key in setti
 ENCODING_KEYS = [key for key in KEYS if key.startswith("data.") and not key.startswith(("data.train", "data.eval"))]
 
 
-def method_of(recipe: Recipe) -> str:
-    return "LoRA" if recipe.lora else "ESFT" if recipe.esft else "full"
-
-
 def value_of(recipe: Recipe, dotted: str) -> Any:
     """Returns a setting, or None if the recipe lacks the key's table."""
     table, key = dotted.split(".")

@@ -22,7 +22,7 @@ def eval_command(
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
     recipe = settings(overrides, *MEASURING_KEYS)
-    from moezoo.inference.commands import evaluate_file
+    from moezoo.job.inference import evaluate_file
 
     loss, label_tokens = evaluate_file(model, adapter, data, recipe)
     perplexity = math.exp(min(loss, 700))  # beyond that, it is no float

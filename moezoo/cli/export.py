@@ -37,8 +37,8 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     """
     recipe = settings(overrides)
     from moezoo.run_folder.exporting import export, serving_command
-    from moezoo.weights.export import Target
+    from moezoo.weights.export import ExportOptions
 
-    export(source, Target(**target), recipe.model.name)
+    export(source, ExportOptions(**target), recipe.model.name)
     say(f"result    {target['output']}")
     say(f"serve     {serving_command(target['output'])}")

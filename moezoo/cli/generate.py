@@ -32,8 +32,8 @@ def generate_command(
     """
     used = ("model.device", "model.dtype", "model.quantize", "data.template", "train.compile", "train.check_memory")
     recipe = settings(overrides, *used)
-    from moezoo.inference.commands import answer
     from moezoo.inference.generation import Sampling
+    from moezoo.job.inference import answer
 
     for text in answer(model, adapter, prompt, recipe, Sampling(**sampling), max_new_tokens=max_new_tokens, raw=raw):
         # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.

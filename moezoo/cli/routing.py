@@ -34,7 +34,7 @@ def routing_command(
     adapter's base, or of OTHER.
     """
     recipe = settings(overrides, *MEASURING_KEYS)
-    from moezoo.inference.commands import route_file
+    from moezoo.job.inference import route_file
 
     layers = route_file(model, adapter, compare, data, recipe)
     if not is_first_rank():

@@ -79,7 +79,7 @@ def prompts(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = N
 @torch.inference_mode()
 def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]:
     """Yields the next token of every row, until all have ended."""
-    settings = generation_config(model.origin.files, model.origin.config)
+    settings = generation_config(model.metadata.files, model.metadata.config)
     stops_S = torch.tensor(stop_tokens(settings), dtype=torch.long)
     padding = settings.get("pad_token_id")
     if padding is None:

@@ -1,6 +1,5 @@
 """Which experts a model chooses for some data.  L MoE layers, T tokens, E experts, K experts per token."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -57,11 +56,3 @@ def entries(usage: Usage, drifts: list[float] | None) -> list[dict[str, Any]]:
     rows = zip(usage.layers, usage.load_LE.tolist(), usage.mass_LE.tolist(), strict=True)
     listed = [{"layer": layer, "load": load, "gate_mass": mass} for layer, load, mass in rows]
     return [entry | {"drift": share} for entry, share in zip(listed, drifts, strict=True)] if drifts else listed
-
-
-def fewest_reaching(usage: Usage, gate_mass: float) -> Iterator[tuple[int, list[int]]]:
-    """Yields each layer's fewest experts whose routing weights together reach `gate_mass`."""
-    for layer, mass_E in zip(usage.layers, usage.mass_LE, strict=True):
-        sorted_E, order_E = mass_E.sort(descending=True, stable=True)
-        short = int((sorted_E.cumsum(dim=0) < gate_mass - 1e-12).sum())
-        yield layer, sorted(order_E[: short + 1].tolist())

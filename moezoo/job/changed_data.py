@@ -11,7 +11,7 @@ from moezoo.console import warn
 from moezoo.data.cache import Data
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError
-from moezoo.job.job import Job, split_digest
+from moezoo.job.job import PlannedJob, split_digest
 from moezoo.job.resume import START_AFRESH, evaluations_decide, spell
 from moezoo.recipe import value_of
 from moezoo.weights.repository import parse_object
@@ -31,7 +31,7 @@ def original_split(earlier: Manifest, data: Data) -> tuple[Examples, Examples] |
     return split if earlier.split_digest in (None, split_digest(split[0])) else None
 
 
-def check_examples(earlier: Manifest, job: Job) -> bool:
+def check_examples(earlier: Manifest, job: PlannedJob) -> bool:
     """Returns whether the training examples have changed, which only `train.check_data = false` allows."""
     has_changed = job.data.digest != earlier.data_digest or earlier.split_digest not in (
         None,
@@ -55,7 +55,7 @@ def check_examples(earlier: Manifest, job: Job) -> bool:
     return has_changed
 
 
-def _token_counts(earlier: Manifest, job: Job) -> Iterator[str]:
+def _token_counts(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
     lines = read_metrics(Path(job.recipe.output.dir or "").expanduser())
     logged = {line["step"]: (line.get("tokens"), line["label_tokens"]) for line in lines if "label_tokens" in line}
     for number, step in enumerate(job.steps[: earlier.step], 1):
@@ -67,7 +67,7 @@ def _token_counts(earlier: Manifest, job: Job) -> Iterator[str]:
             return
 
 
-def _causes(earlier: Manifest, job: Job) -> Iterator[str]:
+def _causes(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
     if job.data.digest == earlier.data_digest:
         yield "data.eval_fraction now holds out others."
         return
@@ -78,7 +78,7 @@ def _causes(earlier: Manifest, job: Job) -> Iterator[str]:
     yield f"The data in data.train ({job.recipe.data.train}), the template or the tokenizer may have been edited."
 
 
-def _changes_in_moezoo(earlier: Manifest, job: Job) -> Iterator[str]:
+def _changes_in_moezoo(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
     """Names the corrections since the first release that bear on this run's tokens, if that release began it."""
     if earlier.split_digest is not None:
         return

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.data.encoder import Encoder
-from moezoo.loading.blueprint import Blueprint
-from moezoo.nn.parts import patches, tables
+from moezoo.loading.base_weights import BaseWeights
+from moezoo.nn.parts import embedding_names, patches
 
 _FAINT = 0.1  # of the median norm of a row
 _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took it from 1.000 to 0.991
@@ -23,12 +23,12 @@ def warn_of_overlap(trained_N: NDArray[np.int64], held_out_N: NDArray[np.int64])
         )
 
 
-def warn_of_untrained_end(encoder: Encoder, blueprint: Blueprint) -> None:
-    model, token = blueprint.model, encoder.chat.end_of_turn
+def warn_of_untrained_end(encoder: Encoder, weights: BaseWeights) -> None:
+    model, token = weights.blueprint.model, encoder.chat.end_of_turn
     if token is None or token >= encoder.vocab_size or model.head_VD.requires_grad:
         return
-    is_trained = any(token in patch.ids for name, patch in patches(model).items() if name in tables(model))
-    if not is_trained and any(_looks_untrained(blueprint.read(name), token) for name in tables(model)):
+    is_trained = any(token in patch.ids for name, patch in patches(model).items() if name in embedding_names(model))
+    if not is_trained and any(_looks_untrained(weights.read(name), token) for name in embedding_names(model)):
         warn(
             f"The end-of-turn token {encoder.tokenizer.decode([token])!r} looks untrained in this model, and this run "
             "leaves its row frozen, so the result may never stop. Train it by naming it in model.add_special_tokens, "

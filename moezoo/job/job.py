@@ -1,4 +1,4 @@
-"""A run, with everything checked and chosen."""
+"""A run with everything checked and chosen: as a `PlannedJob` before its weights load, and as a `Job` after."""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,37 +11,41 @@ from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.loading.blueprint import Blueprint
+from moezoo.methods import method_for
+from moezoo.methods.method import Method
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.parts import patches
 from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import World
-from moezoo.planning.memory import result_bytes
+from moezoo.planning import memory
 from moezoo.planning.search import Plan
 from moezoo.recipe import Recipe
-from moezoo.weights.dtypes import DTYPES
 
 
 def split_digest(examples: Examples) -> str:
-    """Identifies which of the data's examples these are."""
+    """Returns a hash that says which of the data's examples these are."""
     return hashlib.sha256(examples.starts_N.astype("<i8").tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
-class Job:
-    recipe: Recipe  # with the compute dtype and the balance weight resolved
+class PlannedJob:
+    requested: Recipe  # with the rank and the scale of any adapter that the run continues
+    recipe: Recipe  # the same, with the compute dtype and the balance weight resolved
     world: World
-    plan: Plan
     blueprint: Blueprint
-    added_tokens: dict[str, int]
+    compiles: bool
+    started: datetime
     encoder: Encoder
     data: Data
-    started: datetime
     examples: Examples  # to train on
-    steps: list[Step]
     held_out: Examples
-    eval_digest: str | None  # if they have files of their own
-    base: Base | None = None  # this and the next are known once the weights are loaded
-    attention: str | None = None  # the kernel
+    eval_digest: str | None  # if the held-out examples have files of their own
+    steps: list[Step]
+    plan: Plan
+
+    @property
+    def method(self) -> Method:
+        return method_for(self.recipe)
 
     @property
     def model(self) -> Decoder:
@@ -60,37 +64,15 @@ class Job:
         return float(self.recipe.train.balance_weight)
 
     @property
-    def chosen(self) -> dict[str, Any]:
-        """What each `auto` came to, by recipe key, and the choices that have no key."""
-        return {
-            "model.device": self.world.device.type,
-            "model.dtype": self.recipe.model.dtype,
-            "train.balance_weight": self.balance_weight,
-            "train.compile": self.model.may_compile,
-            **self.plan.settings.by_key(),
-            "ranks": self.world.size,
-            "reduce_once": self.plan.settings.reduce_once,
-            "experts": self.model.strategy,
-        }
-
-    @property
-    def paths(self) -> list[str]:
-        """The kernels that the device takes."""
-        return [
-            *filter(None, [self.attention]),
-            *[f"{self.model.strategy} experts"] * bool(self.model.strategy),
-        ]
-
-    @property
     def result_bytes(self) -> int:
-        return result_bytes(self.plan.problem.work)
+        return memory.result_bytes(self.plan.problem.work)
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self.trained * 3 * DTYPES[self.recipe.optimizer.precision].itemsize
+        return memory.checkpoint_bytes(self.trained_values, self.plan.settings)
 
     @property
-    def trained(self) -> int:
+    def trained_values(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def is_due(self, every: int | str, number: int) -> bool:
@@ -100,8 +82,33 @@ class Job:
         is_last = number == len(self.steps)
         return bool(self.held_out and number) and (is_last or self.is_due(self.recipe.train.eval_every, number))
 
+
+@dataclass(frozen=True)
+class Job(PlannedJob):
+    base: Base
+    kernels: dict[str, str]  # for "attention" and "experts"
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The value that each `auto` resolved to, by recipe key, and the choices that have no key."""
+        return {
+            "model.device": self.world.device.type,
+            "model.dtype": self.recipe.model.dtype,
+            "train.balance_weight": self.balance_weight,
+            "train.compile": self.model.may_compile,
+            **self.plan.settings.by_key(),
+            "ranks": self.world.size,
+            "reduce_once": self.plan.settings.reduce_once,
+            "experts": self.kernels.get("experts", ""),
+        }
+
+    @property
+    def paths(self) -> list[str]:
+        """The kernels in words, for the run's summary."""
+        words = {"attention": "{}", "experts": "{} experts"}
+        return [words[part].format(self.kernels[part]) for part in words if part in self.kernels]
+
     def manifest(self, step: int) -> Manifest:
-        assert self.base is not None
         return Manifest(
             step=step,
             steps=len(self.steps),

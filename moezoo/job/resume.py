@@ -8,9 +8,10 @@ from typing import Any
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import say
 from moezoo.errors import ModelError, UsageError
-from moezoo.job.job import Job
+from moezoo.job.job import PlannedJob
 from moezoo.job.schedule import learning_rate, warmup_steps
-from moezoo.recipe import KEYS, Recipe, method_of, value_of
+from moezoo.methods import method_for
+from moezoo.recipe import KEYS, Recipe, value_of
 
 # Any other key alters the result, and so will a new one unless it is listed.
 _SOURCES = (
@@ -42,11 +43,8 @@ def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> Non
     free: tuple[str, ...] = _FREE if by_name else _FREE + _SOURCES
     if evaluations_decide(now):
         free = tuple(key for key in free if key != "train.eval_every")
-    if (method := method_of(before)) != method_of(now):
-        kind = (
-            "is a full fine-tune, with no [lora] or [esft]" if method == "full" else f"has a [{method.lower()}] table"
-        )
-        raise UsageError(f"Cannot resume: the run's recipe {kind}. Use that recipe, {START_AFRESH}.")
+    if type(method := method_for(before)) is not type(method_for(now)):
+        raise UsageError(f"Cannot resume: the run's recipe {method.RECIPE_HAS}. Use that recipe, {START_AFRESH}.")
     changes = [
         f"{key} was {spell(old)} and is now {spell(new)}"
         for key in KEYS
@@ -73,7 +71,7 @@ def check_still_there(earlier: Manifest, now: Recipe) -> None:
                 )
 
 
-def check_length(earlier: Manifest, job: Job, *, has_other_examples: bool) -> None:
+def check_length(earlier: Manifest, job: PlannedJob, *, has_other_examples: bool) -> None:
     key = "train.steps" if job.recipe.train.steps else "train.epochs"
     if has_other_examples and len(job.steps) < earlier.step:
         raise UsageError(
@@ -95,7 +93,7 @@ def check_base(before: Base, now: Base) -> None:
         )
 
 
-def say_how_schedule_changes(earlier: Manifest, job: Job) -> None:
+def say_how_schedule_changes(earlier: Manifest, job: PlannedJob) -> None:
     settings, step, steps = job.recipe.optimizer, earlier.step, len(job.steps)
     if steps != earlier.steps:
         say(
@@ -113,7 +111,7 @@ def evaluations_decide(recipe: Recipe) -> bool:
 
 def _value(recipe: Recipe, key: str) -> Any:
     value = value_of(recipe, key)
-    return sorted(set(value)) if key in ("lora.targets", "lora.also_train") and value else value
+    return sorted(set(value)) if key in method_for(recipe).UNORDERED_KEYS and value else value
 
 
 def spell(value: Any) -> str:

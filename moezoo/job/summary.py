@@ -9,11 +9,10 @@ from moezoo.data.overview import in_brief
 from moezoo.errors import counted, some
 from moezoo.job.job import Job
 from moezoo.job.resume import say_how_schedule_changes
-from moezoo.methods import tuned_experts
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.parts import tuned_experts
 from moezoo.nn.roles import Role, slots
 from moezoo.planning.advice import on_the_batch, usage
-from moezoo.recipe import method_of
 
 # Any other parameter is counted under its sublayer's group.
 _GROUPS = {Role.NORM: "norms", Role.ROUTER: "routers", Role.EMBEDDING: "embeddings", Role.TUNED_TOKENS: "embeddings"}
@@ -23,7 +22,7 @@ _GROUPS |= dict.fromkeys((Role.EXPERT, Role.EXPERT_LORA, Role.TUNED_EXPERTS), "e
 def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     model, world, steps = job.model, job.world, job.steps
     trained = _trained_by_group(model)
-    everything = job.blueprint.parameter_count + trained.total() * bool(job.recipe.lora)
+    everything = job.blueprint.parameter_count + trained.total() * job.method.WRITES_ADAPTER
     settings = [
         job.recipe.model.dtype,
         "compiled" if model.may_compile else "eager",
@@ -34,14 +33,14 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     tokens = sum(step.tokens for step in steps) / len(steps)
     say(f"model     {job.recipe.model.name}")
     say(f"data      {in_brief(job.data)}")
-    say(f"trained   {trained.total():,} of {everything:,} parameters ({method_of(job.recipe)})")
+    say(f"trained   {trained.total():,} of {everything:,} parameters ({job.method.NAME})")
     for group, count in trained.items():
         say(f"          {count:>{len(f'{trained.total():,}')},} {group}")
     if counts := [len(experts) for experts in tuned_experts(model).values()]:
         experts = model.spec.moes[0].router.experts
         say(f"experts   {min(counts)} to {max(counts)} of {experts} a layer, {sum(counts)} in all")
-    if job.added_tokens:
-        say(f"tokens    {some(f'{token} ({index})' for token, index in job.added_tokens.items())}")
+    if added := job.blueprint.vocabulary.named:
+        say(f"tokens    {some(f'{token} ({index})' for token, index in added.items())}")
     say(
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )

@@ -5,8 +5,8 @@ from datetime import datetime
 import torch
 
 from moezoo.data.encoder import Encoder, context_length
-from moezoo.families import read_config
-from moezoo.loading.blueprint import Blueprint
+from moezoo.loading.base_weights import BaseWeights
+from moezoo.loading.blueprint import Blueprint, set_recompute
 from moezoo.nn.decoder import Decoder
 from moezoo.ops.gemm import native_dtype
 from moezoo.parallel.fsdp import pin_offloaded, shard_for_trainer
@@ -15,7 +15,6 @@ from moezoo.parallel.world import World
 from moezoo.ranks import barrier, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.weights.dtypes import DTYPES, frozen_dtype
-from moezoo.weights.repository import CONFIG
 
 
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
@@ -23,23 +22,38 @@ def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
 
 
 def make_encoder(blueprint: Blueprint, recipe: Recipe, now: datetime | None = None) -> Encoder:
-    base, now = blueprint.source.base, now or on_first_rank(datetime.now)
-    context = context_length(read_config(base.json(CONFIG), base.name))
-    return Encoder(blueprint.files, base.name, blueprint.model.spec.vocab_size, recipe.data, now, context).checked()
+    name, vocab_size = blueprint.source.base.name, blueprint.model.spec.vocab_size
+    now = now or on_first_rank(datetime.now)
+    return Encoder(blueprint.files, name, vocab_size, recipe.data, now, context_length(blueprint.config)).checked()
 
 
-def build(blueprint: Blueprint, recipe: Recipe, world: World, sharding: Sharding, *, read: bool = True) -> Decoder:
-    """Builds the model in the recipe's dtypes, sharded over the ranks. Without `read`, base weights stay unset."""
-    dtype = blueprint.model.compute_dtype = compute_dtype(recipe, world.device)
+def build(
+    weights: BaseWeights,
+    recipe: Recipe,
+    world: World,
+    sharding: Sharding,
+    *,
+    may_compile: bool,
+    recompute: str = "none",
+    fill: bool = True,
+) -> Decoder:
+    """Loads a model in the recipe's dtypes, sharded over the ranks. Without `fill`, its base weights stay unset."""
+    dtype = compute_dtype(recipe, world.device)
 
-    def arrange(model: Decoder) -> None:
+    def shard(model: Decoder) -> None:
+        model.compute_dtype, model.may_compile = dtype, may_compile
+        set_recompute(model, recompute)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
         shard_for_trainer(model, sharding, world.device)
 
     frozen = frozen_dtype(dtype, world.device.type == "cuda")
-    model = blueprint.build(frozen, arrange, quantize=recipe.model.quantize, on_host=sharding.offload, read=read)
+    model = weights.blueprint.allocate(
+        weights.metadata, frozen, shard, quantize=recipe.model.quantize, on_host=sharding.offload
+    )
+    if fill:
+        weights.fill(model)
     pin_offloaded(model, sharding)
     barrier()
     return model

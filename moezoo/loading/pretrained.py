@@ -1,6 +1,7 @@
-"""From a name to a model."""
+"""`from_pretrained` and `from_config`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from moezoo.errors import ResourceError, UsageError, suggest
+from moezoo.loading.base_weights import BaseWeights, fetch_weights, fill_randomly
 from moezoo.loading.blueprint import Blueprint, set_recompute
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.fsdp import shard_for_user
@@ -69,25 +71,32 @@ def _load(
     mesh: DeviceMesh | None,
     seed: int | None,
 ) -> Decoder:
-    """With the source's weights if there is no `seed`."""
+    """Loads the source's weights, or random ones if there is a `seed`."""
     if quantize not in STORAGES:
         raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), STORAGES)}")
 
-    def download() -> Blueprint:
+    def download() -> tuple[Blueprint, BaseWeights | None]:
         blueprint = Blueprint(open_source(), device)
         set_recompute(blueprint.model, recompute)
-        if seed is not None:
-            blueprint.stored_dtype = dtype or blueprint.stored_dtype
-        if device.type != "meta":
-            _check_weights_fit(blueprint, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))
-            if seed is None:
-                blueprint.fetch()
-        return blueprint
+        if device.type == "meta":
+            return blueprint, None
+        _check_weights_fit(blueprint, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))
+        return blueprint, fetch_weights(blueprint) if seed is None else None
 
-    if mesh is None:
-        return download().build(dtype, quantize=quantize, seed=seed)
-    with together():
-        return leaders_first(download).build(dtype, partial(shard_for_user, mesh=mesh), quantize=quantize, seed=seed)
+    def shard(model: Decoder) -> None:
+        if mesh is not None:
+            shard_for_user(model, mesh)
+
+    with nullcontext() if mesh is None else together():
+        blueprint, weights = download() if mesh is None else leaders_first(download)
+        stored = blueprint.stored_dtype if seed is None or dtype is None else dtype
+        metadata = weights.metadata if weights else blueprint.metadata(stored)
+        model = blueprint.allocate(metadata, dtype, shard, quantize=quantize)
+        if weights:
+            weights.fill(model)
+        elif seed is not None and device.type != "meta":
+            fill_randomly(model, blueprint, seed)
+        return model
 
 
 def _check_weights_fit(blueprint: Blueprint, dtype: torch.dtype | None, quantize: str, shards: int) -> None:

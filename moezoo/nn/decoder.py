@@ -44,7 +44,7 @@ class Trace(NamedTuple):
 
 
 class Decoder(nn.Module):
-    origin: Any  # where the weights came from, and the files that go with them; `weights.origin` owns it
+    metadata: Any  # a `weights.metadata.ModelMetadata`, which the model gets with its memory
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -54,10 +54,10 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, role=Role.EMBEDDING)
         self.patches = nn.ModuleDict()  # of the embedding and the head
-        self.replaced: list[str] = []  # the base's tensors that belong to the adapter, whole
+        self.trained_whole: list[str] = []  # the base's tensors that belong to the adapter, whole
         self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the weights'
         self.compute_device: torch.device | None = None  # by default, the embedding's
-        self.strategy = ""  # for the experts, if a timing has already chosen
+        self.strategy = ""  # for the experts, once `keep_paths` has fixed it
         self.shard_added: Callable[[nn.Module], None] | None = None  # set while a sharded model can still take LoRA
         self.may_compile = True  # FlexAttention is only worth having compiled
         self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
@@ -82,7 +82,7 @@ class Decoder(nn.Module):
         return {slot.name: slot for slot in slots(self)}
 
     def quantizable(self) -> list[Slot]:
-        return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.replaced]
+        return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.trained_whole]
 
     @property
     def trains_all(self) -> bool:
@@ -95,7 +95,7 @@ class Decoder(nn.Module):
     @property
     def weights_dtype(self) -> torch.dtype:
         """The dtype of the base's weights. That is the embedding's, unless an adapter has widened it."""
-        if "embed_tokens.weight" not in self.replaced:
+        if "embed_tokens.weight" not in self.trained_whole:
             return self.embed_tokens.weight.dtype
         return next((slot.tensor for slot in self.quantizable() if not slot.is_packed), self.norm.weight).dtype
 
@@ -200,6 +200,13 @@ class Decoder(nn.Module):
         context = Context(batch, self.device, dtype, self.may_compile, self.strategy)
         with _no_autocast(self.device):
             return {part: path for each in self.sublayers.values() for part, path in each.paths(context).items()}
+
+    def keep_paths(self, dtype: torch.dtype, tokens: int, *, experts: str) -> dict[str, str]:
+        """Fixes the experts' strategy, as the one named if it works on this device. Returns `paths`."""
+        self.strategy = experts
+        paths = self.paths(dtype, tokens)
+        self.strategy = paths.get("experts", "")
+        return paths
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Call]]:

@@ -40,7 +40,7 @@ def in_full(plan: Plan) -> Iterator[str]:
         yield f"          {size(count):>11}  {part}"
     if machine.is_gpu:
         yield f"host      {size(plan.host_bytes)} a node"
-    saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(work, plan.settings)
+    saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(work.trained_values, plan.settings)
     base, result = work.base_values * work.stored_bytes, memory.result_bytes(work)
     yield (
         f"disk      {size(base + saves * each + result)}: {size(base)} for the base, {saves} checkpoints of "

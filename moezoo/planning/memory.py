@@ -62,18 +62,18 @@ def host_bytes(work: Work, settings: Settings, machine: Machine, on_device: Peak
     if not machine.is_gpu:
         return on_device.total * machine.local_size
     writing = min(SHARD_BYTES, result_bytes(work)) + 4 * max(weight.values for weight in work.weights)
-    if work.recipe.lora or not work.trained_values:
+    if work.method.WRITES_ADAPTER or not work.trained_values:
         writing = 2 * 4 * work.trained_values  # gathered, and then as one file
     return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(work, settings))) + writing
 
 
 def result_bytes(work: Work) -> int:
     value_bytes = {"bfloat16": 2, "float32": 4}.get(work.recipe.output.dtype, work.stored_bytes)
-    return 4 * work.trained_values if work.recipe.lora else work.base_values * value_bytes
+    return 4 * work.trained_values if work.method.WRITES_ADAPTER else work.base_values * value_bytes
 
 
-def checkpoint_bytes(work: Work, settings: Settings) -> int:
-    return 3 * state_bytes(settings) * work.trained_values
+def checkpoint_bytes(trained_values: int, settings: Settings) -> int:
+    return 3 * state_bytes(settings) * trained_values
 
 
 def _state(work: Work, settings: Settings) -> tuple[float, float, float]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from moezoo.errors import UsageError
-from moezoo.loading.blueprint import Blueprint
-from moezoo.methods import apply_method
+from moezoo.loading.blueprint import Blueprint, Vocabulary
+from moezoo.methods import trainable_blueprint
 from moezoo.parallel.devices import pick_device
 from moezoo.planning import machine as machines
 from moezoo.planning.machine import Machine
@@ -38,6 +38,8 @@ def from_config_alone(
             raise UsageError(f"--host-memory is a node's memory in GiB, and cannot be {host_gib}.")
         host = int(host_gib * 2**30)
         machine = replace(machine, host_memory=host, memory=machine.memory if machine.is_gpu else host)
-    blueprint = Blueprint(Source(recipe.model.name), torch.device("meta"))
-    has_tokens = bool(recipe.model.add_tokens or recipe.model.add_special_tokens)
-    return problem_for(blueprint, apply_method(blueprint, recipe, [0] * has_tokens), machine)  # any row costs the same
+    tokens = (*recipe.model.add_tokens, *recipe.model.add_special_tokens)
+    vocabulary = Vocabulary(named=dict.fromkeys(tokens, 0))  # no tokenizer is read, and any row costs the same
+    return problem_for(
+        *trainable_blueprint(Source(recipe.model.name), torch.device("meta"), vocabulary, recipe), machine
+    )

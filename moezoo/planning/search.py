@@ -53,7 +53,7 @@ class Problem:
         recipe = self.recipe
         is_open = {
             "optimizer.precision": self.work.trained_values and "precision" not in recipe.optimizer.model_fields_set,
-            "model.quantize": (recipe.lora or not self.work.trained_values)
+            "model.quantize": (self.work.method.TAKES_QUANTIZED_BASE or not self.work.trained_values)
             and "quantize" not in recipe.model.model_fields_set,
         }
         keys = [key for key in _LOSSY if is_open[key]]

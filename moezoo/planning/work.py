@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from moezoo.loading.blueprint import Blueprint
+from moezoo.methods import method_for
 from moezoo.nn.roles import Role, Slot, slots
 from moezoo.nn.sublayer import Conditions, Memory
 from moezoo.parallel.sharding import Sharding
@@ -70,7 +71,7 @@ class Work:
     ) -> None:
         """`dtype` is the compute dtype, and `frozen` that of frozen weights, if not the stored one."""
         model = blueprint.model
-        self.recipe, self.spec, self.compiled = recipe, model.spec, compiled
+        self.recipe, self.method, self.spec, self.compiled = recipe, method_for(recipe), model.spec, compiled
         self.compute_bytes, self.stored_bytes = dtype.itemsize, blueprint.stored_dtype.itemsize
         self.frozen_bytes, self.base_values = (frozen or blueprint.stored_dtype).itemsize, blueprint.parameter_count
         self.trains_head = model.head_VD.requires_grad or bool(model.patches)

@@ -15,7 +15,7 @@ from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
 from moezoo.console import say, size, warn
 from moezoo.errors import OutputError, counted
 from moezoo.job import resume
-from moezoo.job.job import Job
+from moezoo.job.job import Job, PlannedJob
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.recipe import Recipe, changed, to_toml
 from moezoo.run_folder import reporting
@@ -28,14 +28,13 @@ from moezoo.weights.source import ADAPTER_FILES, RECIPE_FILE, fault_in_result
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe) -> None:
+    def __init__(self, path: Path) -> None:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
-        self._recipe = changed(recipe, {"output.dir": str(path)})
         self._metrics = path / METRICS_FILE
         self._has_begun = self._is_final_damaged = False
         self._load: tuple[Tensor, int] | None = None  # of the experts at the last step, and its number
 
-    def is_finished(self, job: Job, earlier: Manifest | None) -> bool:
+    def is_finished(self, job: PlannedJob, earlier: Manifest | None) -> bool:
         """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
 
         def check() -> bool:
@@ -73,7 +72,7 @@ class RunFolder:
             except DamagedError as error:
                 warn(f"{error} It is kept as {on_first_rank(partial(_set_aside, path, f'{path.name}.damaged'))}.")
 
-    def check_room(self, job: Job, start: int) -> None:
+    def check_room(self, job: PlannedJob, start: int) -> None:
         """Checks the disk. An old checkpoint is deleted only once a new one is whole, so one more must fit."""
 
         def check() -> None:
@@ -117,14 +116,14 @@ class RunFolder:
             with self._writing(), self._metrics.open("a") as file:
                 print(json.dumps(line), file=file)
 
-    def note_routing(self, job: Job, load_LE: Tensor, step: int) -> None:
+    def note_routing(self, job: PlannedJob, load_LE: Tensor, step: int) -> None:
         """Remembers the experts' load for the report. Only the first step's is read from the device at once."""
         self._load = load_LE.clone(), step  # going back to the best step fills it anew
         if step == 1 and is_first():
             with self._writing():
                 reporting.write_routing(self.path, job, load_LE, step)
 
-    def report(self, job: Job, state: str) -> None:
+    def report(self, job: PlannedJob, state: str) -> None:
         """Writes report.html, if the run has begun. A failure to write it is only a warning."""
         if not (is_first() and self._has_begun):
             return
@@ -135,24 +134,23 @@ class RunFolder:
         except Exception as error:  # the disk is full, the device has failed, or the metrics were edited
             warn(f"Cannot write {self.path / reporting.REPORT_FILE}: {error}")
 
-    def _missing_from_final(self, job: Job) -> str | None:
+    def _missing_from_final(self, job: PlannedJob) -> str | None:
         final = open_repository(str(self.final))
         shards = final.json(INDEX_FILE).get("weight_map", {}).values() if final.has(INDEX_FILE) else [SINGLE_FILE]
-        needed = [ADAPTER_CONFIG, ADAPTER_FILES[0]] if job.recipe.lora else [CONFIG, *shards]
+        needed = [ADAPTER_CONFIG, ADAPTER_FILES[0]] if job.method.WRITES_ADAPTER else [CONFIG, *shards]
         needed += sorted(job.blueprint.files.keys() & {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"})
         return next((f"{file} is missing" for file in needed if not final.has(file)), None)
 
-    def _has_wanted_dtype(self, job: Job, earlier: Manifest | None) -> bool:
+    def _has_wanted_dtype(self, job: PlannedJob, earlier: Manifest | None) -> bool:
         wanted: str | None = job.recipe.output.dtype
         if wanted == "auto":
             wanted = earlier.base.dtypes["embed_tokens.weight"] if earlier else None
-        if job.recipe.lora or wanted is None:
+        if job.method.WRITES_ADAPTER or wanted is None:
             return True
         return open_repository(str(self.final)).json(CONFIG).get("torch_dtype", wanted) == wanted
 
-    def _written(self, job: Job) -> Recipe:
-        """Returns the recipe for recipe.toml, with the rank and the scale of any adapter that the run goes on from."""
-        return self._recipe.model_copy(update={"lora": job.recipe.lora})
+    def _written(self, job: PlannedJob) -> Recipe:
+        return changed(job.requested, {"output.dir": str(self.path)})
 
     def _history(self, last: float) -> History:
         lines = (line for line in read_metrics(self.path) if "eval_loss" in line and line["step"] <= last)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.data.overview import in_brief
-from moezoo.job.job import Job
-from moezoo.methods import tuned_experts
+from moezoo.job.job import PlannedJob
+from moezoo.nn.parts import tuned_experts
 from moezoo.planning.advice import devices
-from moezoo.recipe import method_of
 from moezoo.run_folder.report.page import render
 from moezoo.weights.atomic import replace_file
 from moezoo.weights.source import RECIPE_FILE
@@ -21,7 +20,7 @@ ROUTING_FILE = "routing.json"
 REPORT_FILE = "report.html"
 
 
-def write_routing(run: Path, job: Job, load_LE: Tensor, step: int) -> None:
+def write_routing(run: Path, job: PlannedJob, load_LE: Tensor, step: int) -> None:
     """Notes the load of the first step, or of a later one as the end."""
     if not job.model.moes:
         return
@@ -32,10 +31,10 @@ def write_routing(run: Path, job: Job, load_LE: Tensor, step: int) -> None:
     replace_file(run / ROUTING_FILE, json.dumps(routing) + "\n")
 
 
-def write_report(run: Path, job: Job, state: str) -> None:
+def write_report(run: Path, job: PlannedJob, state: str) -> None:
     facts = {
         "model": job.recipe.model.name or "",
-        "method": f"{method_of(job.recipe)}, {job.trained:,} parameters",
+        "method": f"{job.method.NAME}, {job.trained_values:,} parameters",
         "data": in_brief(job.data),
         "compute": f"{devices(job.plan)}, {job.recipe.model.dtype}",
         "state": state,

@@ -33,7 +33,7 @@ class CollapseWatch:
         job, worst = self._job, min(places, key=line["balance"].__getitem__)
         experts, layer = job.model.spec.moes[0].router.experts, list(job.model.moes)[worst]
         more = f"raise train.balance_weight to {max(0.01, 4 * job.balance_weight):g}"
-        frozen = ", or leave the routers frozen" if job.recipe.lora and job.recipe.lora.also_train else ""
+        frozen = ", or leave the routers frozen" if job.method.has_optional_parts else ""
         warn(
             f"Routing is collapsing in {len(places)} of {len(self._streaks)} layers. By step {line['step']:,}, layer "
             f"{layer} has gone from using {experts * self._start[worst]:.1f} of its {experts} experts to "

@@ -15,7 +15,7 @@ from moezoo.console import progress, say, size, warn
 from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import UsageError
 from moezoo.inference.evaluation import StoppedError
-from moezoo.job.job import Job
+from moezoo.job.job import Job, PlannedJob
 from moezoo.job.setup import fetch_base, load, prepare
 from moezoo.job.summary import announce
 from moezoo.ops.marks import DATA, marked
@@ -45,18 +45,18 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
         joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
         claimed(recipe, resume) as path,
     ):
-        folder = RunFolder(path, recipe)
+        folder = RunFolder(path)
         checkpoint = newest_whole(folder.checkpoints)
         earlier, start = (checkpoint.manifest, checkpoint.manifest.step) if checkpoint else (None, 0)
-        job = prepare(recipe, world, earlier)
-        if folder.is_finished(job, earlier):
+        planned = prepare(recipe, world, earlier)
+        if folder.is_finished(planned, earlier):
             if earlier:
-                fetch_base(job, earlier)
+                fetch_base(planned, earlier)
             say("finished  already")
         else:
-            folder.check_room(job, start)
-            with _reporting_failure(job, folder), explain_out_of_memory(partial(after_running_out, job.plan)):
-                job = load(job, earlier)
+            folder.check_room(planned, start)
+            with _reporting_failure(planned, folder), explain_out_of_memory(partial(after_running_out, planned.plan)):
+                job = load(planned, earlier)
                 announce(job, checkpoint, resume)
                 step = _Loop(job, folder, checkpoint).run(profile)
                 write_final(job, folder.final, step)
@@ -75,7 +75,7 @@ class _Loop:
         if checkpoint:
             Reader(checkpoint.path).fill(self._trainer.state())
         barrier()
-        self._saver = Saver(folder.checkpoints, job.recipe.output.keep, job.world, model_files(job.model.origin))
+        self._saver = Saver(folder.checkpoints, job.recipe.output.keep, job.world, model_files(job.model.metadata))
         self._history = folder.begin(job, self._done)
         if job.recipe.output.best:
             folder.best_checkpoint(self._history, self._done)  # if it is lost, a new best must be saved from here on
@@ -175,7 +175,7 @@ def _describe(metrics: dict[str, Any], total: int) -> tuple[str, str]:
 
 
 @contextmanager
-def _reporting_failure(job: Job, folder: RunFolder) -> Iterator[None]:
+def _reporting_failure(job: PlannedJob, folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -200,10 +200,6 @@ def _check_request(recipe: Recipe, resume: bool) -> None:
     for key, is_set in (("train.patience", recipe.train.patience), ("output.best", recipe.output.best)):
         if is_set and not (recipe.data.eval or recipe.data.eval_fraction):
             raise UsageError(f"{key} needs held-out data. Set data.eval or data.eval_fraction.")
-    if recipe.lora and recipe.output.dtype != "auto":
-        warn(
-            "output.dtype is for a whole model. An adapter is written in float32; merge it with moezoo export --dtype."
-        )
     check_installed(recipe)
     if resume and recipe.output.dir is None:
         raise UsageError("--resume needs output.dir, the run's folder. Set it in the recipe, or give --output.")

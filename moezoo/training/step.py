@@ -38,7 +38,7 @@ class Trainer:
         """Returns the tensors of a checkpoint, by their keys. All other state follows from the step's number."""
         state = {"expert_load": self.load_LE} if len(self.load_LE) else {}
         for name, buffer in (model := self.job.model).named_buffers():
-            if name in model.replaced or model.trains_all:  # so that an export needs no base
+            if name in model.trained_whole or model.trains_all:  # so that an export needs no base
                 state[weight_key(name)] = buffer
         for name, weight in self.optimizer.weights.items():
             state[weight_key(name)] = weight.detach()

@@ -17,9 +17,9 @@ from moezoo.nn.roles import Role
 from moezoo.ranks import on_first_rank
 from moezoo.weights.adapter_names import Pair, factor_keys, module_names, stack_name
 from moezoo.weights.adapter_parts import pack_parts
-from moezoo.weights.export import check_saveable, companion_files
+from moezoo.weights.export import ExportOptions, check_saveable, companion_files
 from moezoo.weights.folder import result_folder, write_files, write_tensors
-from moezoo.weights.origin import Origin
+from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
 from moezoo.weights.shards import gather, whole
@@ -30,27 +30,28 @@ def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> 
     """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
     decoder = unwrap(model)
     check_saveable(decoder)
-    write_adapter(decoder, decoder.origin, partial(gather, decoder), folder, overwrite)
+    write_adapter(decoder, decoder.metadata, partial(gather, decoder), ExportOptions(folder, overwrite=overwrite))
 
 
 def write_adapter(
-    decoder: Decoder, origin: Origin, read: Callable[[str], Tensor], folder: Name, overwrite: bool
+    decoder: Decoder, metadata: ModelMetadata, read: Callable[[str], Tensor], options: ExportOptions
 ) -> None:
     """Writes an adapter without reading the base's weights. `read` gives what was trained beside LoRA."""
+    options.check_fits_adapter()
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
     # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
     widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
     rank, scale = widest.b.shape[-1], widest.scale
-    if origin.layout.stacked:  # gate and up are one matrix there, so two As lie side by side
+    if metadata.layout.stacked:  # gate and up are one matrix there, so two As lie side by side
         rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
-    written, targets = _targets(decoder, present)
-    part_settings, parts = pack_parts(decoder, read)
+    written, targets = _targets(decoder, metadata, present)
+    part_settings, parts = pack_parts(decoder, metadata.transformers_layout, read)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": origin.name,
-        "revision": origin.revision,
+        "base_model_name_or_path": metadata.name,
+        "revision": metadata.revision,
         "r": rank,
         "lora_alpha": round(alpha) if (alpha := round(scale * rank, 10)) % 1 == 0 else alpha,
         "lora_dropout": 0.0,  # PEFT refuses dropout on stacked experts
@@ -59,29 +60,29 @@ def write_adapter(
         **targets,
         **part_settings,
     }
-    pairs = _pack(written, origin.layouts, rank, scale)
+    pairs = _pack(written, metadata.layouts, rank, scale)
     everything = chain((each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True)), parts)
 
     def write() -> None:
-        with result_folder(folder, overwrite) as staging:
+        with result_folder(options.output, options.overwrite) as staging:
             tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in everything}
             write_tensors(staging / ADAPTER_FILES[0], tensors)
-            write_files(staging, {**companion_files(origin), ADAPTER_CONFIG: json_bytes(config)})
-            if origin.digest:
-                write_files(staging, {BASE_DIGEST_FILE: json_bytes({"weights_digest": origin.digest})})
+            write_files(staging, {**companion_files(metadata), ADAPTER_CONFIG: json_bytes(config)})
+            if metadata.digest:
+                write_files(staging, {BASE_DIGEST_FILE: json_bytes({"weights_digest": metadata.digest})})
 
     on_first_rank(write, lockstep=everything)
 
 
-def _targets(model: Decoder, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
+def _targets(model: Decoder, metadata: ModelMetadata, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
     """PEFT's target lists, and every site that they match. A site without LoRA is written as zeros."""
-    layout, everything = model.origin.layout, list(sites(model))
+    layout, everything = metadata.layout, list(sites(model))
     routed = any(site.group == "experts" for site in present)
     qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
 
     def target(site: Site) -> str:
         if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
-            return ".".join(model.origin.in_memory.key(site.parameter).split(".")[-3:])
+            return ".".join(metadata.transformers_layout.key(site.parameter).split(".")[-3:])
         if site.group == "experts":
             stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
             return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moezoo.errors import ModelError
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.parts import add_patch, patches, tables, train_whole, values_name
+from moezoo.nn.parts import add_patches, embedding_names, patch_names, patches, train_whole
 from moezoo.weights.adapter_names import CHECK_IT, MERGE_IN_PEFT, PREFIX
 from moezoo.weights.pieces import Layout
 
@@ -23,9 +23,11 @@ class Edit(NamedTuple):
     values: Tensor
 
 
-def pack_parts(model: Decoder, read: Callable[[str], Tensor]) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+def pack_parts(
+    model: Decoder, layout: Layout, read: Callable[[str], Tensor]
+) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
     """Their keys of the config, and their tensors."""
-    layout, whole = model.origin.in_memory, {name: name for name in model.replaced}
+    whole = {name: name for name in model.trained_whole}
     if _EMBEDDING in whole and model.spec.tied_head:
         whole[_HEAD] = _EMBEDDING  # PEFT makes a copy of each module, which undoes the tie
     config: dict[str, Any] = {}
@@ -34,7 +36,7 @@ def pack_parts(model: Decoder, read: Callable[[str], Tensor]) -> tuple[dict[str,
     if rows := {name.removesuffix(".weight"): patch.ids for name, patch in patches(model).items()}:
         config["trainable_token_indices"] = rows
     stored = {PREFIX + layout.key(name): source for name, source in whole.items()}
-    stored |= {_tokens_key(name, layout): values_name(name) for name in patches(model)}
+    stored |= {_tokens_key(name, layout): values for name, values in patch_names(model).items()}
     return config, ((key, read(name).to("cpu", torch.float32)) for key, name in stored.items())
 
 
@@ -58,14 +60,14 @@ def take_parts(
             raise ModelError(f"The adapter {name} unties the head from the embedding, which is not implemented.")
     edits = {parameter: [Edit(None, values)] for parameter, values in whole.items()}
     rows = _token_rows(model, layouts[0], name, config, tensors)
-    sizes = {len(whole[table]) if table in whole else model.spec.vocab_size for table in tables(model)}
+    sizes = {len(whole[table]) if table in whole else model.spec.vocab_size for table in embedding_names(model)}
     model.resize(max([*sizes, *(max(edit.rows or [0]) + 1 for edit in rows.values())]))
     for parameter, values in whole.items():
         if values.shape != (shape := model.state_dict()[parameter].shape):
             raise ModelError(f"{name}: its {parameter} has shape {list(values.shape)}, not {list(shape)}. {CHECK_IT}")
     train_whole(model, whole)
+    add_patches(model, {table: edit.rows or () for table, edit in rows.items()})
     for table, edit in rows.items():
-        add_patch(model, table, edit.rows or ())
         edits.setdefault(table, []).append(edit)
     return edits
 
@@ -82,7 +84,9 @@ def _token_rows(
         is_tied_copy = table == _HEAD and model.spec.tied_head and ids == listed.get("embed_tokens")
         if is_tied_copy:
             continue
-        if table not in tables(model) or not (isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)):
+        if table not in embedding_names(model) or not (
+            isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
+        ):
             raise ModelError(f"The trainable_token_indices of {name} for {module} are not implemented. {MERGE_IN_PEFT}")
         values = tensors.pop(key := _tokens_key(table, layout), None)
         if values is None or values.shape != (len(ids), model.spec.hidden_size):

@@ -4,12 +4,15 @@ import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
 
 from moezoo.console import warn
-from moezoo.recipe import Recipe, method_of, to_toml
+from moezoo.recipe import Recipe, to_toml
+
+if TYPE_CHECKING:  # `moezoo data` imports this, and must start without torch
+    from moezoo.weights.metadata import ModelMetadata
 
 CARD = "README.md"
 _MARK = b"<!-- Written by moezoo "
@@ -53,26 +56,25 @@ def _is_text(value: Any) -> bool:
 
 
 def model_card(
-    recipe: Recipe, base: str, revision: str | None, step: int, metrics: list[dict[str, Any]], licence: bytes | None
+    recipe: Recipe, title: str, metadata: "ModelMetadata", step: int, metrics: list[dict[str, Any]]
 ) -> bytes:
     """Describes the weights after `step`. A card is meant to be published, so local paths lose their folders."""
-    hub_id, is_base = revision and base, recipe.model.name == base  # or the recipe names an adapter, or a folder
-    base = hub_id or Path(base).name
-    name = base if is_base else Path(recipe.model.name or "").name
+    hub_id = metadata.revision and metadata.name
+    base = hub_id or Path(metadata.name or "").name
+    name = base if recipe.model.name == metadata.name else Path(recipe.model.name or "").name  # an adapter or a folder
     data = {key: _without_folders(getattr(recipe.data, key)) for key in ("train", "eval", "template")}
     public = {
         "model": recipe.model.model_copy(update={"name": name}),
         "data": recipe.data.model_copy(update=data),
         "output": recipe.output.model_copy(update={"dir": None}),
     }
-    method, article = method_of(recipe), "An" if recipe.esft else "A"
     lines = [
         *["---", *[f"base_model: {json.dumps(base)}"] * bool(hub_id), "pipeline_tag: text-generation"],
-        *["tags: [moezoo]", "---", "", f"# {article} {method} fine-tune of `{base}`", ""],
+        *["tags: [moezoo]", "---", "", f"# {title} of `{base}`", ""],
         *_figures(step, [line for line in metrics if line["step"] <= step]),
         *["", "## Recipe", "", "```toml", to_toml(recipe.model_copy(update=public), {}).strip(), "```", ""],
     ]
-    return with_licence(_marked("\n".join([*lines, ""]).encode()), licence)
+    return with_licence(_marked("\n".join([*lines, ""]).encode()), metadata.files.get(CARD))
 
 
 def _figures(step: int, metrics: list[dict[str, Any]]) -> Iterator[str]:

@@ -10,11 +10,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def frozen_dtype(compute: torch.dtype, is_gpu: bool) -> torch.dtype | None:
-    """The dtype to hold frozen weights in, or None for as they are stored."""
+    """Returns the dtype to hold frozen weights in, or None for as they are stored."""
     # A CPU widens frozen 16-bit weights at each GEMM for almost nothing, which halves their memory.
     return None if compute == torch.float32 and not is_gpu else compute
-
-
-def keeps_float32(name: str, stored: torch.dtype) -> bool:
-    """A router computes in float32, so one that is stored so loses nothing to a narrower model."""
-    return ".router." in name and stored == torch.float32

@@ -17,7 +17,7 @@ from moezoo.ranks import is_first, on_first_rank
 from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
 from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
-from moezoo.weights.origin import Origin
+from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.pieces import Piece, pieces
 from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes
 from moezoo.weights.rounding import rounded
@@ -30,8 +30,8 @@ SHARD_BYTES = 4 * 10**9
 
 
 @dataclass(frozen=True)
-class Target:
-    """Where an export goes, and in what form."""
+class ExportOptions:
+    """Where a result is written, and in what form."""
 
     output: Name
     merge: bool = False
@@ -51,16 +51,14 @@ def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) 
         raise UsageError("The model has LoRA. Call moezoo.save_adapter, or moezoo.merge_lora before save_pretrained.")
     check_saveable(decoder)
     check_not_packed(decoder)
-    write_model(decoder.spec, decoder.origin, partial(gather, decoder), folder, overwrite)
+    write_model(decoder.spec, decoder.metadata, partial(gather, decoder), ExportOptions(folder, overwrite=overwrite))
 
 
 def write_model(
     spec: ModelSpec,
-    origin: Origin,
+    metadata: ModelMetadata,
     read: Callable[[str], Tensor],
-    folder: Name,
-    overwrite: bool,
-    shard_bytes: int | None = None,
+    options: ExportOptions,
     *,
     seed: int | None = 0,
 ) -> None:
@@ -68,17 +66,18 @@ def write_model(
 
     Those in float32 are rounded stochastically from `seed`, or to nearest if it is None.
     """
+    folder, overwrite = options.output, options.overwrite
     with torch.device("meta"):
-        table = pieces(Decoder(spec), origin.layout)
-    sizes = [torch.Size(piece.shape).numel() * origin.dtypes[piece.parameter].itemsize for piece in table]
-    shards = _shards(table, sizes, shard_bytes or SHARD_BYTES)
-    tensors = _tensors(table, origin, read, seed)
+        table = pieces(Decoder(spec), metadata.layout)
+    sizes = [torch.Size(piece.shape).numel() * metadata.dtypes[piece.parameter].itemsize for piece in table]
+    shards = _shards(table, sizes, options.shard_bytes or SHARD_BYTES)
+    tensors = _tensors(table, metadata, read, seed)
 
     def write() -> None:
         with result_folder(folder, overwrite) as staging:
             for file, keys in shards.items():
                 write_tensors(staging / file, {key: _finite(key, next(tensors)) for key in keys})
-            files = model_files(origin)
+            files = model_files(metadata)
             if len(shards) > 1:
                 places = {key: file for file, keys in shards.items() for key in keys}
                 files[INDEX_FILE] = json_bytes({"metadata": {"total_size": sum(sizes)}, "weight_map": places})
@@ -102,14 +101,14 @@ def check_not_packed(model: Decoder) -> None:
         )
 
 
-def model_files(origin: Origin) -> dict[str, bytes]:
+def model_files(metadata: ModelMetadata) -> dict[str, bytes]:
     """All that a model's folder holds beside its weights."""
-    return {**companion_files(origin), CONFIG: json_bytes(dict(origin.config))}
+    return {**companion_files(metadata), CONFIG: json_bytes(dict(metadata.config))}
 
 
-def companion_files(origin: Origin) -> dict[str, bytes]:
-    generation = json_bytes(generation_config(origin.files, origin.config))
-    return portable_tokenizer({GENERATION_CONFIG: generation, **origin.files})
+def companion_files(metadata: ModelMetadata) -> dict[str, bytes]:
+    generation = json_bytes(generation_config(metadata.files, metadata.config))
+    return portable_tokenizer({GENERATION_CONFIG: generation, **metadata.files})
 
 
 def _finite(key: str, tensor: Tensor) -> Tensor:
@@ -132,13 +131,15 @@ def _shards(table: list[Piece], sizes: list[int], shard_bytes: int) -> dict[str,
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": keys for number, keys in enumerate(groups, 1)}
 
 
-def _tensors(table: list[Piece], origin: Origin, read: Callable[[str], Tensor], seed: int | None) -> Iterator[Tensor]:
+def _tensors(
+    table: list[Piece], metadata: ModelMetadata, read: Callable[[str], Tensor], seed: int | None
+) -> Iterator[Tensor]:
     """Yields each piece's tensor, on the rank that writes. The others only help to gather it."""
     for name, group in groupby(table, attrgetter("parameter")):
         parameter = read(name)
         for number, piece in enumerate(group if is_first() else ()):
             if seed is None:
-                yield parameter[piece.index].to("cpu", origin.dtypes[name], copy=True).contiguous()
+                yield parameter[piece.index].to("cpu", metadata.dtypes[name], copy=True).contiguous()
             else:
-                yield rounded(parameter[piece.index], origin.dtypes[name], seed, name, number).cpu()
+                yield rounded(parameter[piece.index], metadata.dtypes[name], seed, name, number).cpu()
         del parameter  # before the next is read

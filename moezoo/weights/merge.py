@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import Site, adapted
-from moezoo.nn.parts import patches, values_name
-from moezoo.weights.dtypes import keeps_float32
+from moezoo.nn.parts import patch_names, patches
 from moezoo.weights.export import check_not_packed
-from moezoo.weights.origin import Origin
+from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.rounding import rounded
 from moezoo.weights.shards import local_rows, reshard, whole
 
@@ -40,24 +39,24 @@ def merge_lora(model: nn.Module) -> None:
     for site in present:
         site.attach(None)
     dtype, weights = decoder.weights_dtype, dict(decoder.named_parameters())
-    for name in decoder.replaced:  # back from float32, but for a router that is stored so
-        if type(weights.get(name)) is nn.Parameter and not keeps_float32(name, decoder.origin.dtypes[name]):
+    for name in decoder.trained_whole:  # back from float32, but for a router that is stored so
+        if type(weights.get(name)) is nn.Parameter and name not in decoder.metadata.always_float32:
             weights[name].data = rounded(weights[name].data, dtype, 0, name, 0)  # with the noise of an export
     if decoder.embed_tokens.weight.dtype != dtype:  # a sharded one stays as wide as it is
         decoder.compute_dtype = decoder.compute_dtype or dtype
     decoder.patches.clear()
-    decoder.replaced = []
+    decoder.trained_whole = []
     decoder.requires_grad_(True)
-    decoder.origin = replace(decoder.origin, name=None, revision=None, digest=None)
+    decoder.metadata = replace(decoder.metadata, name=None, revision=None, digest=None)
 
 
-def merged(model: Decoder, read: Read, origin: Origin) -> Read:
+def merged(model: Decoder, read: Read, metadata: ModelMetadata) -> Read:
     """Returns a reader that folds in any LoRA of `model`, which needs no other weights."""
     present = adapted(model)
 
     def read_merged(name: str) -> Tensor:
         weight = read(name)
-        if weight.dtype != origin.dtypes[name]:  # so that the sum is rounded only once, as it is written
+        if weight.dtype != metadata.dtypes[name]:  # so that the sum is rounded only once, as it is written
             weight = weight.float()
         for site in present:
             if site.parameter == name:
@@ -69,15 +68,15 @@ def merged(model: Decoder, read: Read, origin: Origin) -> Read:
 
 def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
     """Returns a reader of the base with the rows and tensors that `model` has trained. All else keeps its bits."""
-    patched = patches(model)
+    patched, values = patches(model), patch_names(model)
 
     def read(name: str) -> Tensor:
-        if name in model.replaced:
+        if name in model.trained_whole:
             return read_trained(name)
         weight = read_base(name)
         if name in patched:
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32))  # it is rounded as it is written
-            weight[patched[name].ids] = read_trained(values_name(name)).to(weight).view(-1, *weight.shape[1:])
+            weight[patched[name].ids] = read_trained(values[name]).to(weight).view(-1, *weight.shape[1:])
         return weight
 
     return read

@@ -1,11 +1,11 @@
 """The one table that says which checkpoint tensor is which slice of which parameter. Loading and export both use it."""
 
-import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:  # the families import this, and `moezoo data` must start without torch
-    from torch import nn
+    from moezoo.nn.decoder import Decoder
+    from moezoo.nn.experts import Experts
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,20 @@ class Piece:
     index: tuple[int, slice] | tuple[()] = ()  # an expert and its rows, or the whole parameter
 
 
-def pieces(model: "nn.Module", layout: Layout) -> list[Piece]:
-    """Pieces that tile each base parameter and buffer exactly once. `model` has no LoRA and no wrappers."""
-    table = []
-    for name, parameter in model.state_dict().items():
-        shape = tuple(parameter.shape)
-        stack = re.fullmatch(r".*\.experts\.(gate_up|down)", name)
-        if stack is None:
+def pieces(model: "Decoder", layout: Layout) -> list[Piece]:
+    """Returns pieces that tile each parameter and buffer of a base model exactly once."""
+    table, slots = [], model.slots()
+    for name in model.state_dict():
+        slot, shape = slots[name], slots[name].shape
+        if not slot.role.is_by_expert:
             table.append(Piece(layout.key(name), name, shape))
             continue
-        prefix, is_down = layout.moe_prefix(name), stack[1] == "down"
+        prefix, stacks = layout.moe_prefix(name), cast("Experts", slot.module).STACKS.values()
         if layout.stacked:
-            table.append(Piece(f"{prefix}.{layout.stacked[is_down]}", name, shape))
+            keys = dict(zip(dict.fromkeys(stacks), layout.stacked, strict=True))
+            table.append(Piece(f"{prefix}.{keys[slot.attribute]}", name, shape))
             continue
-        parts = layout.each_expert[2:] if is_down else layout.each_expert[:2]
+        parts = [part for part, stack in zip(layout.each_expert, stacks, strict=True) if stack == slot.attribute]
         rows = shape[1] // len(parts)
         table += [
             Piece(f"{prefix}.experts.{e}.{part}.weight", name, (rows, shape[2]), (e, slice(i * rows, (i + 1) * rows)))

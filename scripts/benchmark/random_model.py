@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from moezoo.loading.blueprint import Blueprint
-from moezoo.weights.export import write_model
+from moezoo.weights.export import ExportOptions, write_model
 from moezoo.weights.source import Source
 
 _DRAWN = 2**24 + 43  # values, which are then repeated; a prime, so that no two rows are alike
@@ -27,4 +27,4 @@ def write_random_model(config: dict[str, Any], folder: Path) -> None:
         shifted = pool.roll(int(torch.randint(_DRAWN, (), generator=generator)))
         return shifted.repeat(math.ceil(shape.numel() / _DRAWN))[: shape.numel()].view(shape)
 
-    write_model(blueprint.model.spec, blueprint.origin(dict.fromkeys(shapes, torch.bfloat16)), draw, folder, False)
+    write_model(blueprint.model.spec, blueprint.metadata(torch.bfloat16), draw, ExportOptions(folder))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -14,10 +15,11 @@ from torch import Tensor
 import moezoo
 from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
-from moezoo.job.job import Job
+from moezoo.job.job import PlannedJob
 from moezoo.job.setup import load, prepare
-from moezoo.methods import tune_experts, tuned_experts
 from moezoo.nn import patch as tuned
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.parts import tune_experts, tuned_experts
 from moezoo.parallel.experts import SPARE_ROWS, AllToAllRoute
 from moezoo.parallel.world import World
 from moezoo.planning.machine import published
@@ -46,9 +48,8 @@ class Run:
         recipe = moezoo.Recipe.load(options.recipe, overrides=overrides | options.set)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
         patch("moezoo.planning.placement.of_world", lambda *_, **__: machine).start()
-        patch("moezoo.job.setup.fetch_base", lambda *_: None).start()
-        patch("moezoo.job.setup.choose_experts", _spread_tuned_experts).start()
-        patch("moezoo.loading.blueprint.Blueprint._load", lambda _: None).start()
+        patch("moezoo.job.setup.fetch_base", _no_weights).start()
+        patch("moezoo.methods.esft.Esft.before_loading", _spread_tuned_experts).start()
         patch("moezoo.nn.paths._agrees", _runs).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._routing = _Routing(driver, job, options.skew)
@@ -73,7 +74,7 @@ class Run:
 class _Routing:
     """Answers the host's reads of how many rows each expert or rank has."""
 
-    def __init__(self, driver: Driver, job: Job, skew: float) -> None:
+    def __init__(self, driver: Driver, job: PlannedJob, skew: float) -> None:
         self._driver, self._skew, self._rows = driver, skew, 0
         self._top_k = max((moe.router.top_k for moe in job.model.spec.moes), default=0)
         self._spare = SPARE_ROWS * (job.sharding.expert_degree > 1)
@@ -112,11 +113,16 @@ class _Routing:
         return [stop - start for start, stop in pairwise([*ends, rows])]
 
 
-def _spread_tuned_experts(job: Job) -> None:
+def _no_weights(job: PlannedJob, earlier: None) -> tuple[Any, None]:
+    metadata = job.blueprint.metadata(job.blueprint.stored_dtype)
+    return SimpleNamespace(blueprint=job.blueprint, metadata=metadata, fill=lambda model: None), None
+
+
+def _spread_tuned_experts(method: Any, model: Decoder, probe: Any) -> None:
     """ESFT tunes as many experts as the plan allows for, evenly spaced."""
-    experts = job.model.spec.moes[0].router.experts
-    counts = {layer: len(ids) for layer, ids in tuned_experts(job.model).items()}
-    tune_experts(job.model, {layer: [n * experts // count for n in range(count)] for layer, count in counts.items()})
+    experts = model.spec.moes[0].router.experts
+    counts = {layer: len(ids) for layer, ids in tuned_experts(model).items()}
+    tune_experts(model, {layer: [n * experts // count for n in range(count)] for layer, count in counts.items()})
 
 
 def _runs(

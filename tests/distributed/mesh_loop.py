@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.weights import export, pretrained
+from moezoo.weights import export, weight_files
 
 small, deep = sys.argv[1:]
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
@@ -42,7 +42,7 @@ narrow = moezoo.from_pretrained(small, dtype=torch.bfloat16, mesh=meshes["sharde
 narrow(ids, labels=ids).loss.backward()
 assert {parameter.grad.dtype for parameter in narrow.parameters()} == {torch.bfloat16, torch.float32}
 
-download, downloads = pretrained._download, []
+download, downloads = weight_files._download, []
 
 
 def timed_download(*arguments):
@@ -74,7 +74,7 @@ def peak(action):
         return action(), live.peak
 
 
-pretrained._download, export.SHARD_BYTES = timed_download, 100_000
+weight_files._download, export.SHARD_BYTES = timed_download, 100_000
 model, loading = peak(lambda: moezoo.from_pretrained(deep, mesh=meshes["sharded"]))
 _, saving = peak(lambda: moezoo.save_pretrained(model, "deep"))
 Path(f"rank-{rank}.json").write_text(json.dumps({"loading": loading, "saving": saving, "download": downloads}))

@@ -79,7 +79,7 @@ def test_a_run_resumes_with_its_experts_and_its_checkpoints_export(train, comman
     expected = tiny.outcome(run := train("esft", output__save_every=2, **SETTINGS))
     command("export", run / "checkpoints/step-4", "--output=exported")
     tiny.assert_close(tiny.tensors_in(Path("exported")), expected[1], 0)
-    monkeypatch.setattr("moezoo.job.setup.choose_experts", None)
+    monkeypatch.setattr("moezoo.methods.esft.Esft.before_loading", None)
     train("esft", resume=True, output__dir=rewind(run, 2), output__save_every=2, **SETTINGS)
     tiny.assert_close(tiny.outcome(run), expected, 0)
     with pytest.raises(moezoo.MoezooError, match=r"has a \[esft\] table"):

@@ -12,11 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import moezoo
 from moezoo.experts import STRATEGIES, fused
 from moezoo.experts.strategy import Strategy
-from moezoo.methods import tune_experts
 from moezoo.nn.batch import Batch
 from moezoo.nn.block import SUBLAYERS, compile_blocks
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Linear
+from moezoo.nn.parts import tune_experts
 from moezoo.nn.sublayer import Call, Conditions, Context, Decoding, Memory, Sublayer
 from moezoo.ops import reference
 from moezoo.spec import LayerSpec, SublayerSpec

@@ -177,12 +177,14 @@ def test_new_and_stored_lora_go_to_the_models_device(checkpoint, monkeypatch, st
     model, sent = moezoo.from_pretrained(checkpoint()), []
     moezoo.add_lora(model)
     moezoo.save_adapter(model, "adapter")
+    sites = len(adapted(model))
     blueprint = Blueprint(Source("adapter" if stored else checkpoint()), torch.device("cpu", 0))
     if not stored:
         moezoo.add_lora(blueprint.model)
     monkeypatch.setattr(Lora, "to", lambda lora, device: sent.append(device))
-    assert not any(parameter.is_meta for parameter in blueprint.build(None).parameters())
-    assert sent == [torch.device("cpu", 0)] * len(adapted(model))
+    model = blueprint.allocate(blueprint.metadata(torch.float32), None)
+    assert not any(parameter.is_meta for parameter in model.parameters())
+    assert sent == [torch.device("cpu", 0)] * sites
 
 
 @pytest.mark.parametrize(("shards", "zipped"), [(1, True), (1, False), (2, True)])

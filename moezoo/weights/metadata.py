@@ -1,4 +1,4 @@
-"""What a model remembers of its source, so that it can be written out again."""
+"""What a model keeps of its source beside the weights, so that it can be written out again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,18 +6,19 @@ from typing import Any, Self
 
 import torch
 
-from moezoo.weights.dtypes import dtype_name, keeps_float32
+from moezoo.weights.dtypes import dtype_name
 from moezoo.weights.pieces import Layout
 
 
 @dataclass(frozen=True)
-class Origin:
-    name: str | None  # what an adapter gives as its base; None if these weights are stored nowhere
-    revision: str | None
+class ModelMetadata:
     config: Mapping[str, Any] = field(repr=False)
     layouts: tuple[Layout, ...]
     dtypes: Mapping[str, torch.dtype] = field(repr=False)  # as stored, by parameter
+    always_float32: frozenset[str] = field(repr=False)  # the tensors that are never cast to a narrower dtype
     files: Mapping[str, bytes] = field(repr=False)  # held whole, as the source may be gone by the time of the export
+    name: str | None = None  # what an adapter gives as its base; None if these weights are stored nowhere
+    revision: str | None = None
     digest: str | None = None  # of the base's weights as they were loaded
 
     @property
@@ -25,11 +26,14 @@ class Origin:
         return self.dtypes["embed_tokens.weight"]
 
     def in_dtype(self, dtype: torch.dtype | None) -> Self:
-        """Returns the origin of an export that is cast to `dtype`, if one is given."""
+        """Returns the metadata of these weights once they are cast to `dtype`, if one is given."""
         if dtype is None:
             return self
-        dtypes = {name: stored if keeps_float32(name, stored) else dtype for name, stored in self.dtypes.items()}
+        dtypes = {name: torch.float32 if name in self.always_float32 else dtype for name in self.dtypes}
         return replace(self, dtypes=dtypes, config={**self.config, "torch_dtype": dtype_name(dtype)})
+
+    def with_files(self, files: Mapping[str, bytes]) -> Self:
+        return replace(self, files={**self.files, **files})
 
     @property
     def layout(self) -> Layout:
@@ -37,6 +41,6 @@ class Origin:
         return self.layouts[0]
 
     @property
-    def in_memory(self) -> Layout:
+    def transformers_layout(self) -> Layout:
         """The layout with the names that transformers 5 gives its modules."""
         return self.layouts[-1]

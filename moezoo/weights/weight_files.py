@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moezoo.console import progress
 from moezoo.errors import ModelError, some
@@ -34,11 +34,11 @@ class Stored(NamedTuple):
     dtype: torch.dtype
 
 
-class Pretrained:
+class WeightFiles:
     """Making one downloads the weights and checks every name and shape. Tensors are read only when asked for."""
 
     def __init__(
-        self, repository: Repository, model: nn.Module, layouts: Sequence[Layout], size: int, unread_layers: range
+        self, repository: Repository, model: Decoder, layouts: Sequence[Layout], size: int, unread_layers: range
     ) -> None:
         self._unread_layers = unread_layers
         self._repository, self._name = repository, repository.name

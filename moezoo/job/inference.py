@@ -1,4 +1,4 @@
-"""Tries a stored model with the trainer's own device, dtype and template: `moezoo eval`, `routing` and `generate`."""
+"""Runs a stored model for `moezoo eval`, `routing` and `generate`, with the trainer's device, dtype and template."""
 
 import gc
 import math
@@ -16,7 +16,8 @@ from moezoo.errors import DivergenceError, UsageError
 from moezoo.inference import routing
 from moezoo.inference.evaluation import Evaluation, evaluate
 from moezoo.inference.generation import Sampling, decode, prompts
-from moezoo.loading.blueprint import Blueprint
+from moezoo.loading.base_weights import fetch_weights
+from moezoo.loading.blueprint import Blueprint, Vocabulary
 from moezoo.loading.building import build, make_encoder
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.devices import pick_device
@@ -33,7 +34,7 @@ from moezoo.weights.source import Source, rebased
 
 def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)
+        blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), world)
         examples = _examples(blueprint, files, recipe)
         plan = _plan(blueprint, recipe, world, examples.tokens)
         with explain_out_of_memory(partial(after_running_out, plan)):
@@ -46,15 +47,15 @@ def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: 
 def route_file(
     name: str, adapter: str | None, other: str | None, files: Sequence[str], recipe: Recipe
 ) -> list[dict[str, Any]]:
-    """An entry for each MoE layer. Drift is against `other`, or else against the base of an adapter."""
+    """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprints = [_frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)]
+        blueprints = [_frozen(lambda: rebased(name, adapter, recipe.model.name), world)]
         source = blueprints[0].source
         if not blueprints[0].model.moes:
             raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
         if compares := bool(other or source.adapter):
-            blueprints.append(_frozen(partial(Source, other) if other else source.without_adapter, recipe, world))
-            _make_comparable(*blueprints)
+            open_other = partial(Source, other) if other else source.without_adapter
+            blueprints.append(_comparable(blueprints[0], _frozen(open_other, world)))
         examples, usages = _examples(blueprints[0], files, recipe), []
         plan = _plan(blueprints[0], recipe, world, examples.tokens)
         with explain_out_of_memory(partial(after_running_out, plan)):
@@ -71,9 +72,9 @@ def route_file(
 def answer(
     name: str, adapter: str | None, prompt: str, recipe: Recipe, sampling: Sampling, *, max_new_tokens: int, raw: bool
 ) -> Iterator[str]:
-    """Yields the text as it comes."""
+    """Yields a model's answer to a prompt, a piece at a time."""
     world, recipe = World(pick_device(recipe.model.device)), recipe.model_copy(update={"parallel": ParallelSettings()})
-    blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), recipe, world)
+    blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), world)
     tokenizer = make_encoder(blueprint, recipe).tokenizer
     if not raw:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
@@ -89,22 +90,19 @@ def answer(
     yield tokenizer.decode(ids, skip_special_tokens=True)[shown:]
 
 
-def _frozen(open_source: Callable[[], Source], recipe: Recipe, world: World) -> Blueprint:
-    blueprint = leaders_first(lambda: Blueprint(open_source(), world.device))
-    blueprint.model.requires_grad_(False)
-    blueprint.model.may_compile = recipe.train.compile is not False
-    return blueprint
+def _frozen(open_source: Callable[[], Source], world: World) -> Blueprint:
+    return leaders_first(lambda: Blueprint(open_source(), world.device, frozen=True))
 
 
-def _make_comparable(one: Blueprint, other: Blueprint) -> None:
-    """The first one's tokenizer serves both, so tokens that only it has start in the other as they did in it."""
+def _comparable(one: Blueprint, other: Blueprint) -> Blueprint:
+    """Returns `other` with rows for the tokens that only `one` has, as the tokenizer of `one` serves both."""
     routers = [
         {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in b.model.moes.items()} for b in (one, other)
     ]
     if routers[0] != routers[1]:
         raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
-    other.new_tokens = tokens_beyond(one.files, other.files, other.source.base.name)
-    other.model.resize(max(one.model.spec.vocab_size, other.model.spec.vocab_size))
+    new = tokens_beyond(one.files, other.files, other.source.base.name)
+    return Blueprint(other.source, other.device, Vocabulary(new=new, size=one.model.spec.vocab_size), frozen=True)
 
 
 def _plan(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *, is_alone: bool = False) -> Plan:
@@ -122,5 +120,5 @@ def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Exa
 
 
 def _load(blueprint: Blueprint, recipe: Recipe, world: World, plan: Plan) -> Decoder:
-    leaders_first(blueprint.fetch)
-    return build(blueprint, recipe, world, plan.settings.sharding)
+    weights = leaders_first(partial(fetch_weights, blueprint))
+    return build(weights, recipe, world, plan.settings.sharding, may_compile=recipe.train.compile is not False)

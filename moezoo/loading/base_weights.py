@@ -1,0 +1,100 @@
+"""The values of a blueprint's base: read from its files, or drawn from a seed. Each rank fills only its own rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moezoo.console import warn
+from moezoo.errors import ModelError
+from moezoo.loading.blueprint import Blueprint
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.parts import patches
+from moezoo.nn.patch import Patch
+from moezoo.nn.roles import Role
+from moezoo.weights.adapter import fits_base
+from moezoo.weights.metadata import ModelMetadata
+from moezoo.weights.shards import gather, local_rows
+from moezoo.weights.weight_files import WeightFiles
+
+
+@dataclass(frozen=True)
+class BaseWeights:
+    blueprint: Blueprint
+    files: WeightFiles
+    metadata: ModelMetadata
+
+    def read(self, name: str) -> Tensor:
+        """Reads one of the base's tensors, as the adapter and the new tokens leave it. LoRA is not folded in."""
+        return self.blueprint.edit(name, self.files.read(name))
+
+    def fill(self, model: Decoder) -> None:
+        """Copies tensors from the files to their places in slices. One that is edited is read whole first."""
+        self.files.load(model, skip=self.blueprint.edited)
+        _fill_edited(model, self.blueprint, self.files.read)
+        for name, patch in patches(model).items():
+            if name not in self.blueprint.edited:
+                self._fill_patch(name, patch)
+
+    def _fill_patch(self, name: str, patch: Patch) -> None:
+        """Reads only those of a patch's tokens or experts of which this rank holds a part."""
+        local, rows = local_rows(patch.values)
+        height = len(patch.values) // len(patch.ids)
+        for slot in range(rows.start // height, -(-rows.stop // height)):
+            stored = self.files.read(name, slice(patch.ids[slot], patch.ids[slot] + 1)).flatten(0, -2)
+            start, stop = max(rows.start, slot * height), min(rows.stop, (slot + 1) * height)
+            local[start - rows.start : stop - rows.start].copy_(stored[start - slot * height : stop - slot * height])
+
+
+def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
+    """Downloads the base's weights, and checks their names and shapes.
+
+    If they are not those that an adapter was trained on, it warns, or with `strict` refuses.
+    """
+    base, adapter, layers = blueprint.source.base, blueprint.source.adapter, len(blueprint.base_model.layers)
+    size = blueprint.parameter_count * blueprint.stored_dtype.itemsize
+    drafts = range(layers, layers + blueprint.config.draft_layers)
+    files = WeightFiles(base, blueprint.base_model, blueprint.config.LAYOUTS, size, drafts)
+    if adapter and not fits_base(adapter, files.weights_digest()):
+        message = (
+            f"The weights of {base.name} are not those that the adapter {adapter.name} was trained on: "
+            "its base has changed. If the adapter has been merged into them, it would be applied twice."
+        )
+        if strict:
+            raise ModelError(f"{message} Name the original, or this one to go on, with --set model.name=BASE.")
+        warn(message)
+    metadata = replace(blueprint.metadata(files.dtypes), name=base.name, revision=base.commit)
+    return BaseWeights(blueprint, files, replace(metadata, digest=files.weights_digest()))
+
+
+@torch.no_grad()
+def fill_randomly(model: Decoder, blueprint: Blueprint, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape).normal_(std=model.spec.init_std, generator=generator)
+
+    for slot in (slot for slot in model.slots().values() if not slot.role.is_added):
+        local, rows = local_rows(slot.tensor)
+        if slot.role in (Role.NORM, Role.BIAS, Role.STATE):
+            local.fill_(slot.role is Role.NORM)
+        elif slot.role is Role.EXPERT:
+            for expert in range(slot.shape[0]):
+                matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream
+                if rows.start <= expert < rows.stop:
+                    slot.storage.store(local[expert - rows.start], matrix)
+        else:
+            slot.storage.store(local, draw(slot.shape)[rows])
+    _fill_edited(model, blueprint, lambda name: gather(model, name).cpu())
+
+
+def _fill_edited(model: Decoder, blueprint: Blueprint, read_base: Callable[[str], Tensor]) -> None:
+    tensors, patched = model.state_dict(keep_vars=True), patches(model)
+    for name in blueprint.edited:
+        tensor = blueprint.edit(name, read_base(name))
+        local, rows = local_rows(tensors[name])
+        local.copy_(tensor[rows])
+        if patch := patched.get(name):
+            local, rows = local_rows(patch.values)
+            local.copy_(tensor[patch.ids[rows]])

@@ -1,0 +1,74 @@
+"""LoRA: low-rank factors train beside the frozen projections, and the result is a PEFT adapter."""
+
+from typing import Any
+
+from moezoo.checkpoints.tensors import Reader
+from moezoo.console import warn
+from moezoo.errors import some
+from moezoo.methods.method import Method, Trained
+from moezoo.nn import linear
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.lora import adapted, add_lora, lora_scale, sites
+from moezoo.nn.parts import train_whole, whole_parts
+from moezoo.recipe import LoraSettings, Recipe
+from moezoo.weights.adapter_export import write_adapter
+from moezoo.weights.export import ExportOptions, write_model
+from moezoo.weights.merge import merged
+
+
+class Lora(Method):
+    NAME, TITLE, RECIPE_HAS = "LoRA", "A LoRA fine-tune", "has a [lora] table"
+    UNORDERED_KEYS = ("lora.targets", "lora.also_train")
+    WRITES_ADAPTER = TAKES_QUANTIZED_BASE = True
+
+    @property
+    def _settings(self) -> LoraSettings:
+        assert self.recipe.lora is not None
+        return self.recipe.lora
+
+    @property
+    def has_optional_parts(self) -> bool:
+        return bool(self._settings.also_train)
+
+    def apply(self, model: Decoder) -> Recipe:
+        if adapted(model):
+            return self.recipe.model_copy(update={"lora": _continue_adapter(model, self._settings)})
+        add_lora(model, **dict(self._settings))
+        return self.recipe
+
+    def restore(self, model: Decoder, checkpoint: Reader) -> None:
+        """Takes the targets from the checkpoint, as a run that continued an adapter has that adapter's."""
+        train_whole(model, list(filter(checkpoint.has, model.state_dict())))
+        for site in (site for site in sites(model) if checkpoint.has(f"{site.path}.b")):
+            a = checkpoint.weight(f"{site.path}.a") if checkpoint.has(f"{site.path}.a") else None
+            b = checkpoint.weight(f"{site.path}.b")
+            scale = lora_scale(self._settings.alpha, b.shape[-1], self._settings.rank_stabilized)
+            site.attach(linear.Lora(a, b, scale))
+
+    def write(self, trained: Trained, options: ExportOptions) -> None:
+        if not options.merge:
+            write_adapter(trained.model, trained.metadata, trained.read, options)
+            return
+        metadata = self._output_metadata(trained, options)
+        # The seed is the one with which the adapter is merged apart from its run.
+        read = merged(trained.model, self._whole_model(trained), metadata)
+        write_model(trained.model.spec, metadata, read, options, seed=0)
+
+
+def _continue_adapter(model: Decoder, settings: LoraSettings) -> LoraSettings:
+    """Applies `also_train` and the dropout to a loaded adapter. Returns the settings with its ranks and scale."""
+    named = whole_parts(model, settings.also_train)
+    if unnamed := set(model.trained_whole) & {name for name, _ in model.named_parameters()} - set(named):
+        warn(f"The adapter holds {some(unnamed)} whole, so they go on training too. To freeze them, merge it first.")
+    train_whole(model, named)
+    loras = [(site.group == "experts", site.lora) for site in adapted(model) if site.lora]
+    for _, lora in loras:
+        lora.dropout = settings.dropout
+    ranks, last = {is_routed: lora.rank for is_routed, lora in loras}, loras[-1][1]
+    rank = ranks.get(False) or ranks[True]
+    kept: dict[str, Any] = {"rank": rank, "alpha": round(last.scale * last.rank, 10)}
+    kept |= {"expert_rank": None if ranks.get(True) == rank else ranks.get(True), "rank_stabilized": False}
+    asked = {key: value for key, value in settings if value != getattr(LoraSettings(), key)}
+    if unused := [f"lora.{key}" for key in (*kept, "targets") if key in asked and asked[key] != kept.get(key)]:
+        warn(f"The adapter keeps its own targets, rank ({rank}) and scale, so {' and '.join(unused)} will not apply.")
+    return settings.model_copy(update=kept)
