@@ -81,7 +81,7 @@ class Checkpoint:
 
 
 def listed(folder: Path) -> dict[int, Path]:
-    """The checkpoints in a run's checkpoints/ by step, oldest first."""
+    """Returns the folders in a run's checkpoints/ by step, oldest first."""
     found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-[1-9][0-9]*", path.name))
     return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
 
@@ -96,7 +96,7 @@ def newest_whole(folder: Path) -> Checkpoint | None:
 
 
 def _read_manifest(path: Path) -> Manifest | str:
-    """The manifest, or what is wrong with it."""
+    """Returns a checkpoint's manifest, or a phrase that says how it is damaged."""
     try:
         content = json.loads((path / CHECKPOINT_MANIFEST).read_bytes())
         is_later = content["format"] > FORMAT
@@ -125,7 +125,7 @@ def _checksum(content: dict[str, Any]) -> int:
 
 
 def _fault(folder: Path, name: str, sealed: Seal) -> str | None:
-    """Any other error in reading may pass, so it is raised, and the checkpoint is not given up."""
+    """Says how a file is damaged, if it is. An error in reading is raised instead, as it may be temporary."""
     if not (folder / name).is_file():
         return f"{name} is missing"
     return None if seal(folder / name) == sealed else f"{name} has changed since it was written"

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, which is never behind its newest checkpoint."""
+"""Reads a run's metrics.jsonl, which is never behind its newest checkpoint."""
 
 import json
 from contextlib import suppress

@@ -25,7 +25,7 @@ from moezoo.weights.source import CHECKPOINT_MANIFEST
 
 
 class Saver:
-    """Every rank has one, and makes the same calls. Leaving it as a context waits for the last save."""
+    """Saves checkpoints, with the same calls on every rank. Leaving it as a context waits for the last save."""
 
     def __init__(self, folder: Path, keep: int, world: World, model_files: Mapping[str, bytes]) -> None:
         self._folder, self._keep, self._world, self._model_files = folder, keep, world, model_files
@@ -50,7 +50,7 @@ class Saver:
     def save(
         self, manifest: Manifest, tensors: Mapping[str, Tensor], *, spare: int | None, in_background: bool = True
     ) -> None:
-        """The checkpoint of step `spare` is kept, however old."""
+        """Writes a checkpoint and deletes the old ones, except that of step `spare`."""
         self.wait()
         self._spare = spare
         barrier()
@@ -64,7 +64,7 @@ class Saver:
             self.check()
 
     def prune(self, *, spare: int) -> None:
-        """Spares another step than the last save did."""
+        """Deletes the old checkpoints, except that of step `spare`."""
         self.wait()
         self._spare = spare
         on_first_rank(self._prune)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, through `torch.distributed.checkpoint`, which reads any layout into any other."""
+"""Writes and reads a checkpoint's tensors with `torch.distributed.checkpoint`, which can change their sharding."""
 
 import pickle
 import warnings
@@ -23,7 +23,7 @@ def weight_key(parameter: str) -> str:
 
 
 def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup | None, *, on_host: bool) -> None:
-    """Every rank calls this. Tensors not `on_host` get a file each, as a file's are all copied there at once."""
+    """Saves on every rank. Tensors not `on_host` get a file each, as a file's tensors are copied there together."""
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=on_host, per_thread_copy_ahead=0)
     with _plain_errors():
         dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
@@ -45,7 +45,7 @@ class Reader(dcp.FileSystemReader):
             return weight_key(parameter) in self._index.state_dict_metadata
 
     def weight(self, parameter: str) -> Tensor:
-        """Whole, in float32."""
+        """Reads a whole parameter, in float32."""
         if not self.has(parameter):
             raise ModelError(f"Cannot read the tensors of {self.path}: {parameter} is not among them.")
         stored: Any = self._index.state_dict_metadata[weight_key(parameter)]

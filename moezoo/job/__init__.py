@@ -1,1 +1,1 @@
-"""From a recipe to a job: a model, its plan and its steps, with everything checked."""
+"""Turns a recipe into a job: a model, its plan and its steps, with everything checked."""

@@ -1,4 +1,4 @@
-"""Warnings before a run, of data that would mislead.  V vocab, D hidden size."""
+"""Warns before a run of data that would give a misleading result.  V vocab, D hidden size."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took
 
 
 def warn_of_overlap(trained_N: NDArray[np.int64], held_out_N: NDArray[np.int64]) -> None:
-    """Takes the examples' hashes."""
+    """Warns if the hashes of any held-out examples are among those of the training examples."""
     if shared := int(np.isin(held_out_N, trained_N).sum()):
         warn(
             f"{shared:,} of {len(held_out_N):,} evaluation examples also occur in the training data, "

@@ -29,12 +29,12 @@ from moezoo.ranks import leaders_first
 from moezoo.recipe import ParallelSettings, Recipe, changed
 from moezoo.tokenizer.added_tokens import tokens_beyond
 from moezoo.weights.capacity import explain_out_of_memory
-from moezoo.weights.source import Source, rebased
+from moezoo.weights.source import Source, source_with_base
 
 
 def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), world)
+        blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name), world)
         examples = _examples(blueprint, files, recipe)
         plan = _plan(blueprint, recipe, world, examples.tokens)
         with explain_out_of_memory(partial(after_running_out, plan)):
@@ -49,7 +49,7 @@ def route_file(
 ) -> list[dict[str, Any]]:
     """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprints = [_frozen(lambda: rebased(name, adapter, recipe.model.name), world)]
+        blueprints = [_frozen(partial(source_with_base, name, adapter, recipe.model.name), world)]
         source = blueprints[0].source
         if not blueprints[0].model.moes:
             raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
@@ -74,7 +74,7 @@ def answer(
 ) -> Iterator[str]:
     """Yields a model's answer to a prompt, a piece at a time."""
     world, recipe = World(pick_device(recipe.model.device)), recipe.model_copy(update={"parallel": ParallelSettings()})
-    blueprint = _frozen(lambda: rebased(name, adapter, recipe.model.name), world)
+    blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name), world)
     tokenizer = make_encoder(blueprint, recipe).tokenizer
     if not raw:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)

@@ -1,4 +1,4 @@
-"""What may differ between a checkpoint and the run that goes on from it, and what may not."""
+"""Checks that a resumed run differs from its checkpoint only in settings that leave the result unchanged."""
 
 import json
 import re

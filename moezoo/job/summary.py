@@ -1,4 +1,4 @@
-"""What a run says of itself before its first step."""
+"""Prints a run's summary before its first step."""
 
 from collections import Counter
 

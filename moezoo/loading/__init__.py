@@ -1,1 +1,1 @@
-"""From a name to a model with its weights."""
+"""Turns a model's name into a decoder with its weights."""

@@ -25,7 +25,7 @@ from moezoo.weights.source import Source
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """How a model's vocabulary differs from its source's. By default it does not."""
+    """Says how a model's vocabulary differs from its source's. By default it does not."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)  # in place of the source's tokenizer files
     named: Mapping[str, int] = field(default_factory=dict)  # the ids of the tokens that a recipe names
@@ -34,7 +34,7 @@ class Vocabulary:
 
 
 class Blueprint:
-    """A source's model with its adapter, and all that can be known of it without the base's weights."""
+    """Holds a source's model with its adapter, and all that can be known of it without the base's weights."""
 
     def __init__(
         self, source: Source, device: torch.device, vocabulary: Vocabulary | None = None, *, frozen: bool = False

@@ -1,4 +1,4 @@
-"""Builds a blueprint's model and encoder as a recipe has them, for training or for trying a result."""
+"""Builds a model and its data encoder as a recipe asks, for training or for inference."""
 
 from datetime import datetime
 

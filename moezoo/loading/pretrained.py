@@ -1,4 +1,4 @@
-"""`from_pretrained` and `from_config`."""
+"""Loads a model for Python callers: `from_pretrained` and `from_config`."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -57,7 +57,7 @@ def from_config(
     recompute: Recompute | str = "none",
     mesh: DeviceMesh | None = None,
 ) -> Decoder:
-    """As `from_pretrained`, with random weights. A seed gives the same ones on any device and any mesh."""
+    """Builds a model as `from_pretrained` does, with random weights that the seed fixes on any device or mesh."""
     opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
     return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=seed)
 

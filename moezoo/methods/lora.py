@@ -61,7 +61,7 @@ def _continue_adapter(model: Decoder, settings: LoraSettings) -> LoraSettings:
     if unnamed := set(model.trained_whole) & {name for name, _ in model.named_parameters()} - set(named):
         warn(f"The adapter holds {some(unnamed)} whole, so they go on training too. To freeze them, merge it first.")
     train_whole(model, named)
-    loras = [(site.group == "experts", site.lora) for site in adapted(model) if site.lora]
+    loras = [(site.is_routed, site.lora) for site in adapted(model) if site.lora]
     for _, lora in loras:
         lora.dropout = settings.dropout
     ranks, last = {is_routed: lora.rank for is_routed, lora in loras}, loras[-1][1]

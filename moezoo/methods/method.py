@@ -17,7 +17,7 @@ from moezoo.weights.metadata import ModelMetadata
 
 
 class Probe(NamedTuple):
-    """What a method needs to run the frozen base model on the training data."""
+    """Holds what a method needs to run the frozen base model on the training data."""
 
     load_base: Callable[[], Decoder]
     examples: Examples
@@ -26,7 +26,7 @@ class Probe(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """A trained model, whose tensors are read one at a time from memory or from a checkpoint."""
+    """Gives a trained model's tensors one at a time, from memory or from a checkpoint."""
 
     model: Decoder
     metadata: ModelMetadata
@@ -36,7 +36,7 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """A checkpoint holds the parameters that `apply` leaves trainable, their optimizer state, and the patches' ids."""
+    """A method decides what trains. Checkpoints hold those parameters, their optimizer state and the patches' ids."""
 
     recipe: Recipe
 

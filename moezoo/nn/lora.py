@@ -1,4 +1,4 @@
-"""Where LoRA can go, and putting it there."""
+"""Finds the projections that can take LoRA, and adds it to them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -30,6 +30,10 @@ class Site:
     slot: Slot  # of its weight
 
     @property
+    def is_routed(self) -> bool:
+        return self.slot.role is Role.EXPERT
+
+    @property
     def module(self) -> nn.Module:
         return self.slot.module
 
@@ -46,7 +50,7 @@ class Site:
 
     @property
     def a(self) -> Tensor:
-        """Its A, which for the experts' up projection may be the gate's."""
+        """Returns the site's A factor, which the experts' up projection may share with their gate projection."""
         owner = self.lora if self.lora and self.lora.a is not None else self.module.gate_proj
         assert isinstance(owner, Lora) and owner.a is not None
         return owner.a
@@ -59,7 +63,7 @@ class Site:
     def rows(self) -> slice:
         """The outputs of `weight` that belong to this projection."""
         outputs = self.weight.shape[-2]
-        if self.group != "experts" or self.name == "down_proj":
+        if not self.is_routed or self.name == "down_proj":
             return slice(0, outputs)
         return slice(0, outputs // 2) if self.name == "gate_proj" else slice(outputs // 2, outputs)
 
@@ -74,12 +78,12 @@ class Site:
 
     @property
     def path(self) -> str:
-        """The name of its `lora` module in the decoder."""
+        """Returns the name of the site's `Lora` module in the decoder."""
         return f"{self.parameter.rpartition('.')[0]}.{self._attribute}"
 
     @property
     def _attribute(self) -> str:
-        return self.name if self.group == "experts" else "lora"
+        return self.name if self.is_routed else "lora"
 
 
 def sites(model: Decoder) -> Iterator[Site]:
@@ -142,9 +146,9 @@ def add_lora(
     decoder.requires_grad_(False)
     train_whole(decoder, whole)
     for site in chosen:
-        own_rank = (site.group == "experts" and expert_rank) or rank
+        own_rank = (site.is_routed and expert_rank) or rank
         (a_shape, b_shape), scale = site.shapes(own_rank), lora_scale(alpha, own_rank, rank_stabilized)
-        shares_a = site.group == "experts" and site.name == "up_proj" and site.module.gate_proj is not None
+        shares_a = site.is_routed and site.name == "up_proj" and site.module.gate_proj is not None
         empty = partial(torch.empty, dtype=torch.float32, device=site.weight.device)
         lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), scale, dropout)
         if not lora.b.is_meta:
@@ -152,7 +156,7 @@ def add_lora(
         site.attach(lora)
     if decoder.shard_added:
         # FSDP gathers a module's parameters when it is called, and the experts never call their factors.
-        for module in dict.fromkeys(site.module if site.group == "experts" else site.lora for site in chosen):
+        for module in dict.fromkeys(site.module if site.is_routed else site.lora for site in chosen):
             decoder.shard_added(cast(nn.Module, module))
         decoder.shard_added = None
 

@@ -17,7 +17,7 @@ from moezoo.ops.gemm import matmul
 
 
 class Patch(nn.Module):
-    """Its `values` stand in for the rows `ids` of a weight, which keeps its own unchanged.
+    """Holds trainable `values` that stand in for the rows `ids` of a frozen weight.
 
     They are held as one matrix, so that FSDP cuts even a single expert evenly among all ranks.
     """
@@ -39,7 +39,7 @@ class Patch(nn.Module):
 
 
 class TunedExperts(nn.Module):
-    """The trained experts of a layer, as a second stack."""
+    """Holds the trained experts of a layer as a second stack, beside the frozen one."""
 
     def __init__(self, gate_up: Tensor, down: Tensor, ids: Sequence[int]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Has the planner fit a run to the devices that it is on."""
+"""Plans a run for the devices that it has been started on."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""From a recipe and a machine to a problem for the search."""
+"""Turns a recipe and a machine into a problem for the search."""
 
 from dataclasses import replace
 

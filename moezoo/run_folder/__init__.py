@@ -1,1 +1,1 @@
-"""What a run leaves in its folder: its recipe, metrics, report and result."""
+"""Writes what a run leaves in its folder: its recipe, metrics, report and result."""

@@ -28,7 +28,7 @@ _LOCK = ".lock"
 
 @contextmanager
 def claimed(recipe: Recipe, resume: bool) -> Iterator[Path]:
-    """The first rank holds the lock, which the system drops if it is killed. A run that is refused leaves nothing."""
+    """Yields the run's folder, which the first rank locks. A kill drops the lock, and a refused run leaves nothing."""
     with ExitStack() as stack:
         path = on_first_rank(lambda: stack.enter_context(_locked(recipe, resume)))
         _check_shared(path)

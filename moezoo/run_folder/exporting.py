@@ -35,7 +35,7 @@ from moezoo.weights.source import (
     is_checkpoint,
     licence_files,
     needs_no_base,
-    rebased,
+    source_with_base,
 )
 from moezoo.weights.tensor_files import open_tensors
 from moezoo.weights.tokenizer_files import portable_tokenizer
@@ -47,7 +47,7 @@ def export(name: str, options: ExportOptions, base: str | None) -> None:
     check_destination(options.output, options.overwrite)
     if is_checkpoint(path := Path(name).expanduser()):
         _export_checkpoint(Checkpoint.open(path), options, base)
-    elif (source := rebased(name, None, base)).adapter and not options.merge:
+    elif (source := source_with_base(name, None, base)).adapter and not options.merge:
         _copy_adapter(source, source.adapter, options, is_rebased=base is not None)
     else:
         _export_model(source, options, is_rebased=base is not None)

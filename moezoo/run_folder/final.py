@@ -57,7 +57,7 @@ def _open_base(job: Job, final: Path) -> Read:
 
 
 def _check_finite(job: Job) -> None:
-    """No loss follows the last update, and a float16 export can overflow where float32 training did not."""
+    """Checks the weights in the output's dtype, as no loss follows the last update, and float16 can overflow."""
     output = job.model.metadata.in_dtype(DTYPES.get(job.recipe.output.dtype))
     stored = {} if job.method.WRITES_ADAPTER else dict(output.dtypes)
     stored |= {values: stored[name] for name, values in patch_names(job.model).items() if name in stored}

@@ -1,4 +1,4 @@
-"""What a run's folder holds: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
+"""Keeps a run's folder: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -4,7 +4,7 @@ from moezoo.console import warn
 
 
 class History(dict[int, float]):
-    """A run's evaluation losses by step, in order."""
+    """Maps each evaluated step of a run to its loss, in order."""
 
     _lost: set[int] | None = None  # None unless the result is to be the best step
 
@@ -14,13 +14,13 @@ class History(dict[int, float]):
 
     @property
     def choice(self) -> int | None:
-        """Under output.best, the step with the lowest loss among those whose weights are still to be had."""
+        """Returns the step with the lowest loss whose weights can still be had, or None without output.best."""
         if self._lost is None:
             return None
         return min((step for step in self if step not in self._lost), key=self.__getitem__, default=None)
 
     def choose_among(self, saved: list[int]) -> None:
-        """From now on, `choice` is the best of these steps and of those to come."""
+        """Limits `choice` to these saved steps and the steps to come."""
         self._lost = self.keys() - saved
         if self.best in self._lost:
             warn(f"The checkpoint of step {self.best:,}, the best so far, is gone. The best of the rest will be taken.")

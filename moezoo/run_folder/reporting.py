@@ -1,4 +1,4 @@
-"""What a run leaves to be looked at: routing.json and report.html. The first rank writes them.  L layers, E experts."""
+"""Writes a run's routing.json and report.html, on the first rank.  L layers, E experts."""
 
 import json
 from contextlib import suppress
@@ -21,7 +21,7 @@ REPORT_FILE = "report.html"
 
 
 def write_routing(run: Path, job: PlannedJob, load_LE: Tensor, step: int) -> None:
-    """Notes the load of the first step, or of a later one as the end."""
+    """Records the experts' load: at step 1 as the start of the run, and at any later step as its end."""
     if not job.model.moes:
         return
     shares = [[round(share, 6) for share in row] for row in (load_LE / load_LE.sum(dim=-1, keepdim=True)).tolist()]

@@ -23,7 +23,7 @@ def check_installed(recipe: Recipe) -> None:
 
 @contextmanager
 def tracking(job: Job, folder: Path, start: int) -> Iterator[Log]:
-    """A resumed run goes on in the same charts, after step `start`."""
+    """Yields a function that logs to the trackers. A resumed run continues the same charts after step `start`."""
     with ExitStack() as stack:
         names = job.recipe.output.trackers if is_first() else ()
         logs = [stack.enter_context(_OPEN[name](job, folder, start)) for name in dict.fromkeys(names)]

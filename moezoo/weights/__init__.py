@@ -1,1 +1,1 @@
-"""Between files in the Hugging Face formats and the parameters of a decoder."""
+"""Converts between files in the Hugging Face formats and the parameters of a decoder."""

@@ -1,4 +1,4 @@
-"""Reading an adapter in PEFT's format."""
+"""Reads an adapter in PEFT's format."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -57,12 +57,12 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
     ranks = {True: 1, False: 1}
     for site, (a, b) in found:
         used = (a.any(dim=-1) | b.any(dim=-2)).reshape(-1, b.shape[-1]).any(dim=0).nonzero()
-        ranks[site.group == "experts"] = max(ranks[site.group == "experts"], int(used.max()) + 1 if len(used) else 0)
+        ranks[site.is_routed] = max(ranks[site.is_routed], int(used.max()) + 1 if len(used) else 0)
     for site, (a, b) in found:
-        rank = ranks[site.group == "experts"]
+        rank = ranks[site.is_routed]
         gain = max(ranks.values()) / rank  # as add_lora has it, with one alpha for both
         a, b = F.pad(a, (0, 0, 0, rank - b.shape[-1])), F.pad(b, (0, rank - b.shape[-1])) / gain
-        gate = site.module.gate_proj if site.group == "experts" and site.name == "up_proj" else None
+        gate = site.module.gate_proj if site.is_routed and site.name == "up_proj" else None
         shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
             site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale * gain))
@@ -85,7 +85,7 @@ def _unpack(
     suffixes = tuple(f".{target}" for target in listed) if isinstance(listed, list) and not narrowed else ()
 
     def take(module: str, target: str, shapes: Callable[[int], tuple[tuple[int, ...], ...]]) -> Pair:
-        """With B at the adapter's general scale. `target` is what PEFT matches its patterns against."""
+        """Returns a module's factors, with B at the adapter's general scale. PEFT's patterns match `target`."""
         rank, scale = _rank_and_scale(config, target)
         for key, shape in zip(factor_keys(module), shapes(rank), strict=True):
             if key not in tensors:
@@ -96,7 +96,7 @@ def _unpack(
         return tensors[keys[0]], tensors[keys[1]] * (scale / _rank_and_scale(config, "")[1])
 
     for site in sites(model):
-        modules, routed = module_names(site, layout), site.group == "experts"
+        modules, routed = module_names(site, layout), site.is_routed
         if site.slot.role is Role.ROUTER and factor_keys((own := module_names(site, in_memory))[0])[0] in tensors:
             is_parameter = f".{own[0]}.weight".endswith(stack_suffixes)
             yield site, take(own[0], f"{own[0]}.weight" if is_parameter else own[0], site.shapes)

@@ -1,4 +1,4 @@
-"""Writing LoRA in PEFT's format."""
+"""Writes an adapter in PEFT's format."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -75,29 +75,29 @@ def write_adapter(
 
 
 def _targets(model: Decoder, metadata: ModelMetadata, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
-    """PEFT's target lists, and every site that they match. A site without LoRA is written as zeros."""
+    """Returns the sites to write and PEFT's target lists. A matched site without LoRA is written as zeros."""
     layout, everything = metadata.layout, list(sites(model))
-    routed = any(site.group == "experts" for site in present)
-    qualify = not routed and any(site.group == "experts" for site in everything)  # or "up_proj" would match experts
+    routed = any(site.is_routed for site in present)
+    qualify = not routed and any(site.is_routed for site in everything)  # or "up_proj" would match experts
 
     def target(site: Site) -> str:
         if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
             return ".".join(metadata.transformers_layout.key(site.parameter).split(".")[-3:])
-        if site.group == "experts":
+        if site.is_routed:
             stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
             return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]
         return ".".join(module_names(site, layout)[0].split(".")[-2 if qualify and site.group == "mlp" else -1 :])
 
     # Serving engines want all three projections of an expert or none.
-    names = {target(site) for site in everything if site.lora or (routed and site.group == "experts")}
+    names = {target(site) for site in everything if site.lora or (routed and site.is_routed)}
     stacks = {name for name in names if name in TRANSFORMERS_5_STACKS or name.endswith(".weight")}
     lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
     return [site for site in everything if target(site) in names], lists
 
 
 def _is_apart_from_gate(site: Site) -> bool:
-    """Whether it is the experts' up projection, with an A of its own beside the gate's."""
-    has_own_a = site.group == "experts" and site.name == "up_proj" and site.lora and site.lora.a is not None
+    """Returns whether a site is the experts' up projection, with an A of its own beside the gate's."""
+    has_own_a = site.is_routed and site.name == "up_proj" and site.lora and site.lora.a is not None
     return bool(has_own_a) and isinstance(site.module.gate_proj, Lora)
 
 
@@ -112,7 +112,7 @@ def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: fl
     remaining, layout = iter(written), layouts[0]
     for site in remaining:
         a, b = factors(site)
-        if site.group != "experts":
+        if not site.is_routed:
             yield module_names(site, layouts[-1] if site.slot.role is Role.ROUTER else layout)[0], (a, b)
         elif not layout.stacked:
             yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)

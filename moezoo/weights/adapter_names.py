@@ -22,14 +22,14 @@ def factor_keys(module: str) -> tuple[str, str]:
 
 
 def module_names(site: Site, layout: Layout) -> list[str]:
-    """PEFT's name for a site: one for each expert, if it is routed."""
-    if site.group != "experts":
+    """Returns PEFT's module name for a site, or one for each expert if it is routed."""
+    if not site.is_routed:
         return [layout.key(site.parameter).removesuffix(".weight")]
     projection = layout.each_expert[Experts.PROJECTIONS.index(site.name)]
     return [f"{layout.moe_prefix(site.parameter)}.experts.{e}.{projection}" for e in range(len(site.weight))]
 
 
 def stack_name(site: Site, layout: Layout, nested: bool) -> str:
-    """PEFT wraps the experts once for each stack, gate/up innermost."""
+    """Returns PEFT's module name for stacked experts, which it wraps once for each stack, gate/up innermost."""
     inner = nested and site.name != "down_proj"
     return f"{layout.moe_prefix(site.parameter)}.experts{'.base_layer' if inner else ''}"

@@ -1,4 +1,4 @@
-"""What an adapter holds beside LoRA: PEFT's `modules_to_save`, which are whole, and its trainable tokens."""
+"""Reads and writes what an adapter holds beside LoRA: PEFT's `modules_to_save` and its trainable tokens."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class Edit(NamedTuple):
-    """New values for some rows of a base's tensor, or for all of it."""
+    """Holds new values for some rows of a base's tensor, or for all of it."""
 
     rows: list[int] | None
     values: Tensor
@@ -26,7 +26,7 @@ class Edit(NamedTuple):
 def pack_parts(
     model: Decoder, layout: Layout, read: Callable[[str], Tensor]
 ) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
-    """Their keys of the config, and their tensors."""
+    """Returns the adapter config's settings for whole modules and trained tokens, and their tensors."""
     whole = {name: name for name in model.trained_whole}
     if _EMBEDDING in whole and model.spec.tied_head:
         whole[_HEAD] = _EMBEDDING  # PEFT makes a copy of each module, which undoes the tie
@@ -43,7 +43,7 @@ def pack_parts(
 def take_parts(
     model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> dict[str, list[Edit]]:
-    """Takes them out of `tensors`, and makes room for them in a model that has no weights yet."""
+    """Takes whole modules and trained tokens out of `tensors`, and makes room for them in a model without weights."""
     parameters = [name for name, slot in model.slots().items() if not slot.role.is_by_expert]
     places = {PREFIX + layout.key(each): each for layout in layouts for each in (*parameters, _HEAD)}
     for key in [key for key in tensors if re.search(r"\.(modules_to_save|original_module)\.", key)]:

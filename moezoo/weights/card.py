@@ -1,4 +1,4 @@
-"""A result's model card."""
+"""Writes a result's model card, and recognises one that the user has not edited."""
 
 import json
 import zlib

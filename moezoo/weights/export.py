@@ -1,4 +1,4 @@
-"""Writing a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
+"""Writes a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ SHARD_BYTES = 4 * 10**9
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """Where a result is written, and in what form."""
+    """Says where a result is written, and in what form."""
 
     output: Name
     merge: bool = False
@@ -102,7 +102,7 @@ def check_not_packed(model: Decoder) -> None:
 
 
 def model_files(metadata: ModelMetadata) -> dict[str, bytes]:
-    """All that a model's folder holds beside its weights."""
+    """Returns the files that a model's folder holds beside its weights."""
     return {**companion_files(metadata), CONFIG: json_bytes(dict(metadata.config))}
 
 

@@ -1,4 +1,4 @@
-"""The folder that a result is written to: what may be replaced in it, and what is kept."""
+"""Writes the folder of a result, replacing an earlier result's files and keeping the user's."""
 
 import filecmp
 import os

@@ -1,4 +1,4 @@
-"""Folding LoRA and patches into the base weights."""
+"""Folds LoRA and patches into the base weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -88,6 +88,6 @@ def _fold(site: Site, weight: Tensor, rows: slice) -> None:
     assert site.lora is not None
     a, b = whole(site.a).float(), whole(site.lora.b).float()[rows]
     # One expert at a time keeps the float32 copy small.
-    matrices = zip(weight[:, site.rows], a[rows], b, strict=True) if site.group == "experts" else [(weight, a, b)]
+    matrices = zip(weight[:, site.rows], a[rows], b, strict=True) if site.is_routed else [(weight, a, b)]
     for first, (matrix, a, b) in enumerate(matrices, rows.start or 0):
         matrix.copy_(rounded(torch.addmm(matrix.float(), b, a, alpha=site.lora.scale), weight.dtype, site.path, first))

@@ -1,4 +1,4 @@
-"""The one table that says which checkpoint tensor is which slice of which parameter. Loading and export both use it."""
+"""Maps each checkpoint tensor to a slice of a parameter. Loading and export both use this table."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # the families import this, and `moezoo data` must start with
 
 @dataclass(frozen=True)
 class Layout:
-    """A checkpoint's names for the parts of an MoE layer. All else is named as in the decoder, under `model.`."""
+    """Gives a checkpoint's names for the parts of an MoE layer. All else is named as in the decoder, under `model.`."""
 
     moe: str = "mlp"
     router: str = "gate.weight"
@@ -21,7 +21,7 @@ class Layout:
     router_bias: str = "gate.e_score_correction_bias"
 
     def key(self, parameter: str) -> str:
-        """The checkpoint's key for any parameter but a stack of experts."""
+        """Returns the checkpoint's key for any parameter but a stack of experts."""
         if parameter.startswith("lm_head."):
             return parameter
         names = {"router.weight": self.router, "router.bias": self.router_bias, "shared.": self.shared + "."}

@@ -1,4 +1,4 @@
-"""How to serve an export with vLLM. It follows a reading of the loader in vLLM 0.35."""
+"""Writes the command that serves an export with vLLM, from a reading of the loader in vLLM 0.35."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""Reading and writing parameters that may be sharded over ranks, along their first dimension as FSDP2 does."""
+"""Reads and writes parameters that FSDP2 may have sharded along their first dimension."""
 
 from operator import attrgetter
 
@@ -12,12 +12,12 @@ from moezoo.errors import UsageError
 
 @torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor."""
+    """Returns this rank's part of a tensor."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
-    """This rank's part of a parameter, and which rows of the whole it is."""
+    """Returns this rank's part of a parameter, and which rows of the whole it is."""
     if not isinstance(parameter, DTensor):
         return parameter.detach(), slice(0, len(parameter))
     start, rows = 0, len(parameter)
@@ -33,7 +33,7 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, slice]:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor. If it is sharded, every rank must ask."""
+    """All-gathers a tensor if it is sharded, in which case every rank must call this."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):  # an offloaded one is on the host, and its collectives are not
         return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
@@ -41,7 +41,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def gather(model: nn.Module, name: str) -> Tensor:
-    """All of a parameter. A live model's names may carry wrappers' prefixes, but wrappers pass attributes through."""
+    """All-gathers a parameter by its name in the decoder, whatever wrappers a live model has been given."""
     return whole(attrgetter(name)(model))
 
 

@@ -1,4 +1,4 @@
-"""What a name stands for: a model, an adapter that names its base, or a run's folder that holds either."""
+"""Opens what a name stands for: a model, an adapter that names its base, or a run's folder that holds either."""
 
 import json
 import os
@@ -94,8 +94,8 @@ class Source:
         return licence_files(self.base) | (licence_files(self.adapter) if self.adapter else {})
 
 
-def rebased(name: str, adapter: str | None, base: str | None) -> Source:
-    """A source whose base, if `name` is an adapter, may be given in place of the one that it names."""
+def source_with_base(name: str, adapter: str | None, base: str | None) -> Source:
+    """Opens a source. If `name` is an adapter, `base` takes the place of the base that it names."""
     source = Source(name, adapter=adapter)
     if base is None:
         return source
@@ -127,7 +127,7 @@ def fault_in_result(folder: Path) -> str | None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether it is a run's checkpoint, whole or not."""
+    """Returns whether a folder is a run's checkpoint, whole or not."""
     return not (folder / CONFIG).exists() and ((folder / CHECKPOINT_MANIFEST).exists() or any(folder.glob("*.distcp")))
 
 
@@ -142,7 +142,7 @@ def licence_files(repository: Repository) -> dict[str, bytes]:
 
 
 def _holds_model(repository: Repository) -> bool:
-    """A config.json alone does not make a model, as some trainers leave their base's beside an adapter."""
+    """Looks for weights too, as some trainers leave their base's config.json beside an adapter."""
     return repository.has(CONFIG) and any(map(repository.has, (*WEIGHT_FILES, *WEIGHT_FILES.values())))
 
 

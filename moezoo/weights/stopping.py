@@ -1,4 +1,4 @@
-"""The tokens at which a model stops, from its generation settings."""
+"""Reads a model's stop tokens from its generation settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 def generation_config(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
-    """The checkpoint's generation settings. Without a file of them, the token ids of its config.json."""
+    """Returns a model's generation settings, or the token ids of its config.json if it has no file of them."""
     if GENERATION_CONFIG in files:
         return parse_object(files[GENERATION_CONFIG], GENERATION_CONFIG)
     return {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}

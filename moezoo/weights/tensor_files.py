@@ -29,7 +29,7 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 def describe(file: Any, key: str) -> tuple[tuple[int, ...], torch.dtype | str]:
-    """A tensor's shape, and its dtype or, if that is not one of `_STORED_DTYPES`, the dtype's name."""
+    """Returns a tensor's shape and its dtype, or the dtype's name if it is not supported."""
     stored = file.get_slice(key)
     if isinstance(stored, Tensor):
         return tuple(stored.shape), stored.dtype if stored.dtype in _STORED_DTYPES.values() else str(stored.dtype)
@@ -37,7 +37,7 @@ def describe(file: Any, key: str) -> tuple[tuple[int, ...], torch.dtype | str]:
 
 
 class _Pickled(dict[str, Tensor]):
-    """With the methods of an open safetensors file. Nothing but tensors is unpickled."""
+    """Gives a PyTorch file the methods of an open safetensors file. Nothing but tensors is unpickled."""
 
     get_slice = get_tensor = dict.__getitem__
 

@@ -33,7 +33,7 @@ def set_ends(backend: tokenizers.Tokenizer, before: list[int], after: list[int])
 
 
 def token_text(token: Any) -> str:
-    """A config names a special token by a string or by an object."""
+    """Returns the text of a special token, which a config gives as a string or as an object."""
     return str(token["content"] if isinstance(token, dict) else token)
 
 

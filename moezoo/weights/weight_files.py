@@ -1,4 +1,4 @@
-"""A model's weight files: checked against the model as early as possible, then streamed into it."""
+"""Checks a model's weight files against its config as early as possible, then streams them into the model."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ class Stored(NamedTuple):
 
 
 class WeightFiles:
-    """Making one downloads the weights and checks every name and shape. Tensors are read only when asked for."""
+    """Downloads a model's weights and checks every name and shape. Tensors are read only when asked for."""
 
     def __init__(
         self, repository: Repository, model: Decoder, layouts: Sequence[Layout], size: int, unread_layers: range
@@ -72,7 +72,7 @@ class WeightFiles:
                 advance(self._bytes(piece))
 
     def read(self, parameter: str, rows: slice | None = None) -> Tensor:
-        """One parameter, or some of its rows, as it is stored."""
+        """Reads one parameter, or some of its rows, in its stored dtype."""
         length, *rest = self._shapes[parameter]
         rows = rows or slice(0, length)
         tensor = torch.empty(rows.stop - rows.start, *rest, dtype=self.dtypes[parameter])
@@ -90,7 +90,7 @@ class WeightFiles:
 
     @cached_property
     def _samples(self) -> dict[str, str]:
-        """A hash for each tensor. Three rows of a large one tell models apart, and take only seconds to read."""
+        """Hashes each tensor. Three rows of a large one tell models apart, and take only seconds to read."""
         parts = {}
         for piece, file in self._opened(self._pieces):
             stored, length = file.get_slice(piece.key), piece.shape[0]
@@ -105,7 +105,7 @@ class WeightFiles:
         return torch.Size(piece.shape).numel() * self._stored[piece.key].dtype.itemsize
 
     def _opened(self, wanted: list[Piece]) -> Iterator[tuple[Piece, Any]]:
-        """Each piece with its open file, in runs that share one opening."""
+        """Yields each piece with its open file, and reopens a file once much of it has been read."""
         runs: dict[tuple[Path, int], list[Piece]] = defaultdict(list)
         read: dict[Path, int] = defaultdict(int)
         for piece in sorted(wanted, key=lambda piece: (self._stored[piece.key].path, piece.key)):
@@ -145,7 +145,7 @@ class WeightFiles:
         return not (key.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) in self._unread_layers))
 
     def _match(self, keys: Collection[str]) -> list[Piece]:
-        """The pieces of the layout that these keys are in."""
+        """Returns the pieces of the layout that these keys are in, and refuses missing or extra keys."""
         present = set(filter(self._is_read, keys))
         table = min(self._tables, key=lambda table: len(present ^ {piece.key for piece in table}))
         expected = {piece.key for piece in table}

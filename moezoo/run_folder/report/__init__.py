@@ -1,1 +1,1 @@
-"""A run as one HTML page, with no script and nothing to fetch."""
+"""Renders a run as one HTML page, with no script and nothing to fetch."""

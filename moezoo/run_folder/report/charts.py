@@ -1,4 +1,4 @@
-"""Curves and their axes. Places are percentages of the plot, so a chart stretches while its text keeps its size."""
+"""Draws curves and axes. Positions are percentages of the plot, so a chart stretches and its text does not."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ def chart(title: str, note: str, series: Mapping[str, Points], last_step: int, *
 
 
 def round_stride(least: float) -> float:
-    """The first of 1, 2, 5, 10, 20 and so on, at any scale, that reaches `least`."""
+    """Returns the first of 1, 2, 5, 10, 20 and so on, at any scale, that reaches `least`."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * (1 - 1e-9))
 
@@ -67,7 +67,7 @@ def _around(low: float, high: float) -> Axis:
 
 
 def _curve(name: str, points: Points, x: Axis, y: Axis) -> Curve:
-    """A long series is binned. The line joins the bins' means, and the band their extremes, so no spike is lost."""
+    """Draws a series. A long one is binned, with a line through the means and a band that shows any spike."""
     count = min(len(points), _MOST_POINTS)
     edges = [n * len(points) // count for n in range(count + 1)] if points else []
     bins = [tuple(zip(*points[start:stop], strict=True)) for start, stop in pairwise(edges)]

@@ -1,4 +1,4 @@
-"""The experts' loads as SVG paths, one for each colour, in which a cell is one unit square."""
+"""Draws the experts' loads as SVG paths, one for each colour, in which a cell is one unit square."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ LEVELS = ("idle", *(f"{low}\N{EN DASH}{high}" for low, high in pairwise(_LIMITS)
 
 
 def cells(shares: Sequence[Sequence[float]]) -> list[str]:
-    """A path for each of LEVELS."""
+    """Returns an SVG path for each colour level."""
     paths: list[list[str]] = [[] for _ in LEVELS]
     for row, layer in enumerate(shares):
         for expert, share in enumerate(layer):
@@ -19,5 +19,5 @@ def cells(shares: Sequence[Sequence[float]]) -> list[str]:
 
 
 def marks(experts: Sequence[Sequence[int]]) -> str:
-    """Lines of no length, which a round cap draws as dots."""
+    """Returns a path of zero-length lines, which a round cap draws as dots."""
     return "".join(f"M{expert}.5 {row}.5h0" for row, layer in enumerate(experts) for expert in layer)

@@ -1,4 +1,4 @@
-"""What a run's report shows."""
+"""Lays out the HTML page of a run's report."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ def render(
     metrics: Sequence[Mapping[str, Any]],
     routing: Mapping[str, Any] | None,
 ) -> str:
-    """`metrics` are the lines of metrics.jsonl. `routing` is None for a dense model.
+    """Returns the page for the lines of metrics.jsonl. `routing` is None for a dense model.
 
     Otherwise its "layers" numbers the MoE layers, and for each of them "start" and "end" hold the experts' shares of
     the choices, and "tuned" the experts that were trained. "end" and "tuned" may be absent.
@@ -42,14 +42,14 @@ def _series(metrics: Sequence[Mapping[str, Any]], key: str) -> Points:
 
 
 def _speed(metrics: Sequence[Mapping[str, Any]]) -> Points:
-    """Without the first step, which includes compilation, unless it is the only one."""
+    """Returns the run's speed, leaving out the first step, which includes compilation, unless it is the only one."""
     timed = [line for line in metrics if line.get("seconds")]
     speed = [(line["step"], line.get("tokens_per_second", line["tokens"] / line["seconds"])) for line in timed]
     return speed[1:] or speed
 
 
 def _figures(metrics: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
-    """Each is a label, a value and a note."""
+    """Gives the report's headline figures, each as a label, a value and a note."""
     trained = [line for line in metrics if "loss" in line]
     if trained:
         note = f"from {trained[0]['loss']:.4f}" if len(trained) > 1 else ""
