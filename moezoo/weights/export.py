@@ -138,8 +138,10 @@ def _tensors(
     for name, group in groupby(table, attrgetter("parameter")):
         parameter = read(name)
         for number, piece in enumerate(group if is_first() else ()):
+            stored, dtype = piece.codec.encode(parameter[piece.index]), metadata.dtypes[name]
             if seed is None:
-                yield parameter[piece.index].to("cpu", metadata.dtypes[name], copy=True).contiguous()
+                yield stored.to("cpu", dtype, copy=True).contiguous()
             else:
-                yield rounded(parameter[piece.index], metadata.dtypes[name], seed, name, number).cpu()
+                yield rounded(stored, dtype, seed, name, number).cpu()
+            del stored  # a view, which would keep the parameter
         del parameter  # before the next is read

@@ -1,11 +1,24 @@
 """Maps each checkpoint tensor to a slice of a parameter. Loading and export both use this table."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 if TYPE_CHECKING:  # the families import this, and `moezoo data` must start without torch
+    from torch import Tensor
+
     from moezoo.nn.decoder import Decoder
     from moezoo.nn.experts import Experts
+
+
+class Codec(NamedTuple):
+    """Converts between a stored tensor and its slice of a parameter. It leaves the sharded first dimension alone."""
+
+    decode: Callable[["Tensor"], "Tensor"]
+    encode: Callable[["Tensor"], "Tensor"]
+
+
+PLAIN = Codec(lambda stored: stored, lambda weight: weight)
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,7 @@ class Layout:
     each_expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     stacked: tuple[str, str] | None = None  # the keys of gate/up and down, if the experts are not stored one by one
     router_bias: str = "gate.e_score_correction_bias"
+    stack_codecs: tuple[Codec, Codec] = (PLAIN, PLAIN)  # of the two tensors in `stacked`
 
     def key(self, parameter: str) -> str:
         """Returns the checkpoint's key for any parameter but a stack of experts."""
@@ -40,8 +54,9 @@ TRANSFORMERS_5_STACKS = ("experts.gate_up_proj", "experts.down_proj")
 class Piece:
     key: str
     parameter: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as stored
     index: tuple[int, slice] | tuple[()] = ()  # an expert and its rows, or the whole parameter
+    codec: Codec = PLAIN
 
 
 def pieces(model: "Decoder", layout: Layout) -> list[Piece]:
@@ -54,8 +69,9 @@ def pieces(model: "Decoder", layout: Layout) -> list[Piece]:
             continue
         prefix, stacks = layout.moe_prefix(name), cast("Experts", slot.module).STACKS.values()
         if layout.stacked:
-            keys = dict(zip(dict.fromkeys(stacks), layout.stacked, strict=True))
-            table.append(Piece(f"{prefix}.{keys[slot.attribute]}", name, shape))
+            place = list(dict.fromkeys(stacks)).index(slot.attribute)
+            key, codec = f"{prefix}.{layout.stacked[place]}", layout.stack_codecs[place]
+            table.append(Piece(key, name, tuple(codec.encode(slot.tensor.to("meta")).shape), codec=codec))
             continue
         parts = [part for part, stack in zip(layout.each_expert, stacks, strict=True) if stack == slot.attribute]
         rows = shape[1] // len(parts)

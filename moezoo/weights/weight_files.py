@@ -178,7 +178,7 @@ def _copy(piece: Piece, file: Any, storage: Storage, local: Tensor, rows: slice)
     """Reads what the piece has of these rows of its parameter, and no more."""
     if not piece.index:
         if len(local):
-            storage.store(local, file.get_slice(piece.key)[rows])
+            storage.store(local, piece.codec.decode(file.get_slice(piece.key)[rows]))
     elif rows.start <= piece.index[0] < rows.stop:
         storage.store(local[piece.index[0] - rows.start, piece.index[1]], file.get_tensor(piece.key))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import moezoo
+from moezoo.methods import method_for
 from moezoo.training.collapse import CollapseWatch, balance
 from tests import tiny
 from tests.runs import rewind
@@ -83,7 +84,7 @@ def test_balance_runs_from_one_expert_to_all():
 )
 def test_collapse_is_told_once_and_against_the_runs_own_start(checkpoint, capsys, earlier, later, warnings):
     model = moezoo.from_pretrained(checkpoint("deepseek_v2", num_experts_per_tok=3), device="meta")
-    job = SimpleNamespace(model=model, recipe=moezoo.Recipe.load("full"), balance_weight=0.001)
+    job = SimpleNamespace(model=model, method=method_for(moezoo.Recipe.load("full")), balance_weight=0.001)
     lines = [{"step": step, "balance": [0.9, value]} for step, value in enumerate(earlier + later, 1)]
     watch = CollapseWatch(job, lines[: len(earlier)])
     for line in lines[len(earlier) :]:

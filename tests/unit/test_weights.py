@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ import torch
 import moezoo
 from moezoo.bundled import bundled
 from moezoo.families import FAMILIES
+from moezoo.loading.base_weights import fetch_weights
 from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import adapted
 from moezoo.weights import capacity, export
-from moezoo.weights.pieces import pieces
+from moezoo.weights.pieces import Codec, pieces
 from moezoo.weights.source import Source
 from tests import tiny
 
@@ -29,6 +31,21 @@ def test_pieces_tile_every_parameter_once(checkpoint, family):
         for piece in pieces(model, layout):
             covered[piece.parameter][piece.index] += torch.ones(piece.shape)
         assert all((times == 1).all() for times in covered.values())
+
+
+def test_a_codec_loads_shards_and_exports_transposed_experts(checkpoint, own_checkpoint, monkeypatch, tmp_path):
+    expected = moezoo.from_pretrained(checkpoint("granitemoe")).state_dict()
+    stored = tiny.tensors_in(folder := own_checkpoint("granitemoe"))
+    stored |= {key: tensor.mT.contiguous() for key, tensor in stored.items() if tensor.ndim == 3}
+    tiny.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(stored))
+    family, transposed = FAMILIES["granitemoe"], Codec(lambda tensor: tensor.mT, lambda weight: weight.mT)
+    monkeypatch.setattr(family, "LAYOUTS", (replace(family.LAYOUTS[0], stack_codecs=(transposed, transposed)),))
+    model = moezoo.from_pretrained(folder)
+    tiny.assert_close(model.state_dict(), expected, 0)
+    files, name = fetch_weights(Blueprint(Source(folder), torch.device("meta"))).files, "layers.1.mlp.experts.gate_up"
+    assert files.read(name, slice(1, 3)).equal(expected[name][1:3])  # as a rank reads its shard
+    moezoo.save_pretrained(model, tmp_path / "exported")
+    tiny.assert_close(tiny.tensors_in(tmp_path / "exported"), stored, 0)
 
 
 def test_nothing_is_left_as_empty_memory(checkpoint):
