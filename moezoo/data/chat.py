@@ -20,7 +20,7 @@ from moezoo.data.messages import Message, is_learned
 from moezoo.errors import DataError
 from moezoo.spec import IGNORE
 from moezoo.tokenizer.templates import as_defaults
-from moezoo.tokenizer.tokenizer import Encoded, Tokenizer
+from moezoo.tokenizer.tokenizer import Tokenizer
 from moezoo.weights.repository import json_bytes, parse_object
 from moezoo.weights.source import TEMPLATE_FILE
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_tokens
@@ -99,7 +99,7 @@ class Chat:
                     notes.setdefault("hidden", f"message {number}.")
             seen, is_long = index, False
             if len(prompt) > long_from and not is_last:
-                tokens = len(self._encode(prompt).ids)
+                tokens = len(self._tokenizer._ids(check_unicode(prompt)))
                 is_long, long_from = tokens > limit, len(prompt) * limit / max(tokens, 1)
             if is_long:
                 yield Answer(prompt)
@@ -157,17 +157,13 @@ class Chat:
         return _Frame(_NUMBERED_PROBE.split(text), reaches)
 
     def _tokenized(self, piece: _Piece) -> Pair:
-        ids, tokens_by = self._encode(piece.text)
+        marks = [mark for start, end in piece.spans if start < end for mark in (start, end - 1, end)]
+        ids, counts = self._tokenizer._encode(check_unicode(piece.text), marks)
         labels = array("i", [IGNORE]) * len(ids)
-        for start, end in piece.spans:
-            if start < end:
-                first, last = tokens_by(start), max(tokens_by(end), tokens_by(end - 1) + 1)
-                labels[first:last] = ids[first:last]
+        for first, before_last, last in zip(counts[::3], counts[1::3], counts[2::3], strict=True):
+            stop = max(last, before_last + 1)
+            labels[first:stop] = ids[first:stop]
         return ids, labels
-
-    def _encode(self, text: str) -> Encoded:
-        check_unicode(text)
-        return self._tokenizer._encode(text)
 
     @cached_property
     def _stops(self) -> list[str]:
@@ -199,7 +195,7 @@ class Chat:
         return changed
 
 
-def check_unicode(text: str) -> None:
+def check_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -207,6 +203,7 @@ def check_unicode(text: str) -> None:
             f"after {text[max(0, error.start - 20) : error.start]!r} comes a byte that the file's encoding does not "
             "have, or half of a \\u surrogate pair. Repair it, or name the encoding with --set data.encoding=NAME."
         ) from None
+    return text
 
 
 def _why_split(answer: Answer, later: str) -> str:

@@ -2,18 +2,18 @@
 
 import re
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 
 from moezoo.errors import ModelError, UsageError
-from moezoo.tokenizer import long_text, sentencepiece_bpe
+from moezoo.tokenizer import sentencepiece_bpe
+from moezoo.tokenizer.parts import Encoded, PartEncoder
 from moezoo.tokenizer.sandbox import compile_template
 from moezoo.tokenizer.templates import BUILT_IN, PLAIN
 from moezoo.weights.repository import parse_object
@@ -22,11 +22,6 @@ from moezoo.weights.stopping import generation_config, stop_tokens
 from moezoo.weights.tokenizer_files import set_ends, special_ends, token_text
 
 Messages = Sequence[Mapping[str, Any]]
-
-
-class Encoded(NamedTuple):
-    ids: "array[int]"
-    tokens_by: Callable[[int], int]  # how many tokens have ended by this character
 
 
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
@@ -74,6 +69,7 @@ class Tokenizer:
         set_ends(self._backend, before, after)
         self._ends = array("i", before), array("i", after)
         self._missing_spaces = sentencepiece_bpe.missing_spaces(self._backend, self._special.get("bos_token"))
+        self._parts = PartEncoder(self._backend)
         self._own_template = own.get("default")
         self._template = (self._own_template or PLAIN) if template == "auto" else chosen_template(template)
         self._tool_template = own.get("tool_use") if template == "auto" else None
@@ -112,16 +108,13 @@ class Tokenizer:
         return compile_template(self._tool_template or self._template, self._template_place, self._now)
 
     def _ids(self, text: str) -> "array[int]":
-        """Tokenizes a text with no special tokens added."""
-        spaced = self._missing_spaces.sub(" ", text) if self._missing_spaces else text
-        return array("i", (token for ids, _ in long_text.windows(self._backend, spaced) for token in ids))
+        return self._encode(text)[0]
 
-    def _encode(self, text: str) -> Encoded:
-        """Gives the ids of `_ids`, and where in the text they lie."""
-        spaces = [match.start() for match in self._missing_spaces.finditer(text)] if self._missing_spaces else []
-        spaced = " ".join(text[start:stop] for start, stop in pairwise([0, *spaces, len(text)]))
-        ids, end_of = long_text.encode(self._backend, spaced)
-        return Encoded(ids, lambda at: bisect_right(range(len(ids)), at + bisect_left(spaces, at), key=end_of))
+    def _encode(self, text: str, marks: Sequence[int] = ()) -> Encoded:
+        """Returns a text's ids with no special tokens added, and how many have ended by each character in `marks`."""
+        if self._missing_spaces and (spaces := [match.start() for match in self._missing_spaces.finditer(text)]):
+            text, marks = self._missing_spaces.sub(" ", text), [mark + bisect_left(spaces, mark) for mark in marks]
+        return self._parts.encode(text, marks)
 
     def _added(self) -> set[str]:
         return {token.content for token in self._backend.get_added_tokens_decoder().values()}

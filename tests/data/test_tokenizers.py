@@ -1,8 +1,10 @@
-"""Token ids = those of `sentencepiece` and `transformers`, and a window at a time = the whole text."""
+"""Token ids = those of `sentencepiece` and `transformers`, and a text in parts = the whole text."""
 
 import json
 import random
 import re
+from array import array
+from bisect import bisect_right
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from tokenizers import pre_tokenizers
 
 import moezoo
 from moezoo.data.chat import Chat
-from moezoo.tokenizer import long_text
+from moezoo.tokenizer import parts
 from moezoo.weights.tokenizer_files import portable_tokenizer
 from tests import tiny
 from tests.data import templates
@@ -81,7 +83,8 @@ def assert_first_words_are_like_sentencepieces(folder):
     exchanges = re.findall("<s>(.*?)</s>", chat, re.DOTALL)
     expected = [token for exchange in exchanges for token in (1, *encode(exchange), 2)]
     assert len(exchanges) == 2 and ours.encode(chat, add_special_tokens=False) == expected
-    assert list(ours._encode(chat).ids) == expected
+    ids, counts = ours._encode(chat, [chat.index("</s>"), len(chat)])
+    assert list(ids) == expected and counts == [expected.index(2), len(expected)]
 
 
 @pytest.mark.parametrize("options", [{}, {"legacy": True}, {"add_dummy_prefix": False}], ids=str)
@@ -134,7 +137,7 @@ def test_sentencepiece_labels_and_long_texts(llama, monkeypatch):
     assert re.findall(r"\[(.*?)\]", tiny.bracketed(tokenizer, ids, labels)) == ["yes </s>"] * 2
     for legacy in (False, True):
         tiny.edit_json(Path(folder, "tokenizer_config.json"), legacy=legacy)
-        assert_windows_give_the_whole(moezoo.load_tokenizer(folder)._backend, monkeypatch)
+        assert_parts_give_the_whole(moezoo.load_tokenizer(folder)._backend, monkeypatch)
 
 
 def test_a_damaged_vocabulary_is_named(llama):
@@ -155,18 +158,36 @@ def byte_level(*steps, use_regex=False):
     return backend
 
 
-def assert_windows_give_the_whole(backend, monkeypatch):
-    monkeypatch.setattr(long_text, "WINDOW", 512)
-    for text in ("".join(CORPUS), "".join(CORPUS).replace(" ", ""), *(bit * 1500 for bit in BITS)):
-        whole, (ids, end_of) = backend.encode(text, add_special_tokens=False), long_text.encode(backend, text)
-        assert len(text) > 1024 and list(ids) == whole.ids
-        assert list(map(end_of, range(len(ids)))) == [end for _, end in whole.offsets]
+def assert_parts_give_the_whole(backend, monkeypatch):
+    monkeypatch.setattr(parts, "WINDOW", 512)
+    encoder, unbroken = parts.PartEncoder(backend), re.sub("[<>]", "", "".join(CORPUS))
+    for text in (
+        *CORPUS[:50],
+        "".join(CORPUS[:50]),
+        unbroken,
+        unbroken.replace(" ", ""),
+        *(bit * 1500 for bit in BITS),
+    ):
+        whole = backend.encode(text, add_special_tokens=False)
+        ends = [end for _, end in whole.offsets]
+        for marks in [range(len(text) + 1), *([[], [random.Random(text).randrange(60)]] * (len(text) < 512))]:
+            assert encoder.encode(text, marks) == (array("i", whole.ids), [bisect_right(ends, at) for at in marks])
 
 
 @pytest.mark.parametrize("pattern", [None, r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)"], ids=["gpt-2", "digits in threes"])
-def test_a_window_at_a_time_gives_the_tokens_and_the_offsets_of_the_whole(pattern, monkeypatch):
+def test_parts_give_the_tokens_and_the_offsets_of_the_whole(pattern, monkeypatch):
     step = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(True)
-    assert_windows_give_the_whole(byte_level(step, use_regex=not pattern), monkeypatch)
+    assert_parts_give_the_whole(byte_level(step, use_regex=not pattern), monkeypatch)
+
+
+@pytest.mark.parametrize("flag", ["special", "lstrip", "rstrip", "single_word", "normalized"])
+def test_a_text_is_cut_only_where_its_added_tokens_allow(flag):
+    backend = byte_level(use_regex=True)
+    backend.add_tokens(
+        [tokenizers.AddedToken(text, **{"normalized": False, flag: True}) for text in ("<|e", "es", "ye")]
+    )
+    encoder = parts.PartEncoder(backend)
+    assert all(list(encoder.encode(text)[0]) == backend.encode(text).ids for text in CORPUS)
 
 
 def deepseek_style(folder, **config):
