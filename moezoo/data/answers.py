@@ -50,7 +50,10 @@ def write_answer(
     else:
         text, follows_prompt = dialect.alone(dialect.spell(message), tools, tags)
     is_keyed = bool(key) and dialect.has_reasoning_key
-    is_lost = bool(thought) and not (follows_prompt and _has_thought(tags + text, thought, is_keyed))
+    is_printed = follows_prompt and "</think>" not in tags and _has_thought(tags + text, thought, is_keyed)
+    is_lost = bool(thought) and not is_printed
+    if thought and not key and dialect.has_own_reasoning_markup:
+        notes.setdefault("tagged", f"message {number}.")
     if is_lost:
         text = dialect.alone(dialect.spell(without_reasoning(message, said)), tools)[0]
 

@@ -58,9 +58,9 @@ class Dialect:
 
     def prompt(self, messages: list[Message], tools: Any) -> str:
         """Returns the text from which the next answer is generated."""
-        if (text := self.attempt(messages, tools, prompt=True)) is not None:
+        if messages and (text := self.attempt(messages, tools, prompt=True)) is not None:
             return text
-        # Many templates cannot prompt for a chat's first turn.
+        # For an empty chat, templates fail or leave out their default system prompt.
         before = self.render([*messages, _ANSWER], tools).rpartition(PROBE)[0]
         return before.removesuffix(self.alone(_ANSWER, tools)[0].partition(PROBE)[0])
 
@@ -113,6 +113,10 @@ class Dialect:
     @cached_property
     def has_reasoning_key(self) -> bool:
         return _THOUGHT in self._thinking
+
+    @cached_property
+    def has_own_reasoning_markup(self) -> bool:
+        return self.has_reasoning_key and "think>" not in self._thinking
 
     @cached_property
     def prints_text_beside_call(self) -> bool:

@@ -130,7 +130,7 @@ class Encoder:
                 fates["empty"] = ""
             for message in (message for message in record.messages if len(message) > 2):
                 unused += [key for key in message.keys() - _READ_KEYS if message[key] and not self._names(str(key))]
-                if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1, "0", "1"):
+                if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
                     fates["weighted"] = ""
         elif isinstance(record, Document):
             check_unicode(record.text)

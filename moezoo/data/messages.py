@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from moezoo.data.values import fold, is_off, shown, structured, text_of
+from moezoo.data.values import fold, shown, structured, text_of
 from moezoo.errors import DataError
 
 Message = dict[str, Any]
@@ -30,7 +30,7 @@ def are_messages(value: Any) -> bool:
 
 
 def is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and (len(message) == 2 or not any(is_off(message.get(f)) for f in FLAGS))
+    return message["role"] == "assistant" and (len(message) == 2 or all(message.get(flag, 1) for flag in FLAGS))
 
 
 def reasoning_key(message: Message) -> str | None:
@@ -101,9 +101,15 @@ def _message(given: dict[Any, Any], number: int) -> tuple[Message, bool]:
 
 def _check_answer(message: Message, number: int) -> None:
     for flag in FLAGS:
-        if isinstance(value := message.get(flag, 1), int | float) or is_off(value) or fold(str(value)) in ("true", "1"):
-            continue
-        raise DataError(f'"{flag}" of message {number} must be true, false or a number, not {shown(value)}.')
+        if isinstance(value := message.get(flag, 1), str) and re.fullmatch(
+            r"true|false|\d*\.?\d+", text := fold(value)
+        ):
+            message[flag] = text == "true" if text.isalpha() else float(text)
+        elif not isinstance(value, int | float):
+            raise DataError(f'"{flag}" of message {number} must be true, false or a number, not {shown(value)}.')
+    for key in REASONING_KEYS:
+        if message.get(key) is True:  # a switch, with no text to learn
+            del message[key]
     if keys := [key for key in REASONING_KEYS if message.get(key)]:
         message |= {key: text_of(message[key], f'"{key}" of message {number}') for key in keys}
         thought, rest = split_thought(message["content"])

@@ -23,6 +23,8 @@ FATES = {
     "hidden": "have text that the chat template leaves out or changes, so the model will not see it",
     "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. Switch "
     "thinking on in data.template_options, where the key is often enable_thinking or thinking",
+    "tagged": "have a think block that is learned as plain text, though the chat template has its own markup for "
+    'reasoning. To use that, move it to a "reasoning" key',
     "beside": "have text beside a tool call, which the chat template cannot print, so it is not learned",
     "weighted": 'have a "weight" other than 0 or 1, which counts as 1',
     "tools": "have tools that the chat template does not show to the model",

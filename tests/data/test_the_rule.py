@@ -175,6 +175,33 @@ def test_a_chat_may_open_with_the_assistant(learned):
     ]
 
 
+def test_an_opening_answer_follows_the_default_system_prompt(learned):
+    own = "{% for m in messages[:1] %}Be kind.{% endfor %}" + tiny.CHATML
+    assert learned([[assistant("Hi"), user("Q"), assistant("a")]], own=own) == [
+        f"Be kind.<|start|>assistant\n[Hi<|end|>]\n{ASKED}[a<|end|>]\n"
+    ]
+
+
+def test_a_think_block_is_warned_of_where_the_template_has_other_markup(learned, capsys):
+    own = tiny.CHATML.replace("{{ m.content", "{{ '(' + m.thinking + ')' if m.thinking }}{{ m.content")
+    assert learned([chat({"content": "a", "reasoning": "x"}), chat(thinking("x", "a"))], own=own) == [
+        f"{ASKED}[{answer}<|end|>]\n" for answer in ("(x)a", thinking("x", "a"))
+    ]
+    assert "1 of 2 records have a think block that is learned as plain text" in capsys.readouterr().err
+
+
+def test_reasoning_that_the_answer_repeats_is_not_taken_as_learned(learned, capsys):
+    own = templates.STRIPS_THOUGHTS.replace("assistant\n", "assistant\n</think>")
+    own = own.replace("{{ m.content", "{{ '</think>' if m.role == 'assistant' }}{{ m.content")
+    assert learned([chat(thinking("5", "5"))], own=own) == [f"{ASKED}</think>[5<|end|>]\n"]
+    assert "have reasoning that is not learned" in capsys.readouterr().err
+
+
+def test_a_switch_is_no_reasoning_and_a_weight_may_be_spelled(learned):
+    answers = [{"content": "a", "thinking": True, "weight": "1.0"}, {"content": "b", "weight": "0.00"}]
+    assert learned([chat(*answers)]) == [f"{ASKED}[a<|end|>]\n{ASKED}b<|end|>\n"]
+
+
 def test_a_template_that_prints_no_answer_is_refused(learned):
     with pytest.raises(moezoo.MoezooError, match="line 1: the chat template leaves out the assistant's turns"):
         learned([chat("a")], own=tiny.CHATML.replace("in messages", "in messages if m.role == 'user'"))
