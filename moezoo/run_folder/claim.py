@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from itertools import count, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 import filelock
@@ -17,7 +17,7 @@ from moezoo.console import warn
 from moezoo.errors import OutputError, some
 from moezoo.ranks import exchange, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.weights.atomic import PARTIAL
+from moezoo.weights.atomic import PARTIAL, unused
 from moezoo.weights.folder import check_writable
 from moezoo.weights.source import RECIPE_FILE
 
@@ -64,9 +64,7 @@ def _locked(recipe: Recipe, resume: bool) -> Iterator[Path]:
 
 
 def _new_name(recipe: Recipe) -> Path:
-    stem = f"{Path(recipe.model.name or '').name}-{datetime.now():%Y%m%d-%H%M%S}"
-    paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-    return next(path for path in paths if not path.exists())
+    return unused(Path("runs", f"{Path(recipe.model.name or '').name}-{datetime.now():%Y%m%d-%H%M%S}"))
 
 
 def _check_unused(path: Path, resume: bool) -> None:

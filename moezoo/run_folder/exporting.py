@@ -19,7 +19,7 @@ from moezoo.loading.blueprint import Blueprint, Vocabulary
 from moezoo.methods import method_for
 from moezoo.methods.method import Trained
 from moezoo.nn.parts import add_patches
-from moezoo.run_folder.final import write_result
+from moezoo.run_folder.final import with_card
 from moezoo.weights.card import CARD, is_ours, with_licence
 from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.export import ExportOptions, write_model
@@ -104,14 +104,12 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
     fetch = cache(partial(_fetch_base, checkpoint, base, blueprint.model.spec.vocab_size))
     metadata = blueprint.metadata({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
     metadata = replace(metadata, name=began_from.name, revision=began_from.revision, digest=began_from.weights_digest)
-    if base is not None:
-        moved = fetch().metadata
-        if method.WRITES_ADAPTER and not options.merge:
-            metadata = replace(metadata, name=moved.name, revision=moved.revision)
+    metadata = with_card(metadata, method, checkpoint.run, manifest.step)
+    if base is not None:  # an adapter names its base's new place
+        metadata = replace(metadata, name=fetch().metadata.name, revision=fetch().metadata.revision)
     method.restore(blueprint.model, reader)
     add_patches(blueprint.model, manifest.patches)
-    trained = Trained(blueprint.model, metadata, reader.weight, lambda: fetch().read)
-    write_result(method, trained, checkpoint.run, manifest.step, options)
+    method.write(Trained(blueprint.model, metadata, reader.weight, lambda: fetch().read), options)
 
 
 def _fetch_base(checkpoint: Checkpoint, name: str | None, vocab_size: int) -> BaseWeights:

@@ -1,4 +1,4 @@
-"""Writes a run's result with its model card. final/ is written from the live model."""
+"""Writes a run's final/ from the live model."""
 
 from functools import cache, partial
 from operator import attrgetter
@@ -17,6 +17,7 @@ from moezoo.weights.card import CARD, model_card
 from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.export import ExportOptions
 from moezoo.weights.merge import Read
+from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.shards import gather, local, reshard
 from moezoo.weights.source import resume_command
 
@@ -25,13 +26,13 @@ def write_final(job: Job, final: Path, step: int) -> None:
     """Writes the result from the model, which must hold the weights of `step`."""
     reshard(job.model)
     _check_finite(job)
-    trained = Trained(job.model, job.model.metadata, partial(gather, job.model), partial(_open_base, job, final))
-    write_result(job.method, trained, final.parent, step, ExportOptions(final))
+    metadata = with_card(job.model.metadata, job.method, final.parent, step)
+    trained = Trained(job.model, metadata, partial(gather, job.model), partial(_open_base, job, final))
+    job.method.write(trained, ExportOptions(final))
 
 
-def write_result(method: Method, trained: Trained, run: Path, step: int, options: ExportOptions) -> None:
-    card = model_card(method.recipe, method.TITLE, trained.metadata, step, read_metrics(run))
-    method.write(trained._replace(metadata=trained.metadata.with_files({CARD: card})), options)
+def with_card(metadata: ModelMetadata, method: Method, run: Path, step: int) -> ModelMetadata:
+    return metadata.with_files({CARD: model_card(method.recipe, method.TITLE, metadata, step, read_metrics(run))})
 
 
 def _open_base(job: Job, final: Path) -> Read:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from moezoo.recipe import Recipe, changed, to_toml
 from moezoo.run_folder import reporting
 from moezoo.run_folder.claim import RECIPE_HEADING
 from moezoo.run_folder.history import History
-from moezoo.weights.atomic import PARTIAL, remove, replace_file
+from moezoo.weights.atomic import PARTIAL, remove, replace_file, unused
 from moezoo.weights.capacity import check_disk, free_disk
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, open_repository
 from moezoo.weights.source import ADAPTER_FILES, RECIPE_FILE, fault_in_result
@@ -174,5 +173,4 @@ class RunFolder:
 
 
 def _set_aside(path: Path, name: str) -> Path:
-    names = (path.with_name(f"{name}-{number}" if number > 1 else name) for number in count(1))
-    return path.rename(next(free for free in names if not free.exists()))
+    return path.rename(unused(path.with_name(name)))

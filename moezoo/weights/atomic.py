@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 PARTIAL = ".partial"  # ends the hidden name of anything that is not yet whole
@@ -12,6 +13,12 @@ PARTIAL = ".partial"  # ends the hidden name of anything that is not yet whole
 
 def hidden(path: Path, tag: str = "") -> Path:
     return path.with_name(f".{path.name}{tag}{PARTIAL}")
+
+
+def unused(path: Path) -> Path:
+    """Returns the path, with -2, -3 and so on added to its name if that is taken."""
+    paths = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in count(1))
+    return next(each for each in paths if not each.exists())
 
 
 @contextmanager
