@@ -161,7 +161,7 @@ class OutputSettings(Table):
 
 
 class Recipe(Table):
-    """Every setting of a run. Make one with `Recipe.load`."""
+    """Holds every setting of a run. Make one with `Recipe.load`."""
 
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()

@@ -22,7 +22,7 @@ from moezoo.data.workers import worker_count
 
 
 def write_chats(source: Path, file: Path, count: int) -> None:
-    """GSM8K's problems with new numbers, so that no record repeats. Every fourth chat has two exchanges."""
+    """Writes GSM8K's problems with new numbers, so that no record repeats. Every fourth chat has two exchanges."""
     problems, draw = [json.loads(line) for line in source.read_text().splitlines()], random.Random(0)
     with file.open("w") as out:
         for number in range(count):
@@ -35,7 +35,7 @@ def write_chats(source: Path, file: Path, count: int) -> None:
 
 
 def ours(model: str, file: str) -> int:
-    """All that `moezoo train` does with data before its first step."""
+    """Does all that `moezoo train` does with data before its first step."""
     import moezoo
     from moezoo.data.batching import plan_steps
     from moezoo.data.inspection import read
@@ -45,7 +45,7 @@ def ours(model: str, file: str) -> int:
 
 
 def peer(model: str, file: str) -> int:
-    """Batched, in a process for each core, and for the ids alone: it works out no labels."""
+    """Tokenizes with `datasets.map`, batched and in a process for each core. It works out no labels."""
     import datasets
     import transformers
 
@@ -61,7 +61,7 @@ def peer(model: str, file: str) -> int:
 
 
 def measure(side: str, model: str, file: Path, cache: Path) -> tuple[float, int, int]:
-    """Seconds from launch, the peak of the resident memory of all its processes together, and the tokens."""
+    """Returns a side's seconds from launch, the peak resident memory of all its processes, and its tokens."""
     caches = {"MOEZOO_CACHE": str(cache), "HF_DATASETS_CACHE": str(cache), "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
     command = [sys.executable, __file__, str(file), "--model", model, "--side", side]
     started, peak = time.perf_counter(), 0

@@ -1,4 +1,4 @@
-"""One answer as the model should generate it: whole, with its reasoning, up to the token on which it stops."""
+"""Writes an answer as the model should generate it: whole, with its reasoning, up to the token on which it stops."""
 
 import json
 import re
@@ -24,7 +24,7 @@ class Answer(NamedTuple):
     reasoning: str | None = None
 
     def end_in(self, text: str, stops: Iterable[str]) -> int | None:
-        """Where this answer ends in a text that holds it whole and in its own context."""
+        """Returns where this answer ends in a text, if that holds it whole and in its own context."""
         if text.startswith(self.prompt):
             # Some templates give the last answer an empty think block, and nothing is lost without it.
             shorter = self.body if self.reasoning is not None else _EMPTY_THOUGHT.sub("", self.body)
@@ -33,11 +33,17 @@ class Answer(NamedTuple):
                     return len(self.prompt) + len(written)
         return None
 
+    def why_missing_from(self, later: str) -> str:
+        """Returns the report's reason for splitting a chat whose later context does not hold this answer."""
+        if self.reasoning and not shows(later, self.reasoning):
+            return "split_reasoning"
+        return "split_answer" if later.startswith(self.prompt) else "split_context"
+
 
 def write_answer(
     dialect: Dialect, message: Message, number: int, tools: Any, prompt: str, closed: str | None, notes: Notes
 ) -> Answer:
-    """Takes the template's wording, and puts back what it leaves out. `closed` is the chat up to this answer's end."""
+    """Writes an answer as the template does, and puts back what that leaves out. `closed` is the chat through it."""
     key, tags = reasoning_key(message), dialect.think_tags(prompt)
     thought, said = (think_block(message[key]), message["content"]) if key else split_thought(message["content"])
     if "think>" in said:  # a template would take a mention of the tags for reasoning
@@ -48,14 +54,14 @@ def write_answer(
     if closed is not None and closed.startswith(prompt):
         text, follows_prompt = closed[len(prompt) :], True
     else:
-        text, follows_prompt = dialect.alone(dialect.spell(message), tools, tags)
+        text, follows_prompt = dialect.alone(message, tools, tags)
     is_keyed = bool(key) and dialect.has_reasoning_key
     is_printed = follows_prompt and "</think>" not in tags and _has_thought(tags + text, thought, is_keyed)
     is_lost = bool(thought) and not is_printed
     if thought and not key and dialect.has_own_reasoning_markup:
         notes.setdefault("tagged", f"message {number}.")
     if is_lost:
-        text = dialect.alone(dialect.spell(without_reasoning(message, said)), tools)[0]
+        text = dialect.alone(without_reasoning(message, said), tools)[0]
 
     is_dropped = bool(said.strip()) and "tool_calls" in message and not dialect.prints_text_beside_call
     _check_calls(message, number, text, ("" if is_lost else thought) + ("" if is_dropped else said))
@@ -75,7 +81,7 @@ def write_answer(
 
 
 def shows(text: str, part: str) -> bool:
-    """Whether a rendering holds a part of a message, which a template may respace or quote."""
+    """Tells whether a rendering holds a part of a message, which a template may respace or quote."""
     if part.strip() in text or "".join(part.split()) in "".join(text.split()):
         return True
     return json.dumps(part, ensure_ascii=False)[1:-1] in text
@@ -86,13 +92,13 @@ def _reasoning(thought: str) -> str:
 
 
 def _has_thought(turn: str, thought: str, is_keyed: bool) -> bool:
-    """Whether a turn holds a think block once. A template that reads it from a key may have other tags for it."""
+    """Tells whether a turn holds a think block once. A template that reads it from a key may have other tags for it."""
     is_closed = is_keyed or turn.count("</think>") == thought.count("</think>")
     return is_closed and turn.count("<think>") <= max(1, thought.count("<think>")) and shows(turn, _reasoning(thought))
 
 
 def _after(tags: str, thought: str) -> str:
-    """What is left to write of a think block after a prompt that ends with these tags."""
+    """Returns what is left to write of a think block after a prompt that ends with these tags."""
     if not thought.lstrip().startswith("<think>"):
         return thought if tags else f"<think>\n{thought}"
     return thought.lstrip()[len(commonprefix([tags, thought.lstrip()])) :]  # noqa: RUF071
@@ -112,7 +118,7 @@ def _before_call(dialect: Dialect, said: str, tools: Any, call: str) -> str:
 
 
 def _check_calls(message: Message, number: int, text: str, prose: str) -> None:
-    """`prose` is what the text holds beside the calls, and may name their tools too."""
+    """Refuses an answer whose text lacks one of its calls. The `prose` beside the calls may name their tools too."""
     names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
     if any(text.count(name) < count + prose.count(name) for name, count in names.items()):
         raise DataError(

@@ -44,7 +44,7 @@ def _shuffled(length: int, *seeds: int) -> NDArray[np.int64]:
 
 
 def held_out_mask(groups_N: NDArray[np.int64], fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Draws whole groups, numbered below N, up to that share of the examples. If none is so small, the smallest."""
+    """Draws whole groups up to a share of the examples, or the smallest group if each is larger than that."""
     sizes, drawn_N = np.bincount(groups_N), groups_N[_shuffled(len(groups_N), seed)]
     held, room = set(), max(1, round(fraction * len(groups_N)))
     for group in drawn_N.tolist():
@@ -132,7 +132,7 @@ def _bins(examples: Examples, limit: int, ranks: int) -> list[list[int]]:
 
 
 def _spread(longest_first: list[tuple[int, int]], number: int, limit: int) -> list[list[int]] | None:
-    """Each example goes to the emptiest bin, which keeps the ranks equally busy. None if a bin overflows."""
+    """Puts each example in the emptiest bin, which keeps the ranks equally busy. Returns None if a bin overflows."""
     bins: list[list[int]] = [[] for _ in range(number)]
     loads = [(0, index) for index in range(number)]
     for example, length in longest_first:

@@ -1,4 +1,4 @@
-"""How a chat template wants its messages, and how it ends an answer. All is found by rendering small probes."""
+"""Finds how a chat template wants its messages and how it ends an answer, by rendering small probes."""
 
 import hashlib
 import json
@@ -27,15 +27,13 @@ _THINK_TAGS_AT_END = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 
 
 class Ending(NamedTuple):
-    """The token that ends an answer, if the template has one."""
-
-    token: int | None
+    token: int | None  # that ends an answer, if the template has one
     text: str
     trailer: str  # what follows it at the end of a chat
 
 
 class Dialect:
-    """A template under certain options, for chats with tools or for chats without."""
+    """Renders chats with one template and one set of options, either with tools or without."""
 
     def __init__(self, tokenizer: Tokenizer, has_tools: bool, options: Mapping[str, Any]) -> None:
         self._tokenizer, self._tools, self._options = tokenizer, _TOOLS if has_tools else None, options
@@ -45,6 +43,10 @@ class Dialect:
             self._wants_parts = PROBE in self._probe(_ANSWER)
 
     def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
+        return self._apply(map(self._spell, messages), tools, prompt)
+
+    def _apply(self, given: Iterable[Message], tools: Any, prompt: bool = False) -> str:
+        messages = list(given)
         if self._wants_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         return self._tokenizer._apply(messages, tools, prompt, self._options)
@@ -76,7 +78,7 @@ class Dialect:
         match = _THINK_TAGS_AT_END.search(prompt[-64:]) if "think>" in self._generation_prompt else None
         return match[0] if match else ""
 
-    def spell(self, message: Message) -> Message:
+    def _spell(self, message: Message) -> Message:
         """Puts a message's reasoning and calls where this template looks for them."""
         if len(message) == 2 or message["role"] != "assistant":
             return message
@@ -107,7 +109,6 @@ class Dialect:
 
     @cached_property
     def end_tokens(self) -> list[int]:
-        """The tokens that end an answer and a call."""
         return [each.token for each in (self._answer_ending, self._call_ending) if each.token is not None]
 
     @cached_property
@@ -120,7 +121,7 @@ class Dialect:
 
     @cached_property
     def prints_text_beside_call(self) -> bool:
-        return _THOUGHT in self._probe(self.spell({"role": "assistant", "content": _THOUGHT, "tool_calls": [_CALL]}))
+        return _THOUGHT in self._probe(self._spell({"role": "assistant", "content": _THOUGHT, "tool_calls": [_CALL]}))
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -136,7 +137,7 @@ class Dialect:
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool]:
-        """Whether the template knows a call by a content of None, and whether it wants the arguments as text."""
+        """Tells whether the template knows a call by a content of None, and whether it wants the arguments as text."""
         for style in product((False, True), (False, True)):
             text = self._probe(_calling(1, style))
             if PROBE in text and str(_CALL["function"]["arguments"]) not in text:  # type: ignore[index]
@@ -151,7 +152,7 @@ class Dialect:
 
     @cached_property
     def _answer_ending(self) -> Ending:
-        """The first special token after an answer that does not also end its reasoning."""
+        """Finds the first special token after an answer that does not also end its reasoning."""
         _, found, after = self.render([_QUESTION, _ANSWER], self._tools).rpartition(PROBE)
         if not found:
             raise DataError(f"the chat template leaves out the assistant's turns. {OTHER_TEMPLATE}.")
@@ -161,7 +162,7 @@ class Dialect:
 
     @cached_property
     def _call_ending(self) -> Ending:
-        """The token that ends an answer, if it follows a call too. Otherwise the last special token after a call."""
+        """Finds the token that ends a call: an answer's, if that follows calls too, or else the last special one."""
         plain, (two, one) = self._answer_ending, (_calling(count, self._call_style) for count in (2, 1))
         _, found, after = (self._probe(two) or self._probe(one)).rpartition(PROBE)
         if not found or plain.token is None or plain.text in after:
@@ -171,7 +172,7 @@ class Dialect:
         return self._ending(tokens, after) if tokens else plain
 
     def _next_turn(self, answer: Message, then: Message) -> list[int]:
-        """Where a template closes no turn, as GLM's, an answer ends with the token that opens the next."""
+        """Returns the tokens that open the next turn, which end an answer where a template closes none, as GLM's."""
         last, followed = (self._probe(*turns).rpartition(PROBE)[2] for turns in ([answer], [answer, then]))
         return self._special_in(followed.removeprefix(last).partition(_ASKED)[0])
 
@@ -187,7 +188,11 @@ class Dialect:
         return [token for token in tokens if token == eos or (token in added and added[token].content.strip())]
 
     def _probe(self, *messages: Message) -> str:
-        return self.attempt([_QUESTION, *messages], self._tools) or ""
+        """Renders a question and these messages as they are spelled, or returns nothing if the template refuses."""
+        try:
+            return self._apply([_QUESTION, *messages], self._tools)
+        except DataError:
+            return ""
 
 
 def think_block(reasoning: str) -> str:

@@ -15,12 +15,13 @@ import numpy as np
 
 from moezoo.console import warn
 from moezoo.data import json_files
-from moezoo.data.chat import Chat, Pair, check_unicode
+from moezoo.data.chat import Chat, Pair
 from moezoo.data.examples import Examples
 from moezoo.data.messages import KNOWN_KEYS, Message
 from moezoo.data.reader import Raw
 from moezoo.data.records import Conversation, Document, Record, Rejected, Shape, Shapes
 from moezoo.data.report import Report, place
+from moezoo.data.values import check_unicode
 from moezoo.errors import DataError
 from moezoo.families.config import Config
 from moezoo.recipe import DataSettings
@@ -33,7 +34,7 @@ _READ_KEYS = KNOWN_KEYS | {"instruction", "input"}  # of a message
 
 
 class Chunk(NamedTuple):
-    """Some records of one file, each with its line."""
+    """Holds some records of one file, each with its line."""
 
     file: int
     name: str
@@ -49,7 +50,7 @@ class EncodedChunk(NamedTuple):
 
 @dataclass
 class Encoder:
-    """The tokenizer is loaded on first need, as data that is already tokenized needs none."""
+    """Encodes chunks of records. It loads the tokenizer on first need, as tokenized data needs none."""
 
     files: Mapping[str, bytes]  # the model's
     model: str
@@ -68,7 +69,7 @@ class Encoder:
         return self
 
     def warn_past_context(self, examples: Examples) -> None:
-        """The default `max_length` gets the warning only where an example is that long."""
+        """Warns if `max_length` is past the model's context. The default is warned of only if an example is too."""
         limit, longer = self.settings.max_length, int((examples.lengths_N > self.context).sum())
         if longer or self.context < limit != DataSettings().max_length:
             warn(
@@ -154,7 +155,7 @@ class Encoder:
     def _fit(
         self, record: Record, examples: list[Pair], fates: dict[str, str]
     ) -> list[tuple["array[int]", "array[int]", int]]:
-        """The record's examples within `max_length`, each with its number of labels."""
+        """Returns a record's examples within `max_length`, each with its number of labels."""
         limit, fitted = self.settings.max_length, []
         is_long = any(len(ids) > limit for ids, _ in examples)
         if is_long and isinstance(record, Document):
@@ -175,7 +176,7 @@ class Encoder:
         return fitted
 
     def _names(self, key: str) -> bool:
-        """Whether a template has this word, and so may print a message's key of that name."""
+        """Tells whether a template has this word, and so may print a message's key of that name."""
         return key in self.tokenizer._template or key in (self.tokenizer._tool_template or "")
 
     def _check_range(self, ids: Any) -> None:

@@ -1,4 +1,4 @@
-"""Examples, as a view of one flat array that may be a mapped file.  N examples."""
+"""Holds examples in one flat array, which may be a mapped file.  N examples."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Examples:
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[Any, Any]]) -> Self:
-        """From ids and labels in memory."""
+        """Makes examples from ids and labels in memory."""
         listed = [Example(np.array(ids, np.int32), np.array(labels, np.int32)) for ids, labels in pairs]
         store = np.concatenate([part for x in listed for part in ([len(x.input_ids)], *x)], dtype=np.int32)
         counts = np.array([(len(x.input_ids), (x.labels[1:] != IGNORE).sum()) for x in listed])

@@ -26,7 +26,7 @@ class File(NamedTuple):
 
 
 def locate(names: str | Sequence[str], scratch: Path) -> list[File]:
-    """Each name is a file, a glob or a hub path. A glob's files come in the order of their names."""
+    """Finds the files of each path, glob or hub path. A glob's files come in the order of their names."""
     files = []
     for name in [names] if isinstance(names, str) else names:
         try:

@@ -1,4 +1,4 @@
-"""`moezoo data`: what a run would make of some files. It imports no torch, so that it starts quickly."""
+"""Reads files as a run would, for `moezoo data`. It imports no torch, so that it starts quickly."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime

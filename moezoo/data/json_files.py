@@ -19,7 +19,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class Number(float):
-    """A float that keeps its spelling, for where text is expected: 1.50 is not 1.5."""
+    """Keeps a float's spelling for where text is expected, as 1.50 is not 1.5 there."""
 
     def __init__(self, text: str) -> None:
         self.text = text

@@ -1,4 +1,4 @@
-"""Chats as OpenAI, ShareGPT and `transformers` spell them, brought to the form that templates expect."""
+"""Converts chats as OpenAI, ShareGPT and `transformers` spell them to the form that templates expect."""
 
 import json
 import re
@@ -71,13 +71,13 @@ def read_messages(value: Any, key: str) -> list[Message]:
 
 
 def _continues(earlier: Message, call: Message) -> bool:
-    """Whether a turn that is only a call belongs to the answer before it."""
+    """Tells whether a turn that is only a call belongs to the answer before it."""
     is_bare = not call["content"] and not reasoning_key(call)
     return is_bare and earlier["role"] == "assistant" and is_learned(earlier) == is_learned(call)
 
 
 def _message(given: dict[Any, Any], number: int) -> tuple[Message, bool]:
-    """Also returns whether its role was that of a call."""
+    """Returns a message in the standard form, and whether its role was that of a call."""
     message = {_KEYS.get(fold(str(key)), key): value for key, value in given.items() if value is not None}
     message |= {key: given[key] for key in ("role", "content") if given.get(key) is not None}
     spelled, content = fold(str(message.get("role"))), message.get("content")
@@ -132,7 +132,7 @@ def _written_calls(content: Any) -> tuple[str | None, Any]:
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
-    """OpenAI gives a call's arguments as a string of JSON, which a template would quote a second time."""
+    """Returns a call in the standard form. Arguments in a string are parsed, or a template would quote them twice."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise DataError(f'message {number} has a tool call with no "name": {shown(call)}.')

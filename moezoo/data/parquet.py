@@ -27,7 +27,7 @@ def rows(stream: IO[bytes]) -> Iterator[Row]:
 
 
 def _batches(file: Any) -> Iterator[Any]:
-    """A few compressed bytes can unpack to gigabytes, so each row group's stated size is checked before it is read."""
+    """Yields batches of rows. It checks each row group's stated size first, as a few bytes can unpack to gigabytes."""
     first = 1
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
@@ -62,7 +62,7 @@ def _length(value: Any) -> int:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any other in its column has."""
+    """Removes null keys, as Parquet gives each object every key that any other in its column has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):

@@ -56,7 +56,7 @@ class Reader:
             yield from json_files.values(text, not self._is_chat(start)) if is_json else json_files.lines(text)
 
     def _is_chat(self, start: str) -> bool:
-        """Whether a file starts with a bare list of turns, which is one record and not an array of them."""
+        """Tells whether a file starts with a bare list of turns, which is one record and not an array of them."""
         keys = json_files.first_keys(start)
         return not {"role", "from"}.isdisjoint(map(fold, keys)) and not self._shapes.fit(keys)
 

@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
 
 
 class Rejected(NamedTuple):
-    """A record that is marked as not to be learned."""
+    """Stands for a record that is marked as not to be learned."""
 
     mark: str
 
@@ -60,7 +60,7 @@ _NEEDS_NO_MAPPING = "messages, conversations, prompt/completion, question/answer
 
 
 class Shapes:
-    """The known shapes, or with `data.*_column` only those that use the named columns."""
+    """Parses records in the known shapes, or with `data.*_column` only in those that use the named columns."""
 
     def __init__(self, settings: DataSettings) -> None:
         prompt, completion = (name and fold(name) for name in (settings.prompt_column, settings.completion_column))
@@ -84,7 +84,7 @@ class Shapes:
         )
 
     def parse(self, value: Any) -> tuple[Shape, Record, list[str]]:
-        """Also returns the keys that hold something and play no part in the shape."""
+        """Returns a record's shape, its content, and the keys that hold something but play no part in the shape."""
         if isinstance(value, Document):
             return Shape("text", ("text",)), _document(value.text, "text"), []
         if are_messages(value):
@@ -108,7 +108,7 @@ class Shapes:
         return [shape for shape in self._shapes if present.issuperset(shape.keys)]
 
     def _record(self, shape: Shape, rest: dict[str, Any]) -> Record:
-        """Removes from `rest` the keys that it uses."""
+        """Builds a record of this shape, and removes from `rest` the keys that it uses."""
         key = shape.keys[0]
         if shape.kind == "tokens":
             return _tokens(rest)
@@ -131,7 +131,7 @@ class Shapes:
 
 
 def _is_verdict(label: Any, shape: Shape) -> bool:
-    """Whether a `label` says if the record is good. Beside any keys but KTO's, 0 and 1 are more likely classes."""
+    """Tells whether a `label` marks the record good or bad. Outside KTO's shape, 0 and 1 are more likely classes."""
     is_ktos = shape.keys == ("prompt", "completion")
     return fold(str(label)) in (("true", "false", "0", "1") if is_ktos else ("true", "false"))
 
@@ -163,7 +163,7 @@ def _pair(rest: dict[str, Any], asked: str, answered: str) -> list[Message]:
 
 
 def _history(rest: dict[str, Any]) -> list[Message]:
-    """Alpaca's earlier turns, as pairs or as messages. A `history` of any other form is just another column."""
+    """Reads Alpaca's earlier turns, as pairs or as messages. A `history` of any other form is just another column."""
     history = structured(rest["history"])
     if are_messages(history):
         return read_messages(rest.pop("history"), "history")

@@ -19,7 +19,7 @@ def fold(name: str) -> str:
 
 
 def text_of(value: Any, place: str) -> str:
-    """A string, a number as it was spelled, or a list of parts."""
+    """Returns the text of a string, of a number as it was spelled, or of a list of parts."""
     if isinstance(value, str):
         return value
     if isinstance(value, json_files.Number):
@@ -40,12 +40,12 @@ def _part(part: dict[str, Any], place: str) -> str:
 
 
 def is_off(flag: Any) -> bool:
-    """Whether a flag is false or 0, also as a table's cell spells those."""
+    """Tells whether a flag is false or 0, also as a table's cell spells those."""
     return fold(flag) in ("false", "0", "0.0") if isinstance(flag, str) else flag == 0
 
 
 def structured(value: Any) -> Any:
-    """A list or an object that a table's cell holds as text, in JSON or as pandas writes it."""
+    """Parses a list or an object that a table's cell holds as text, in JSON or as pandas writes it."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("[", "{")):
@@ -61,3 +61,14 @@ def structured(value: Any) -> Any:
 def shown(value: Any) -> str:
     text = "null" if value is None else repr(value)  # repr escapes control codes
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(
+            f"after {text[max(0, error.start - 20) : error.start]!r} comes a byte that the file's encoding does not "
+            "have, or half of a \\u surrogate pair. Repair it, or name the encoding with --set data.encoding=NAME."
+        ) from None
+    return text

@@ -12,6 +12,7 @@ import torch
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import warn
 from moezoo.data.batching import plan_steps
+from moezoo.data.result_files import files_after_training
 from moezoo.job import changed_data, choices, resume
 from moezoo.job.data_warnings import warn_of_untrained_end
 from moezoo.job.datasets import read_datasets
@@ -86,7 +87,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         probe = Probe(partial(_load_frozen_base, job), job.examples, job.world, job.micro_batch_tokens)
         job.method.before_loading(job.model, probe)
     if job.data.report.has_chats:
-        files = job.encoder.chat.files_after_training(weights.metadata.files, weights.metadata.config)
+        files = files_after_training(job.encoder.tokenizer, weights.metadata.files, weights.metadata.config)
         weights = replace(weights, metadata=replace(weights.metadata, files=files))
     torch.manual_seed(recipe.train.seed)  # for LoRA's initial values, which all ranks must agree on
     model = build(

@@ -45,7 +45,7 @@ def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -
 
 
 def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
-    """The ids that one tokenizer has beyond those of the `other`, which is that of the model `name`."""
+    """Returns the ids that one tokenizer has and the `other` lacks, and warns of ids whose text differs."""
     if not all(each.keys() & {"tokenizer.json", "tokenizer.model"} for each in (files, other)):
         return []
     ours, theirs = (

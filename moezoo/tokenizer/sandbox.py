@@ -35,7 +35,7 @@ class _LimitError(Exception):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for `transformers`. Here it only renders its body."""
+    """Renders the body of a `{% generation %}` tag, with which `transformers` marks the assistant's words."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -192,7 +192,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def compile_template(text: str, place: str, now: datetime) -> Callable[..., str]:
-    """`now` is fixed, so that a template which prints the date gives the same tokens on both sides of midnight."""
+    """Compiles a template with a fixed date, so that it gives the same tokens on both sides of midnight."""
     too_much = partial("{} {}. Simplify it, or choose another with --set data.template=FILE.".format, place)
     if len(text) > MOST_SOURCE:
         raise ModelError(too_much(f"has over {MOST_SOURCE:,} characters"))

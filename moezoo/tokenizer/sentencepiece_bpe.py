@@ -1,4 +1,4 @@
-"""A SentencePiece BPE model as a `tokenizers` pipeline, which also gives offsets and can be saved as tokenizer.json."""
+"""Converts a SentencePiece BPE model to a `tokenizers` pipeline, which gives offsets and saves as tokenizer.json."""
 
 import re
 from collections.abc import Mapping

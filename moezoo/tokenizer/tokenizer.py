@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template."""
+"""Loads a checkpoint's tokenizer and chat template."""
 
 import re
 from array import array
@@ -30,7 +30,7 @@ def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bo
 
 
 class Tokenizer:
-    """Encodes text and renders chats. Members that begin with an underscore are shared within `data/` alone."""
+    """Encodes text and renders chats. Members that begin with an underscore are internal to moezoo."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Tokenizer:
         now: datetime | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`template` and `options` are the recipe's `data.template` and `data.template_options`."""
+        """Reads a model's files. `template` and `options` are as `data.template` and `data.template_options`."""
         config: dict[str, Any] = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
@@ -123,7 +123,7 @@ class Tokenizer:
         return self._backend.token_to_id(self._special[key]) if key in self._special else None
 
     def _add_listed_tokens(self, listed: Mapping[str, dict[str, Any]]) -> None:
-        """Some checkpoints list tokens in their config alone."""
+        """Adds the tokens that a checkpoint lists in its config alone."""
         for _, token in sorted(listed.items(), key=lambda entry: int(entry[0])):
             if self._backend.token_to_id(token["content"]) is None:
                 flags = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -45,7 +45,7 @@ class Repository:
         return False
 
     def must_download(self, file: str) -> bool:
-        """Whether fetching the file takes disk space. The cache shares one that another commit had unchanged."""
+        """Tells whether fetching a file takes disk space. The cache shares one that another commit had unchanged."""
         if not self.online or (self.folder / file).is_file() or not self.has(file):
             return False
         if not any((snapshot / file).is_file() for snapshot in self.folder.parent.iterdir()):

@@ -96,7 +96,7 @@ def test_workers_give_the_result_and_the_first_error_of_one_process(encoder, mon
     alone = load_data("a.jsonl", encoder(on_error="skip", max_length=26))
     monkeypatch.setenv("MOEZOO_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(cache, "CHUNK_CHARACTERS", 200)
-    monkeypatch.setattr(workers, "worker_count", lambda: 3)
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
     Path("json.py").write_text("raise SystemExit('a file of the user was imported')")
     shared = load_data("a.jsonl", encoder(on_error="skip", max_length=26))
     assert (shared.digest, shared.report) == (alone.digest, alone.report)

@@ -243,20 +243,24 @@ VALUES = st.recursive(
 )
 
 
+@pytest.fixture
+def lenient(encoder):
+    return encoder(own=None, on_error="skip")
+
+
 @settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.binary(max_size=60) | damaged() | VALUES.map(lambda value: json.dumps(value).encode()),
     st.sampled_from(["a.jsonl", "a.csv", "a.txt"]),
 )
-def test_any_bytes_give_records_or_a_clear_error(encoder, content, name):
+def test_any_bytes_give_records_or_a_clear_error(lenient, content, name):
     (path := Path(name)).write_bytes(content)
-    made = encoder(own=None, on_error="skip")
     try:
-        records = list(Reader(File(name, path), made.shapes, "auto"))
+        records = list(Reader(File(name, path), lenient.shapes, "auto"))
     except moezoo.MoezooError as error:
         assert name in str(error)
     else:
-        report = made.encode(Chunk(0, name, "", records)).report
+        report = lenient.encode(Chunk(0, name, "", records)).report
         assert report.shapes.total() + getattr(report.notes.get("skipped"), "count", 0) == len(records)
 
 

@@ -12,6 +12,7 @@ import tokenizers
 
 import moezoo
 from moezoo.data.chat import Chat
+from moezoo.data.result_files import files_after_training
 from moezoo.spec import IGNORE
 from moezoo.tokenizer.tokenizer import Tokenizer
 from tests import tiny
@@ -161,7 +162,7 @@ def test_calls_get_ids_only_where_the_template_insists(learned):
 def test_a_result_prompts_with_the_options_that_it_was_trained_with(encoder):
     own = [{"name": name, "template": f"{name} {{{{ mood }}}}{tiny.CHATML}"} for name in ("default", "tool_use")]
     made = encoder(own=own, template_options={"mood": ["it's\n", True]})
-    result = Tokenizer(made.chat.files_after_training(made.files, {}), "result")
+    result = Tokenizer(files_after_training(made.tokenizer, made.files, {}), "result")
     for tools in (None, TOOLS):
         expected = made.tokenizer.apply_chat_template([user("Q")], tools=tools)
         assert result.apply_chat_template([user("Q")], tools=tools) == expected and "True" in expected
@@ -285,7 +286,7 @@ CHATS = [
 def test_the_rule_holds_under_each_template_that_trl_ships(file):
     encoder = Chat(tokenizer := tokenizer_for(file.read_text(encoding="utf-8")))
     files = {"generation_config.json": json.dumps({"eos_token_id": [tokenizer.eos_token_id]}).encode()}
-    stops = json.loads(encoder.files_after_training(files, {})["generation_config.json"])["eos_token_id"]
+    stops = json.loads(files_after_training(tokenizer, files, {})["generation_config.json"])["eos_token_id"]
     for turns, tools, wanted in CHATS:
         if tools and not any("tacks" in context for context in contexts(tokenizer, turns[:3], tools)):
             with pytest.raises(moezoo.MoezooError, match=r"the chat template (leaves out the tool call|refuses)"):
