@@ -63,7 +63,8 @@ def test_sdpa_takes_neither_cudnn_nor_the_quadratic_kernel(dtype):
 
 def test_offload_pins_the_weights_own_size():
     found = dry_run("qwen2-7b", "--recipe=full", "--layers=1", "--set=parallel.offload=true", NARROW)
-    assert found["pinned_gib"] == pytest.approx(2 * (2 * 152064 * 3584 + 233_057_792) / 2**30, abs=0.01)
+    weights_gib = 2 * (2 * 152064 * 3584 + 233_057_792) / 2**30  # rounded up to powers of two, they would take 4.8
+    assert found["pinned_gib"] == pytest.approx(weights_gib, abs=0.05)  # the compiler's autotuning pins a little too
 
 
 @pytest.mark.parametrize(
@@ -84,3 +85,8 @@ def test_a_step_at_true_size_fits_as_planned(model, ranks, flags, least, most):
     assert least < found["peak_gib"] < most
     assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.15)
     assert (found["sent_gib"] > 0) == (ranks > 1)
+
+
+def test_a_checkpoint_is_staged_in_pinned_memory_with_one_wait(tmp_path):
+    python(Path(__file__).with_name("staged.py"), folder=tmp_path)
+    assert (tmp_path / "saved/.metadata").is_file()
