@@ -76,7 +76,8 @@ class Decoder(nn.Module):
     @property
     def moes(self) -> dict[int, Moe]:
         """The MoE sublayers, by the number of their layer."""
-        return {n: each for n, block in enumerate(self.blocks) for each in block.children() if isinstance(each, Moe)}
+        numbered = ((n, each) for n, block in enumerate(self.blocks) for each in block.sublayers.values())
+        return {n: each for n, each in numbered if isinstance(each, Moe)}
 
     def slots(self) -> dict[str, Slot]:
         return {slot.name: slot for slot in slots(self)}

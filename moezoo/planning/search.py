@@ -19,7 +19,8 @@ from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
 
 COMFORTABLE = 0.9  # of the memory
-_AS_FAST, _CPU_NOISE = 1.03, 0.05  # within this ratio of the fastest, plus these seconds, the usual settings win
+_AS_FAST = 1.03  # within this ratio of the fastest, the usual settings win
+_DOUBT = 0.05  # and within these seconds more, where the estimate is roughest: between layouts, and on a CPU
 _EXACT = (
     *("train.micro_batch_tokens", "train.recompute"),
     *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
@@ -45,8 +46,9 @@ class Problem:
         roomy = [plan for plan in fitting if plan.has_room]
         if not roomy:
             return min(fitting or plans, key=lambda plan: plan.peak.total)
-        limit = min(plan.time.total for plan in roomy) * _AS_FAST + _CPU_NOISE * (not self.machine.is_gpu)
-        return next(plan for plan in roomy if plan.time.total <= limit)
+        layout = _first_as_fast(roomy, _DOUBT).settings.sharding
+        alike = [plan for plan in roomy if plan.settings.sharding == layout]
+        return _first_as_fast(alike, 0 if self.machine.is_gpu else _DOUBT)
 
     def solve(self) -> "Plan":
         """Returns the fastest plan, with a lower precision if only that fits and the recipe does not set one."""
@@ -198,3 +200,8 @@ class Plan:
             if values and problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
                 return values
         return None
+
+
+def _first_as_fast(plans: list[Plan], seconds: float) -> Plan:
+    limit = min(plan.time.total for plan in plans) * _AS_FAST + seconds
+    return next(plan for plan in plans if plan.time.total <= limit)

@@ -95,7 +95,8 @@ class Work:
         }
         lengths_N = np.array([recipe.data.max_length])
         self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
-            each.weight_flops() + each.mixing_flops(lengths_N) / lengths_N[0] for each in model.sublayers.values()
+            each.weight_flops() + each.mixing_flops(lengths_N) / recipe.data.max_length
+            for each in model.sublayers.values()
         )
         self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
         self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)

@@ -75,7 +75,7 @@ class _Routing:
     """Answers the host's reads of how many rows each expert or rank has."""
 
     def __init__(self, driver: Driver, job: PlannedJob, skew: float) -> None:
-        self._driver, self._skew, self._rows = driver, skew, 0
+        self._driver, self._rows = driver, 0
         self._top_k = max((moe.router.top_k for moe in job.model.spec.moes), default=0)
         self._spare = SPARE_ROWS * (job.sharding.expert_degree > 1)
         driver.answer = lambda experts: self._shares(self._rows + self._spare, experts, skew)
