@@ -46,13 +46,13 @@ def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[T
 def _backward(
     x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
 ) -> list[Tensor]:
-    # Saved, the gathered tokens and the activation would double a layer's memory, and unpacked weights do worse.
-    unmerged = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), rows.keep_RD, rows.keep_RF)
+    # The copies make the compiler recompute the gather, the activation and any unpacking, instead of saving them.
+    rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), rows.keep_RD, rows.keep_RF)
     if stack.storage != DENSE:
         gate_up, down = (Projection(not_before(each[0], dy_TD), *each[1:]) for each in (stack.gate_up, stack.down))
         stack = Stack(gate_up, down, stack.activation, stack.storage)
-    dy_RD = dy_TD.index_select(0, unmerged.token_R)
-    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, unmerged, stack, saved, trained)
+    dy_RD = dy_TD.index_select(0, rows.token_R)
+    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, rows, stack, saved, trained)
 
 
 GROUPED = Strategy(_forward, _backward, reads_counts=False)

@@ -1,7 +1,7 @@
 """The maths of routed experts on rows sorted by expert, forward and backward. A strategy supplies the GEMMs.
 
 The routing weight is applied before the down projection, so backward never needs that projection's output. It keeps
-the gate/up output and LoRA's thin products, and recomputes the activation.
+the gate/up output and LoRA's thin product `x @ A.T`, and recomputes the activation.
 
 R rows, D hidden size, F expert width, G the gate/up output's width, E experts, I inputs, O outputs, A LoRA's rank.
 """

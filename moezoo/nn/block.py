@@ -1,6 +1,6 @@
 """One decoder layer: residual sublayers, each with its norms.
 
-A compiled region runs from the `finish` of one sublayer to the `begin` of the next. Between regions sits each
+A compiled region runs from the `forward` of one sublayer to the `begin` of the next. Between regions sits each
 sublayer's `middle`, which cannot be traced or must not be repeated: attention over documents of any length, the choice
 of experts, and the all-to-all.
 
@@ -8,6 +8,7 @@ T tokens, D hidden size.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -55,28 +56,35 @@ class Block(nn.Module):
         return [sublayer.prepare(context) for sublayer in self.sublayers.values()]
 
     def forward(self, x_TD: Tensor, calls: Sequence[Call]) -> tuple[Tensor, list[Routing]]:
-        return _run(self._all_stages, x_TD, calls, recompute=self.recompute == "full")
+        choices: dict[int, Any] = {}  # by sublayer. They outlive the first pass, for recomputation
+        return _run(self._all_stages, x_TD, calls, choices, recompute=self.recompute == "full")
 
-    def _all_stages(self, x_TD: Tensor, calls: Sequence[Call]) -> tuple[Tensor, list[Routing]]:
+    def _all_stages(self, x_TD: Tensor, calls: Sequence[Call], choices: dict[int, Any]) -> tuple[Tensor, list[Routing]]:
         sublayers, routings = list(self.sublayers.values()), []
-        with marked(sublayers[0].PART):
-            begun = self.regions.first(self, x_TD, calls[0].arguments)
+        with marked(sublayers[0].PROFILE_LABEL):
+            inputs = self.regions.first(self, x_TD, calls[0].arguments)
         for index, sublayer in enumerate(sublayers):
+            if choose := calls[index].choose:
+                if index not in choices:
+                    with marked(sublayer.PROFILE_LABEL):
+                        choices[index] = choose(*inputs)
+                inputs = (*inputs, choices[index])
+            stage = partial(self._stage, index, sublayer.PROFILE_LABEL, calls)
             recompute = self.recompute == "selective" and sublayer.IS_RECOMPUTED
-            x_TD, begun, routing = _run(self._stage, index, sublayer.PART, calls, x_TD, *begun, recompute=recompute)
+            x_TD, inputs, routing = _run(stage, x_TD, *inputs, recompute=recompute)
             routings += [routing] if routing else []
         return x_TD, routings
 
     def _stage(
-        self, index: int, part: str, calls: Sequence[Call], x_TD: Tensor, *begun: Any
+        self, index: int, label: str, calls: Sequence[Call], x_TD: Tensor, *inputs: Any
     ) -> tuple[Tensor, Values, Routing | None]:
-        """Runs a sublayer's middle, and the region after it."""
-        with marked(part):
-            inputs, routing = calls[index].middle(*begun)
+        """Runs a sublayer's middle and the region after it. Returns the stream, and the next middle's inputs."""
+        with marked(label):
+            outputs, routing = calls[index].middle(*inputs)
             if index == len(calls) - 1:
-                return self.regions.last(self, x_TD, inputs), (), routing
-            x_TD, begun = self.regions.between(self, index, x_TD, inputs, calls[index + 1].arguments)
-            return x_TD, begun, routing
+                return self.regions.last(self, x_TD, outputs), (), routing
+            x_TD, inputs = self.regions.between(self, index, x_TD, outputs, calls[index + 1].arguments)
+            return x_TD, inputs, routing
 
     def _first(self, x_TD: Tensor, arguments: Values) -> Values:
         return self._begin(0, x_TD, arguments)
@@ -94,7 +102,7 @@ class Block(nn.Module):
 
     def _finish(self, index: int, x_TD: Tensor, inputs: Values) -> Tensor:
         _, name, norm_after = self.names[index]
-        y_TD = getattr(self, name).finish(*inputs)
+        y_TD = getattr(self, name)(*inputs)
         if norm_after:
             y_TD = getattr(self, norm_after)(y_TD)
         # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.

@@ -22,8 +22,8 @@ class Options(NamedTuple):
     strategy: str
     activation: str
     storage: str
-    scale: float  # of LoRA, as is the next
-    dropout: float
+    lora_scale: float
+    lora_dropout: float
 
 
 def run_experts(
@@ -34,14 +34,15 @@ def run_experts(
     def projection(weight: Tensor, a: Tensor | None, b: Tensor | None) -> Projection:
         if a is None or b is None:
             return Projection(weight)
-        return Projection(weight, a.to(x_TD.dtype), (b * (options.scale / (1 - options.dropout))).to(x_TD.dtype))
+        scale = options.lora_scale / (1 - options.lora_dropout)
+        return Projection(weight, a.to(x_TD.dtype), (b * scale).to(x_TD.dtype))
 
     gate_up, down = (
         projection(parameters[0], *join_gate_up(*parameters[2:6])),
         projection(parameters[1], *parameters[6:]),
     )
     stack = Stack(gate_up, down, options.activation, options.storage)
-    return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=options.strategy, dropout=options.dropout)
+    return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=options.strategy, dropout=options.lora_dropout)
 
 
 Run = Callable[[Tensor, Tensor, Tensor, Options, Sequence[Any]], Tensor]  # `run_experts`, or what stands in for it
@@ -50,7 +51,8 @@ Run = Callable[[Tensor, Tensor, Tensor, Options, Sequence[Any]], Tensor]  # `run
 class Experts(nn.Module):
     """The routed experts of one layer, stacked. Gate and up are the two halves of one matrix."""
 
-    STACKS: ClassVar = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}  # that hold each projection
+    # The parameter that holds each projection.
+    STACKS: ClassVar = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
     PROJECTIONS = tuple(STACKS)
 
     def __init__(self, hidden: int, spec: MoeSpec) -> None:

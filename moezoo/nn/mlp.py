@@ -19,7 +19,7 @@ class Mlp(Sublayer):
         self.up_proj = Linear(model.hidden_size, spec.width, spec.bias)
         self.down_proj = Linear(spec.width, model.hidden_size, spec.bias)
 
-    def finish(self, x_TD: Tensor) -> Tensor:
+    def forward(self, x_TD: Tensor) -> Tensor:
         return self.down_proj(not_kept(_activate, self.gate_proj(x_TD), self.up_proj(x_TD), self.spec.activation))
 
     def memory(self, conditions: Conditions) -> Memory:

@@ -43,7 +43,7 @@ class LocalRoute:
 
 
 class Moe(Sublayer):
-    GROUP, PART, IS_RECOMPUTED = "mlp", EXPERTS, True  # the group is that of its shared expert
+    GROUP, PROFILE_LABEL, IS_RECOMPUTED = "mlp", EXPERTS, True  # the group is that of its shared expert
 
     def __init__(self, model: ModelSpec, spec: MoeSpec) -> None:
         super().__init__()
@@ -62,31 +62,36 @@ class Moe(Sublayer):
         return self.dispatch is not LocalRoute or self.tuned is not None
 
     def prepare(self, context: Context) -> Call:
-        return Call(middle=_Middle(self, context.shared(self.spec, partial(self.paths, context))["experts"]))
+        strategy = context.shared(self.spec, partial(self.paths, context))["experts"]
+        return Call(middle=partial(self._middle, strategy), choose=self._choose)
 
     def begin(self, x_TD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits_TE = self.router(x_TD)
         return x_TD, logits_TE, self.router.score(logits_TE)
 
-    def forward(self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor, strategy: str) -> Tensor:
-        """Runs the chosen experts, all of which are here, and the shared one."""
-        return self._add_shared(
-            x_TD, self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK, strategy)
-        )
+    def _choose(self, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor) -> Route:
+        """Chooses the experts. Recomputed scores could break a tie another way."""
+        return self.dispatch(self.router.choose(scores_TE))
 
-    def along(self, route: Route, x_TD: Tensor, scores_TE: Tensor, strategy: str) -> Tensor:
-        weights_TK = self.router.weigh(scores_TE, route.experts_TK)
-        return route(x_TD, weights_TK, self.experts, strategy, self.tuned or self._run_experts)
+    def _middle(
+        self, strategy: str, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor, route: Route
+    ) -> tuple[tuple[Any, ...], Routing]:
+        routed_TD = None
+        if self.waits_for_sizes:
+            weights_TK = self.router.weigh(scores_TE, route.experts_TK)
+            routed_TD = route(x_TD, weights_TK, self.experts, strategy, self.tuned or self._run_experts)
+        return (x_TD, scores_TE, route.experts_TK, strategy, routed_TD), Routing(logits_TE, scores_TE, route.experts_TK)
 
-    def finish(self, x_TD: Tensor, *others: Any) -> Tensor:
-        """Takes the routed experts' output if the middle had to run them, or else the arguments of `forward`."""
-        return self._add_shared(x_TD, *others) if len(others) == 1 else self(x_TD, *others)
-
-    def _add_shared(self, x_TD: Tensor, y_TD: Tensor) -> Tensor:
+    def forward(
+        self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor, strategy: str, routed_TD: Tensor | None = None
+    ) -> Tensor:
+        """Runs the chosen experts, unless the middle has had to and gives their output, and adds the shared one."""
+        if routed_TD is None:
+            routed_TD = self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK, strategy)
         if self.shared is None:
-            return y_TD
-        shared_TD = self.shared.finish(x_TD)
-        return y_TD + (shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid())
+            return routed_TD
+        shared_TD = self.shared(x_TD)
+        return routed_TD + (shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid())
 
     def paths(self, context: Context) -> dict[str, str]:
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
@@ -100,7 +105,7 @@ class Moe(Sublayer):
         size, hidden, width, router = conditions.itemsize, self.hidden_size, self.spec.width, self.spec.router
         received = size * hidden * conditions.all_to_all
         row = size * 2 * width + received + 4 * _INDEX
-        if lora := self.experts.any_lora:  # its thin products, and its dropout's masks
+        if lora := self.experts.any_lora:  # its x @ A.T, and its dropout's masks
             row += size * 2 * lora.rank + (hidden + width) * bool(lora.dropout)
         shared = (self.shared.memory(conditions).saved if self.shared else 0) + size * hidden * self.spec.shared_gate
         # A GPU's backward pass has all rows' inputs, outputs and gradients at once. A CPU takes an expert at a time.
@@ -113,20 +118,3 @@ class Moe(Sublayer):
         routed = matrix_flops(self.experts) + (matrix_flops(self.tuned) / 3 if self.tuned else 0)
         dense = sum(matrix_flops(each) for each in (self.router, self.shared, self.shared_gate) if each)
         return dense + routed * self.spec.router.top_k / self.spec.router.experts
-
-
-class _Middle:
-    """Chooses the experts once. Recomputation keeps that choice, as its scores could break a tie another way."""
-
-    def __init__(self, moe: Moe, strategy: str) -> None:
-        self._moe, self._strategy = moe, strategy
-        self._route: Route | None = None
-
-    def __call__(self, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor) -> tuple[tuple[Any, ...], Routing]:
-        moe = self._moe
-        if self._route is None:
-            self._route = moe.dispatch(moe.router.choose(scores_TE))
-        routing = Routing(logits_TE, scores_TE, self._route.experts_TK)
-        if moe.waits_for_sizes:
-            return (x_TD, moe.along(self._route, x_TD, scores_TE, self._strategy)), routing
-        return (x_TD, scores_TE, routing.experts_TK, self._strategy), routing

@@ -50,16 +50,14 @@ class Context:
         return self._shared[key]
 
 
-def _pass_on(*begun: Any) -> tuple[tuple[Any, ...], None]:
-    return begun, None
-
-
 class Call(NamedTuple):
-    """What a sublayer needs for one forward pass. It outlives the pass, and is used again by recomputation."""
+    """What a sublayer needs for one micro-batch, made before the first layer runs."""
 
     arguments: tuple[Any, ...] = ()  # for `begin`, after the hidden states
-    # Runs uncompiled, from the results of `begin` to the arguments of `finish`. An MoE also returns its routing.
-    middle: Callable[..., tuple[tuple[Any, ...], Routing | None]] = _pass_on
+    # Runs uncompiled, from the results of `begin` to the arguments of `forward`. An MoE also returns its routing.
+    middle: Callable[..., tuple[tuple[Any, ...], Routing | None]] = lambda *inputs: (inputs, None)
+    # Makes a choice from the results of `begin` that recomputation must not repeat. `middle` gets it after them.
+    choose: Callable[..., Any] | None = None
 
 
 class Conditions(NamedTuple):
@@ -80,10 +78,13 @@ class Memory(NamedTuple):
 
 
 class Sublayer(nn.Module):
-    """A residual branch. Its forward pass is `begin`, its call's `middle`, and `finish`. The ends are compiled."""
+    """A residual branch. It runs as `begin`, its call's `middle`, and then `forward`, whose result joins the stream.
+
+    The first and the last are compiled.
+    """
 
     GROUP: ClassVar[str]  # the LoRA target that names its projections
-    PART: ClassVar[str] = REST  # of a profile
+    PROFILE_LABEL: ClassVar[str] = REST
     IS_RECOMPUTED: ClassVar[bool] = False  # under train.recompute = "selective"
 
     def prepare(self, context: Context) -> Call:
@@ -92,10 +93,6 @@ class Sublayer(nn.Module):
     def begin(self, x_TD: Tensor, *arguments: Any) -> tuple[Any, ...]:
         """Takes the normed hidden states."""
         return (x_TD,)
-
-    def finish(self, *inputs: Any) -> Tensor:
-        """Returns what is added to the residual stream."""
-        raise NotImplementedError
 
     def new_cache(self) -> Any:
         """Returns what the sublayer remembers from one decoding step to the next."""

@@ -101,21 +101,26 @@ class Compiler:
     def for_training(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Compiles a function once for all its callers. Evaluation runs it eagerly, as more graphs would not pay."""
         if function not in self._for_training:
-            compiled = self.by_row(function)
+            compiled = self.for_any_length(function)
             self._for_training[function] = lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
         return self._for_training[function]
 
-    def by_row(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Compiles one graph for any length of the tensors among the arguments, or in tuples among them."""
+    def for_any_length(
+        self, function: Callable[..., Any], eager: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """Compiles one graph for any length of the tensors among the arguments, or in tuples among them.
+
+        `eager` stands in for a function that would be wasteful uncompiled, and is never recomputed.
+        """
         compiled, at_limit = compile_apart(function, dynamic=False), False
-        from_cache = torch._dynamo.run(compiled.__wrapped__)  # type: ignore[attr-defined]
+        from_cache = eager or torch._dynamo.run(compiled.__wrapped__)  # type: ignore[attr-defined]
 
         def call(*arguments: Any) -> Any:
             nonlocal at_limit
             flat = chain.from_iterable(each if isinstance(each, tuple) else (each,) for each in arguments)
             rows = [argument for argument in flat if isinstance(argument, Tensor) and argument.ndim]
             if self.is_off or any(len(argument) < 2 for argument in rows):  # no row, or one, would get its own graph
-                return function(*arguments)
+                return (eager or function)(*arguments)
             for argument in rows:
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
             if not (self.has_failed or at_limit):

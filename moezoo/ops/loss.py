@@ -24,7 +24,7 @@ def cross_entropy_sum(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, sof
     """Returns the summed cross-entropy of `hidden @ head.T`, in float32."""
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
-    return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N, softmax or _softmax_in_pieces)
+    return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N, softmax or softmax_in_pieces)
 
 
 def cross_entropies(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def _chunk(hidden_ND: Tensor, head_VD: Tensor) -> int:
     return rows if hidden_ND.is_cpu or rows < 128 else rows // 128 * 128  # whole tiles of the GEMM
 
 
-def _softmax_in_pieces(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Tensor:
+def softmax_in_pieces(logits_CV: Tensor, targets_C1: Tensor, vocab: int) -> Tensor:
     """Runs the `Softmax` eagerly. It skips the logits of padding, which are zero, as their gradient must be."""
     rows = max(1, (CPU_CACHED_LOGITS if logits_CV.is_cpu else GPU_SOFTMAX_LOGITS) // vocab)
     total = logits_CV.new_zeros((), dtype=torch.float32)

@@ -1,13 +1,13 @@
 """Pins host memory in place, at its own size. Torch's pinned allocator would round each tensor up to a power of two."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from weakref import finalize
 
 import torch
 from torch import Tensor
 
-from moezoo.console import size
-from moezoo.errors import ResourceError
+from moezoo.console import size, warn
 from moezoo.weights.shards import local
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
@@ -18,14 +18,17 @@ def pin(tensors: Iterable[Tensor], owner: object) -> finalize:  # type: ignore[t
     pinned: list[torch.UntypedStorage] = []  # held here, as memory must not be freed while it is pinned
     unpin = finalize(owner, _unpin, pinned)
     unpin.atexit = False
-    for storage in (local(tensor).untyped_storage() for tensor in tensors):
-        if storage.nbytes():
-            if status := int(torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), storage.nbytes(), _PORTABLE)):
-                raise ResourceError(
-                    f"Cannot pin more than {size(sum(each.nbytes() for each in pinned))} of host memory (CUDA error "
-                    f"{status}). Give the job more memory, and lift its limit on locked memory (ulimit -l unlimited)."
-                )
-            pinned.append(storage)
+    for storage in (part.untyped_storage() for part in map(local, tensors) if part.numel()):
+        if status := int(torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), storage.nbytes(), _PORTABLE)):
+            with suppress(RuntimeError):  # CUDA keeps the error for the next launch to raise
+                torch.zeros(2, device="cuda").add_(1)
+            held = size(sum(each.nbytes() for each in pinned))
+            warn(
+                f"Cannot pin more than {held} of host memory (CUDA error {status}), so copies are slower.",
+                any_rank=True,
+            )
+            break
+        pinned.append(storage)
     return unpin
 
 

@@ -21,13 +21,14 @@ def compile_model(job: Job) -> Compiler | None:
         if job.recipe.train.compile is True:
             raise ResourceError(f"train.compile is true, but {failed}. Use --set train.compile=false.") from error
         warn(f"{failed}, so the run goes on eagerly. moezoo doctor checks the compiler.", any_rank=True)
-        set_recompute(job.model, job.plan.recompute_when_eager())
+        if job.sharding.expert_degree == 1:  # or this rank would repeat all-to-alls that the others do not
+            set_recompute(job.model, job.plan.recompute_when_eager())
 
     if not job.model.may_compile:
         return None
     compile_blocks(job.model.blocks, compiler := Compiler(on_failure))
     if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
-        job.model.fused_softmax = compiler.by_row(loss.fused_softmax)
+        job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
     return compiler
 
 

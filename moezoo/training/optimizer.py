@@ -29,7 +29,7 @@ class Optimizer:
         self.exp_avgs = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         self.exp_avg_sqs = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         self._undecayed = {slot.name for slot in slots(model) if not slot.role.decays}
-        self._narrow_adamw = compiler.by_row(rounding.adamw) if compiler else rounding.adamw
+        self._bfloat16_adamw = compiler.for_any_length(rounding.adamw) if compiler else rounding.adamw
 
     def squared_norm(self) -> Tensor:
         """Returns the squared norm of this rank's part of the gradient."""
@@ -60,13 +60,15 @@ class Optimizer:
 
     def _update_float32(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
         weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*parts, strict=True))
-        earlier = [torch.full((), number - 1.0, dtype=torch.float32, device=weight.device) for weight in weights]
+        steps_taken = [torch.full((), number - 1.0, dtype=torch.float32, device=weight.device) for weight in weights]
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
         if scale != 1:  # the kernel divides by it on the way
-            options["grad_scale"] = torch.full_like(earlier[0], 1 / scale)
+            options["grad_scale"] = torch.full_like(steps_taken[0], 1 / scale)
         # The fused kernel updates in place, where the default one would hold a copy of every moment.
-        adamw(weights, grads, exp_avgs, exp_avg_sqs, [], earlier, fused=True, amsgrad=False, maximize=False, **options)
+        adamw(
+            weights, grads, exp_avgs, exp_avg_sqs, [], steps_taken, fused=True, amsgrad=False, maximize=False, **options
+        )
 
     def _update_bfloat16(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
         """Rounds stochastically, and clips in the same pass."""
@@ -81,4 +83,4 @@ class Optimizer:
             flat = (tensor.view(-1) for tensor in part._replace(grad=part.grad.contiguous()))
             for chunks in zip(*(tensor.split(chunk) for tensor in flat), strict=True):
                 start = int(torch.randint(chunk, ())) // 16 * 16
-                self._narrow_adamw(*(x.detach() for x in (*chunks, noise[start : start + len(chunks[0])])), *scalars)
+                self._bfloat16_adamw(*(x.detach() for x in (*chunks, noise[start : start + len(chunks[0])])), *scalars)

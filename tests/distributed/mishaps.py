@@ -10,6 +10,7 @@ import torch
 
 from moezoo import cli, ranks
 from moezoo.planning import placement
+from moezoo.planning.search import Plan
 from moezoo.training.step import Trainer
 
 mishap, take_step = sys.argv.pop(1), Trainer.step
@@ -24,10 +25,14 @@ def step(self, number, *arguments):
     return take_step(self, number, *arguments)
 
 
+if mishap == "compiler":
+    Plan.recompute_when_eager = lambda _: "full"  # as if memory were short
 if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
     Trainer.step = step
     if mishap == "killed early":
         placement.on_world = lambda *_: (time.sleep(2), os.kill(os.getpid(), signal.SIGKILL))
+    if mishap == "compiler":
+        torch.compiler.set_stance(force_backend=lambda *_, **__: 1 / 0)
     if Path(mishap).is_dir():
         os.chdir(mishap)
 cli.main()

@@ -99,3 +99,11 @@ def test_a_mistake_is_one_message(torchrun, checkpoint, data):
         "-m", "moezoo", "train", "full", "--model", checkpoint(), "--data", data, "--output", ".", succeeds=False
     )
     assert ran.stderr.count("error: . is in use") == 1
+
+
+def test_one_ranks_failed_compiler_leaves_the_all_to_all_in_step(forked, checkpoint, data, tmp_path):
+    flags = [*plain_loop.flags(compile="auto"), "--set=parallel.expert_degree=2"]
+    arguments = ("train", "full", "--model", checkpoint(), "--data", data, "--output", "run", *flags)
+    ran = forked(HERE / "mishaps.py", "compiler", *arguments, backend="eager")
+    assert ran.stderr.count("so the run goes on eagerly") == 1
+    plain_loop.assert_run_matches(tmp_path / "run", checkpoint(), data)

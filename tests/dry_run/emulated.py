@@ -137,7 +137,7 @@ def main():
     with OnHost(), config.patch(joint_graph_constant_folding=False):
         model, compiler = build("cuda", getattr(torch, DTYPE)), Compiler()
         compile_blocks(model.blocks, compiler)
-        model.fused_softmax = compiler.by_row(loss.fused_softmax)
+        model.fused_softmax = compiler.for_any_length(loss.fused_softmax)
         actual, paths = step(model, batch), model.paths(getattr(torch, DTYPE), 192)
     errors = [float((a - e).norm() / e.norm()) for a, e in zip(actual, expected, strict=True)]
     print(json.dumps({"errors": errors, "paths": paths, "kernels": sorted(set(LAUNCHED))}))

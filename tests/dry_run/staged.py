@@ -8,13 +8,13 @@ from no_gpu.driver import Driver
 DRIVER = Driver(CARDS["h100-80g"], Path.cwd(), Path.cwd() / "cache", holds_values=True)
 
 import torch  # noqa: E402  # it must find the stand-in loaded
+from no_gpu.ranks import Links  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.tensor import DTensor, Shard  # noqa: E402
 
 from moezoo.checkpoints import tensors  # noqa: E402
 from moezoo.parallel.pinning import HostCopies  # noqa: E402
 from moezoo.weights.shards import local  # noqa: E402
-from no_gpu.ranks import Links  # noqa: E402
 
 Links(1)
 mesh, staging = init_device_mesh("cuda", (1,)), HostCopies()

@@ -92,7 +92,10 @@ def assert_same_with_gradients(fast, slow, inputs, device, dtype, tolerance):
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_loss_of_an_unaligned_vocabulary_matches_the_reference(device, compiled):
-    draw, softmax = torch.Generator().manual_seed(0), Compiler().by_row(loss.fused_softmax) if compiled else None
+    draw, softmax = (
+        torch.Generator().manual_seed(0),
+        Compiler().for_any_length(loss.fused_softmax) if compiled else None,
+    )
     inputs = torch.randn(70, 32, generator=draw), 0.2 * torch.randn(49_155, 32, generator=draw)
     targets = torch.linspace(0, 49_154, 70).long()
     assert_same_with_gradients(

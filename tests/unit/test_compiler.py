@@ -7,12 +7,14 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moezoo
 from moezoo.experts import sort_by_expert
 from moezoo.nn.batch import Batch
 from moezoo.nn.block import compile_blocks
 from moezoo.nn.sublayer import Context
+from moezoo.ops import attention
 from moezoo.ops.compiled import Compiler
 from tests import tiny
 
@@ -95,7 +97,7 @@ def test_past_dynamos_limit_new_shapes_run_eagerly_and_old_ones_keep_their_graph
         return x + torch.compiler.is_compiling()
 
     use_backend(monkeypatch, "eager")
-    compiled = Compiler().by_row(region)
+    compiled = Compiler().for_any_length(region)
     with torch._dynamo.config.patch(recompile_limit=2):
         assert [int(compiled(torch.zeros(3, width))[0, 0]) for width in (2, 3, 4, 5, 2)] == [1, 1, 0, 0, 1]
     assert capsys.readouterr().err.count("region has too many graphs") == 1
@@ -103,10 +105,32 @@ def test_past_dynamos_limit_new_shapes_run_eagerly_and_old_ones_keep_their_graph
 
 def test_one_graph_sorts_any_number_of_rows(monkeypatch):
     use_backend(monkeypatch, counter := CompileCounterWithBackend("eager"))
-    compiled = Compiler().by_row(sort_by_expert)
+    compiled = Compiler().for_any_length(sort_by_expert)
     for tokens in (5, 20_000):
         experts = torch.randint(7, (tokens, 2))
         order, counts = compiled(experts, 7)
         assert torch.equal(order, experts.flatten().argsort(stable=True))
         assert torch.equal(counts, experts.flatten().bincount(minlength=7))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("outer", ["checkpoint", "compile"])
+def test_a_users_own_checkpointing_and_compiling_nest_either_way(checkpoint, monkeypatch, outer):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    model, ids = moezoo.from_pretrained(checkpoint()).train(), tiny.token_ids(1, 140)
+    expected = gradients(model, ids)
+    monkeypatch.setattr("moezoo.nn.paths.pick_flex", lambda *_: True)  # so that a block is one graph
+    monkeypatch.setattr("moezoo.ops.attention._compiled_flex", lambda *_: attention._flex)
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    first, second = (compiled, checkpoint_wrapper) if outer == "checkpoint" else (checkpoint_wrapper, compiled)
+    model.layers[1] = second(first(model.layers[1]))
+    tiny.assert_close(gradients(model, ids), expected)
+
+
+def test_hooks_on_sublayers_fire(checkpoint):
+    model, seen = moezoo.from_pretrained(checkpoint("deepseek_v2", num_hidden_layers=2)), []
+    modules = [model.layers[0].self_attn, model.layers[0].mlp, model.layers[1].mlp.shared, model.layers[1].mlp]
+    for module in modules:
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    model(tiny.token_ids())
+    assert seen == modules

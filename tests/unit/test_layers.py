@@ -133,7 +133,7 @@ class RunningSum(Sublayer):
     def begin(self, x):
         return (self.in_proj(x),)
 
-    def finish(self, x):
+    def forward(self, x):
         return self.out_proj(x)
 
     def memory(self, conditions):

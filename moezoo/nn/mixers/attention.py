@@ -22,7 +22,7 @@ FLEX, SDPA = "FlexAttention", "SDPA"
 
 
 class Attention(Sublayer):
-    GROUP, PART = "attention", ATTENTION
+    GROUP, PROFILE_LABEL = "attention", ATTENTION
     spec: GroupedQuerySpec | LatentSpec
     o_proj: Linear
 
@@ -34,7 +34,7 @@ class Attention(Sublayer):
         attend = self.attend(context)
         return Call(self.tables(context), lambda q, k, v: ((attend(q, k, v, self.spec.scale),), None))
 
-    def finish(self, heads_THV: Tensor) -> Tensor:
+    def forward(self, heads_THV: Tensor) -> Tensor:
         return self.o_proj(heads_THV.flatten(1))
 
     def new_cache(self) -> Any:
