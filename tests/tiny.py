@@ -209,3 +209,9 @@ def write_published_config(folder, entry):
 
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def compile_with(monkeypatch, backend):
+    """Gives `torch.compile` another backend, which takes none of Inductor's options."""
+    original = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: original(function, backend=backend, **rest))

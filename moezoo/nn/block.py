@@ -33,6 +33,8 @@ SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
 }
 
 Values = tuple[Any, ...]
+# A stage is a middle and the region after it. It returns the residual stream, the next inputs, and any routing.
+Stage = tuple[Tensor, Values, Routing | None]
 
 
 class Block(nn.Module):
@@ -57,34 +59,32 @@ class Block(nn.Module):
 
     def forward(self, x_TD: Tensor, calls: Sequence[Call]) -> tuple[Tensor, list[Routing]]:
         choices: dict[int, Any] = {}  # by sublayer. They outlive the first pass, for recomputation
-        return _run(self._all_stages, x_TD, calls, choices, recompute=self.recompute == "full")
+        return _checkpointed(self._all_stages, self.recompute == "full")(x_TD, calls, choices)
 
     def _all_stages(self, x_TD: Tensor, calls: Sequence[Call], choices: dict[int, Any]) -> tuple[Tensor, list[Routing]]:
         sublayers, routings = list(self.sublayers.values()), []
         with marked(sublayers[0].PROFILE_LABEL):
             inputs = self.regions.first(self, x_TD, calls[0].arguments)
         for index, sublayer in enumerate(sublayers):
-            if choose := calls[index].choose:
-                if index not in choices:
-                    with marked(sublayer.PROFILE_LABEL):
+            stage = self._last_stage if index == len(calls) - 1 else self._inner_stage
+            stage = _checkpointed(stage, self.recompute == "selective" and sublayer.IS_RECOMPUTED)
+            with marked(sublayer.PROFILE_LABEL):
+                if choose := calls[index].choose:
+                    if index not in choices:
                         choices[index] = choose(*inputs)
-                inputs = (*inputs, choices[index])
-            stage = partial(self._stage, index, sublayer.PROFILE_LABEL, calls)
-            recompute = self.recompute == "selective" and sublayer.IS_RECOMPUTED
-            x_TD, inputs, routing = _run(stage, x_TD, *inputs, recompute=recompute)
+                    inputs = (*inputs, choices[index])
+                x_TD, inputs, routing = stage(index, calls, x_TD, *inputs)
             routings += [routing] if routing else []
         return x_TD, routings
 
-    def _stage(
-        self, index: int, label: str, calls: Sequence[Call], x_TD: Tensor, *inputs: Any
-    ) -> tuple[Tensor, Values, Routing | None]:
-        """Runs a sublayer's middle and the region after it. Returns the stream, and the next middle's inputs."""
-        with marked(label):
-            outputs, routing = calls[index].middle(*inputs)
-            if index == len(calls) - 1:
-                return self.regions.last(self, x_TD, outputs), (), routing
-            x_TD, inputs = self.regions.between(self, index, x_TD, outputs, calls[index + 1].arguments)
-            return x_TD, inputs, routing
+    def _inner_stage(self, index: int, calls: Sequence[Call], x_TD: Tensor, *inputs: Any) -> Stage:
+        outputs, routing = calls[index].middle(*inputs)
+        x_TD, inputs = self.regions.between(self, index, x_TD, outputs, calls[index + 1].arguments)
+        return x_TD, inputs, routing
+
+    def _last_stage(self, index: int, calls: Sequence[Call], x_TD: Tensor, *inputs: Any) -> Stage:
+        outputs, routing = calls[index].middle(*inputs)
+        return self.regions.last(self, x_TD, outputs), (), routing
 
     def _first(self, x_TD: Tensor, arguments: Values) -> Values:
         return self._begin(0, x_TD, arguments)
@@ -142,8 +142,6 @@ def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None) ->
             sublayer.compile_middle(compiler)
 
 
-def _run(function: Callable[..., Any], *inputs: Any, recompute: bool) -> Any:
+def _checkpointed(function: Callable[..., Any], recompute: bool) -> Callable[..., Any]:
     """With `recompute`, backward calls the function again, instead of keeping its activations."""
-    if recompute and torch.is_grad_enabled():
-        return checkpoint(function, *inputs, use_reentrant=False)
-    return function(*inputs)
+    return partial(checkpoint, function, use_reentrant=False) if recompute and torch.is_grad_enabled() else function

@@ -35,7 +35,8 @@ def tuned(run):
 def test_a_run_equals_the_plain_loop(train, checkpoint, data, monkeypatch, family, strategy, more):
     monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     monkeypatch.setattr(plain_loop, "DECAY", 0)  # the plain loop's would reach the frozen experts too
-    run = train("esft", family, **SETTINGS | more | {"optimizer__weight_decay": 0})
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # what is traced is tested here, and not its kernels
+        run = train("esft", family, **SETTINGS | more | {"optimizer__weight_decay": 0})
     theirs = tiny.peer(checkpoint(family)).requires_grad_(False)
     for layer, (experts_TK, weights_TK) in tiny.routing_in(theirs, data).items():
         mass_E, order_E = experts_TK.flatten().bincount(weights_TK.flatten()).sort(descending=True)

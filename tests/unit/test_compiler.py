@@ -19,11 +19,6 @@ from moezoo.ops.compiled import Compiler
 from tests import tiny
 
 
-def use_backend(monkeypatch, backend):
-    compile_with = partial(torch.compile, backend=backend)
-    monkeypatch.setattr(torch, "compile", lambda function, options, **others: compile_with(function, **others))
-
-
 def failing_at(part, number):
     """A backend that raises when it is given its `number`th forward or backward graph."""
     seen = []
@@ -44,7 +39,7 @@ def gradients(model, ids):
 
 @pytest.mark.parametrize("strategy", ["fused", "bmm"])
 def test_three_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, strategy):
-    use_backend(monkeypatch, counter := CompileCounterWithBackend("aot_eager"))
+    tiny.compile_with(monkeypatch, counter := CompileCounterWithBackend("aot_eager"))
     monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint(num_hidden_layers=4))
     moezoo.add_lora(model)
@@ -81,13 +76,13 @@ def test_a_run_goes_on_eagerly_when_the_compiler_fails(train, monkeypatch, capsy
     """The fourth graph is the second layer's, so the first layer is recomputed with the graphs that it has."""
     settings = {"family": "deepseek_v2", "train__steps": 2, "train__recompute": "full"}
     expected = tiny.outcome(train(**settings))
-    use_backend(monkeypatch, failing_at(part, number))
+    tiny.compile_with(monkeypatch, failing_at(part, number))
     tiny.assert_close(tiny.outcome(train(train__compile="auto", **settings)), expected)
     assert capsys.readouterr().err.count("(RuntimeError: ptxas is broken), so the run goes on eagerly") == 1
 
 
 def test_a_compiler_that_was_asked_for_and_fails_is_an_error(train, monkeypatch):
-    use_backend(monkeypatch, failing_at("forward", 1))
+    tiny.compile_with(monkeypatch, failing_at("forward", 1))
     with pytest.raises(moezoo.MoezooError, match=r"train\.compile is true, but .*ptxas is broken"):
         train(train__compile=True)
 
@@ -96,7 +91,7 @@ def test_past_dynamos_limit_new_shapes_run_eagerly_and_old_ones_keep_their_graph
     def region(x):
         return x + torch.compiler.is_compiling()
 
-    use_backend(monkeypatch, "eager")
+    tiny.compile_with(monkeypatch, "eager")
     compiled = Compiler().for_any_length(region)
     with torch._dynamo.config.patch(recompile_limit=2):
         assert [int(compiled(torch.zeros(3, width))[0, 0]) for width in (2, 3, 4, 5, 2)] == [1, 1, 0, 0, 1]
@@ -104,7 +99,7 @@ def test_past_dynamos_limit_new_shapes_run_eagerly_and_old_ones_keep_their_graph
 
 
 def test_one_graph_sorts_any_number_of_rows(monkeypatch):
-    use_backend(monkeypatch, counter := CompileCounterWithBackend("eager"))
+    tiny.compile_with(monkeypatch, counter := CompileCounterWithBackend("eager"))
     compiled = Compiler().for_any_length(sort_by_expert)
     for tokens in (5, 20_000):
         experts = torch.randint(7, (tokens, 2))
@@ -114,6 +109,7 @@ def test_one_graph_sorts_any_number_of_rows(monkeypatch):
     assert counter.frame_count == 1
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("outer", ["checkpoint", "compile"])
 def test_a_users_own_checkpointing_and_compiling_nest_either_way(checkpoint, monkeypatch, outer):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)

@@ -1,7 +1,6 @@
 """A layer answers for itself: its declared costs are the measured ones, and a new kind needs one line in a table."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -85,8 +84,7 @@ def test_declared_saved_bytes_are_the_measured_ones(checkpoint, monkeypatch, fam
     """Compiled, it has the partitioner that Inductor uses to choose what is saved."""
     model = build(checkpoint(family, **WIDE), method)
     if compiled:
-        compile_with = partial(torch.compile, backend="aot_eager_decomp_partition")
-        monkeypatch.setattr(torch, "compile", lambda function, options, **others: compile_with(function, **others))
+        tiny.compile_with(monkeypatch, "aot_eager_decomp_partition")
         compile_blocks(model.blocks)
     for block in model.blocks:
         run_block(block, 256)  # which checks the strategy, unmeasured

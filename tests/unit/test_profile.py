@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import partial
 
 import pytest
 import torch
@@ -54,7 +53,7 @@ def test_a_profiled_run_is_the_same_run(run, tmp_path):
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_both_passes_of_an_operator_go_to_its_part(run, tmp_path, monkeypatch, compiled):
     counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    tiny.compile_with(monkeypatch, counter)
     run("run", 2, "--profile", f"--set=train.compile={compiled}", "--set=train.recompute=full")
     assert counter.frame_count == 3 * compiled
     events = events_in(tmp_path / "run")
