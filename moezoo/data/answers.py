@@ -55,10 +55,10 @@ def write_answer(
         text, follows_prompt = closed[len(prompt) :], True
     else:
         text, follows_prompt = dialect.alone(message, tools, tags)
-    is_keyed = bool(key) and dialect.has_reasoning_key
+    is_keyed = bool(key) and dialect.reads_reasoning_key(message)
     is_printed = follows_prompt and "</think>" not in tags and _has_thought(tags + text, thought, is_keyed)
     is_lost = bool(thought) and not is_printed
-    if thought and not key and dialect.has_own_reasoning_markup:
+    if thought and not key and dialect.has_own_reasoning_markup(message):
         notes.setdefault("tagged", f"message {number}.")
     if is_lost:
         text = dialect.alone(without_reasoning(message, said), tools)[0]

@@ -67,7 +67,9 @@ class Chat:
             if not is_learned(message) or (is_long and not is_asked):
                 continue
             prompt = dialect.prompt(messages[:index], tools)
-            for number, turn in enumerate(messages[seen:index], seen + 1):
+            # A template that moves the system prompt may drop it from a later context, so it is looked for in each.
+            system = [(1, messages[0])] if messages[0]["role"] == "system" else []
+            for number, turn in (*system, *enumerate(messages[seen:index], seen + 1)):
                 if turn["role"] != "assistant" and not shows(prompt, turn.get("instruction") or turn["content"]):
                     notes.setdefault("hidden", f"message {number}.")
             seen, is_long = index, False

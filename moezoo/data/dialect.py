@@ -82,7 +82,7 @@ class Dialect:
         """Puts a message's reasoning and calls where this template looks for them."""
         if len(message) == 2 or message["role"] != "assistant":
             return message
-        if (key := reasoning_key(message)) and self.has_reasoning_key:
+        if (key := reasoning_key(message)) and self.reads_reasoning_key(message):
             message = message | dict.fromkeys(REASONING_KEYS, message[key])
         elif key:
             message = without_reasoning(message, think_block(message[key]) + message["content"])
@@ -111,13 +111,17 @@ class Dialect:
     def end_tokens(self) -> list[int]:
         return [each.token for each in (self._answer_ending, self._call_ending) if each.token is not None]
 
-    @cached_property
-    def has_reasoning_key(self) -> bool:
-        return _THOUGHT in self._thinking
+    def reads_reasoning_key(self, answer: Message) -> bool:
+        return _THOUGHT in self._thinking_in(answer)
 
-    @cached_property
-    def has_own_reasoning_markup(self) -> bool:
-        return self.has_reasoning_key and "think>" not in self._thinking
+    def has_own_reasoning_markup(self, answer: Message) -> bool:
+        return self.reads_reasoning_key(answer) and "think>" not in self._thinking_in(answer)
+
+    def _thinking_in(self, answer: Message) -> str:
+        """Some templates, such as Gemma 4's, print reasoning only before a call."""
+        return (
+            self._thinking_before_call if "tool_calls" in answer and _THOUGHT not in self._thinking else self._thinking
+        )
 
     @cached_property
     def prints_text_beside_call(self) -> bool:
@@ -134,6 +138,10 @@ class Dialect:
     @cached_property
     def _thinking(self) -> str:
         return self._probe(_ANSWER | dict.fromkeys(REASONING_KEYS, _THOUGHT))
+
+    @cached_property
+    def _thinking_before_call(self) -> str:
+        return self._probe(_calling(1, self._call_style) | dict.fromkeys(REASONING_KEYS, _THOUGHT))
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool]:

@@ -198,6 +198,20 @@ def test_reasoning_that_the_answer_repeats_is_not_taken_as_learned(learned, caps
     assert "have reasoning that is not learned" in capsys.readouterr().err
 
 
+def test_reasoning_goes_in_its_own_channel_where_a_template_has_one_only_before_a_call(learned):
+    record = chat({"content": "", "reasoning_content": "Hmm.", "tool_calls": [CALL]}) | {"tools": TOOLS}
+    (example,) = learned([record], own=(SHIPPED / "gemma4.jinja").read_text())
+    assert "[<|channel>thought\nHmm.\n<channel|><|tool_call>call:stock" in example and "<think>" not in example
+
+
+def test_a_system_prompt_that_a_later_context_lacks_is_warned_of(learned, capsys):
+    own = "{% if messages | length < 4 %}{{ messages[0].content }}{% endif %}" + tiny.CHATML.replace(
+        "messages", "messages[1:]"
+    )
+    assert len(learned([chat("a", "b", system="Be brief.")], own=own)) == 2
+    assert "leaves out or changes" in (said := capsys.readouterr().err) and "message 1." in said
+
+
 def test_a_switch_is_no_reasoning_and_a_weight_may_be_spelled(learned):
     answers = [{"content": "a", "thinking": True, "weight": "1.0"}, {"content": "b", "weight": "0.00"}]
     assert learned([chat(*answers)]) == [f"{ASKED}[a<|end|>]\n{ASKED}b<|end|>\n"]
