@@ -80,13 +80,13 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
-    try:
-        options.set = read_overrides(options.set)
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            options.set = read_overrides(options.set)
             found = dry_run(options, Path(folder))
-    except (MoezooError, OSError) as error:
-        print_error(error)
-        sys.exit(2)
+        except (MoezooError, OSError) as error:
+            print_error(UsageError(str(error).replace(folder, str(options.model))))  # which holds a copy of its config
+            sys.exit(2)
     for key, value in found.items():
         print(f"{key:<18}{json.dumps(value)}", file=sys.stderr if options.json else sys.stdout)
     if options.json:

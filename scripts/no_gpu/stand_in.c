@@ -98,7 +98,8 @@ CALL(__cudaLaunchKernel, (void), launch())
 CALL(__cudaPushCallConfiguration, (void))
 CALL(__cudaPopCallConfiguration, (void))
 CALL(cudaFuncGetAttributes, (struct cudaFuncAttributes *a), memset(a, 0, sizeof *a);
-     a->maxThreadsPerBlock = 1024; a->numRegs = 32; a->ptxVersion = a->binaryVersion = CAPABILITY)
+     a->maxThreadsPerBlock = 1024; a->numRegs = 32;
+     a->ptxVersion = a->binaryVersion = CAPABILITY == 89 ? 86 : CAPABILITY) /* torch has no build for 8.9 */
 CALL(cuFuncGetAttribute, (int *out, int which), *out = which == 0 ? 1024 : which == 4 ? 32 : 0)
 CALL(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, (int *blocks), *blocks = 2)
 CALL(cublasLtMatmulAlgoGetHeuristic,
