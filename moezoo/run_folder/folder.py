@@ -37,6 +37,7 @@ class RunFolder:
         """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
 
         def check() -> bool:
+            self._remove_leftovers()  # of a kill, which may also have come after the result was written
             if not self.final.exists():
                 return False
             if not earlier:  # so nothing has been compared yet
@@ -83,7 +84,6 @@ class RunFolder:
             if more:
                 what = f"The result, with {counted(more, 'checkpoint')} of {size(job.checkpoint_bytes)},"
                 fix = "Choose another --output, lower output.keep, or raise output.save_every."
-            self._remove_leftovers()
             check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)
             if free_disk(self.path) < job.checkpoint_bytes:
                 warn(f"{self.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all.")
