@@ -69,12 +69,12 @@ class Block(nn.Module):
             stage = self._last_stage if index == len(calls) - 1 else self._inner_stage
             stage = _checkpointed(stage, self.recompute == "selective" and sublayer.IS_RECOMPUTED)
             with marked(sublayer.PROFILE_LABEL):
-                if choose := calls[index].choose:
+                if (choose := calls[index].choose) is not None:
                     if index not in choices:
                         choices[index] = choose(*inputs)
                     inputs = (*inputs, choices[index])
                 x_TD, inputs, routing = stage(index, calls, x_TD, *inputs)
-            routings += [routing] if routing else []
+            routings += [] if routing is None else [routing]
         return x_TD, routings
 
     def _inner_stage(self, index: int, calls: Sequence[Call], x_TD: Tensor, *inputs: Any) -> Stage:
