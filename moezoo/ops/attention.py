@@ -129,9 +129,8 @@ def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
     )
 
 
-def _flex(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, mask: BlockMask, scale: float) -> Tensor:
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Tensor:
     """Compiled, this returns no view, just as SDPA does not, so that the region after either has one graph."""
-    q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
     out = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
     return out.squeeze(0).transpose(0, 1).contiguous()
 
@@ -147,13 +146,14 @@ def flex(positions_T: Tensor, window: int | None, otherwise: Attend | None = Non
     mask = document_mask(positions_T, window)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
+        q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
         if torch.compiler.is_compiling():
-            return _flex(q_THS, k_TGS, v_TGV, mask, scale)
+            return _flex(q, k, v, mask, scale)
         tensors = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV)]
         kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference())
         if otherwise is None or kind not in _failed_kinds:
             try:
-                return _compiled_flex(*kind)(q_THS, k_TGS, v_TGV, mask, scale)
+                return _compiled_flex(*kind)(q, k, v, mask, scale)
             except Exception as error:
                 if otherwise is None or not is_compiler_error(error):
                     raise
