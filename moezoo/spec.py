@@ -1,5 +1,6 @@
 """What an architecture is, apart from its name. A family translates a config into these; `nn` builds from them."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -27,11 +28,12 @@ class Ramp:
 
 @dataclass(frozen=True)
 class RotarySpec:
-    size: int
+    size: int  # of the start of a head, which is all that turns
     theta: float
     factor: float = 1.0  # how much frequencies are slowed: all of them, or as the ramp says
     ramp: Ramp | None = None
     amplitude: float = 1.0  # multiplies cosine and sine
+    turning: int | None = None  # how many of the frequencies are used, from the fastest on; the rest are 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class GroupedQuerySpec:
     window: int | None = None  # a token sees this many, itself included
     qk_norm: Literal["head", "all"] | None = None  # over each head of the queries and keys, or over all of them
     clip: float | None = None  # of queries, keys and values
+    rotary: RotarySpec | None = None  # in place of the model's
+    output_gate: bool = False  # each head of q_proj has a query and then a gate, whose sigmoid scales the head's output
+    sinks: bool = False  # each head has one more logit in its softmax, with no value
+    value_norm: bool = False  # over each head of the values, with no weight
+    keys_are_values: bool = False  # there is no v_proj: the values are k_proj's output, before its norm and rotary
 
     @property
     def shapes(self) -> HeadShapes:
@@ -70,10 +77,42 @@ class LatentSpec:
 
 
 @dataclass(frozen=True)
+class DeltaRuleSpec:
+    key_heads: int
+    value_heads: int  # consecutive ones share a key head
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    joined: bool = False  # two input projections, with rows grouped by key head, in place of four
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+
+
+@dataclass(frozen=True)
+class MambaSpec:
+    heads: int
+    head_size: int
+    state_size: int
+    groups: int  # consecutive heads share a group's B and C
+    taps: int  # of the convolution
+    norm_groups: int = 1  # the output is normed within each
+    bias: bool = False  # of the input and output projections
+    convolution_bias: bool = True
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+    def __post_init__(self) -> None:
+        if self.heads % self.groups:
+            raise ValueError(f"{self.heads} Mamba heads cannot form {self.groups} groups")
+
+
+@dataclass(frozen=True)
 class MlpSpec:
     width: int
     bias: bool = False
-    activation: str = "swiglu"
+    activation: str = "swiglu"  # a name in `ops.activations.ACTIVATIONS`
+    joined: bool = False  # gate and up are the two halves of one projection
 
 
 @dataclass(frozen=True)
@@ -85,6 +124,7 @@ class RouterSpec:
     groups: int = 1
     top_groups: int = 1
     sigmoid: bool = False  # not a softmax. The choice then adds a fixed bias, and scores a group by its best two
+    logit_bias: bool = False  # a trained one, before the softmax
 
     def __post_init__(self) -> None:
         if self.experts % self.groups or self.top_groups > self.groups:
@@ -102,6 +142,12 @@ class MoeSpec:
     shared: MlpSpec | None = None
     shared_gate: bool = False
     activation: str = "swiglu"
+    bias: bool = False  # of the experts' projections
+
+
+@dataclass(frozen=True)
+class NormedMoeSpec(MoeSpec):
+    """An MoE whose router, experts and shared MLP each have their own norms, and whose experts have trained scales."""
 
 
 @dataclass(frozen=True)
@@ -110,18 +156,19 @@ class SublayerSpec:
 
     name: str
     body: Hashable  # a spec whose type is in `nn.block.SUBLAYERS`
-    norm: str
+    norm: str | None
     norm_after: str | None = None
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     sublayers: tuple[SublayerSpec, ...]
+    scaled: bool = False  # the layer's whole output is multiplied by a stored scalar
 
 
-def usual_layer(mixer: Hashable, feed_forward: Hashable) -> LayerSpec:
-    """Returns a layer as Llama has it: attention and a feed-forward, each after a norm."""
-    first = SublayerSpec("self_attn", mixer, "input_layernorm")
+def usual_layer(mixer: Hashable, feed_forward: Hashable, mixer_name: str = "self_attn") -> LayerSpec:
+    """Returns a layer as Llama has it: a mixer and a feed-forward, each after a norm."""
+    first = SublayerSpec(mixer_name, mixer, "input_layernorm")
     return LayerSpec((first, SublayerSpec("mlp", feed_forward, "post_attention_layernorm")))
 
 
@@ -138,7 +185,7 @@ class ModelSpec:
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
-    rotary: RotarySpec
+    rotary: RotarySpec | None
     norm_eps: float
     tied_head: bool
     init_std: float
@@ -147,6 +194,9 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
+    rounds_embedding_scale: bool = False  # to the compute dtype, before it multiplies
+    norm_offset: float = 0.0  # the norms of the residual stream and of attention multiply by this plus their weight
 
     @property
     def moes(self) -> list[MoeSpec]:

@@ -100,7 +100,7 @@ class Config(BaseModel):
             if most and isinstance(value, int) and value > most and key != "max_window_layers":
                 raise ValueError(f"{key} = {value} is over the limit of {most:,}")
         spec = self.spec()
-        if spec.rotary.size % 2:
+        if spec.rotary and spec.rotary.size % 2:
             raise ValueError("the rotated part of a head must have an even size")
         if any(not mlp.width for mlp in spec.bodies(MlpSpec)):
             raise ValueError("intermediate_size is 0, and the model has a dense layer")

@@ -77,8 +77,8 @@ def fill_randomly(model: Decoder, blueprint: Blueprint, seed: int) -> None:
 
     for slot in (slot for slot in model.slots().values() if not slot.role.is_added):
         local, rows = local_rows(slot.tensor)
-        if slot.role in (Role.NORM, Role.BIAS, Role.STATE):
-            local.fill_(slot.role is Role.NORM)
+        if not slot.role.decays:
+            local.fill_(slot.initial)
         elif slot.role is Role.EXPERT:
             for expert in range(slot.shape[0]):
                 matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream

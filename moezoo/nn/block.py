@@ -20,6 +20,7 @@ from moezoo.nn.mixers.grouped_query import GroupedQueryAttention
 from moezoo.nn.mixers.latent import LatentAttention
 from moezoo.nn.mlp import Mlp
 from moezoo.nn.moe import Moe
+from moezoo.nn.roles import Role
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Sublayer
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import marked
@@ -41,10 +42,13 @@ class Block(nn.Module):
     def __init__(self, model: ModelSpec, spec: LayerSpec) -> None:
         super().__init__()
         for each in spec.sublayers:
-            self.add_module(each.norm, RMSNorm(model.hidden_size, model.norm_eps))
+            if each.norm:
+                self.add_module(each.norm, RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset))
             self.add_module(each.name, SUBLAYERS[type(each.body)](model, each.body))
             if each.norm_after:
-                self.add_module(each.norm_after, RMSNorm(model.hidden_size, model.norm_eps))
+                self.add_module(each.norm_after, RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset))
+        self.layer_scalar = nn.Buffer(torch.empty(1)) if spec.scaled else None
+        self.roles, self.initial = {"layer_scalar": Role.STATE}, {"layer_scalar": 1.0}
         self.names = tuple((each.norm, each.name, each.norm_after) for each in spec.sublayers)
         self.hidden_size, self.residual_scale = model.hidden_size, model.residual_scale
         self.recompute = "none"
@@ -94,11 +98,12 @@ class Block(nn.Module):
         return x_TD, self._begin(index + 1, x_TD, arguments)
 
     def _last(self, x_TD: Tensor, inputs: Values) -> Tensor:
-        return self._finish(-1, x_TD, inputs)
+        x_TD = self._finish(-1, x_TD, inputs)
+        return x_TD if self.layer_scalar is None else x_TD * self.layer_scalar.to(x_TD.dtype)
 
     def _begin(self, index: int, x_TD: Tensor, arguments: Values) -> Values:
         norm, name, _ = self.names[index]
-        return getattr(self, name).begin(getattr(self, norm)(x_TD), *arguments)
+        return getattr(self, name).begin(getattr(self, norm)(x_TD) if norm else x_TD, *arguments)
 
     def _finish(self, index: int, x_TD: Tensor, inputs: Values) -> Tensor:
         _, name, norm_after = self.names[index]

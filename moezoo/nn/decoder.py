@@ -51,7 +51,7 @@ class Decoder(nn.Module):
         self.spec = spec
         self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
         self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
-        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, spec.norm_offset)
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, role=Role.EMBEDDING)
         self.patches = nn.ModuleDict()  # of the embedding and the head
         self.trained_whole: list[str] = []  # the base's tensors that belong to the adapter, whole

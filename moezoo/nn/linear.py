@@ -73,14 +73,15 @@ class Embedding(nn.Embedding):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float, offset: float = 0.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size))
         self.roles = {"weight": Role.NORM}
-        self.eps = eps
+        self.eps, self.offset = eps, offset
+        self.initial = {"weight": 1 - offset}
 
     def forward(self, x_TI: Tensor) -> Tensor:
-        return not_kept(_rms_norm, x_TI, self.weight, self.eps)
+        return not_kept(_rms_norm, x_TI, self.weight, self.eps, self.offset)
 
     def saved_bytes(self, conditions: Conditions) -> int:
         """Returns what it saves for each value beside its input: a float32 copy, and on a CPU the normalised value."""
@@ -88,5 +89,6 @@ class RMSNorm(nn.Module):
         return 0 if conditions.compiled else 4 * copies
 
 
-def _rms_norm(x_TI: Tensor, weight_I: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x_TI.float(), weight_I.shape, weight_I.float(), eps).to(x_TI.dtype)
+def _rms_norm(x_TI: Tensor, weight_I: Tensor, eps: float, offset: float) -> Tensor:
+    gain_I = weight_I.float() + offset if offset else weight_I.float()
+    return F.rms_norm(x_TI.float(), weight_I.shape, gain_I, eps).to(x_TI.dtype)

@@ -18,8 +18,11 @@ class Role(Enum):
     ROUTER = auto()
     GATE = auto()  # of a shared expert
     EMBEDDING = auto()  # or the head
+    CONVOLUTION = auto()
     NORM = auto()
     BIAS = auto()
+    EXPERT_BIAS = auto()
+    SCALAR = auto()  # one number for each head or expert, such as a decay rate or an attention sink
     STATE = auto()  # a buffer, which no gradient moves
     LORA = auto()
     EXPERT_LORA = auto()
@@ -28,7 +31,7 @@ class Role(Enum):
 
     @property
     def decays(self) -> bool:
-        return self not in (Role.NORM, Role.BIAS, Role.STATE)
+        return self not in (Role.NORM, Role.BIAS, Role.EXPERT_BIAS, Role.SCALAR, Role.STATE)
 
     @property
     def is_quantizable(self) -> bool:
@@ -37,7 +40,7 @@ class Role(Enum):
     @property
     def is_by_expert(self) -> bool:
         """Whether the first dimension counts the experts, so that expert parallelism divides it."""
-        return self in (Role.EXPERT, Role.EXPERT_LORA)
+        return self in (Role.EXPERT, Role.EXPERT_BIAS, Role.EXPERT_LORA)
 
     @property
     def is_added(self) -> bool:
@@ -57,6 +60,11 @@ class Slot:
     @property
     def tensor(self) -> Tensor:
         return getattr(self.module, self.attribute)
+
+    @property
+    def initial(self) -> float:
+        """The value of a norm, a bias or a scalar in a new model: 0, unless its module's `initial` has another."""
+        return getattr(self.module, "initial", {}).get(self.attribute, 0.0)
 
     @property
     def is_packed(self) -> bool:

@@ -28,6 +28,7 @@ class Attention(Sublayer):
 
     def __init__(self, model: ModelSpec) -> None:
         super().__init__()
+        assert model.rotary is not None
         self.rotary = model.rotary
 
     def prepare(self, context: Context) -> Call:
