@@ -16,19 +16,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.nn.linear import RMSNorm
+from moezoo.nn.mixers.delta_rule import DeltaRule
 from moezoo.nn.mixers.grouped_query import GroupedQueryAttention
 from moezoo.nn.mixers.latent import LatentAttention
+from moezoo.nn.mixers.mamba import Mamba
 from moezoo.nn.mlp import Mlp
 from moezoo.nn.moe import Moe
 from moezoo.nn.roles import Role
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Sublayer
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import marked
-from moezoo.spec import GroupedQuerySpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from moezoo.spec import DeltaRuleSpec, GroupedQuerySpec, LatentSpec, LayerSpec, MambaSpec, MlpSpec, ModelSpec, MoeSpec
 
 SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
     GroupedQuerySpec: GroupedQueryAttention,
     LatentSpec: LatentAttention,
+    DeltaRuleSpec: DeltaRule,
+    MambaSpec: Mamba,
     MlpSpec: Mlp,
     MoeSpec: Moe,
 }
