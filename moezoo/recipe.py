@@ -27,6 +27,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
 Auto = Literal["auto"]
+Quantize = Literal["none", "nf4", "nf4-all"]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]
 Rank = Annotated[int, Field(gt=0, le=MOST_RANK)]
@@ -53,7 +54,7 @@ class ModelSettings(Table):
     name: Location | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    quantize: Literal["none", "nf4"] = "none"
+    quantize: Quantize = "none"
     add_tokens: Tokens = ()
     add_special_tokens: Tokens = ()
 

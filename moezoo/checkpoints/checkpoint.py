@@ -14,10 +14,10 @@ from pydantic import BaseModel, ValidationError
 from moezoo.console import warn
 from moezoo.errors import ModelError
 from moezoo.ranks import exchange, on_first_rank
-from moezoo.recipe import Recipe
+from moezoo.recipe import Recipe, changed
 from moezoo.weights.source import CHECKPOINT_MANIFEST
 
-FORMAT = 1
+FORMAT = 2  # in format 1, "nf4" stood for "nf4-all"
 MODEL_FOLDER = "model"  # the config and the tokenizer, as the result will carry them
 
 Seal = tuple[int, int]  # a file's size and CRC-32
@@ -109,10 +109,16 @@ def _read_manifest(path: Path) -> Manifest | str:
     unknown = f"format {content['format']}, and this moezoo reads up to {FORMAT}"
     if not is_later:
         try:
-            return Manifest.model_validate(content)
+            return _upgraded(Manifest.model_validate(content))
         except ValidationError as error:  # it is whole, so it must not be given up as damaged
             unknown = f"a value of {'.'.join(map(str, error.errors()[0]['loc']))} that this moezoo does not know"
     raise ModelError(f"The checkpoint {path} has {unknown}. Upgrade moezoo.")
+
+
+def _upgraded(manifest: Manifest) -> Manifest:
+    if manifest.format == 1 and manifest.recipe.model.quantize == "nf4":
+        return manifest.model_copy(update={"recipe": changed(manifest.recipe, {"model.quantize": "nf4-all"})})
+    return manifest
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:

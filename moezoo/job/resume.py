@@ -11,7 +11,7 @@ from moezoo.errors import ModelError, UsageError
 from moezoo.job.job import PlannedJob
 from moezoo.job.schedule import learning_rate, warmup_steps
 from moezoo.methods import method_for
-from moezoo.recipe import KEYS, Recipe, value_of
+from moezoo.recipe import KEYS, Recipe, changed, value_of
 
 # Any other key alters the result, and so will a new one unless it is listed.
 _SOURCES = (
@@ -53,6 +53,14 @@ def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> Non
     ]
     if changes:
         raise UsageError(f"Cannot resume, as the result would change: {'; '.join(changes)}. Undo that, {START_AFRESH}.")
+
+
+def with_same_packing(before: Recipe, now: Recipe) -> Recipe:
+    """Keeps attention in 4 bits if the run began so, as every nf4 run with a checkpoint of format 1 did."""
+    if (before.model.quantize, now.model.quantize) != ("nf4-all", "nf4"):
+        return now
+    say("quantize  nf4-all, as the run began with attention in 4 bits too")
+    return changed(now, {"model.quantize": "nf4-all"})
 
 
 def check_still_there(earlier: Manifest, now: Recipe) -> None:

@@ -41,6 +41,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         )
     if earlier:
         resume.check_still_there(earlier, recipe)
+        recipe = resume.with_same_packing(earlier.recipe, recipe)
     blueprint, requested = leaders_first(lambda: _blueprint(recipe, world, earlier))
     recipe = choices.resolved(requested, blueprint.model, world.device, earlier.recipe if earlier else None)
     if earlier:

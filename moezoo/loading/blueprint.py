@@ -84,6 +84,14 @@ class Blueprint:
         float32 = frozenset(name for name in wide if stored[name] == torch.float32)
         return ModelMetadata(config, self.config.LAYOUTS, stored, float32, {**self.files, **self._licence})
 
+    def formats(self, quantize: str) -> dict[str, str]:
+        """Returns the storage of each weight that this value of `model.quantize` packs, by the weight's name."""
+        packed = [] if quantize == DENSE else [slot.name for slot in self.model.quantizable()]
+        if quantize == "nf4" and self.model.moes:  # an MoE's mixers are few of its weights, and give most of the error
+            mlps = tuple(f"{name}." for name, each in self.model.sublayers.items() if each.GROUP == "mlp")
+            packed = [name for name in packed if name.startswith(mlps)]
+        return dict.fromkeys(packed, quantize.removesuffix("-all"))
+
     def allocate(
         self,
         metadata: ModelMetadata,
@@ -103,8 +111,9 @@ class Blueprint:
             if name not in model.trained_whole:
                 parameter = model.get_parameter(name)
                 parameter.data = parameter.data.to(dtypes[name])
-        for slot in model.quantizable() if quantize != DENSE else ():
-            slot.hold_as(quantize)
+        slots = model.slots()
+        for name, storage in self.formats(quantize).items():
+            slots[name].hold_as(storage)
         if self.device.type == "meta":
             shard(model.to("meta"))
             return model.eval()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import get_args
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from moezoo.loading.blueprint import Blueprint, set_recompute
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.fsdp import shard_for_user
 from moezoo.ranks import leaders_first, together
+from moezoo.recipe import Quantize
 from moezoo.spec import Recompute
 from moezoo.storage import DENSE, STORAGES
 from moezoo.weights.capacity import check_memory
@@ -36,9 +38,9 @@ def from_pretrained(
     """Loads a model from a hub id or a folder, and returns it in eval mode.
 
     `dtype` is the checkpoint's by default. On the "meta" device only the config is needed. `adapter` is a PEFT folder
-    or hub id; `source` may also be an adapter or a run's folder, which names its own base. `quantize="nf4"` holds
-    the projections in 4 bits, frozen. With a `mesh` of one dimension, or of replicas by shards, every rank calls this
-    and gets the model sharded by FSDP2.
+    or hub id; `source` may also be an adapter or a run's folder, which names its own base. `quantize` takes the values
+    of `model.quantize`, and freezes what it packs. With a `mesh` of one dimension, or of replicas by shards, every rank
+    calls this and gets the model sharded by FSDP2.
     """
     opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
     return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=None)
@@ -72,8 +74,8 @@ def _load(
     seed: int | None,
 ) -> Decoder:
     """Loads the source's weights, or random ones if there is a `seed`."""
-    if quantize not in STORAGES:
-        raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), STORAGES)}")
+    if quantize not in (choices := get_args(Quantize)):
+        raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), choices)}")
 
     def download() -> tuple[Blueprint, BaseWeights | None]:
         blueprint = Blueprint(open_source(), device)
@@ -102,8 +104,9 @@ def _load(
 def _check_weights_fit(blueprint: Blueprint, dtype: torch.dtype | None, quantize: str, shards: int) -> None:
     dtype = dtype or blueprint.stored_dtype
     needed = blueprint.parameter_count * dtype.itemsize
-    packed = blueprint.model.quantizable() if quantize != DENSE else []
-    needed -= sum(slot.values * dtype.itemsize - STORAGES[quantize].empty(slot.shape, dtype).nbytes for slot in packed)
+    slots, packed = blueprint.model.slots(), blueprint.formats(quantize)
+    for name, storage in packed.items():
+        needed -= slots[name].values * dtype.itemsize - STORAGES[storage].empty(slots[name].shape, dtype).nbytes
     narrower = "" if packed else f"""load it {"in bfloat16 or " * (dtype.itemsize > 2)}with quantize="nf4", """
     check_memory(
         needed // shards,

@@ -11,7 +11,7 @@ from moezoo.planning.search import Plan, Problem
 
 _COSTS = {
     "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
-    "model.quantize": "the frozen projections are held in 4 bits",
+    "model.quantize": "frozen weights are held in 4 bits",
 }
 
 

@@ -14,7 +14,7 @@ from moezoo.parallel.sharding import shardings
 from moezoo.planning import memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
 from moezoo.planning.speed import StepTime, step_time
-from moezoo.planning.work import Settings, Work
+from moezoo.planning.work import SMALL, SMALLEST, Settings, Work
 from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
 
@@ -25,7 +25,7 @@ _EXACT = (
     *("train.micro_batch_tokens", "train.recompute"),
     *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
 )
-_LOSSY = {"optimizer.precision": "bfloat16", "model.quantize": "nf4"}
+_LOSSY = {"model.quantize": (SMALL, SMALLEST), "optimizer.precision": ("bfloat16",)}
 _MOST_DEVICES = 2048
 _LARGE_MICRO_BATCHES = (8192, 16384)
 _PACKING = 0.98  # how full micro-batches get, when a step is divided among several
@@ -58,9 +58,11 @@ class Problem:
             "model.quantize": (self.work.method.TAKES_QUANTIZED_BASE or not self.work.trained_values)
             and "quantize" not in recipe.model.model_fields_set,
         }
-        keys = [key for key in _LOSSY if is_open[key]]
-        for needs in dict.fromkeys([(), *((key,) for key in keys), tuple(keys)]):
-            plan = replace(self.given({key: _LOSSY[key] for key in needs}).fastest(), needs=needs)
+        choices = [(None, *values) if is_open[key] else (None,) for key, values in _LOSSY.items()]
+        for quantize, precision in product(*choices):
+            lowered = {"optimizer.precision": precision, "model.quantize": quantize}
+            needs = {key: value for key, value in lowered.items() if value}
+            plan = replace(self.given(needs).fastest(), needs=tuple(needs))
             if plan.fits:
                 break
         return plan

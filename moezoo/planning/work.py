@@ -18,7 +18,9 @@ from moezoo.nn.sublayer import Conditions, Memory
 from moezoo.parallel.sharding import Sharding
 from moezoo.recipe import Recipe
 from moezoo.spec import Recompute
-from moezoo.storage import DENSE, STORAGES
+from moezoo.storage import STORAGES
+
+SMALL, SMALLEST = "nf4", "nf4-all"  # the values of model.quantize that a plan may need
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     trained: bool
     routed: bool  # so that expert parallelism divides it
-    packable: bool
+    formats: tuple[tuple[str, str], ...]  # the values of model.quantize that pack it, each with its storage
 
     @property
     def values(self) -> int:
@@ -75,12 +77,15 @@ class Work:
         self.compute_bytes, self.stored_bytes = dtype.itemsize, blueprint.stored_dtype.itemsize
         self.frozen_bytes, self.base_values = (frozen or blueprint.stored_dtype).itemsize, blueprint.parameter_count
         self.trains_head = model.head_VD.requires_grad or bool(model.patches)
-        quantizable = {slot.name for slot in model.quantizable()}
+        formats = {quantize: blueprint.formats(quantize) for quantize in (recipe.model.quantize, SMALL, SMALLEST)}
         in_blocks = {module for block in model.blocks for module in block.modules()}
+
+        def packings(name: str) -> tuple[tuple[str, str], ...]:
+            return tuple((quantize, storages[name]) for quantize, storages in formats.items() if name in storages)
 
         def weights(found: list[Slot]) -> Unit:
             return tuple(
-                Weight(slot.shape, slot.tensor.requires_grad, slot.role.is_by_expert, slot.name in quantizable)
+                Weight(slot.shape, slot.tensor.requires_grad, slot.role.is_by_expert, packings(slot.name))
                 for slot in found
                 if slot.role is not Role.STATE
             )
@@ -117,8 +122,8 @@ class Work:
         """Returns the bytes of a weight before it is sharded."""
         if weight.trained:
             return weight.values * state_bytes(settings)
-        if weight.packable and settings.quantize != DENSE:
-            return _packed_bytes(settings.quantize, weight.shape)
+        if storage := dict(weight.formats).get(settings.quantize):
+            return _packed_bytes(storage, weight.shape)
         return weight.values * self.frozen_bytes
 
     def gathered(self, weight: Weight, settings: Settings) -> float:

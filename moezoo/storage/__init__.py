@@ -19,12 +19,12 @@ class Storage(Protocol):
     def store(self, place: Tensor, weight: Tensor, /) -> None:
         """Writes a weight, or some of its rows, to the same rows of the held tensor."""
 
-    def unpack(self, held: Tensor, x_TI: Tensor, /) -> Tensor:
-        """Returns the weight, ready to multiply these inputs."""
+    def unpack(self, held: Tensor, x_TI: Tensor, /, after: Tensor | None = None) -> Tensor:
+        """Returns the weight, ready to multiply these inputs. A backward pass gives its gradient as `after`."""
 
     def linear(self, x_TI: Tensor, held: Tensor, /) -> Tensor:
         """Returns `x @ weight.T`, and keeps no unpacked copy for backward."""
 
 
 DENSE = "none"
-STORAGES: dict[str, Storage] = {DENSE: dense, "nf4": nf4}  # by the value of model.quantize
+STORAGES: dict[str, Storage] = {DENSE: dense, "nf4": nf4}  # `Blueprint.formats` chooses among them

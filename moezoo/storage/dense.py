@@ -17,5 +17,5 @@ def store(place: Tensor, weight: Tensor) -> None:
     place.copy_(weight)
 
 
-def unpack(held: Tensor, x_TI: Tensor) -> Tensor:
+def unpack(held: Tensor, x_TI: Tensor, after: Tensor | None = None) -> Tensor:
     return held

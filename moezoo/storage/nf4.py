@@ -7,14 +7,13 @@ T tokens, I inputs, O outputs, B blocks in a row, W words of codes in a block, V
 """
 
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.ops.compiled import not_before
-from moezoo.ops.gemm import gemm_dtype, matmul
+from moezoo.ops.gemm import gemm_dtype
+from moezoo.storage import unpacking
 
 SUMMARY = "4-bit weights"
 BLOCK = 64
@@ -49,12 +48,12 @@ def _pack(weight_OI: Tensor) -> Tensor:
     return torch.cat([pairs, scales_OB1.view(torch.uint8)], dim=-1).flatten(1)
 
 
-def unpack(packed: Tensor, x_TI: Tensor) -> Tensor:
-    return _unpack(packed, x_TI.shape[-1], gemm_dtype(x_TI.dtype, x_TI.device.type))
+def unpack(packed: Tensor, x_TI: Tensor, after: Tensor | None = None) -> Tensor:
+    return _unpack(packed, x_TI.shape[-1], gemm_dtype(x_TI.dtype, x_TI.device.type), after)
 
 
-def _unpack(packed: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
-    words = packed.view(torch.int16).unflatten(-1, (-1, _WORDS + 1))
+def _unpack(packed: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
+    words = unpacking.read_after(packed.view(torch.int16), after).unflatten(-1, (-1, _WORDS + 1))
     codes_OBW, scales_OB1 = words[..., :_WORDS].int() & 0xFFFF, words[..., _WORDS:].view(torch.bfloat16)
     if torch.compiler.is_compiling():
         levels = _levels_of(codes_OBW, dtype)
@@ -82,19 +81,4 @@ def _nearest_codes(device: torch.device) -> Tensor:
 
 
 def linear(x_TI: Tensor, packed: Tensor) -> Tensor:
-    return _Linear.apply(x_TI, packed)
-
-
-class _Linear(torch.autograd.Function):
-    """Backward unpacks the weight again."""
-
-    @staticmethod
-    def forward(ctx: Any, x_TI: Tensor, packed: Tensor) -> Tensor:
-        ctx.save_for_backward(packed)
-        ctx.inputs = x_TI.shape[-1]
-        return matmul(x_TI, unpack(packed, x_TI).T)
-
-    @staticmethod
-    def backward(ctx: Any, dy_TO: Tensor) -> tuple[Tensor, None]:
-        packed, dtype = not_before(ctx.saved_tensors[0], dy_TO), gemm_dtype(dy_TO.dtype, dy_TO.device.type)
-        return matmul(dy_TO, _unpack(packed, ctx.inputs, dtype)), None
+    return unpacking.linear(x_TI, packed, _unpack)

@@ -180,7 +180,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, command
 
 
 @pytest.mark.parametrize(
-    ("later", "message"), [({"format": 2}, "has format 2"), ({"recipe": {"train": {"new": 1}}}, "recipe.train.new")]
+    ("later", "message"), [({"format": 3}, "has format 3"), ({"recipe": {"train": {"new": 1}}}, "recipe.train.new")]
 )
 def test_a_later_releases_checkpoint_is_refused_and_left_alone(train, later, message):
     run = rewind(train(**RUN), 4)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import moezoo
+from moezoo.nn.mlp import Mlp
+from moezoo.nn.moe import Moe
 from moezoo.storage import nf4
 from tests import tiny
 
@@ -19,8 +21,12 @@ def round_trip(weight, dtype=torch.float32):
     return nf4.unpack(packed, torch.empty(1, weight.shape[-1], dtype=dtype))
 
 
-def rounded_twin(model):
-    for weight in (slot.tensor for slot in model.quantizable()):
+def is_mlp(model, slot):
+    return any(slot.module in set(each.modules()) for each in model.modules() if isinstance(each, Mlp | Moe))
+
+
+def rounded_twin(model, mixers=False):
+    for weight in (slot.tensor for slot in model.quantizable() if mixers or not model.moes or is_mlp(model, slot)):
         weight.data = round_trip(weight).contiguous()
     return model
 
@@ -59,12 +65,21 @@ def test_sixteen_bit_compute_unpacks_the_same(monkeypatch):
 def test_loss_and_gradients_equal_those_of_the_rounded_weights(checkpoint, monkeypatch, family, strategy):
     monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint(family), quantize="nf4")
-    plain = {name for name, parameter in model.named_parameters() if parameter.dtype != torch.uint8}
-    assert plain == {
-        n for n, _ in model.named_parameters() if n.endswith("bias") or not ("proj" in n or "experts" in n)
-    }
     twin = rounded_twin(moezoo.from_pretrained(checkpoint(family)))
     assert torch.equal(*(moezoo.generate(each, IDS, max_new_tokens=3) for each in (model, twin)))
+    tiny.assert_close(gradients(model), gradients(twin))
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize", "attention"),
+    [("llama", "nf4", True), ("deepseek_v2", "nf4", False), ("deepseek_v2", "nf4-all", True)],
+)
+def test_an_moes_attention_is_packed_only_on_request(checkpoint, family, quantize, attention):
+    model = moezoo.from_pretrained(checkpoint(family), quantize=quantize)
+    matrices = {n for n, _ in model.named_parameters() if ("proj" in n or "experts" in n) and not n.endswith("bias")}
+    packed = {name for name, parameter in model.named_parameters() if parameter.dtype == torch.uint8}
+    assert packed == {name for name in matrices if attention or "self_attn" not in name}
+    twin = rounded_twin(moezoo.from_pretrained(checkpoint(family)), mixers=attention)
     tiny.assert_close(gradients(model), gradients(twin))
 
 
