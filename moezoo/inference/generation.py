@@ -13,6 +13,7 @@ from moezoo.nn.batch import Batch, unpad
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.sublayer import Decoding
 from moezoo.ops.gemm import linear
+from moezoo.ops.loss import capped
 from moezoo.weights.stopping import generation_config, stop_tokens
 
 
@@ -90,7 +91,7 @@ def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]
     while len(growing_R):
         hidden, _ = model.hidden_states(batch.to(model.device), Decoding(caches, growing_R.tolist()))
         logits_RV = linear(hidden[torch.tensor(batch.lengths).cumsum(dim=0) - 1], head_VD).float()
-        chosen_R = sampling.choose(logits_RV, generator).cpu()
+        chosen_R = sampling.choose(capped(logits_RV, model.spec.logit_cap), generator).cpu()
         yield torch.full_like(lengths_B, padding).index_put_((growing_R,), chosen_R)
         goes_on_R = ~torch.isin(chosen_R, stops_S)
         growing_R = growing_R[goes_on_R]

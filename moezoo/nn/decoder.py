@@ -18,7 +18,7 @@ from moezoo.nn.sublayer import Call, Context, Decoding, Routing, Sublayer
 from moezoo.ops import balance
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
-from moezoo.ops.loss import Softmax, cross_entropies, cross_entropy_sum
+from moezoo.ops.loss import Softmax, capped, cross_entropies, cross_entropy_sum
 from moezoo.spec import ModelSpec
 
 
@@ -146,7 +146,8 @@ class Decoder(nn.Module):
         hidden_TD, sums = self.hidden_states(batch, trace=trace)
         out = Output(None, None, None, self._aux(sums, batch))
         if labels is None:
-            out.logits = linear(padded(hidden_TD).flatten(0, 1), self.patched_head()).unflatten(0, real_BL.shape)
+            logits_TV = linear(padded(hidden_TD).flatten(0, 1), self.patched_head())
+            out.logits = capped(logits_TV, self.spec.logit_cap).unflatten(0, real_BL.shape)
         else:
             count = len(batch.targets_N)
             losses = self._cross_entropy(
@@ -177,7 +178,7 @@ class Decoder(nn.Module):
         self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
     ) -> tuple[Tensor, Balance | None]:
         """Returns the final hidden states, before the output projection, and the sums of the balance loss."""
-        x_TD = self._embed(batch.input_ids_T) * self.spec.embedding_scale
+        x_TD = self._embed(batch.input_ids_T)
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
@@ -216,12 +217,18 @@ class Decoder(nn.Module):
 
     def _embed(self, input_ids_T: Tensor) -> Tensor:
         x_TD, patch = self.embed_tokens(input_ids_T).to(self._dtype()), getattr(self.patches, "embed_tokens", None)
-        return x_TD if patch is None else patch.over_lookup(x_TD, input_ids_T)
+        if patch is not None:
+            x_TD = patch.over_lookup(x_TD, input_ids_T)
+        if self.spec.rounds_embedding_scale:
+            return x_TD * x_TD.new_full((), self.spec.embedding_scale)
+        return x_TD * self.spec.embedding_scale
 
     def _cross_entropy(self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch) -> Tensor:
         head_VD = self.patched_head()
         with _no_autocast(self.device):
-            return function(hidden_TD.index_select(0, batch.predictors_N), head_VD, batch.targets_N)
+            return function(
+                hidden_TD.index_select(0, batch.predictors_N), head_VD, batch.targets_N, cap=self.spec.logit_cap
+            )
 
     def _dtype(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):

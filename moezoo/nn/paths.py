@@ -68,22 +68,22 @@ def experts_work(strategy: str, device: torch.device, dtype: torch.dtype) -> boo
     return _agrees(f"The {strategy} strategy for experts", fast, slow, shapes, device, dtype)
 
 
-def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:
-    suits = device.type == "cuda" and min(size for _, size in heads) >= attention.FLEX_SMALLEST_HEAD
-    return suits and not missing_compiler(device.type) and flex_works(device, dtype, heads, scale)
+def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float, sinks: bool = False) -> bool:
+    suits = device.type == "cuda" and attention.suits_flex(heads)
+    return suits and not missing_compiler(device.type) and flex_works(device, dtype, heads, scale, sinks)
 
 
 @cache
-def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:
+def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float, sinks: bool = False) -> bool:
     """Tries two lengths, because the second compiles the kernel for any length, which is the one that training runs."""
 
     def works(*lengths: int) -> bool:
         positions_T = torch.cat([torch.arange(length, device="cpu") for length in lengths])
         return _agrees(
             "FlexAttention",
-            lambda q, k, v: attention.flex(positions_T.to(device), 270)(q, k, v, scale),
-            lambda q, k, v: reference.attention(q, k, v, scale, positions_T, 270),
-            [(len(positions_T), *head) for head in heads],
+            lambda q, k, v, *rest: attention.flex(positions_T.to(device), 270)(q, k, v, scale, *rest),
+            lambda q, k, v, *rest: reference.attention(q, k, v, scale, positions_T, 270, *rest),
+            [(len(positions_T), *head) for head in heads] + sinks * [heads[0][:1]],
             device,
             dtype,
         )

@@ -6,24 +6,31 @@ T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from moezoo.console import warn
 from moezoo.ops.compiled import cause_of, compile_apart, is_compiler_error
 from moezoo.ops.cpu_attention import BlockwiseBackward
 from moezoo.ops.gemm import gemm_dtype
-
-# (query, key, value, softmax scale) -> output. One is made for each micro-batch and window, and shared by the layers.
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+from moezoo.spec import HeadShapes
 
 FLEX_BLOCK = 128
-FLEX_SMALLEST_HEAD = 16
+FLEX_HEAD_SIZES = range(16, 257)  # the tiles of a larger head overflow a GPU's shared memory
 _failed_kinds: set[tuple[object, ...]] = set()  # of calls for which FlexAttention did not compile
+
+
+class Attend(Protocol):
+    """One is made for each micro-batch and window, and shared by the layers."""
+
+    def __call__(
+        self, q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None
+    ) -> Tensor: ...
 
 
 def _heads_first(x_THS: Tensor) -> Tensor:
@@ -41,18 +48,37 @@ def _without_cudnn() -> Iterator[None]:
         cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int | None) -> Tensor:
+def _with_sinks(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, sinks_H: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds a first key, with no value, whose product with each query is its head's sink.
+
+    The sink rides in 8 more columns of the queries, as a rounded part and the rest. SDPA's own mask could hold it, but
+    then needs a gradient as large as all the scores.
+    """
+    rounded_H = sinks_H.to(q_THS.dtype)
+    columns_H8 = F.pad(torch.stack([rounded_H, (sinks_H - rounded_H).to(q_THS.dtype)], dim=-1), (0, 6))
+    k_UGS = F.pad(k_UGS, (0, 8, 0, 0, 1, 0))
+    k_UGS[0, :, -8:] = 1
+    return torch.cat([q_THS, columns_H8.expand(len(q_THS), -1, -1)], dim=-1), k_UGS, F.pad(v_UGV, (0, 0, 0, 0, 1, 0))
+
+
+def sdpa(
+    q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int | None, sinks_H: Tensor | None = None
+) -> Tensor:
     """Attends within one document, whose last T tokens are the queries."""
-    queries, keys, head_size, value_size = len(q_THS), len(k_UGS), q_THS.shape[-1], v_UGV.shape[-1]
+    queries, keys, value_size = len(q_THS), len(k_UGS), v_UGV.shape[-1]
     mask_TU = None
     if 1 < queries < keys or (window is not None and window < keys):
         mask_TU = q_THS.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
         mask_TU = mask_TU.triu(keys - queries - (window or keys) + 1)
-    if value_size < head_size:  # the fast kernels want one size
-        v_UGV = F.pad(v_UGV, (0, head_size - value_size))
+    is_causal = mask_TU is None and queries > 1
+    if sinks_H is not None:
+        q_THS, k_UGS, v_UGV = _with_sinks(q_THS, k_UGS, v_UGV, sinks_H.float() / scale)
+        mask_TU = None if mask_TU is None else F.pad(mask_TU, (1, 0), value=True)
+        q_THS = F.pad(q_THS, (0, 0, 0, 0, int(is_causal), 0))  # a causal kernel pairs the first query and key
+    if value_size < q_THS.shape[-1]:  # the fast kernels want one size
+        v_UGV = F.pad(v_UGV, (0, q_THS.shape[-1] - value_size))
     dtype = gemm_dtype(q_THS.dtype, q_THS.device.type)
     q, k, v = (_heads_first(x.to(dtype)) for x in (q_THS, k_UGS, v_UGV))
-    is_causal = mask_TU is None and queries > 1
     is_grouped = q.is_cuda and k.shape[1] < q.shape[1]
     if is_grouped and not cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, mask_TU, 0.0, is_causal, True)):
         # Only the flash kernel shares key heads. Where it cannot run, as in float32, torch would hold every score.
@@ -60,48 +86,31 @@ def _sdpa(q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int
     with _without_cudnn() if q.is_cuda else nullcontext():
         gqa = q.shape[1] != k.shape[1]
         out = F.scaled_dot_product_attention(q, k, v, mask_TU, is_causal=is_causal, scale=scale, enable_gqa=gqa)
-    return out.squeeze(0).transpose(0, 1)[..., :value_size].to(q_THS.dtype)
+    return out.squeeze(0).transpose(0, 1)[-queries:, :, :value_size].to(q_THS.dtype)
 
 
-def _one_document(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, window: int | None) -> Tensor:
-    if q_THS.is_cpu and gemm_dtype(q_THS.dtype, "cpu") == torch.bfloat16 and (window is None or window >= len(q_THS)):
-        return BlockwiseBackward.apply(_sdpa, q_THS, k_TGS, v_TGV, scale)
-    return _sdpa(q_THS, k_TGS, v_TGV, scale, window)
+def _one_document(
+    q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, window: int | None, sinks_H: Tensor | None
+) -> Tensor:
+    is_plain = sinks_H is None and (window is None or window >= len(q_THS))
+    if q_THS.is_cpu and gemm_dtype(q_THS.dtype, "cpu") == torch.bfloat16 and is_plain:
+        return BlockwiseBackward.apply(sdpa, q_THS, k_TGS, v_TGV, scale)
+    return sdpa(q_THS, k_TGS, v_TGV, scale, window, sinks_H)
 
 
 def per_document(lengths: Sequence[int], window: int | None) -> Attend:
     """Returns attention that calls SDPA on one document at a time."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
-    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
+    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
         documents = zip(*(x.split(list(lengths)) for x in (q_THS, k_TGS, v_TGV)), strict=True)
-        return torch.cat([_one_document(q, k, v, scale, window) for q, k, v in documents])
+        return torch.cat([_one_document(q, k, v, scale, window, sinks_H) for q, k, v in documents])
 
     return attend
 
 
-class KeyValueCache:
-    """Holds one layer's keys and values for each document that is being decoded."""
-
-    def __init__(self, window: int | None, *, keys_are_values: bool = False) -> None:
-        self.window, self.keys_are_values = window, keys_are_values
-        self.past: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def extend(self, documents: Sequence[int], lengths: Sequence[int]) -> Attend:
-        """Returns attention for a row that holds this many new tokens of each of these documents."""
-
-        def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
-            outputs = []
-            parts = (x.split(list(lengths)) for x in (q_THS, k_TGS, v_TGV))
-            for document, q, k, v in zip(documents, *parts, strict=True):
-                if document in self.past:
-                    k = torch.cat([self.past[document][0], k])
-                    v = k if self.keys_are_values else torch.cat([self.past[document][1], v])
-                self.past[document] = k, v
-                outputs.append(_sdpa(q, k, v, scale, self.window))
-            return torch.cat(outputs)
-
-        return attend
+def suits_flex(heads: HeadShapes) -> bool:
+    return all(size in FLEX_HEAD_SIZES for _, size in heads)
 
 
 def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
@@ -129,9 +138,15 @@ def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
     )
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Tensor:
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks_H: Tensor | None) -> Tensor:
     """Compiled, this returns no view, just as SDPA does not, so that the region after either has one graph."""
-    out = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+    if sinks_H is None:
+        out = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+    else:
+        out, aux = flex_attention(
+            q, k, v, block_mask=mask, scale=scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
+        out = (out * (aux.lse - sinks_H[:, None]).sigmoid()[..., None]).to(q.dtype)
     return out.squeeze(0).transpose(0, 1).contiguous()
 
 
@@ -145,20 +160,22 @@ def flex(positions_T: Tensor, window: int | None, otherwise: Attend | None = Non
     """Returns FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
     mask = document_mask(positions_T, window)
 
-    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float) -> Tensor:
+    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
         q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
         if torch.compiler.is_compiling():
-            return _flex(q, k, v, mask, scale)
-        tensors = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV)]
+            return _flex(q, k, v, mask, scale, sinks_H)
+        tensors = [
+            (x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV, sinks_H) if x is not None
+        ]
         kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference())
         if otherwise is None or kind not in _failed_kinds:
             try:
-                return _compiled_flex(*kind)(q, k, v, mask, scale)
+                return _compiled_flex(*kind)(q, k, v, mask, scale, sinks_H)
             except Exception as error:
                 if otherwise is None or not is_compiler_error(error):
                     raise
                 _failed_kinds.add(kind)
                 warn(f"FlexAttention did not compile ({cause_of(error)}), so SDPA is used.", any_rank=True)
-        return otherwise(q_THS, k_TGS, v_TGV, scale)
+        return otherwise(q_THS, k_TGS, v_TGV, scale, sinks_H)
 
     return attend

@@ -8,14 +8,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def attention(q_THS: Tensor, k: Tensor, v: Tensor, scale: float, positions_T: Tensor, window: int | None) -> Tensor:
+def attention(
+    q_THS: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    positions_T: Tensor,
+    window: int | None,
+    sinks_H: Tensor | None = None,
+) -> Tensor:
     k, v = (x.repeat_interleave(q_THS.shape[1] // x.shape[1], dim=1) for x in (k, v))
     index_T = torch.arange(len(q_THS), device=q_THS.device)
     distance_TT = index_T[:, None] - index_T
     visible_TT = (distance_TT >= 0) & (distance_TT <= positions_T[:, None]) & (distance_TT < (window or len(q_THS)))
     scores_HTT = torch.einsum("qhs,khs->hqk", q_THS, k) * scale
-    return torch.einsum("hqk,khs->qhs", scores_HTT.masked_fill(~visible_TT, -torch.inf).softmax(dim=-1), v)
+    scores_HTT = scores_HTT.masked_fill(~visible_TT, -torch.inf)
+    if sinks_H is not None:
+        scores_HTT = torch.cat([scores_HTT, sinks_H[:, None, None].expand(-1, len(q_THS), 1)], dim=-1)
+    return torch.einsum("hqk,khs->qhs", scores_HTT.softmax(dim=-1)[..., : len(v)], v)
 
 
-def cross_entropy_sum(hidden_TD: Tensor, head: Tensor, targets_T: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden_TD, head), targets_T, reduction="sum")
+def cross_entropy_sum(
+    hidden_TD: Tensor, head: Tensor, targets_T: Tensor, *, cap: float | None = None, weights_T: Tensor | None = None
+) -> Tensor:
+    logits = F.linear(hidden_TD, head)
+    losses_T = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), targets_T, reduction="none")
+    return losses_T.sum() if weights_T is None else losses_T @ weights_T

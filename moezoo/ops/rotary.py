@@ -11,6 +11,8 @@ from moezoo.spec import RotarySpec
 def frequencies(spec: RotarySpec, device: torch.device) -> Tensor:
     index_P = torch.arange(spec.size // 2, dtype=torch.float32, device=device)
     base_P = 1.0 / spec.theta ** (2 * index_P / spec.size)
+    if spec.turning is not None:
+        base_P = base_P * (index_P < spec.turning)
     ramp = spec.ramp
     if ramp is None:
         return base_P / spec.factor
@@ -34,7 +36,13 @@ def tables(spec: RotarySpec, positions_T: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rotate(x_THS: Tensor, cos_T1P: Tensor, sin_T1P: Tensor, *, adjacent: bool = False) -> Tensor:
-    """Turns pairs (i, i + P), or adjacent ones. The result is in halves either way, which no dot product notices."""
+    """Turns pairs (i, i + P), or adjacent ones, at the start of each head.
+
+    The result is in halves either way, which no dot product notices.
+    """
+    size, rest = 2 * cos_T1P.shape[-1], []
+    if size < x_THS.shape[-1]:
+        x_THS, *rest = x_THS.split([size, x_THS.shape[-1] - size], dim=-1)
     first_THP, second_THP = (x_THS[..., 0::2], x_THS[..., 1::2]) if adjacent else x_THS.chunk(2, dim=-1)
     turned = (first_THP * cos_T1P - second_THP * sin_T1P, second_THP * cos_T1P + first_THP * sin_T1P)
-    return torch.cat([half.to(x_THS.dtype) for half in turned], dim=-1)
+    return torch.cat([half.to(x_THS.dtype) for half in turned] + rest, dim=-1)

@@ -8,8 +8,8 @@ from moezoo.experts import STRATEGIES
 from moezoo.nn import paths
 from moezoo.nn.block import compile_blocks
 from moezoo.ops import attention, loss, reference
-from moezoo.ops.attention import KeyValueCache
 from moezoo.ops.compiled import Compiler
+from moezoo.ops.kv_cache import KeyValueCache
 from moezoo.parallel.pinning import HostCopies
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer

@@ -30,18 +30,19 @@ def inputs(kv_heads=2, value_size=16):
 @pytest.mark.parametrize("path", ["sdpa", "flex"])
 @pytest.mark.parametrize("window", [None, 5, 200])
 @pytest.mark.parametrize("sizes", [(2, 16), (4, 10)], ids=["grouped-query", "latent"])
-def test_outputs_and_gradients_match_the_reference(flex_on_cpu, path, window, sizes):
-    qkv = inputs(*sizes)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_outputs_and_gradients_match_the_reference(flex_on_cpu, path, window, sizes, has_sinks):
+    qkv, sinks = inputs(*sizes), has_sinks * [torch.tensor([-1.0, 0.3, 2, 4], requires_grad=True)]
     attend = attention.flex(POSITIONS, window) if path == "flex" else attention.per_document(LENGTHS, window)
-    out, expected = attend(*qkv, 0.3), reference.attention(*qkv, 0.3, POSITIONS, window)
+    out, expected = attend(*qkv, 0.3, *sinks), reference.attention(*qkv, 0.3, POSITIONS, window, *sinks)
     tiny.assert_close(out, expected)
-    tiny.assert_close(torch.autograd.grad(out.sin().sum(), qkv), torch.autograd.grad(expected.sin().sum(), qkv))
+    tiny.assert_close(*(torch.autograd.grad(each.sin().sum(), qkv + sinks) for each in (out, expected)))
 
 
 @pytest.mark.parametrize("sizes", [(2, 16), (4, 10), (1, 24)], ids=str)
 def test_the_blockwise_backward_matches_the_reference(sizes):
     qkv = inputs(*sizes)
-    out = BlockwiseBackward.apply(attention._sdpa, *qkv, 0.3)
+    out = BlockwiseBackward.apply(attention.sdpa, *qkv, 0.3)
     expected = reference.attention(*qkv, 0.3, torch.arange(len(out)), None)
     tiny.assert_close(torch.autograd.grad(out.sin().sum(), qkv), torch.autograd.grad(expected.sin().sum(), qkv))
 

@@ -5,7 +5,7 @@ import torch
 
 import moezoo
 from moezoo.inference.generation import Sampling
-from moezoo.ops.attention import KeyValueCache
+from moezoo.ops.kv_cache import KeyValueCache
 from tests import tiny
 
 IDS = tiny.token_ids(2, 7)

@@ -57,17 +57,21 @@ def test_no_labels_give_a_loss_of_zero_that_backpropagates(model, options):
 
 
 @pytest.mark.parametrize("softmax", [None, loss.fused_softmax], ids=["in pieces", "fused"])
+@pytest.mark.parametrize(("cap", "weights"), [(None, None), (2.5, torch.linspace(-1, 3, 10))], ids=["plain", "capped"])
 @pytest.mark.parametrize("padding", [0, 33])
 @pytest.mark.parametrize("chunk", [1, 4, 100])
-def test_chunked_loss_matches_the_reference(monkeypatch, chunk, padding, softmax):
+def test_chunked_loss_matches_the_reference(monkeypatch, chunk, padding, cap, weights, softmax):
     monkeypatch.setattr(loss, "head_padding", lambda *_: padding)
     monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 31 * chunk)
     monkeypatch.setattr(loss, "CPU_CACHED_LOGITS", 31 * 3)
     leaves, targets = [torch.randn(rows, 8, requires_grad=True) for rows in (10, 31)], torch.arange(10) * 3
-    sums = loss.cross_entropy_sum(*leaves, targets, softmax), loss.cross_entropies(*leaves, targets).sum()
+    sums = (
+        loss.cross_entropy_sum(*leaves, targets, softmax, cap=cap, weights_N=weights),
+        loss.cross_entropies(*leaves, targets, cap=cap) @ (torch.ones(10) if weights is None else weights),
+    )
     *actual, expected = [
         (each, torch.autograd.grad(0.3 * each, leaves))
-        for each in (*sums, reference.cross_entropy_sum(*leaves, targets))
+        for each in (*sums, reference.cross_entropy_sum(*leaves, targets, cap=cap, weights_T=weights))
     ]
     tiny.assert_close(actual, [expected] * 2)
 

@@ -1,4 +1,5 @@
-"""What all kinds of softmax attention share. Each kind's `begin` returns queries, keys and values.
+"""What all kinds of softmax attention share. Each kind's `begin` returns queries, keys and values, and then
+anything else that its `forward` takes.
 
 T tokens, H query heads, V value size, N documents.
 """
@@ -15,8 +16,9 @@ from moezoo.nn.linear import Linear
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Sublayer
 from moezoo.ops import attention, rotary
 from moezoo.ops.attention import Attend
+from moezoo.ops.kv_cache import KeyValueCache
 from moezoo.ops.marks import ATTENTION
-from moezoo.spec import GroupedQuerySpec, LatentSpec, ModelSpec
+from moezoo.spec import GroupedQuerySpec, LatentSpec, RotarySpec
 
 FLEX, SDPA = "FlexAttention", "SDPA"
 
@@ -26,28 +28,32 @@ class Attention(Sublayer):
     spec: GroupedQuerySpec | LatentSpec
     o_proj: Linear
 
-    def __init__(self, model: ModelSpec) -> None:
+    def __init__(self, rotary: RotarySpec | None) -> None:
         super().__init__()
-        assert model.rotary is not None
-        self.rotary = model.rotary
+        self.rotary = rotary
+        self.sinks: Tensor | None = None
 
     def prepare(self, context: Context) -> Call:
         attend = self.attend(context)
-        return Call(self.tables(context), lambda q, k, v: ((attend(q, k, v, self.spec.scale),), None))
+        return Call(
+            self.tables(context), lambda q, k, v, *rest: ((attend(q, k, v, self.spec.scale, self.sinks), *rest), None)
+        )
 
     def forward(self, heads_THV: Tensor) -> Tensor:
         return self.o_proj(heads_THV.flatten(1))
 
     def new_cache(self) -> Any:
-        return attention.KeyValueCache(self.spec.window)
+        return KeyValueCache(self.spec.window)
 
     def paths(self, context: Context) -> dict[str, str]:
         is_flex = context.may_compile and paths.pick_flex(
-            context.device, context.dtype, self.spec.shapes, self.spec.scale
+            context.device, context.dtype, self.spec.shapes, self.spec.scale, self.sinks is not None
         )
         return {"attention": FLEX if is_flex else SDPA}
 
-    def tables(self, context: Context) -> tuple[Tensor, Tensor]:
+    def tables(self, context: Context) -> tuple[Tensor, ...]:
+        if self.rotary is None:
+            return ()
         return context.shared(self.rotary, partial(rotary.tables, self.rotary, context.batch.positions_T))
 
     def attend(self, context: Context) -> Attend:
@@ -65,8 +71,10 @@ class Attention(Sublayer):
 
     def memory(self, conditions: Conditions) -> Memory:
         queries, keys, values = (heads * size for heads, size in self.spec.shapes)
-        # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one.
-        in_kernel = values if conditions.is_gpu and conditions.compiled else keys + queries
+        if conditions.is_gpu and conditions.compiled and attention.suits_flex(self.spec.shapes):
+            in_kernel = values + (self.sinks is not None) * self.o_proj.inputs
+        else:  # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one
+            in_kernel = keys + queries
         saved = conditions.itemsize * (queries + keys + in_kernel + self.o_proj.inputs)
         return Memory(saved + sum(each.dropout_bytes(conditions.itemsize) for each in self._projections()))
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from moezoo.nn.linear import Linear, RMSNorm
 from moezoo.nn.mixers.attention import Attention
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory
-from moezoo.ops.attention import Attend, KeyValueCache
+from moezoo.ops.attention import Attend
 from moezoo.ops.gemm import matmul
+from moezoo.ops.kv_cache import KeyValueCache
 from moezoo.ops.rotary import rotate
 from moezoo.spec import LatentSpec, ModelSpec
 
@@ -31,7 +32,7 @@ class LatentAttention(Attention):
     spec: LatentSpec
 
     def __init__(self, model: ModelSpec, spec: LatentSpec) -> None:
-        super().__init__(model)
+        super().__init__(model.rotary)
         self.spec, hidden = spec, model.hidden_size
         query_size = spec.heads * (spec.plain_size + spec.rotary_size)
         if spec.query_rank is None:
