@@ -22,11 +22,22 @@ from moezoo.nn.mixers.latent import LatentAttention
 from moezoo.nn.mixers.mamba import Mamba
 from moezoo.nn.mlp import Mlp
 from moezoo.nn.moe import Moe
+from moezoo.nn.normed_moe import NormedMoe
 from moezoo.nn.roles import Role
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Sublayer
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import marked
-from moezoo.spec import DeltaRuleSpec, GroupedQuerySpec, LatentSpec, LayerSpec, MambaSpec, MlpSpec, ModelSpec, MoeSpec
+from moezoo.spec import (
+    DeltaRuleSpec,
+    GroupedQuerySpec,
+    LatentSpec,
+    LayerSpec,
+    MambaSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    NormedMoeSpec,
+)
 
 SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
     GroupedQuerySpec: GroupedQueryAttention,
@@ -35,6 +46,7 @@ SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
     MambaSpec: Mamba,
     MlpSpec: Mlp,
     MoeSpec: Moe,
+    NormedMoeSpec: NormedMoe,
 }
 
 Values = tuple[Any, ...]

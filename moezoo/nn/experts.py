@@ -3,8 +3,8 @@
 T tokens, D hidden size, E experts, K experts per token, F expert width, A LoRA's rank.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,12 @@ from moezoo.experts import routed_experts
 from moezoo.experts.rows import Projection, Stack
 from moezoo.nn.linear import Lora
 from moezoo.nn.roles import Role
+from moezoo.ops.activations import ACTIVATIONS
 from moezoo.spec import MoeSpec
 from moezoo.storage import DENSE
+
+_GATED = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
+_UNGATED = {"up_proj": "up", "down_proj": "down"}
 
 
 class Options(NamedTuple):
@@ -29,20 +33,25 @@ class Options(NamedTuple):
 def run_experts(
     x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any]
 ) -> Tensor:
-    """Runs the experts. `parameters` has the gate/up and down stacks, then A and B, or None, for each projection."""
-
-    def projection(weight: Tensor, a: Tensor | None, b: Tensor | None) -> Projection:
-        if a is None or b is None:
-            return Projection(weight)
-        scale = options.lora_scale / (1 - options.lora_dropout)
-        return Projection(weight, a.to(x_TD.dtype), (b * scale).to(x_TD.dtype))
-
-    gate_up, down = (
-        projection(parameters[0], *join_gate_up(*parameters[2:6])),
-        projection(parameters[1], *parameters[6:]),
-    )
-    stack = Stack(gate_up, down, options.activation, options.storage)
+    stack = make_stack(options, parameters, x_TD.dtype)
     return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=options.strategy, dropout=options.lora_dropout)
+
+
+def make_stack(options: Options, parameters: Sequence[Any], dtype: torch.dtype) -> Stack:
+    """`parameters` has the two stacks, their biases, and then A and B of gate, up and down. Any absent one is None."""
+
+    def projection(weight: Tensor, bias_EO: Tensor | None, a: Tensor | None, b: Tensor | None) -> Projection:
+        bias_EO1 = None if bias_EO is None else bias_EO[..., None].to(dtype)
+        if a is None or b is None:
+            return Projection(weight, bias_EO1=bias_EO1)
+        scale = options.lora_scale / (1 - options.lora_dropout)
+        return Projection(weight, a.to(dtype), (b * scale).to(dtype), bias_EO1)
+
+    first = join_gate_up(*parameters[4:8]) if ACTIVATIONS[options.activation].inputs == 2 else parameters[6:8]
+    gate_up = projection(parameters[0], parameters[2], *first)
+    return Stack(
+        gate_up, projection(parameters[1], parameters[3], *parameters[8:]), options.activation, options.storage
+    )
 
 
 Run = Callable[[Tensor, Tensor, Tensor, Options, Sequence[Any]], Tensor]  # `run_experts`, or what stands in for it
@@ -51,19 +60,29 @@ Run = Callable[[Tensor, Tensor, Tensor, Options, Sequence[Any]], Tensor]  # `run
 class Experts(nn.Module):
     """The routed experts of one layer, stacked. Gate and up are the two halves of one matrix."""
 
-    # The parameter that holds each projection.
-    STACKS: ClassVar = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
-    PROJECTIONS = tuple(STACKS)
+    STACKS: Mapping[str, str] = _GATED  # the parameter that holds each projection
+    PROJECTIONS = tuple(_GATED)
+    down: nn.Parameter
 
     def __init__(self, hidden: int, spec: MoeSpec) -> None:
         super().__init__()
         self.width, self.activation, self.storage = spec.width, spec.activation, DENSE
-        self.gate_up = nn.Parameter(torch.empty(spec.router.experts, 2 * spec.width, hidden))
-        self.down = nn.Parameter(torch.empty(spec.router.experts, hidden, spec.width))
-        self.roles = {"gate_up": Role.EXPERT, "down": Role.EXPERT}
+        inputs = ACTIVATIONS[spec.activation].inputs
+        self.STACKS = _GATED if inputs == 2 else _UNGATED
+        self.roles: dict[str, Role] = {}
+        for name, shape in ((self.STACKS["up_proj"], (inputs * spec.width, hidden)), ("down", (hidden, spec.width))):
+            bias = nn.Parameter(torch.empty(spec.router.experts, shape[0])) if spec.bias else None
+            self.register_parameter(name, nn.Parameter(torch.empty(spec.router.experts, *shape)))
+            self.register_parameter(f"{name}_bias", bias)
+            self.roles |= {name: Role.EXPERT, f"{name}_bias": Role.EXPERT_BIAS}
         self.gate_proj: Lora | None = None
         self.up_proj: Lora | None = None
         self.down_proj: Lora | None = None
+
+    @property
+    def stacks(self) -> dict[str, Tensor]:
+        """The weights before and after the activation, by name."""
+        return {name: getattr(self, name) for name in (self.STACKS["up_proj"], "down")}
 
     @property
     def any_lora(self) -> Lora | None:
@@ -76,8 +95,8 @@ class Experts(nn.Module):
         lora = self.any_lora
         scale, dropout = (lora.scale, lora.dropout if self.training else 0.0) if lora else (0.0, 0.0)
         parameters = [
-            self.gate_up,
-            self.down,
+            *self.stacks.values(),
+            *[getattr(self, f"{name}_bias") for name in self.stacks],
             *factors(self.gate_proj),
             *factors(self.up_proj),
             *factors(self.down_proj),

@@ -15,19 +15,31 @@ class Mlp(Sublayer):
     def __init__(self, model: ModelSpec, spec: MlpSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.gate_proj = Linear(model.hidden_size, spec.width, spec.bias)
-        self.up_proj = Linear(model.hidden_size, spec.width, spec.bias)
-        self.down_proj = Linear(spec.width, model.hidden_size, spec.bias)
+        hidden, inputs = model.hidden_size, ACTIVATIONS[spec.activation].inputs
+        names = ("gate_up_proj",) if spec.joined else ("gate_proj", "up_proj")[-inputs:]
+        for name in names:
+            self.add_module(name, Linear(hidden, inputs * spec.width // len(names), spec.bias))
+        self.down_proj = Linear(spec.width, hidden, spec.bias)
+        self._first_names = names
+
+    @property
+    def _first(self) -> list[Linear]:
+        """The projections before the activation."""
+        return [getattr(self, name) for name in self._first_names]
 
     def forward(self, x_TD: Tensor) -> Tensor:
-        return self.down_proj(not_kept(_activate, self.gate_proj(x_TD), self.up_proj(x_TD), self.spec.activation))
+        inputs = [projection(x_TD) for projection in self._first]
+        return self.down_proj(not_kept(_activate, self.spec.activation, *inputs))
 
     def memory(self, conditions: Conditions) -> Memory:
-        """Counts the gate and up outputs, and if uncompiled, the activation and the product too."""
-        size, width, hidden = conditions.itemsize, self.spec.width, self.gate_proj.inputs
-        dropout = sum(each.dropout_bytes(size) for each in (self.gate_proj, self.up_proj, self.down_proj))
-        return Memory(size * width * (2 if conditions.compiled else 4) + dropout, size * (3 * width + 2 * hidden))
+        """Counts the activation's inputs, and if uncompiled, what it makes on the way and its result."""
+        size, width, hidden = conditions.itemsize, self.spec.width, self._first[0].inputs
+        inputs = ACTIVATIONS[self.spec.activation].inputs
+        dropout = sum(each.dropout_bytes(size) for each in (*self._first, self.down_proj))
+        saved = size * width * inputs * (1 if conditions.compiled else 2)
+        return Memory(saved + dropout, size * ((inputs + 1) * width + 2 * hidden))
 
 
-def _activate(gate_TF: Tensor, up_TF: Tensor, activation: str) -> Tensor:
-    return ACTIVATIONS[activation].function(gate_TF, up_TF)[0]
+def _activate(name: str, *projected: Tensor) -> Tensor:
+    function, inputs = ACTIVATIONS[name]
+    return function(*(projected if len(projected) == inputs else projected[0].chunk(inputs, dim=-1)))[0]

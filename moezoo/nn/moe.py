@@ -17,6 +17,7 @@ from moezoo.nn.patch import TunedExperts
 from moezoo.nn.roles import Role
 from moezoo.nn.router import Router
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Sublayer, matrix_flops
+from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import EXPERTS
 from moezoo.spec import ModelSpec, MoeSpec
@@ -79,7 +80,9 @@ class Moe(Sublayer):
         routed_TD = None
         if self.waits_for_sizes:
             weights_TK = self.router.weigh(scores_TE, route.experts_TK)
-            routed_TD = route(x_TD, weights_TK, self.experts, strategy, self.tuned or self._run_experts)
+            routed_TD = route(
+                self._for_experts(x_TD), weights_TK, self.experts, strategy, self.tuned or self._run_experts
+            )
         return (x_TD, scores_TE, route.experts_TK, strategy, routed_TD), Routing(logits_TE, scores_TE, route.experts_TK)
 
     def forward(
@@ -87,7 +90,14 @@ class Moe(Sublayer):
     ) -> Tensor:
         """Runs the chosen experts, unless the middle has had to and gives their output, and adds the shared one."""
         if routed_TD is None:
-            routed_TD = self.experts(x_TD, self.router.weigh(scores_TE, experts_TK), experts_TK, strategy)
+            weights_TK = self.router.weigh(scores_TE, experts_TK)
+            routed_TD = self.experts(self._for_experts(x_TD), weights_TK, experts_TK, strategy)
+        return self._add_shared(routed_TD, x_TD)
+
+    def _for_experts(self, x_TD: Tensor) -> Tensor:
+        return x_TD
+
+    def _add_shared(self, routed_TD: Tensor, x_TD: Tensor) -> Tensor:
         if self.shared is None:
             return routed_TD
         shared_TD = self.shared(x_TD)
@@ -104,12 +114,13 @@ class Moe(Sublayer):
     def memory(self, conditions: Conditions) -> Memory:
         size, hidden, width, router = conditions.itemsize, self.hidden_size, self.spec.width, self.spec.router
         received = size * hidden * conditions.all_to_all
-        row = size * 2 * width + received + 4 * _INDEX
+        projected = ACTIVATIONS[self.spec.activation].inputs * width
+        row = size * projected + received + 4 * _INDEX
         if lora := self.experts.any_lora:  # its x @ A.T, and its dropout's masks
             row += size * 2 * lora.rank + (hidden + width) * bool(lora.dropout)
         shared = (self.shared.memory(conditions).saved if self.shared else 0) + size * hidden * self.spec.shared_gate
         # A GPU's backward pass has all rows' inputs, outputs and gradients at once. A CPU takes an expert at a time.
-        working = size * (3 * hidden + 7 * width if conditions.is_gpu else hidden) + 2 * received
+        working = size * (3 * hidden + 2 * projected + 3 * width if conditions.is_gpu else hidden) + 2 * received
         for_balance_loss = 3 * _FLOAT * router.experts + 2 * _INDEX * router.top_k
         return Memory(router.top_k * row + shared, max(router.top_k * working, 1.5 * shared), for_balance_loss)
 

@@ -25,7 +25,7 @@ def patch_names(model: Decoder) -> dict[str, str]:
     names = {f"{table}.weight": f"patches.{table}.values" for table in model.patches}
     for path, moe in model.sublayers.items():
         if isinstance(moe, Moe) and moe.tuned:
-            names |= {f"{path}.experts.{stack}": f"{path}.tuned.{stack}.values" for stack in moe.experts.roles}
+            names |= {f"{path}.experts.{stack}": f"{path}.tuned.{stack}.values" for stack in moe.experts.stacks}
     return names
 
 
@@ -48,7 +48,7 @@ def tune_experts(model: Decoder, chosen: Mapping[int, Sequence[int]]) -> None:
     """Makes these experts of each layer train, in place of any that did."""
     for layer, ids in chosen.items():
         moe = model.moes[layer]
-        moe.tuned = TunedExperts(moe.experts.gate_up, moe.experts.down, ids)
+        moe.tuned = TunedExperts(moe.experts.stacks, ids)
 
 
 def tuned_experts(model: Decoder) -> dict[int, list[int]]:

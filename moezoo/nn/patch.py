@@ -1,9 +1,9 @@
 """Training a few rows of a frozen parameter: tokens of an embedding, or experts of a stack.
 
-T tokens, D hidden size, K experts per token, E experts, N rows that are trained, V vocab.
+T tokens, D hidden size, K experts per token, E experts, N rows that are trained, V vocab, O outputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moezoo.experts.rows import Projection, Stack
 from moezoo.experts.stacks import over_stacks
-from moezoo.nn.experts import Options
+from moezoo.nn.experts import Options, make_stack
 from moezoo.nn.roles import Role
 from moezoo.ops.gemm import matmul
 
@@ -39,21 +39,31 @@ class Patch(nn.Module):
 
 
 class TunedExperts(nn.Module):
-    """Holds the trained experts of a layer as a second stack, beside the frozen one."""
+    """Holds the trained experts of a layer as a second stack, beside the frozen one. Their biases stay frozen."""
 
-    def __init__(self, gate_up: Tensor, down: Tensor, ids: Sequence[int]) -> None:
+    down: Patch
+
+    def __init__(self, stacks: Mapping[str, Tensor], ids: Sequence[int]) -> None:
         super().__init__()
-        self.gate_up, self.down = (Patch(stack, ids, Role.TUNED_EXPERTS) for stack in (gate_up, down))
+        for name, stack in stacks.items():
+            self.add_module(name, Patch(stack, ids, Role.TUNED_EXPERTS))
         self.first = 0  # of the experts that this rank computes
 
     def forward(
         self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any]
     ) -> Tensor:
         """Takes the place of `run_experts`, for experts that have no LoRA."""
-        frozen = Stack(Projection(parameters[0]), Projection(parameters[1]), options.activation, options.storage)
-        tuned = Stack(Projection(self.gate_up.stacked()), Projection(self.down.stacked()), options.activation)
+        frozen, count = make_stack(options, parameters, x_TD.dtype), len(parameters[1])
         slots = {expert - self.first: slot for slot, expert in enumerate(self.down.ids)}
-        slots_TK = _sent([slots.get(expert, -1) for expert in range(len(parameters[1]))], x_TD.device)[experts_TK]
+        places = [expert % count for expert in slots]  # another rank's expert gets no rows here, so any bias will do
+
+        def projection(patch: Any, bias_EO1: Tensor | None) -> Projection:
+            bias_NO1 = None if bias_EO1 is None else bias_EO1[_sent(places, x_TD.device)]
+            return Projection(patch.stacked(), bias_EO1=bias_NO1)
+
+        gate_up, down = map(projection, self.children(), (frozen.gate_up.bias_EO1, frozen.down.bias_EO1))
+        tuned = Stack(gate_up, down, options.activation)
+        slots_TK = _sent([slots.get(expert, -1) for expert in range(count)], x_TD.device)[experts_TK]
         choices = experts_TK.masked_fill(slots_TK >= 0, -1), slots_TK
         return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), strategy=options.strategy)
 

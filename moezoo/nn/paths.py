@@ -16,6 +16,7 @@ from moezoo.experts import reference as slow_experts
 from moezoo.experts import routed_experts
 from moezoo.experts.rows import Projection, Stack
 from moezoo.ops import attention, reference
+from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.compiled import cause_of, missing_compiler
 from moezoo.spec import HeadShapes, MoeSpec
 
@@ -146,7 +147,8 @@ def _seconds(
         factors = (full((experts, *shape), requires_grad=True) for shape in ((rank, inputs), (outputs, rank)))
         return Projection(full((experts, outputs, inputs), requires_grad=not rank), *(factors if rank else ()))
 
-    stack = Stack(projection(2 * spec.width, hidden), projection(hidden, spec.width), spec.activation)
+    gate_up = projection(ACTIVATIONS[spec.activation].inputs * spec.width, hidden)
+    stack = Stack(gate_up, projection(hidden, spec.width), spec.activation)
     x = full((rows, hidden)).requires_grad_()
     seconds = []
     for _ in range(3):

@@ -17,12 +17,15 @@ class Router(nn.Module):
         self.spec = spec
         self.weight = nn.Parameter(torch.empty(spec.experts, hidden))
         self.bias = nn.Buffer(torch.empty(spec.experts)) if spec.sigmoid else None
-        self.roles = {"weight": Role.ROUTER, "bias": Role.STATE}
+        self.logit_bias = nn.Parameter(torch.empty(spec.experts)) if spec.logit_bias else None
+        self.roles = {"weight": Role.ROUTER, "bias": Role.STATE, "logit_bias": Role.BIAS}
         self.lora: Lora | None = None
 
     def forward(self, x_TD: Tensor) -> Tensor:
         # In bfloat16, close scores tie and the choice of expert flips.
         logits_TE = F.linear(x_TD.float(), self.weight.float())
+        if self.logit_bias is not None:
+            logits_TE = logits_TE + self.logit_bias.float()
         return logits_TE if self.lora is None else logits_TE + self.lora(x_TD.float())
 
     def score(self, logits_TE: Tensor) -> Tensor:

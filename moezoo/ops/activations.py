@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SWIGLU_LIMIT = 7.0
+
 # From the gradient of the output to the gradients of the inputs.
 Derivative = Callable[[Tensor], list[Tensor]]
 
@@ -21,4 +23,32 @@ def swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Derivative]:
     return silu * up, lambda grad: [torch.ops.aten.silu_backward(grad * up, gate), grad * silu]
 
 
-ACTIVATIONS = {"swiglu": Activation(swiglu, inputs=2)}
+def geglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Derivative]:
+    gelu = F.gelu(gate, approximate="tanh")
+    return gelu * up, lambda grad: [torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh"), grad * gelu]
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Derivative]:
+    """gpt-oss's activation: `(up + 1) * gate * sigmoid(1.702 * gate)`, after both inputs are clamped."""
+    low_gate, shifted_up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    steep_gate = 1.702 * low_gate
+    swish = low_gate * steep_gate.sigmoid()
+
+    def derivative(grad: Tensor) -> list[Tensor]:
+        d_gate = torch.ops.aten.silu_backward(grad * shifted_up, steep_gate)
+        return [d_gate * (gate <= SWIGLU_LIMIT), grad * swish * (up.abs() <= SWIGLU_LIMIT)]
+
+    return swish * shifted_up, derivative
+
+
+def relu2(up: Tensor) -> tuple[Tensor, Derivative]:
+    relu = up.relu()
+    return relu.square(), lambda grad: [2 * grad * relu]
+
+
+ACTIVATIONS = {
+    "swiglu": Activation(swiglu, inputs=2),
+    "geglu": Activation(geglu, inputs=2),
+    "clamped_swiglu": Activation(clamped_swiglu, inputs=2),
+    "relu2": Activation(relu2, inputs=1),
+}

@@ -87,7 +87,8 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
     for slot in model.slots().values():  # the trained parameters of a group must share a dtype
         may_differ = slot.role in (Role.ROUTER, Role.NORM) and slot.tensor.requires_grad
         if may_differ and slot.tensor.dtype != model.head_VD.dtype:
-            _fully_shard(slot.module, mesh=mesh)
+            # A router's scales are read after its forward pass.
+            _fully_shard(slot.module, mesh=mesh, reshard_after_forward=slot.role is not Role.ROUTER)
     for module in (*model.layers, model):
         _fully_shard(module, mesh=mesh)
     model.shard_added = shard_added

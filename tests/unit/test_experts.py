@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from moezoo.experts import STRATEGIES, bmm, fused, reference, routed_experts, threads
 from moezoo.experts.rows import Projection, Stack, stack_of
-from moezoo.ops.activations import ACTIVATIONS, Activation
+from moezoo.ops.activations import ACTIVATIONS
 from tests.tiny import assert_close
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -71,10 +71,17 @@ def test_any_shape(strategy, tokens, experts, top_k, width):
 
 @every_strategy
 @pytest.mark.parametrize(("rank", "frozen"), [(0, False), (3, True)])
-def test_biases_and_an_activation_with_no_gate(monkeypatch, strategy, rank, frozen):
-    squared_relu = Activation(lambda up: (up.relu().square(), lambda grad: [2 * grad * up.relu()]), inputs=1)
-    monkeypatch.setitem(ACTIVATIONS, "relu2", squared_relu)
-    assert_matches_reference(strategy, problem(rank=rank, frozen=frozen, bias=True, activation="relu2"))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_biases_and_every_activation(strategy, rank, frozen, activation):
+    assert_matches_reference(strategy, problem(rank=rank, frozen=frozen, bias=True, activation=activation))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_derivatives_match_autograd_past_the_clamps(activation):
+    torch.manual_seed(0)
+    grad, *inputs = (6 * torch.randn(1 + activation.inputs, 500)).requires_grad_()
+    out, derivative = activation.function(*inputs)
+    assert_close(derivative(grad), list(torch.autograd.grad(out, inputs, grad)))
 
 
 @pytest.fixture
