@@ -1,14 +1,33 @@
-"""The decoder's input: documents end to end in one row.  B rows, L their length, T tokens, N labels."""
+"""The decoder's input: documents in one row, end to end or as a tree.
 
+B rows, L their length, T tokens and N labels in the row, U tokens and M labels of all the documents.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.errors import UsageError
+from moezoo.ops.tree import Tree
 from moezoo.spec import IGNORE
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Says which documents each token and each label of a tree stands for."""
+
+    shared: tuple[int, ...]  # as given to `Batch.pack`
+    tree: Tree
+    ends_T: Tensor  # the place after a token's last descendant
+    first_T: Tensor  # the first document that has a token
+    copies_T: Tensor  # and how many have it. They are consecutive
+    weights_N: Tensor  # how many documents have a label
+    labels_M: Tensor  # `losses_N[labels_M]` are the losses of each document's labels in turn, as if none were shared
 
 
 @dataclass(frozen=True)
@@ -19,32 +38,72 @@ class Batch:
     positions_T: Tensor
     predictors_N: Tensor  # the tokens whose successor has a label
     targets_N: Tensor
-    lengths: tuple[int, ...]  # of the documents; any tokens after them are filler
+    lengths: tuple[int, ...]  # of the documents, whole; any tokens after theirs are filler
+    sharing: Sharing | None = None  # without it, the documents lie end to end
 
     @classmethod
-    def pack(cls, input_ids_T: Tensor, labels_T: Tensor | None, lengths: list[int], size: int = 1) -> Self:
-        """Documents of these lengths, with filler up to `size` tokens."""
-        filler = max(0, size - len(input_ids_T))
-        positions_T = torch.cat([torch.arange(length) for length in (*lengths, filler)])
-        if labels_T is None:
-            labels_T = torch.full_like(input_ids_T, IGNORE)
-        labelled_N = ((labels_T != IGNORE) & (positions_T[: len(labels_T)] > 0)).nonzero().flatten()
-        input_ids_T = F.pad(input_ids_T.long(), (0, filler))
-        return cls(input_ids_T, positions_T, labelled_N - 1, labels_T[labelled_N].long(), tuple(lengths))
+    def pack(
+        cls, input_ids_U: Tensor, labels_U: Tensor | None, lengths: list[int], size: int = 1, shared: Sequence[int] = ()
+    ) -> Self:
+        """Packs documents of these lengths, with filler up to `size` tokens.
+
+        `shared` says for each how many of its first tokens it has in common with the document before it.
+        """
+        filler = max(0, size - len(input_ids_U) + sum(shared))
+        positions_U = torch.cat([torch.arange(length) for length in (*lengths, filler)])
+        if labels_U is None:
+            labels_U = torch.full_like(input_ids_U, IGNORE)
+        labelled_M = ((labels_U != IGNORE) & (positions_U[: len(labels_U)] > 0)).nonzero().flatten()
+        input_ids_U = F.pad(input_ids_U.long(), (0, filler))
+        batch = cls(input_ids_U, positions_U, labelled_M - 1, labels_U[labelled_M].long(), tuple(lengths))
+        return batch._merged(shared) if any(shared) else batch
 
     @property
     def tokens(self) -> int:
         return sum(self.lengths)
 
     @property
-    def spans(self) -> tuple[int, ...]:
-        """The lengths, with the filler as a last document."""
+    def computed_tokens(self) -> int:
+        """The tokens of the row before its filler. A shared one counts once."""
+        return self.tokens - (0 if self.sharing is None else sum(self.sharing.shared))
+
+    @property
+    def tree(self) -> Tree:
+        """The shape of the row, with the filler as a last document."""
+        if self.sharing is not None:
+            return self.sharing.tree
         filler = len(self.input_ids_T) - self.tokens
-        return (*self.lengths, filler) if filler else self.lengths
+        return Tree.flat((*self.lengths, filler) if filler else self.lengths)
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        return self.tree.spans
 
     def to(self, device: torch.device) -> Self:
-        tensors = {name: x.to(device, non_blocking=True) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, lengths=self.lengths, **tensors)
+        return replace(_moved(self, device), sharing=None if self.sharing is None else _moved(self.sharing, device))
+
+    def _merged(self, shared: Sequence[int]) -> Self:
+        lengths, shared_and_filler = self.spans, (*shared, 0)[: len(self.spans)]
+        tree, places_U = Tree.grow(lengths, shared_and_filler)
+        input_ids_T = np.empty(sum(tree.spans), np.int64)
+        input_ids_T[places_U] = self.input_ids_T.numpy()
+        pairs_M = places_U[self.predictors_N.numpy()] * 2**32 + self.targets_N.numpy()
+        pairs_N, labels_M, weights_N = np.unique(pairs_M, return_inverse=True, return_counts=True)
+        first_T = np.repeat(np.arange(len(lengths)), np.subtract(lengths, shared_and_filler))
+        arrays = tree.ends(), first_T, np.bincount(places_U), weights_N, labels_M
+        return replace(
+            self,
+            input_ids_T=torch.from_numpy(input_ids_T),
+            positions_T=torch.from_numpy(tree.positions()),
+            predictors_N=torch.from_numpy(pairs_N // 2**32),
+            targets_N=torch.from_numpy(pairs_N % 2**32),
+            sharing=Sharing(tuple(shared), tree, *map(torch.from_numpy, arrays)),
+        )
+
+
+def _moved(holder: Any, device: torch.device) -> Any:
+    tensors = {name: x.to(device, non_blocking=True) for name, x in vars(holder).items() if isinstance(x, Tensor)}
+    return replace(holder, **tensors)
 
 
 def unpad(
