@@ -71,7 +71,10 @@ def write_answer(
         notes.setdefault("beside" if is_dropped else "hidden", f"message {number}.")
 
     is_open = bool(tags) and "</think>" not in tags
-    if is_lost and (is_open or not (tags or is_keyed)):
+    markup = dialect.thought_of_calls if key and not is_keyed else None
+    if markup and follows_prompt:
+        text = _reasoning(thought).strip("\n").join(markup) + text
+    elif is_lost and (is_open or not (tags or is_keyed or markup)):
         text = _after(tags, thought) + _EMPTY_THOUGHT.sub("", text)
     elif is_lost:
         notes.setdefault("reasoning", f'"{key}" of message {number}.' if key else f"<think> in message {number}.")

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -82,27 +82,23 @@ class Dialect:
         """Puts a message's reasoning and calls where this template looks for them."""
         if len(message) == 2 or message["role"] != "assistant":
             return message
-        if (key := reasoning_key(message)) and self.reads_reasoning_key(message):
+        if (key := reasoning_key(message)) and (self.reads_reasoning_key(message) or self.thought_of_calls):
             message = message | dict.fromkeys(REASONING_KEYS, message[key])
         elif key:
             message = without_reasoning(message, think_block(message[key]) + message["content"])
         return _with_calls(message, *self._call_style) if "tool_calls" in message else message
 
     def with_call_ids(self, messages: list[Message]) -> list[Message]:
-        """Makes up the ids that calls and their replies lack, if the template insists on them, as Mistral's does."""
-        if not (any("tool_calls" in message for message in messages) and self._needs_call_ids):
+        """Gives calls and their replies the ids that the template needs.
+
+        Mistral's insists on some. Kimi's prints the id in place of the tool's name, which the id must therefore hold.
+        """
+        if not any("tool_calls" in message for message in messages):
             return messages
-        filled, unanswered = [], []
-        for index, message in enumerate(messages):
-            if calls := message.get("tool_calls"):
-                made = (hashlib.sha256(repr((index, *call)).encode()).hexdigest()[:9] for call in enumerate(calls))
-                calls = [call | {"id": call.get("id") or new} for call, new in zip(calls, made, strict=True)]
-                filled.append(message | {"tool_calls": calls})
-                unanswered = [call["id"] for call in calls]
-            else:
-                is_reply = message["role"] == "tool" and unanswered
-                filled.append({"tool_call_id": unanswered.pop(0)} | message if is_reply else message)
-        return filled
+        if self._prints_ids_for_names:
+            numbers = count()
+            return _with_ids(messages, lambda place, call: f"functions.{call['function']['name']}:{next(numbers)}")
+        return _with_ids(messages, _own_or_made_id) if self._needs_call_ids else messages
 
     def ending(self, answer: Message) -> Ending:
         return self._call_ending if "tool_calls" in answer else self._answer_ending
@@ -122,6 +118,17 @@ class Dialect:
         return (
             self._thinking_before_call if "tool_calls" in answer and _THOUGHT not in self._thinking else self._thinking
         )
+
+    @cached_property
+    def thought_of_calls(self) -> tuple[str, str] | None:
+        """The markup around reasoning, where a template has its own and prints it only before a call."""
+        if _THOUGHT in self._thinking or not self.has_own_reasoning_markup(call := _calling(1, self._call_style)):
+            return None
+        thinking, bare = (self._probe(call | dict.fromkeys(REASONING_KEYS, text)) for text in (_THOUGHT, ""))
+        turn = self.alone(_ANSWER, self._tools)[0]
+        start = self._probe(_ANSWER).removesuffix(turn)
+        before, _, after = thinking.removeprefix(start).removesuffix(bare.removeprefix(start)).partition(_THOUGHT)
+        return None if _ASKED in before or PROBE in after else (before, after)
 
     @cached_property
     def prints_text_beside_call(self) -> bool:
@@ -159,6 +166,11 @@ class Dialect:
         return not self._probe(answer | {"tool_calls": bare})
 
     @cached_property
+    def _prints_ids_for_names(self) -> bool:
+        turn = self._probe(_calling(1, self._call_style)).rpartition(_ASKED)[2]
+        return "call00001" in turn and "probe" not in turn
+
+    @cached_property
     def _answer_ending(self) -> Ending:
         """Finds the first special token after an answer that does not also end its reasoning."""
         _, found, after = self.render([_QUESTION, _ANSWER], self._tools).rpartition(PROBE)
@@ -171,7 +183,7 @@ class Dialect:
     @cached_property
     def _call_ending(self) -> Ending:
         """Finds the token that ends a call: an answer's, if that follows calls too, or else the last special one."""
-        plain, (two, one) = self._answer_ending, (_calling(count, self._call_style) for count in (2, 1))
+        plain, (two, one) = self._answer_ending, (_calling(calls, self._call_style) for calls in (2, 1))
         _, found, after = (self._probe(two) or self._probe(one)).rpartition(PROBE)
         if not found or plain.token is None or plain.text in after:
             return plain
@@ -211,8 +223,29 @@ def without_reasoning(message: Message, content: str) -> Message:
     return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": content}
 
 
-def _calling(count: int, style: tuple[bool, bool]) -> Message:
-    return _with_calls({"role": "assistant", "content": "", "tool_calls": [_CALL] * count}, *style)
+def _with_ids(messages: list[Message], id_of: Callable[[tuple[int, int], dict[str, Any]], str]) -> list[Message]:
+    """Gives each call the id made from it and its place. A reply with none gets that of the next unanswered call."""
+    filled, unanswered, renamed = [], [], {}
+    for index, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered = [id_of((index, number), call) for number, call in enumerate(calls)]
+            named = list(zip(calls, unanswered, strict=True))
+            renamed = {str(call["id"]): new for call, new in named if call.get("id")}
+            filled.append(message | {"tool_calls": [call | {"id": new} for call, new in named]})
+        elif message["role"] == "tool" and unanswered:
+            own, in_turn = message.get("tool_call_id"), unanswered.pop(0)
+            filled.append(message | {"tool_call_id": renamed.get(str(own), own or in_turn)})
+        else:
+            filled.append(message)
+    return filled
+
+
+def _own_or_made_id(place: tuple[int, int], call: dict[str, Any]) -> str:
+    return call.get("id") or hashlib.sha256(repr((*place, call)).encode()).hexdigest()[:9]
+
+
+def _calling(calls: int, style: tuple[bool, bool]) -> Message:
+    return _with_calls({"role": "assistant", "content": "", "tool_calls": [_CALL] * calls}, *style)
 
 
 def _with_calls(message: Message, no_content: bool, as_text: bool) -> Message:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from moezoo.data.values import fold, shown, structured, text_of
+from moezoo.data.values import fold, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
 
 Message = dict[str, Any]
@@ -78,6 +78,7 @@ def _continues(earlier: Message, call: Message) -> bool:
 
 def _message(given: dict[Any, Any], number: int) -> tuple[Message, bool]:
     """Returns a message in the standard form, and whether its role was that of a call."""
+    refuse_media(given, f"message {number}")
     message = {_KEYS.get(fold(str(key)), key): value for key, value in given.items() if value is not None}
     message |= {key: given[key] for key in ("role", "content") if given.get(key) is not None}
     spelled, content = fold(str(message.get("role"))), message.get("content")

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools
-from moezoo.data.values import fold, is_off, shown, structured, text_of
+from moezoo.data.values import fold, is_off, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
@@ -99,6 +99,7 @@ class Shapes:
         # Where shapes are mixed in a table, each row has every column.
         shape = next((each for each in fitting if all(rest[key] is not None for key in each.keys)), fitting[0])
         record = self._record(shape, rest)
+        refuse_media(rest, "the record")
         if "label" in rest and _is_verdict(rest["label"], shape) and is_off(rest.pop("label")):
             record = Rejected('"label" is false.')
         return shape, record, [key for key, item in rest.items() if item and key]

@@ -33,7 +33,8 @@ def files_after_training(
     with suppress(DataError):  # a template may refuse all tools
         ends += Dialect(tokenizer, True, {}).end_tokens
     if set(ends) - set(stop_tokens(settings)):
-        settings["eos_token_id"] = list(dict.fromkeys([*(stop_tokens(settings) or stop_tokens(config)), *ends]))
+        stops = stop_tokens(settings) or stop_tokens(generation_config({}, config))
+        settings["eos_token_id"] = list(dict.fromkeys([*stops, *ends]))
         settings.pop("_from_model_config", None)  # with it, transformers may prefer config.json's tokens
         changed[GENERATION_CONFIG] = json_bytes(settings)
     return changed

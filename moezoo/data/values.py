@@ -1,7 +1,9 @@
 """Reads a record's values, however its file spells them."""
 
 import ast
+import re
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -10,6 +12,9 @@ from typing import Any
 
 from moezoo.data import json_files
 from moezoo.errors import DataError
+
+_MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)s?(_(url|path|file)s?)?|pixel_values(_videos)?")
+_ONLY_TEXT = "and only text can be learned. Remove it, if the text makes sense without it."
 
 
 @lru_cache(1024)
@@ -35,8 +40,16 @@ def text_of(value: Any, place: str) -> str:
 
 def _part(part: dict[str, Any], place: str) -> str:
     if part.get("type", "text") not in ("text", "input_text", "output_text"):
-        raise DataError(f"{place} has a part of type {shown(part['type'])}, and only text can be learned.")
+        raise DataError(f"{place} has a part of type {shown(part['type'])}, {_ONLY_TEXT}")
+    refuse_media(part, f"a part of {place}")
     return text_of(part.get("value") if part.get("text") is None else part["text"], f'"text" in {place}')
+
+
+def refuse_media(value: Mapping[Any, Any], place: str) -> None:
+    """Refuses an object that holds an image, a sound or a video, as its text would be learned without them."""
+    for key, item in value.items():
+        if _MEDIA_KEY.fullmatch(fold(str(key))) and not isinstance(item, int | float) and structured(item):
+            raise DataError(f'{place} has an image, a sound or a video in "{key}", {_ONLY_TEXT}')
 
 
 def is_off(flag: Any) -> bool:

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from moezoo.console import warn
 from moezoo.errors import UsageError, some
 from moezoo.recipe import ModelSettings
-from moezoo.tokenizer.tokenizer import Tokenizer
+from moezoo.tokenizer.tokenizer import VOCABULARIES, Tokenizer
 from moezoo.weights.repository import json_bytes, parse_object
 
 _CONFIG = "tokenizer_config.json"
@@ -46,7 +46,7 @@ def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -
 
 def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
     """Returns the ids that one tokenizer has and the `other` lacks, and warns of ids whose text differs."""
-    if not all(each.keys() & {"tokenizer.json", "tokenizer.model"} for each in (files, other)):
+    if not all(each.keys() & set(VOCABULARIES) for each in (files, other)):
         return []
     ours, theirs = (
         {index: token for token, index in Tokenizer(each, name)._backend.get_vocab().items()} for each in (files, other)

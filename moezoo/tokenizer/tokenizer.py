@@ -16,12 +16,16 @@ from moezoo.tokenizer import sentencepiece_bpe
 from moezoo.tokenizer.parts import Encoded, PartEncoder
 from moezoo.tokenizer.sandbox import compile_template
 from moezoo.tokenizer.templates import BUILT_IN, PLAIN
+from moezoo.weights import tiktoken_bpe
 from moezoo.weights.repository import parse_object
 from moezoo.weights.source import TEMPLATE_FILE, Name, Source
 from moezoo.weights.stopping import generation_config, stop_tokens
 from moezoo.weights.tokenizer_files import set_ends, special_ends, token_text
 
 Messages = Sequence[Mapping[str, Any]]
+
+_CONVERTERS = {"tokenizer.model": sentencepiece_bpe.convert, tiktoken_bpe.FILE: tiktoken_bpe.convert}
+VOCABULARIES = ("tokenizer.json", *_CONVERTERS)  # the first that a model has is read
 
 
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
@@ -45,7 +49,7 @@ class Tokenizer:
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
         self._backend = _backend(files, config, name)
-        if "tokenizer.json" not in files:
+        if is_sentencepiece := "tokenizer.json" not in files and "tokenizer.model" in files:
             config = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | config
         try:
             self._add_listed_tokens(config.get("added_tokens_decoder") or _older_added_tokens(files))
@@ -54,7 +58,7 @@ class Tokenizer:
                 for key in ("bos_token", "eos_token", "pad_token", "unk_token")
                 if (token := config.get(key))
             }
-            if "tokenizer.json" not in files:
+            if is_sentencepiece:
                 self._backend.add_special_tokens([t for t in self._special.values() if t not in self._added()])
             own = _own_templates(files, config)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -132,20 +136,14 @@ class Tokenizer:
 
 
 def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -> tokenizers.Tokenizer:
-    if (file := next((file for file in ("tokenizer.json", "tokenizer.model") if file in files), None)) is None:
-        if "tiktoken.model" in files:
-            raise ModelError(
-                f"{name} has only a tiktoken vocabulary, whose pattern is in Python that moezoo does not run. In a "
-                "copy of its folder, write a tokenizer.json with transformers.integrations.tiktoken."
-                "convert_tiktoken_to_fast(encoding, folder), where encoding is its tokenizer's tiktoken.Encoding."
-            )
+    if (file := next((file for file in VOCABULARIES if file in files), None)) is None:
         raise ModelError(
             f"{name} has no tokenizer.json or tokenizer.model. Copy the model's own into it, or write one with "
             "AutoTokenizer.save_pretrained of transformers."
         )
     try:
-        if file == "tokenizer.model":
-            return sentencepiece_bpe.convert(files[file], config)
+        if file in _CONVERTERS:
+            return _CONVERTERS[file](files[file], config)
         backend = tokenizers.Tokenizer.from_buffer(files[file])
     except Exception as error:  # the libraries raise nothing narrower
         raise ModelError(f"{file} of {name} is damaged or not supported ({error}). Get its tokenizer.json.") from error

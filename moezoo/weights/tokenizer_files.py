@@ -1,14 +1,18 @@
 """Rewrites a tokenizer's files where `transformers` would otherwise tokenize unlike the run that wrote them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
+from moezoo.weights import tiktoken_bpe
 from moezoo.weights.repository import json_bytes, parse_object
 
 _CONFIG, _VOCABULARY = "tokenizer_config.json", "tokenizer.json"
+_GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}
+_INPUTS = {"model_input_names": ["input_ids", "attention_mask"]}
 
 
 def special_ends(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> tuple[list[int], list[int]]:
@@ -42,6 +46,11 @@ def portable_tokenizer(files: Mapping[str, bytes]) -> dict[str, bytes]:
     config = parse_object(files.get(_CONFIG, b"{}"), _CONFIG)
     portable = {key: value for key, value in config.items() if key != "auto_map"}  # its Python is not exported
     changed = dict(files)
+    if config.get("tokenizer_class") == tiktoken_bpe.CLASS:
+        with suppress(Exception):  # the library raises nothing narrower
+            if _VOCABULARY not in files:
+                changed[_VOCABULARY] = tiktoken_bpe.convert(files[tiktoken_bpe.FILE], config).to_str().encode()
+            portable = _INPUTS | portable | _GENERIC
     is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
     if _VOCABULARY in files and (is_llama or config.get("add_bos_token") or config.get("add_eos_token")):
         try:
@@ -55,6 +64,5 @@ def portable_tokenizer(files: Mapping[str, bytes]) -> dict[str, bytes]:
             changed[_VOCABULARY] = backend.to_str().encode()
         # DeepSeek names Llama's class for a byte-level vocabulary, which that class splits as SentencePiece.
         if is_llama and isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
-            portable["tokenizer_class"] = "PreTrainedTokenizerFast"
-            portable.setdefault("model_input_names", ["input_ids", "attention_mask"])
+            portable = _INPUTS | portable | _GENERIC
     return changed if portable == config else changed | {_CONFIG: json_bytes(portable)}

@@ -53,3 +53,25 @@ _CALLS = (
 )
 CALLS_AS_OBJECTS = _CALLS.replace("IS_CALL", "m.tool_calls").replace("ARGUMENTS", "call.function.arguments | tojson")
 CALLS_AS_TEXT = _CALLS.replace("IS_CALL", "m['content'] is none").replace("ARGUMENTS", "call.function.arguments")
+
+# The prompt opens a think block, which an answer has only if it has reasoning and no question follows.
+MINIMAX = (
+    "{% for m in messages %}]~b]{{ 'ai' if m.role == 'assistant' else m.role }}\n"
+    "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content.split('</think>')[-1].lstrip() }}"
+    "{% for call in m.tool_calls or () %}<invoke {{ call.function.name }}>"
+    "{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }}{% endfor %}</invoke>{% endfor %}"
+    "[e~[\n{% endfor %}{{ ']~b]ai\n<think>\n' if add_generation_prompt }}"
+)
+# A call is known by its id alone.
+KIMI = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}<|im_middle|>"
+    "{{ 'Return of ' ~ m.tool_call_id ~ ': ' if m.role == 'tool' }}{{ m.content }}{% for call in m.tool_calls or () %}"
+    "<|call_begin|>{{ call.id }}{{ call.function.arguments | tojson }}<|call_end|>{% endfor %}<|im_end|>{% endfor %}"
+    "{{ '<|im_start|>assistant<|im_middle|>' if add_generation_prompt }}"
+)
+GRANITE_4 = (
+    "{% for m in messages %}<|start_of_role|>{{ 'user' if m.role == 'tool' else m.role }}<|end_of_role|>{{ m.content }}"
+    "{% for call in m.tool_calls or () %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end_of_text|>\n{% endfor %}{{ '<|start_of_role|>assistant<|end_of_role|>' if add_generation_prompt }}"
+)

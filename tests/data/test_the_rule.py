@@ -19,7 +19,7 @@ from tests import tiny
 from tests.data import templates
 
 SHIPPED = Path(find_spec("trl").origin).parent / "chat_templates"
-MARKERS = r"<\|\w+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_\w+>|</assistant>|</?think>"
+MARKERS = r"<\|\w+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_\w+>|</assistant>|</?think>|\[e~\[|\]~b\]"
 PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "Its name."}}}
 TOOLS = [{"type": "function", "function": {"name": "stock", "description": "Counts.", "parameters": PARAMETERS}}]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "stock", "arguments": {"item": "tacks"}}}
@@ -202,6 +202,15 @@ def test_reasoning_goes_in_its_own_channel_where_a_template_has_one_only_before_
     record = chat({"content": "", "reasoning_content": "Hmm.", "tool_calls": [CALL]}) | {"tools": TOOLS}
     (example,) = learned([record], own=(SHIPPED / "gemma4.jinja").read_text())
     assert "[<|channel>thought\nHmm.\n<channel|><|tool_call>call:stock" in example and "<think>" not in example
+
+
+def test_an_answer_borrows_that_channel_unless_the_prompt_has_closed_it(learned, capsys):
+    own, record = (SHIPPED / "gemma4.jinja").read_text(), chat({"content": "a", "reasoning": "x"}, "b")
+    first, second = learned([record], own=own)
+    assert first.endswith("model\n[<|channel>thought\nx\n<channel|>a<turn|>\n]") and "x" not in second
+    closed = own + "{{ '<|channel>thought\n<channel|>' if add_generation_prompt }}"
+    assert learned([record], own=closed)[0].endswith("<channel|>[a<turn|>\n]")
+    assert "have reasoning that is not learned" in capsys.readouterr().err
 
 
 def test_a_system_prompt_that_a_later_context_lacks_is_warned_of(learned, capsys):

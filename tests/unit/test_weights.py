@@ -254,9 +254,3 @@ def test_deepseek_v3s_draft_layer_is_passed_over_and_its_bias_stays(train, own_c
     tiny.edit_json(base / "config.json", remove=["num_mtp_layers"], num_nextn_predict_layers=0)
     with pytest.raises(moezoo.MoezooError, match=r"has the extra model\.layers\.3"):
         moezoo.from_pretrained(base)
-
-
-def test_a_tiktoken_vocabulary_gets_advice(own_checkpoint):
-    (folder := own_checkpoint()).joinpath("tokenizer.json").rename(folder / "tiktoken.model")
-    with pytest.raises(moezoo.MoezooError, match="convert_tiktoken_to_fast"):
-        moezoo.load_tokenizer(folder)
