@@ -95,15 +95,19 @@ class Compiler:
 
     def __init__(self, on_failure: Callable[[Exception], None] | None = None) -> None:
         self.on_failure, self.has_failed = on_failure, False
-        self._for_training: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self.is_off = False  # set between steps, it has every call run eagerly
+
+    def once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compiles a function once for all its callers."""
+        if function not in self._compiled:
+            self._compiled[function] = self.for_any_length(function)
+        return self._compiled[function]
 
     def for_training(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Compiles a function once for all its callers. Evaluation runs it eagerly, as more graphs would not pay."""
-        if function not in self._for_training:
-            compiled = self.for_any_length(function)
-            self._for_training[function] = lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
-        return self._for_training[function]
+        compiled = self.once(function)
+        return lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
 
     def for_any_length(
         self, function: Callable[..., Any], eager: Callable[..., Any] | None = None

@@ -34,3 +34,15 @@ def cross_entropy_sum(
     logits = F.linear(hidden_TD, head)
     losses_T = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), targets_T, reduction="none")
     return losses_T.sum() if weights_T is None else losses_T @ weights_T
+
+
+def recurrence(q_THS: Tensor, k: Tensor, v: Tensor, decay_TH: Tensor, beta_TH: Tensor, is_delta: bool) -> Tensor:
+    """Runs the gated delta rule, or Mamba-2, over one document, token by token. The decay is a log."""
+    q_THS, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q_THS, k))
+    state, outputs = v.new_zeros(*v.shape[1:], k.shape[-1]), []
+    for query, key, value, decay, beta in zip(*(x[..., None] for x in (q_THS, k, v, decay_TH, beta_TH)), strict=True):
+        state = decay[..., None].exp() * state
+        written = beta[..., None] * (value - state @ key if is_delta else value)
+        state = state + written @ key.mT
+        outputs.append(state @ query)
+    return torch.stack(outputs)[..., 0]

@@ -1,64 +1,166 @@
 """What the recurrent mixers share: a causal convolution, and a state in each head that decays.
 
-T tokens, H value heads, V value size, W channels.
+Each kind's `begin` returns the convolution's input, each head's log decay and beta, and the gate of the output.
+
+T tokens, N chunks, C tokens in a chunk, U those with the ones before them, P taps, W channels, G key heads, R value
+heads for each, H = G * R, K key size, V value size.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from moezoo.nn.linear import Linear
 from moezoo.nn.roles import Role
 from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Sublayer
 from moezoo.ops import recurrence
+from moezoo.ops.chunk_maths import FORGOTTEN, Inputs
+from moezoo.ops.chunks import Chunks, chunk_size, cut
+from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import ATTENTION
+from moezoo.ops.tree import Tree
+
+_FLOAT = 4  # bytes
 
 
 class Convolution(nn.Module):
     def __init__(self, channels: int, taps: int, bias: bool) -> None:
         super().__init__()
+        self.channels, self.taps = channels, taps
         self.weight = nn.Parameter(torch.empty(channels, 1, taps))
         self.bias = nn.Parameter(torch.empty(channels)) if bias else None
         self.roles = {"weight": Role.CONVOLUTION, "bias": Role.BIAS}
 
+    def by_lag(self) -> list[Tensor]:
+        """Returns the weights of the current token, then of the one before it, and so on."""
+        return [tap.float().contiguous() for tap in reversed(self.weight[:, 0].unbind(1))]
+
+    def forward(self, x_NUW: Tensor, positions_NC: Tensor, weights: list[Tensor], channels: slice) -> Tensor:
+        """Convolves some of the channels, with zeros before each document."""
+        x_NUW, size = x_NUW[..., channels], positions_NC.shape[1]
+        y_NCW = x_NUW[:, -size:] * weights[0][channels]
+        for lag in range(1, self.taps):
+            seen_NCW = torch.where(positions_NC[..., None] >= lag, x_NUW[:, -size - lag : -lag], 0)
+            y_NCW = y_NCW + seen_NCW * weights[lag][channels]
+        return F.silu(y_NCW if self.bias is None else y_NCW + self.bias[channels])
+
 
 class Recurrent(Sublayer):
     GROUP, PROFILE_LABEL = "attention", ATTENTION
+    IS_DELTA: ClassVar[bool]
+    out_proj: Linear
 
-    def __init__(self, state_shape: tuple[int, int, int], convolution: Convolution) -> None:
+    def __init__(self, groups: int, heads: int, key_size: int, value_size: int, taps: int, bias: bool) -> None:
         super().__init__()
-        self.state_shape, self.conv1d = state_shape, convolution
-        self.A_log = nn.Parameter(torch.empty(state_shape[0]))
-        self.dt_bias = nn.Parameter(torch.empty(state_shape[0]))
+        self.state_shape = (groups, heads // groups, value_size, key_size)
+        self.keys, self.values = groups * key_size, heads * value_size
+        self.conv1d = Convolution(2 * self.keys + self.values, taps, bias)
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads))
         self.roles = dict.fromkeys(("A_log", "dt_bias"), Role.SCALAR)
-        # A new model's state loses about 4% at each token.
-        self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}
+        self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}  # so a state loses about 4% at each token
+        self._convolve: Callable[..., tuple[Tensor, ...]] = _convolve
+        self._kernels = recurrence.EAGER
+
+    def heads(self, convolve: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the queries and keys, as [N, C, G, K], and the values, as [N, C, H * V]."""
+        raise NotImplementedError
+
+    def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
+        """Norms and gates the heads' outputs."""
+        raise NotImplementedError
+
+    def with_skip(self, y_NCGRV: Tensor, v_NCGRV: Tensor) -> Tensor:
+        return y_NCGRV
 
     def prepare(self, context: Context) -> Call:
-        return Call(middle=partial(self._middle, context))
+        batch, taps = context.batch, self.conv1d.taps
+        if context.decoding:
+            mix = partial(self._over_prompts, context)
+        else:
+            make = partial(cut, batch.tree, taps, context.device)
+            mix = partial(self._over_documents, context.shared((Chunks, taps), make))
+        return Call(middle=lambda x, gates, z: ((mix(x, gates), z), None))
+
+    def forward(self, y_THV: Tensor, z: Tensor) -> Tensor:
+        return self.out_proj(checkpoint(self.gated, y_THV, z, use_reentrant=False, preserve_rng_state=False))
 
     def new_cache(self) -> Any:
         return {}
 
+    def compile_middle(self, compiler: Compiler) -> None:
+        self._convolve = compiler.for_training(_convolve)
+        self._kernels = recurrence.Kernels(*map(compiler.once, recurrence.EAGER))
+
     def memory(self, conditions: Conditions) -> Memory:
-        heads, _, value_size = self.state_shape
-        return Memory(conditions.itemsize * (len(self.conv1d.weight) + 3 * heads * value_size))
+        size, chunk = conditions.itemsize, chunk_size(conditions.is_gpu)
+        channels, heads, state = self.conv1d.channels, len(self.A_log), math.prod(self.state_shape)
+        convolution = channels * (2 + (self.conv1d.taps - 1) / chunk)  # its input and its output
+        in_chunks = state / chunk + self.IS_DELTA * heads * chunk
+        saved = size * (convolution + in_chunks + self.values * (2 if conditions.compiled else 3)) + 6 * _FLOAT * heads
+        saved += sum(each.dropout_bytes(size) for each in self.children() if isinstance(each, Linear))
+        at_once = _FLOAT * 2 * state / chunk + size * (8 * self.values + 4 * heads * chunk)
+        in_convolution = channels * (2 * size + _FLOAT * (1 if conditions.compiled else 2 * self.conv1d.taps))
+        return Memory(saved, max(in_convolution, conditions.is_gpu * at_once))
 
-    def _mix(self, x_TW: Tensor, gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+    def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
+        """Counts writing and reading the state at each token, and not the further products of the chunked form."""
+        return 6 * int(lengths_N.sum()) * math.prod(self.state_shape) * (2 + self.IS_DELTA)
 
-    def _middle(self, context: Context, x_TW: Tensor, gates: Tensor, z: Tensor) -> tuple[tuple[Tensor, ...], None]:
-        spans, decoding, weight_WP = list(context.batch.spans), context.decoding, self.conv1d.weight[:, 0]
-        past, documents = (decoding.caches[self], decoding.documents) if decoding else ({}, range(len(spans)))
-        fresh = x_TW.new_zeros(weight_WP.shape[1] - 1, len(weight_WP)), gates.new_zeros(self.state_shape)
-        outputs = []
-        for document, x, gate in zip(documents, x_TW.split(spans), gates.split(spans), strict=True):
-            before, state = past.get(document, fresh)
-            mixed = recurrence.convolve(x, weight_WP, before)
-            y, state = self._mix(F.silu(mixed if self.conv1d.bias is None else mixed + self.conv1d.bias), gate, state)
-            past[document] = torch.cat([before, x])[len(x) :], state
-            outputs.append(y)
-        return (torch.cat(outputs).to(z.dtype), z), None
+    def _over_documents(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+        x = self._in_chunks(chunks, x_TW, gates_T2H)
+        kernels = self._kernels if torch.is_grad_enabled() else recurrence.EAGER
+        return self._by_token(recurrence.recur(x, self.IS_DELTA, chunks, kernels), x).index_select(0, chunks.places_T)
+
+    def _over_prompts(self, context: Context, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+        assert context.decoding is not None
+        lengths, before, outputs = list(context.batch.lengths), self.conv1d.taps - 1, []
+        for row, x, gates in zip(
+            context.decoding.documents, x_TW.split(lengths), gates_T2H.split(lengths), strict=True
+        ):
+            fresh = x.new_zeros(before, x.shape[1]), gates.new_zeros(1, *self.state_shape)
+            history, state = context.decoding.caches[self].setdefault(row, fresh)
+            # With gates of zero, the remembered tokens are seen by the convolution and leave the state as it is.
+            x, gates = torch.cat([history, x]), F.pad(gates, (0, 0, 0, 0, before, 0))
+            history.copy_(x[len(x) - before :])
+            make = partial(cut, Tree.flat((len(x),)), self.conv1d.taps, context.device)
+            chunks = context.shared((Chunks, self.conv1d.taps, len(x)), make)
+            inputs = self._in_chunks(chunks, x, gates)
+            y = recurrence.extend(inputs, self.IS_DELTA, chunks, state)
+            outputs.append(self._by_token(y, inputs)[before : len(x)])
+        return torch.cat(outputs)
+
+    def _in_chunks(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Inputs:
+        x_NUW = x_TW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
+        padded = gates_T2H.new_zeros(chunks.positions_NC.numel(), *gates_T2H.shape[1:])
+        gates_NC2H = padded.index_copy(0, chunks.places_T, gates_T2H).unflatten(0, chunks.positions_NC.shape)
+        return self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
+
+    def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
+        q, k, v = self._convolve(self, x_NUW, positions_NC, self.conv1d.by_lag())
+        decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
+        # Beside a far larger decay, float32 would lose the later ones from the sum.
+        return Inputs(q, k, v, decay.clamp(min=FORGOTTEN).cumsum(dim=-1).contiguous(), beta.contiguous(), positions_NC)
+
+    def _by_token(self, y_NCGRV: Tensor, x: Inputs) -> Tensor:
+        return self.with_skip(y_NCGRV, x.v_NCGRV).flatten(2, 3).flatten(0, 1)
+
+
+def _convolve(mixer: Recurrent, x_NUW: Tensor, positions_NC: Tensor, weights: list[Tensor]) -> tuple[Tensor, ...]:
+    """Returns the queries, keys and values. Only the input is kept for backward."""
+
+    def heads(x_NUW: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = (
+            x.to(x_NUW.dtype) for x in mixer.heads(lambda part: mixer.conv1d(x_NUW, positions_NC, weights, part))
+        )
+        return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v.unflatten(2, mixer.state_shape[:3])
+
+    return checkpoint(heads, x_NUW, use_reentrant=False, preserve_rng_state=False)
