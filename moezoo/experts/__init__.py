@@ -28,7 +28,7 @@ def routed_experts(
     dropout: float = 0.0,
 ) -> Tensor:
     """Returns the weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
-    if strategy == "fused" and not dropout and few.suits(x_TD, stack):
+    if not dropout and few.suits(x_TD, stack, strategy):
         return few.routed_experts(x_TD, weights_TK, experts_TK, stack)
     order_R, counts_E = sort_by_expert(experts_TK, stack.down.weight_EOI.shape[0])
     if STRATEGIES[strategy].reads_counts:

@@ -1,35 +1,74 @@
-"""Routed experts for the few tokens of decoding on a CPU, where sorting the rows would cost more than it saves.
+"""Routed experts for the few tokens of decoding, whose time goes into reading the weights. It has no backward pass.
 
-It has no backward pass. The shapes are those of `rows`, with K experts per token.
+The shapes are those of `rows`, with T tokens, K experts per token, and N experts that are read.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.experts import rows as maths
-from moezoo.experts.rows import Rows, Stack
-from moezoo.ops.gemm import matmul
+from moezoo.experts.rows import Rows, Stack, stack_of
+from moezoo.ops.gemm import FEW_ROWS_STEP, few_rows, matmul
 from moezoo.storage import DENSE
 
-MOST_TOKENS = 2
+MOST_ON_CPU, MOST_ON_GPU = 64, 256  # tokens
 
 
-class _RowByRow:
-    def __init__(self, experts_TK: Tensor) -> None:
-        self._experts = experts_TK.flatten().tolist()
+class _Chosen:
+    """Multiplies sorted rows, one expert at a time."""
+
+    def __init__(self, experts_R: Tensor) -> None:
+        experts_N, counts_N = experts_R.unique_consecutive(return_counts=True)
+        self._groups = torch.stack([experts_N, counts_N.cumsum(dim=0) - counts_N, counts_N], dim=1).tolist()
 
     def matmul(self, x_RI: Tensor, weight_EIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
-        rows = zip(x_RI[:, None].unbind(), self._experts, strict=True)
-        y_RO = torch.cat([matmul(x_1I, weight_EIO[expert]) for x_1I, expert in rows])
+        x_RI, weight_EOI = F.pad(x_RI, (0, 0, 0, FEW_ROWS_STEP)).contiguous(), weight_EIO.mT
+        y_RO = torch.cat([few_rows(x_RI[start:], count, weight_EOI[expert]) for expert, start, count in self._groups])
         return y_RO if onto_RO is None else onto_RO.add_(y_RO)
 
 
-def suits(x_TD: Tensor, stack: Stack) -> bool:
-    """Tells whether to take this path. Quantized experts do not, because their whole stack would be unpacked."""
-    return not torch.is_grad_enabled() and x_TD.is_cpu and len(x_TD) <= MOST_TOKENS and stack.storage == DENSE
+class _Batched:
+    """Multiplies the same number of rows for each expert, in one launch."""
+
+    def matmul(self, x_RI: Tensor, weight_NIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
+        y_RO = matmul(x_RI.unflatten(0, (len(weight_NIO), -1)), weight_NIO).flatten(0, 1)
+        return y_RO if onto_RO is None else onto_RO.add_(y_RO)
+
+
+def suits(x_TD: Tensor, stack: Stack, strategy: str) -> bool:
+    """Tells whether to take this path in place of a strategy.
+
+    On a CPU, `fused` already unpacks only the chosen experts. On a GPU, `grouped` already reads only those, unless they
+    are packed, and the other strategies wait for the host.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    if x_TD.is_cpu:
+        return 0 < len(x_TD) <= MOST_ON_CPU and strategy == "fused" and stack.storage == DENSE
+    return 0 < len(x_TD) <= MOST_ON_GPU and (strategy != "grouped" or stack.storage != DENSE)
 
 
 def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:
-    token_R = torch.arange(experts_TK.numel()) // experts_TK.shape[1]
-    rows = Rows(token_R, weights_TK.to(x_TD.dtype).reshape(-1, 1), None, None)
-    return maths.forward(_RowByRow(experts_TK), x_TD, rows, stack)[0].unflatten(0, experts_TK.shape).sum(dim=1)
+    return (one_at_a_time if x_TD.is_cpu else with_static_shapes)(x_TD, weights_TK.to(x_TD.dtype), experts_TK, stack)
+
+
+def one_at_a_time(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:
+    experts_R, order_R = experts_TK.flatten().sort()
+    rows = Rows(order_R // experts_TK.shape[1], weights_TK.flatten()[order_R, None], None, None)
+    y_RD = maths.forward(_Chosen(experts_R), x_TD, rows, stack)[0]
+    return F.embedding_bag(order_R.argsort().view(experts_TK.shape), y_RD, mode="sum")
+
+
+def with_static_shapes(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:
+    """Gathers an expert for each choice. With more choices than experts, it gives every expert all tokens instead."""
+    (tokens, top_k), experts = experts_TK.shape, len(stack.down.weight_EOI)
+    if tokens * top_k < experts:
+        experts_R, weights_NT = experts_TK.T.flatten(), weights_TK.T
+        chosen = [None if x is None else x[experts_R] for x in stack.tensors()]
+        stack = stack_of(chosen, stack.activation, stack.storage)
+    else:
+        weights_NT = weights_TK.new_zeros(tokens, experts).scatter_(1, experts_TK, weights_TK).T
+    token_R = torch.arange(tokens, device=x_TD.device).repeat(len(weights_NT))
+    y_RD = maths.forward(_Batched(), x_TD, Rows(token_R, weights_NT.reshape(-1, 1), None, None), stack)[0]
+    return y_RD.unflatten(0, (-1, tokens)).sum(dim=0)

@@ -1,20 +1,28 @@
-"""Decoding, one token at a time.  B rows, L the prompt's length, R rows still growing, V vocab."""
+"""Decoding many prompts at once.  R rows still growing, V vocab."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moezoo.errors import UsageError
-from moezoo.nn.batch import Batch, unpad
+from moezoo.experts import few
+from moezoo.inference.cached import CachedModel
+from moezoo.inference.prefixes import split_shared
+from moezoo.nn.batch import unpad
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.sublayer import Decoding
-from moezoo.ops.gemm import linear
-from moezoo.ops.loss import capped
 from moezoo.weights.stopping import generation_config, stop_tokens
+
+_FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
+_REFILL_SHARE = 8  # a pass over prompts costs more than a step, so it waits until one in this many rows is free
+
+
+class Token(NamedTuple):
+    prompt: int  # the number of the prompt that it continues
+    id: int
 
 
 @dataclass(frozen=True)
@@ -62,38 +70,58 @@ def generate(
         raise UsageError("max_new_tokens must be a whole number that is not negative.")
     if any(isinstance(module, FSDPModule) for module in decoder.modules()):
         raise UsageError("A sharded model cannot generate. Save it, and load the result in one process.")
-    batch, was_training = prompts(decoder, input_ids, attention_mask), decoder.training
+    settings = generation_config(decoder.metadata.files, decoder.metadata.config)
+    prompts, stops = unpadded(decoder, input_ids, attention_mask), stop_tokens(settings)
+    answers, was_training = [list[int]() for _ in prompts], decoder.training
     try:
-        columns = [column.to(input_ids) for column in islice(decode(decoder.eval(), batch, sampling), max_new_tokens)]
+        for token in decode(decoder.eval(), prompts, sampling, max_new_tokens=max_new_tokens, stops=stops):
+            answers[token.prompt].append(token.id)
     finally:
         decoder.train(was_training)
-    return torch.column_stack([input_ids, *columns])
+    padding = next(token for token in (settings.get("pad_token_id"), *stops, 0) if token is not None)
+    width = max(map(len, answers), default=0)
+    filled = input_ids.new_tensor([answer + [padding] * (width - len(answer)) for answer in answers])
+    return torch.cat([input_ids, filled.view(len(answers), width)], dim=1)
 
 
-def prompts(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None) -> Batch:
+def unpadded(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None) -> list[list[int]]:
+    """Checks a caller's prompts, and returns the tokens of each."""
     batch, _ = unpad(model.spec.vocab_size, input_ids, attention_mask)
     if len(batch.lengths) < len(input_ids):
         raise UsageError("A prompt is empty. Each row needs at least one token.")
-    return batch
+    return [ids.tolist() for ids in batch.input_ids_T[: batch.tokens].split(list(batch.lengths))]
 
 
 @torch.inference_mode()
-def decode(model: Decoder, batch: Batch, sampling: Sampling) -> Iterator[Tensor]:
-    """Yields the next token of every row, until all have ended."""
-    settings = generation_config(model.metadata.files, model.metadata.config)
-    stops_S = torch.tensor(stop_tokens(settings), dtype=torch.long)
-    padding = settings.get("pad_token_id")
-    if padding is None:
-        padding = int(stops_S[0]) if len(stops_S) else 0
+def decode(
+    model: Decoder,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    *,
+    max_new_tokens: int,
+    stops: Collection[int],
+    rows: int = few.MOST_ON_GPU,
+) -> Iterator[Token]:
+    """Yields each new token as it is chosen. At most `rows` prompts grow at once, and others follow as those end."""
+    if not (prompts and max_new_tokens):
+        return
     generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
-    lengths_B, head_VD, caches = torch.tensor(batch.lengths), model.patched_head(), model.new_caches()
-    growing_R = torch.arange(len(lengths_B))
-    while len(growing_R):
-        hidden, _ = model.hidden_states(batch.to(model.device), Decoding(caches, growing_R.tolist()))
-        logits_RV = linear(hidden[torch.tensor(batch.lengths).cumsum(dim=0) - 1], head_VD).float()
-        chosen_R = sampling.choose(capped(logits_RV, model.spec.logit_cap), generator).cpu()
-        yield torch.full_like(lengths_B, padding).index_put_((growing_R,), chosen_R)
-        goes_on_R = ~torch.isin(chosen_R, stops_S)
-        growing_R = growing_R[goes_on_R]
-        batch = replace(Batch.pack(chosen_R[goes_on_R], None, [1] * len(growing_R)), positions_T=lengths_B[growing_R])
-        lengths_B += 1
+    rows, parts = min(rows, len(prompts), few.MOST_ON_GPU), split_shared(prompts)
+    cached = CachedModel(model, rows, max(map(len, prompts)) + min(max_new_tokens, _FIRST_ROOM))
+    waiting = sorted(range(len(prompts)), key=prompts.__getitem__)  # so that a shared part is not kept for long
+    growing: list[int] = []  # the prompt in each row
+    while waiting or growing:
+        if waiting and (free := rows - len(growing)) * _REFILL_SHARE >= rows:
+            cached.add([parts[prompt] for prompt in waiting[:free]])
+            growing, waiting = growing + waiting[:free], waiting[free:]
+        in_order = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
+        ids = sampling.choose(cached.logits(in_order), generator).tolist()
+        chosen = dict(zip(sorted(growing), ids, strict=True))
+        yield from map(Token._make, chosen.items())
+        for row, prompt in reversed(list(enumerate(growing))):
+            if chosen[prompt] in stops or cached.lengths[row] + 1 == len(prompts[prompt]) + max_new_tokens:
+                cached.remove(row)
+                growing[row] = growing[-1]
+                growing.pop()
+        if growing:
+            cached.append([chosen[prompt] for prompt in growing])

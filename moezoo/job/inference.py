@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from moezoo.data.examples import Examples
 from moezoo.errors import DivergenceError, UsageError
 from moezoo.inference import routing
 from moezoo.inference.evaluation import Evaluation, evaluate
-from moezoo.inference.generation import Sampling, decode, prompts
+from moezoo.inference.generation import Sampling, decode, unpadded
 from moezoo.loading.base_weights import fetch_weights
 from moezoo.loading.blueprint import Blueprint, Vocabulary
 from moezoo.loading.building import build, make_encoder
@@ -29,7 +28,9 @@ from moezoo.ranks import leaders_first
 from moezoo.recipe import ParallelSettings, Recipe, changed
 from moezoo.tokenizer.added_tokens import tokens_beyond
 from moezoo.weights.capacity import explain_out_of_memory
+from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source, source_with_base
+from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_tokens
 
 
 def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
@@ -75,15 +76,19 @@ def answer(
     """Yields a model's answer to a prompt, a piece at a time."""
     world, recipe = World(pick_device(recipe.model.device)), recipe.model_copy(update={"parallel": ParallelSettings()})
     blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name), world)
-    tokenizer = make_encoder(blueprint, recipe).tokenizer
+    encoder, config = make_encoder(blueprint, recipe), blueprint.source.base.json(CONFIG)
+    tokenizer, stops = encoder.tokenizer, stop_tokens(generation_config(blueprint.files, config))
     if not raw:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        if GENERATION_CONFIG not in blueprint.files and (end := encoder.chat.end_of_turn) is not None:
+            stops.append(end)  # config.json often names only the end of a document, or no token at all
     input_ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=raw)], dtype=torch.long)
-    batch, ids, shown = prompts(blueprint.model, input_ids), [], 0  # checked before the weights load
-    plan = _plan(blueprint, recipe, world, batch.tokens, is_alone=True)
+    prompts, ids, shown = unpadded(blueprint.model, input_ids), [], 0  # checked before the weights load
+    plan = _plan(blueprint, recipe, world, len(prompts[0]), is_alone=True)
     with explain_out_of_memory(lambda: "Try --set model.quantize=nf4, a shorter prompt, or fewer --max-new-tokens."):
-        for column in islice(decode(_load(blueprint, recipe, world, plan), batch, sampling), max_new_tokens):
-            ids.append(int(column))
+        model = _load(blueprint, recipe, world, plan)
+        for token in decode(model, prompts, sampling, max_new_tokens=max_new_tokens, stops=stops):
+            ids.append(token.id)
             text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several
             yield text[shown:]
             shown = max(shown, len(text))

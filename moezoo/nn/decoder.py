@@ -14,7 +14,7 @@ from moezoo.nn.block import Block
 from moezoo.nn.linear import Embedding, Linear, RMSNorm
 from moezoo.nn.moe import Moe
 from moezoo.nn.roles import Role, Slot, slots
-from moezoo.nn.sublayer import Call, Context, Decoding, Routing, Sublayer
+from moezoo.nn.sublayer import Cache, Call, Context, Decoding, Room, Routing, Sublayer
 from moezoo.ops import balance
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
@@ -90,6 +90,11 @@ class Decoder(nn.Module):
         return all(parameter.requires_grad for parameter in self.parameters())
 
     @property
+    def stays_on_device(self) -> bool:
+        """Whether a decoding step runs with no transfer to or from the host, as a CUDA graph must."""
+        return not (self.patches or self.compute_device or any(moe.waits_for_sizes for moe in self.moes.values()))
+
+    @property
     def device(self) -> torch.device:
         return self.compute_device or self.embed_tokens.weight.device
 
@@ -106,7 +111,7 @@ class Decoder(nn.Module):
 
     def patched_head(self) -> Tensor:
         patch: Any = getattr(self.patches, "lm_head" if self.lm_head else "embed_tokens", None)
-        return self.head_VD if patch is None else patch.over(self.head_VD.to(self._dtype()))
+        return self.head_VD if patch is None else patch.over(self.head_VD.to(self.dtype_in_use()))
 
     def resize(self, vocab_size: int) -> None:
         """Changes the size of the vocabulary, in a model that has no weights yet."""
@@ -193,8 +198,10 @@ class Decoder(nn.Module):
                 states.append(x_TD)
             return x_TD * self.spec.logit_scale, None if decoding else self._measure(routings, batch)
 
-    def new_caches(self) -> dict[Sublayer, Any]:
-        return {sublayer: sublayer.new_cache() for sublayer in self.sublayers.values()}
+    def new_caches(self, rows: int, length: int) -> dict[Sublayer, Cache]:
+        room = Room(rows, length, self.dtype_in_use(), self.device)
+        with _no_autocast(self.device):
+            return {sublayer: sublayer.new_cache(room) for sublayer in self.sublayers.values()}
 
     def paths(self, dtype: torch.dtype, tokens: int) -> dict[str, str]:
         """Names the kernels for "attention" and "experts" on this device, in micro-batches of this many tokens."""
@@ -216,8 +223,8 @@ class Decoder(nn.Module):
         return [block.prepare(context) for block in self.blocks]
 
     def _embed(self, input_ids_T: Tensor) -> Tensor:
-        x_TD, patch = self.embed_tokens(input_ids_T).to(self._dtype()), getattr(self.patches, "embed_tokens", None)
-        if patch is not None:
+        x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
+        if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
             x_TD = patch.over_lookup(x_TD, input_ids_T)
         if self.spec.rounds_embedding_scale:
             return x_TD * x_TD.new_full((), self.spec.embedding_scale)
@@ -230,7 +237,7 @@ class Decoder(nn.Module):
                 hidden_TD.index_select(0, batch.predictors_N), head_VD, batch.targets_N, cap=self.spec.logit_cap
             )
 
-    def _dtype(self) -> torch.dtype:
+    def dtype_in_use(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
         return self.compute_dtype or self.weights_dtype

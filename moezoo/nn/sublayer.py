@@ -3,7 +3,7 @@
 T tokens, D hidden size, E experts, K experts per token, N documents.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -26,9 +26,36 @@ class Routing(NamedTuple):
     experts_TK: Tensor
 
 
+class Room(NamedTuple):
+    """What a cache must hold."""
+
+    rows: int
+    length: int  # the tokens in each
+    dtype: torch.dtype  # in which the model computes
+    device: torch.device
+
+
+class Cache(NamedTuple):
+    """What a sublayer remembers while decoding. It updates the tensors in place, so that a CUDA graph can hold them.
+
+    Those `by_row` have the rows as their first dimension, and are zero for an empty row. The caller clears and copies
+    rows, and to make more room copies each tensor to the start of a larger one.
+    """
+
+    by_row: tuple[Tensor, ...] = ()
+    fixed: tuple[Tensor, ...] = ()
+
+
 class Decoding(NamedTuple):
-    caches: Mapping["Sublayer", Any]  # each one's `new_cache()`
-    documents: Sequence[int]  # the number under which a cache knows each document of the batch
+    """A forward pass that continues the rows of the caches: with parts of prompts, or as a step.
+
+    In a step, token i continues row i. A step has static shapes, and neither reads from the device nor copies to it.
+    """
+
+    caches: Mapping["Sublayer", Cache]
+    rows: tuple[int, ...] | None = None  # the row that each document continues, or None in a step
+    reach: int = 0  # in a step, a bound on the positions
+    starts: tuple[int, ...] = ()  # the position of each document's first token
 
 
 @dataclass(frozen=True)
@@ -94,8 +121,8 @@ class Sublayer(nn.Module):
         """Takes the normed hidden states."""
         return (x_TD,)
 
-    def new_cache(self) -> Any:
-        """Returns what the sublayer remembers from one decoding step to the next."""
+    def new_cache(self, room: Room) -> Cache:
+        return Cache()
 
     def paths(self, context: Context) -> dict[str, str]:
         """Names the kernels that it takes on this device, which are checked on their first use."""

@@ -38,7 +38,7 @@ def _heads_first(x_THS: Tensor) -> Tensor:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
+def without_cudnn() -> Iterator[None]:
     """Turns off cuDNN's attention, which torch prefers on an H100 and which builds a plan for every new length."""
     was_enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(False)
@@ -83,7 +83,7 @@ def sdpa(
     if is_grouped and not cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, mask_TU, 0.0, is_causal, True)):
         # Only the flash kernel shares key heads. Where it cannot run, as in float32, torch would hold every score.
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
-    with _without_cudnn() if q.is_cuda else nullcontext():
+    with without_cudnn() if q.is_cuda else nullcontext():
         gqa = q.shape[1] != k.shape[1]
         out = F.scaled_dot_product_attention(q, k, v, mask_TU, is_causal=is_causal, scale=scale, enable_gqa=gqa)
     return out.squeeze(0).transpose(0, 1)[-queries:, :, :value_size].to(q_THS.dtype)

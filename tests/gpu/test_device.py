@@ -7,9 +7,8 @@ import moezoo
 from moezoo.experts import STRATEGIES
 from moezoo.nn import paths
 from moezoo.nn.block import compile_blocks
-from moezoo.ops import attention, loss, reference
+from moezoo.ops import attention, kv_cache, loss, reference
 from moezoo.ops.compiled import Compiler
-from moezoo.ops.kv_cache import KeyValueCache
 from moezoo.parallel.pinning import HostCopies
 from moezoo.recipe import OptimizerSettings
 from moezoo.training.optimizer import Optimizer
@@ -65,7 +64,11 @@ def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path,
 @pytest.mark.parametrize(("heads", "size", "window"), [(1, 576, None), (2, 64, 50)], ids=["latents", "window"])
 def test_a_cache_attends_where_the_flash_kernel_cannot(device, heads, size, window):
     q, k, v = torch.randn(200, 4, size), torch.randn(200, heads, size), torch.randn(200, heads, size)
-    actual = KeyValueCache(window).extend([0], [200])(*(x.to(device, torch.bfloat16) for x in (q, k, v)), size**-0.5)
+    keys, values = (kv_cache.empty(1, window or 256, (heads, size), torch.bfloat16, device) for _ in "kv")
+    prompt = kv_cache.for_prompts(keys, values, window, [0], [0], [199])
+    step = kv_cache.for_step(keys, values, kv_cache.places(torch.tensor([199], device=device), 256, keys))
+    inputs = zip(*(x.to(device, torch.bfloat16).split(199) for x in (q, k, v)), strict=True)
+    actual = torch.cat([attend(*each, size**-0.5) for attend, each in zip((prompt, step), inputs, strict=True)])
     expected = reference.attention(q, k, v, size**-0.5, torch.arange(200), window)
     assert (actual.float().cpu() - expected).norm() < 0.02 * expected.norm()
 

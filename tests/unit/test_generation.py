@@ -1,25 +1,132 @@
 """Cached = uncached, and sampling."""
 
+from collections import defaultdict
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import moezoo
-from moezoo.inference.generation import Sampling
-from moezoo.ops.kv_cache import KeyValueCache
+from moezoo.experts import few
+from moezoo.inference import cached, generation
+from moezoo.inference.cached import CachedModel
+from moezoo.inference.generation import Sampling, decode
+from moezoo.inference.prefixes import split_shared
+from moezoo.nn.decoder import Decoder
+from moezoo.spec import GroupedQuerySpec, usual_layer
 from tests import tiny
 
 IDS = tiny.token_ids(2, 7)
+SYSTEM, TURN, *OWN = tiny.token_ids(5, 20).tolist()
+# Equal prompts, one that starts another, nested prefixes, and two that share too little or nothing.
+PROMPTS = [SYSTEM + TURN + OWN[0][:2], OWN[1][:1], SYSTEM + OWN[1], SYSTEM, SYSTEM + TURN + OWN[2], SYSTEM + OWN[1]]
+PROMPTS += [SYSTEM[:3] + OWN[0][:6]]
+
+
+def answers(model, prompts, **options):
+    found = defaultdict(list)
+    for token in decode(model, prompts, Sampling(), **options):
+        found[token.prompt].append(token.id)
+    return [found[number] for number in range(len(prompts))]
+
+
+@torch.no_grad()
+def assert_greedy(model, prompts, found):
+    for prompt, answer in zip(prompts, found, strict=True):
+        assert model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(dim=-1).tolist() == answer
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_prompts_that_share_and_take_turns_in_rows_get_the_uncached_tokens(checkpoint, family):
+    moezoo.add_lora(model := moezoo.from_pretrained(checkpoint(family)))
+    stops = range(0, tiny.VOCAB, 5)
+    found = answers(tiny.randomize_lora(model), PROMPTS, max_new_tokens=7, stops=stops, rows=3)
+    assert_greedy(model, PROMPTS, found)
+    assert len(set(map(len, found))) > 1
+    assert all((len(ids) == 7 or ids[-1] in stops) and not set(ids[:-1]) & set(stops) for ids in found)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7])
+def test_each_shared_token_is_computed_once_and_then_let_go(checkpoint, monkeypatch, rows):
+    model, passes, parts = moezoo.from_pretrained(checkpoint()), [], split_shared(PROMPTS)
+    model.embed_tokens.register_forward_hook(lambda module, inputs, output: passes.append(len(output)))
+    monkeypatch.setattr(generation, "split_shared", lambda prompts: parts)
+    monkeypatch.setattr(cached, "PASS_TOKENS", 25)
+    found = answers(model, PROMPTS, max_new_tokens=1, stops=(), rows=rows)
+    assert sum(passes) == 4 * 20 + 2 + 1 + 9 and max(passes) <= 25
+    assert all(part.kept is None for path in parts for part in path)
+    assert_greedy(model, PROMPTS, found)
+
+
+def test_caches_grow_and_rings_wrap_under_windows_and_sinks(checkpoint, monkeypatch):
+    spec = moezoo.from_config(checkpoint("llama"), device="meta").spec
+    mixers = (GroupedQuerySpec(4, 2, 12, 0.3, window=window, sinks=True) for window in (5, 27, None))
+    model = Decoder(replace(spec, layers=tuple(usual_layer(each, spec.layers[0].sublayers[1].body) for each in mixers)))
+    for parameter in model.eval().parameters():
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.3)
+    monkeypatch.setattr(generation, "_FIRST_ROOM", 1)
+    monkeypatch.setattr(cached, "_SLOTS", 4)
+    prompts = [SYSTEM[:18] + own[:3] for own in OWN]
+    assert_greedy(model, prompts, answers(model, prompts, max_new_tokens=20, stops=(), rows=2))
 
 
 @pytest.mark.parametrize("query_rank", [None, 14])
-def test_latent_attention_caches_its_latents_alone_and_keeps_its_lora(checkpoint, monkeypatch, query_rank):
-    caches, extend = [], KeyValueCache.extend
-    monkeypatch.setattr(KeyValueCache, "extend", lambda cache, *rows: caches.append(cache) or extend(cache, *rows))
+def test_latent_attention_caches_its_latents_alone_and_keeps_its_lora(checkpoint, query_rank):
     moezoo.add_lora(model := moezoo.from_pretrained(checkpoint("deepseek_v2", q_lora_rank=query_rank)))
     output = moezoo.generate(tiny.randomize_lora(model), IDS, max_new_tokens=9)
     assert torch.equal(output[:, 7:], model(output).logits.argmax(dim=-1)[:, 6:-1])
-    keys, values = caches[-1].past[0]
-    assert keys is values and keys.shape == (15, 1, 20 + 8)
+    (latents,) = model.new_caches(2, 15)[model.layers[0].self_attn].by_row
+    assert latents.shape == (2, 1, 1 + 15, 20 + 8)
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize("tokens", [1, 2, 9], ids=["one token", "gathered", "all experts"])
+def test_the_experts_of_a_gpu_step_equal_those_of_training(checkpoint, monkeypatch, quantize, tokens):
+    moezoo.add_lora(model := moezoo.from_pretrained(checkpoint("deepseek_v2"), quantize=quantize))
+    expected = tiny.randomize_lora(model)(ids := tiny.token_ids(1, tokens)).logits
+    monkeypatch.setattr(few, "suits", lambda *given: True)
+    monkeypatch.setattr(few, "routed_experts", few.with_static_shapes)
+    with torch.no_grad():
+        tiny.assert_close(model(ids).logits, expected)
+
+
+class Operators(TorchDispatchMode):
+    """Counts operators, and fails on one that touches the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        tensors = [x for x in tree_leaves((arguments, keywords, result)) if isinstance(x, torch.Tensor)]
+        assert all(x.is_meta for x in tensors), function
+        self.count += 1
+        return result
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_step_needs_no_values_and_its_operators_do_not_grow_with_the_rows(checkpoint, family):
+    """The meta device has no values to read, and so no shape can depend on them."""
+    model, counts = moezoo.from_config(checkpoint(family), device="meta"), []
+    with torch.inference_mode():
+        rows = CachedModel(model, 32, 64)
+        for size in (8, 16):
+            with Operators() as operators:
+                rows._step(size, 64)
+            counts.append(operators.count)
+    assert model.stays_on_device and counts[0] == counts[1]
+
+
+def test_the_command_stops_at_the_end_of_a_turn_if_the_model_has_no_generation_settings(
+    command, own_checkpoint, monkeypatch
+):
+    (folder := own_checkpoint()).joinpath("generation_config.json").unlink()
+    script = iter([*moezoo.load_tokenizer(folder).encode("yes", add_special_tokens=False), tiny.END])
+    monkeypatch.setattr(Sampling, "choose", lambda *given: torch.tensor([next(script)]))
+    assert command("generate", folder, "--prompt=hi").out == "yes\n"
 
 
 def test_a_seed_repeats_a_sample_and_leaves_the_global_generator_alone(checkpoint):

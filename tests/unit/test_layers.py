@@ -11,12 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import moezoo
 from moezoo.experts import STRATEGIES, fused
 from moezoo.experts.strategy import Strategy
+from moezoo.inference.generation import Sampling, decode
 from moezoo.nn.batch import Batch
 from moezoo.nn.block import SUBLAYERS, compile_blocks
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Linear
 from moezoo.nn.parts import tune_experts
-from moezoo.nn.sublayer import Call, Conditions, Context, Decoding, Memory, Sublayer
+from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Memory, Sublayer
 from moezoo.ops import reference
 from moezoo.spec import LayerSpec, SublayerSpec
 from tests import tiny
@@ -114,16 +115,18 @@ class RunningSum(Sublayer):
         super().__init__()
         self.in_proj, self.out_proj = Linear(model.hidden_size, spec.width), Linear(spec.width, model.hidden_size)
 
-    def new_cache(self):
-        return {}
+    def new_cache(self, room):
+        return Cache((torch.zeros(room.rows, self.out_proj.inputs),))
 
     def prepare(self, context):
         lengths, decoding = context.batch.spans, context.decoding
 
         def middle(x):
-            totals, documents = (decoding.caches[self], decoding.documents) if decoding else ({}, range(len(lengths)))
-            sums = [part.cumsum(dim=0) + totals.get(n, 0) for n, part in zip(documents, x.split(lengths), strict=True)]
-            totals.update(zip(documents, (each[-1] for each in sums), strict=True))
+            sums = [part.cumsum(dim=0) for part in x.split(lengths)]
+            if decoding:
+                (totals,) = decoding.caches[self].by_row
+                for row, each in zip(decoding.rows or range(len(x)), sums, strict=True):
+                    totals[row] = each.add_(totals[row])[-1]
             return (torch.cat(sums),), None
 
         return Call(middle=middle)
@@ -154,7 +157,6 @@ def test_a_new_mixer_is_a_line_in_a_table(checkpoint, monkeypatch):
         return torch.autograd.grad(model(ids, labels=ids).loss, [p for p in model.parameters() if p.requires_grad])
 
     tiny.assert_close(gradients("full"), gradients("none"))
-    decoding, whole = Decoding(model.new_caches(), [0]), Batch.pack(ids[0], None, [12])
-    model.hidden_states(Batch.pack(ids[0, :11], None, [11]), decoding)
-    last = replace(Batch.pack(ids[0, 11:], None, [1]), positions_T=torch.tensor([11]))
-    tiny.assert_close(model.hidden_states(last, decoding)[0], model.hidden_states(whole)[0][11:])
+    decoding = decode(model, [ids[0].tolist()], Sampling(), max_new_tokens=5, stops=())
+    new = torch.tensor([[token.id for token in decoding]])
+    assert torch.equal(new, model(torch.cat([ids, new], dim=1)).logits.argmax(dim=-1)[:, 11:-1])

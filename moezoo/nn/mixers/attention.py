@@ -5,7 +5,6 @@ T tokens, H query heads, V value size, N documents.
 """
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +12,9 @@ from torch import Tensor
 
 from moezoo.nn import paths
 from moezoo.nn.linear import Linear
-from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Sublayer
-from moezoo.ops import attention, rotary
+from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Decoding, Memory, Room, Sublayer
+from moezoo.ops import attention, kv_cache, rotary
 from moezoo.ops.attention import Attend
-from moezoo.ops.kv_cache import KeyValueCache
 from moezoo.ops.marks import ATTENTION
 from moezoo.spec import GroupedQuerySpec, LatentSpec, RotarySpec
 
@@ -42,8 +40,8 @@ class Attention(Sublayer):
     def forward(self, heads_THV: Tensor) -> Tensor:
         return self.o_proj(heads_THV.flatten(1))
 
-    def new_cache(self) -> Any:
-        return KeyValueCache(self.spec.window)
+    def new_cache(self, room: Room) -> Cache:
+        return Cache(tuple(self._slots(room, heads) for heads in self.spec.shapes[1:]))
 
     def paths(self, context: Context) -> dict[str, str]:
         is_flex = context.may_compile and paths.pick_flex(
@@ -58,8 +56,20 @@ class Attention(Sublayer):
 
     def attend(self, context: Context) -> Attend:
         if context.decoding:
-            return context.decoding.caches[self].extend(context.decoding.documents, context.batch.lengths)
+            return self._over_cache(context, context.decoding)
         return context.shared(self.spec, partial(self._over_documents, context))
+
+    def _slots(self, room: Room, heads: tuple[int, int]) -> Tensor:
+        tokens = min(room.length, self.spec.window or room.length)
+        return kv_cache.empty(room.rows, tokens, heads, room.dtype, room.device)
+
+    def _over_cache(self, context: Context, decoding: Decoding) -> Attend:
+        batch, kept = context.batch, decoding.caches[self].by_row
+        keys, values = kept[0], kept[-1]  # a cache of one tensor serves as both
+        if decoding.rows is not None:
+            return kv_cache.for_prompts(keys, values, self.spec.window, decoding.rows, decoding.starts, batch.lengths)
+        places = context.shared(keys.shape, partial(kv_cache.places, batch.positions_T, decoding.reach, keys))
+        return kv_cache.for_step(keys, values, places)
 
     def _over_documents(self, context: Context) -> Attend:
         batch, window = context.batch, self.spec.window

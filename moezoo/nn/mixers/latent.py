@@ -1,29 +1,19 @@
 """DeepSeek's latent attention.  T tokens, D hidden size, H heads, S head size, V value size, C a latent's size."""
 
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moezoo.nn.linear import Linear, RMSNorm
 from moezoo.nn.mixers.attention import Attention
-from moezoo.nn.sublayer import Call, Conditions, Context, Memory
+from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Memory, Room
 from moezoo.ops.attention import Attend
-from moezoo.ops.gemm import matmul
-from moezoo.ops.kv_cache import KeyValueCache
+from moezoo.ops.gemm import gemm_dtype, matmul
 from moezoo.ops.rotary import rotate
 from moezoo.spec import LatentSpec, ModelSpec
 
 LATENT_NORM_EPS = 1e-6  # fixed by DeepSeek's code, whatever the config says
-
-
-class LatentCache(NamedTuple):
-    """Holds only the latents. Their expansion into keys moves to the queries, and that into values to the output."""
-
-    latents: KeyValueCache
-    key_HSC: Tensor
-    value_HCV: Tensor
 
 
 class LatentAttention(Attention):
@@ -49,9 +39,8 @@ class LatentAttention(Attention):
     def prepare(self, context: Context) -> Call:
         if not context.decoding:
             return super().prepare(context)
-        cache: LatentCache = context.decoding.caches[self]
-        attend = cache.latents.extend(context.decoding.documents, context.batch.lengths)
-        return Call((*self.tables(context), False), partial(self._over_latents, cache, attend))
+        over_latents = partial(self._over_latents, self.attend(context), *context.decoding.caches[self].fixed)
+        return Call((*self.tables(context), False), over_latents)
 
     def begin(self, x_TD: Tensor, cos: Tensor, sin: Tensor, expand: bool = True) -> tuple[Tensor, ...]:
         spec = self.spec
@@ -66,11 +55,15 @@ class LatentAttention(Attention):
         k_THS = torch.cat([k_plain, k_rotary.expand(-1, spec.heads, -1)], dim=-1)
         return torch.cat([q_plain, q_rotary], dim=-1), k_THS, v_THV.contiguous()
 
-    def new_cache(self) -> LatentCache:
-        """Gets the key and value matrices, with any LoRA in them, by expanding the identity."""
-        key, value = self._expand(torch.eye(self.spec.kv_rank, device=self.kv_b_proj.weight.device))
-        latents = KeyValueCache(self.spec.window, keys_are_values=True)
-        return LatentCache(latents, key.permute(1, 2, 0).contiguous(), value.transpose(0, 1).contiguous())
+    def new_cache(self, room: Room) -> Cache:
+        """Holds only the latents. Their expansion moves to the queries for keys, and to the output for values.
+
+        Expanding the identity gives those two matrices, with any LoRA in them.
+        """
+        key, value = self._expand(torch.eye(self.spec.kv_rank, device=room.device))
+        dtype = gemm_dtype(room.dtype, room.device.type)
+        key_HSC, value_HCV = (x.to(dtype).contiguous() for x in (key.permute(1, 2, 0), value.transpose(0, 1)))
+        return Cache((self._slots(room, (1, self.spec.kv_rank + self.spec.rotary_size)),), (key_HSC, value_HCV))
 
     def memory(self, conditions: Conditions) -> Memory:
         around_norm = 2 * conditions.itemsize + self.kv_a_layernorm.saved_bytes(conditions)
@@ -83,8 +76,8 @@ class LatentAttention(Attention):
         return expanded.split([self.spec.plain_size, self.spec.value_size], dim=-1)
 
     def _over_latents(
-        self, cache: LatentCache, attend: Attend, q_plain: Tensor, q_rotary: Tensor, latents: Tensor
+        self, attend: Attend, key_HSC: Tensor, value_HCV: Tensor, q_plain: Tensor, q_rotary: Tensor, latents: Tensor
     ) -> tuple[tuple[Tensor], None]:
-        q_THC = matmul(q_plain.transpose(0, 1), cache.key_HSC).transpose(0, 1)
+        q_THC = matmul(q_plain.transpose(0, 1), key_HSC).transpose(0, 1)
         mixed = attend(torch.cat([q_THC, q_rotary], dim=-1), latents, latents, self.spec.scale)
-        return (matmul(mixed[..., : self.spec.kv_rank].transpose(0, 1), cache.value_HCV).transpose(0, 1),), None
+        return (matmul(mixed[..., : self.spec.kv_rank].transpose(0, 1), value_HCV).transpose(0, 1),), None

@@ -1,0 +1,143 @@
+"""Runs a model over rows of tokens that grow, and computes each token once.
+
+R rows, T those in a step, D hidden size, V vocab.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from moezoo.inference.prefixes import Part
+from moezoo.nn.batch import Batch
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.sublayer import Decoding
+from moezoo.ops.gemm import linear
+from moezoo.ops.loss import capped
+
+PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
+_SLOTS = 64  # a row's room and attention's reach are multiples of this, so that there are few shapes
+
+
+class CachedModel:
+    """Holds the caches of some rows. Those in use come first, and there is one of `lengths` for each."""
+
+    def __init__(self, model: Decoder, rows: int, length: int) -> None:
+        """The rows start with room for `length` tokens, and get more when they need it."""
+        self.model, self.lengths = model, list[int]()
+        self._head_VD, self._length = model.patched_head(), _rounded(length)
+        self._caches = model.new_caches(rows, self._length)
+        self._hidden_RD = torch.zeros(rows, model.spec.hidden_size, dtype=model.dtype_in_use(), device=model.device)
+        self._inputs_2R = torch.zeros(2, rows, dtype=torch.long, device=model.device)  # a step's ids and positions
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """Returns the logits of the token that comes next in each of these rows."""
+        return capped(linear(self._hidden_RD[list(rows)], self._head_VD).float(), self.model.spec.logit_cap)
+
+    def add(self, prompts: Sequence[Sequence[Part]]) -> None:
+        """Gives each prompt the next free row. A part is computed in one row, and copied to others that have it."""
+        first = len(self.lengths)
+        self.lengths += [parts[-1].start + len(parts[-1].ids) for parts in prompts]
+        for tensor in self._tensors():
+            tensor[first : len(self.lengths)] = 0
+        for level in zip_longest(*prompts):
+            takers: dict[Part, list[int]] = defaultdict(list)
+            for row, part in enumerate(level, first):
+                if part is not None:
+                    takers[part].append(row)
+            for parts in _in_passes([part for part in takers if part.kept is None]):
+                self._read(parts, [takers[part][0] for part in parts])
+            for part, rows in takers.items():
+                self._hand_out(part, rows)
+
+    def remove(self, row: int) -> None:
+        """Frees a row by moving the last one into its place."""
+        length = self.lengths.pop()
+        if row < len(self.lengths):
+            self.lengths[row] = length
+            _copy(self._row(len(self.lengths)), self._row(row))
+
+    def append(self, ids: Sequence[int]) -> None:
+        """Takes one step, which adds a token to each row in use."""
+        if max(self.lengths) >= self._length:
+            self._grow()
+        self._inputs_2R[:, : len(ids)] = torch.tensor([ids, self.lengths])
+        self.lengths = [length + 1 for length in self.lengths]
+        if self.model.device.type == "cuda" and self.model.stays_on_device:
+            # Up to the next power of two, free rows take the step too, and `add` clears what they leave.
+            self._replay(min(1 << (len(ids) - 1).bit_length(), len(self._hidden_RD)))
+        else:
+            self._step(len(ids), _rounded(max(self.lengths)))
+
+    def _step(self, rows: int, reach: int) -> None:
+        """Reads and writes the same tensors each time, and its arguments alone decide its shapes."""
+        ids_T, positions_T = self._inputs_2R[:, :rows]
+        batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
+        self._hidden_RD[:rows] = self.model.hidden_states(batch, Decoding(self._caches, reach=reach))[0]
+
+    def _replay(self, rows: int) -> None:
+        """Takes the first step of each size eagerly, which warms its kernels up. Recording it then runs nothing."""
+        with torch.cuda.device(self.model.device):
+            if rows in self._graphs:
+                self._graphs[rows].replay()
+                return
+            self._step(rows, self._length)
+            pool = next((graph.pool() for graph in self._graphs.values()), None)
+            self._graphs[rows] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graphs[rows], pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+                self._step(rows, self._length)
+
+    def _read(self, parts: Sequence[Part], rows: list[int]) -> None:
+        lengths, starts = [len(part.ids) for part in parts], tuple(part.start for part in parts)
+        batch = Batch.pack(torch.tensor([token for part in parts for token in part.ids]), None, lengths)
+        lengths_N = torch.tensor(lengths)
+        batch = replace(batch, positions_T=batch.positions_T + torch.tensor(starts).repeat_interleave(lengths_N))
+        decoding = Decoding(self._caches, tuple(rows), starts=starts)
+        hidden, _ = self.model.hidden_states(batch.to(self.model.device), decoding)
+        self._hidden_RD[rows] = hidden[lengths_N.cumsum(dim=0) - 1]
+
+    def _hand_out(self, part: Part, rows: list[int]) -> None:
+        """Copies a part to the rows that lack it, and keeps it for as long as other prompts wait for it."""
+        source = self._row(rows[0]) if part.kept is None else part.kept
+        for row in rows[1:] if part.kept is None else rows:
+            _copy(source, self._row(row))
+        part.waiting -= len(rows)
+        part.kept = (part.kept or [tensor.clone() for tensor in source]) if part.waiting else None
+
+    def _grow(self) -> None:
+        self._graphs.clear()
+        self._length, old = _rounded(self._length * 3 // 2), self._caches
+        self._caches = self.model.new_caches(len(self._hidden_RD), self._length)
+        for sublayer, cache in old.items():
+            _copy(cache.by_row, self._caches[sublayer].by_row)
+
+    def _tensors(self) -> list[Tensor]:
+        return [self._hidden_RD, *(tensor for cache in self._caches.values() for tensor in cache.by_row)]
+
+    def _row(self, row: int) -> list[Tensor]:
+        return [tensor[row] for tensor in self._tensors()]
+
+
+def _rounded(length: int) -> int:
+    return length + -length % _SLOTS
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    """Copies each tensor to the start of its target, which may have grown."""
+    for source, target in zip(sources, targets, strict=True):
+        target[tuple(map(slice, source.shape))] = source
+
+
+def _in_passes(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    taken: list[Part] = []
+    for part in parts:
+        if taken and sum(len(each.ids) for each in (*taken, part)) > PASS_TOKENS:
+            yield taken
+            taken = []
+        taken.append(part)
+    if taken:
+        yield taken
