@@ -197,6 +197,7 @@ class ModelSpec:
     logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
     rounds_embedding_scale: bool = False  # to the compute dtype, before it multiplies
     norm_offset: float = 0.0  # the norms of the residual stream and of attention multiply by this plus their weight
+    unadapted: tuple[str, ...] = ()  # projections that take LoRA only if they are named
 
     @property
     def moes(self) -> list[MoeSpec]:

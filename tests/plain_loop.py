@@ -30,9 +30,10 @@ def flags(**more):
 def train(model, records):
     """Trains in place, and returns each step's metrics."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    decayed = {p for name, p in model.named_parameters() if p.ndim > 1 and not name.endswith("bias")}
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": DECAY},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for p in trained if p in decayed], "weight_decay": DECAY},
+        {"params": [p for p in trained if p not in decayed], "weight_decay": 0},
     ]
     optimizer, load, metrics = torch.optim.AdamW(groups, eps=EPS), None, []
     for lr in RATES:
@@ -58,8 +59,9 @@ def train(model, records):
 
 def _balance(model, logits, previous_load):
     """`logits` has a [layers, tokens, experts] for each document."""
-    top_k, experts = model.config.num_experts_per_tok, logits[0].shape[-1]
+    top_k, experts = 2, logits[0].shape[-1]  # as in every tiny model
     scores = [each.softmax(dim=-1) for each in logits]
+    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("bias")]
 
     def load(rows):
         return F.one_hot(rows.topk(top_k).indices, experts).sum(dim=1).float().mean(dim=0)
@@ -70,16 +72,19 @@ def _balance(model, logits, previous_load):
     if model.config.model_type == "deepseek_v2":
         return per_document((rows, rows) for layers in scores for rows in layers), None
     if model.config.model_type == "deepseek_v3":  # the tiny one closes the worst of three groups of two
-        biases = [buffer for name, buffer in model.named_buffers() if name.endswith("bias")]
         pairs = []
         for rows, bias in (pair for layers in logits for pair in zip(layers.sigmoid(), biases, strict=True)):
             groups = (rows + bias).view(-1, 3, 2)
             ranked = groups - 9 * F.one_hot(groups.sum(dim=-1).argmin(dim=-1), 3)[..., None]
             pairs.append((ranked.flatten(1), rows / rows.sum(dim=-1, keepdim=True)))
         return per_document(pairs), None
-    rows = torch.cat([layers.flatten(0, 1) for layers in scores])
+    ranked = rows = torch.cat([layers.flatten(0, 1) for layers in scores])
+    if biases:  # the router takes sigmoids
+        rows = torch.cat([layers.sigmoid().flatten(0, 1) for layers in logits])
+        ranked = torch.cat([(layers.sigmoid() + torch.stack(biases)[:, None]).flatten(0, 1) for layers in logits])
+        rows = rows / rows.sum(dim=-1, keepdim=True)
     before = top_k / experts if previous_load is None else previous_load
-    return experts * (before * rows.mean(dim=0)).sum(), load(rows)
+    return experts * (before * rows.mean(dim=0)).sum(), load(ranked)
 
 
 def assert_same_metrics(run, expected):

@@ -4,6 +4,7 @@ import json
 import random
 import tomllib
 from itertools import groupby
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -67,7 +68,85 @@ FAMILIES |= {
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "deepseek_v3": FAMILIES["deepseek_v2"] | {"n_group": 3, "topk_group": 2},
 }
-MOE_FAMILIES = [family for family, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 12,
+}
+FAMILIES |= {
+    "qwen3_next": _DELTA_RULE | _EXPERTS | {"shared_expert_intermediate_size": 28},
+    "qwen3_5_moe": _DELTA_RULE | _EXPERTS | {"shared_expert_intermediate_size": 28},
+    "gpt_oss": {"head_dim": 10, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": {
+        "head_dim": 16,
+        "attention_bias": True,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
+    "minimax_m2": {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 5,
+        "head_dim": 10,
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 3.0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "ME*-",
+        "num_hidden_layers": 4,
+        "head_dim": 10,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 12,
+        "ssm_state_size": 14,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 28,
+        "routed_scaling_factor": 2.5,
+    },
+    "granitemoehybrid": FAMILIES["granitemoe"]
+    | {
+        "layer_types": ["mamba", "attention"],
+        "shared_intermediate_size": 28,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 14,
+        "mamba_chunk_size": 8,
+    },
+}
+MOE_FAMILIES = [name for name, keys in FAMILIES.items() if "num_experts_per_tok" in keys or "top_k_experts" in keys]
+# For these, transformers has no balance loss, or one that ignores how they route.
+OWN_BALANCE = ("deepseek_v2", "deepseek_v3", "glm4_moe", "minimax_m2", "gemma4", "nemotron_h")
+# These differ from one of the above in names or in sizes, and take fewer tests.
+VARIANTS = {
+    "qwen3_5": _DELTA_RULE,
+    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_5_moe_text": FAMILIES["qwen3_5_moe"],
+    "gemma4_text": FAMILIES["gemma4"],
+    "glm4_moe_lite": FAMILIES["deepseek_v3"] | {"q_lora_rank": 14},
+    "kimi_k2": FAMILIES["deepseek_v3"],
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 2}
+_QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 4}
+_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+TOWERS = {
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
+    "gemma4": _TOWER | _HEADS | {"num_hidden_layers": 1, "position_embedding_size": 4},
+}
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -97,25 +176,47 @@ def write_tokenizer(folder, template=CHATML):
     )
 
 
+def auto_class(family):
+    return transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
+
+
+def save_as_published(family, model, folder, **options):
+    model.save_pretrained(folder, **{"save_original_format": "qwen3_5" not in family} | options)
+    if family == "kimi_k2":
+        edit_json(folder / "config.json", model_type=family)
+
+
 def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settings):
-    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(COMMON | FAMILIES[family] | settings)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("bias")]
-    for name, parameter in (*model.named_parameters(), *biases):
+    """In the published layout, unless `save` says otherwise."""
+    settings = json.loads(json.dumps(COMMON | (FAMILIES | VARIANTS)[family] | settings))
+    if family in TOWERS:
+        tied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
+        settings = {"text_config": settings, "vision_config": TOWERS[family]} | tied
+    config = transformers.AutoConfig.for_model({"kimi_k2": "deepseek_v3"}.get(family, family), **settings)
+    model = auto_class(family).from_config(config)
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("bias", "scalar"))]
+    for name, parameter in (*model.named_parameters(), *buffers):
         generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
-        parameter.data.normal_(mean=float("norm" in name), std=0.2, generator=generator)
-    model.to(dtype).save_pretrained(folder, **(save or {}))
+        parameter.data.normal_(mean=float("norm" in name or "scal" in name), std=0.2, generator=generator)
+    save_as_published(family, model.to(dtype), folder, **(save or {}))
     write_tokenizer(folder)
     return folder
 
 
 def peer(folder):
     """The checkpoint in `transformers`, in float32. Every tensor must find its place."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    config = json.loads(Path(folder, "config.json").read_text())
+    known = {"config": transformers.DeepseekV3Config.from_dict(config)} if config["model_type"] == "kimi_k2" else {}
+    model, report = auto_class(config["model_type"]).from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True, **known
     )
     assert not any(report.values()), report
     return model
+
+
+def text_targets(family, *names):
+    """LoRA's targets for PEFT, as a pattern if a name alone would match a vision tower's module too."""
+    return rf".*language_model.*\.({'|'.join(names)})" if family in TOWERS else list(names)
 
 
 def token_ids(rows=2, length=19, seed=0):
@@ -181,7 +282,7 @@ def routing_in(model, data):
     seen, hooks = {}, []
     for name, module in model.named_modules():
         if name.endswith(".experts"):
-            calls = seen[int(name.split(".")[2])] = []
+            calls = seen[int(name.split("layers.")[1].split(".")[0])] = []
             hooks.append(module.register_forward_pre_hook(lambda _, inputs, calls=calls: calls.append(inputs[1:])))
     with torch.no_grad():
         for record in read_lines(data):

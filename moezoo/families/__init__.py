@@ -8,28 +8,51 @@ from moezoo.errors import ModelError
 from moezoo.families.config import Config
 from moezoo.families.deepseek_v2 import DeepseekV2
 from moezoo.families.deepseek_v3 import DeepseekV3
+from moezoo.families.gemma4 import Gemma4, Gemma4Text
+from moezoo.families.glm4_moe import Glm4Moe, Glm4MoeLite
+from moezoo.families.gpt_oss import GptOss
 from moezoo.families.granitemoe import GraniteMoe
+from moezoo.families.granitemoehybrid import GraniteMoeHybrid
+from moezoo.families.kimi_k2 import KimiK2
 from moezoo.families.llama import Llama
+from moezoo.families.minimax_m2 import MiniMaxM2
 from moezoo.families.mistral import Mistral
 from moezoo.families.mixtral import Mixtral
+from moezoo.families.nemotron_h import NemotronH
 from moezoo.families.olmoe import Olmoe
 from moezoo.families.qwen2 import Qwen2
 from moezoo.families.qwen2_moe import Qwen2Moe
 from moezoo.families.qwen3 import Qwen3
+from moezoo.families.qwen3_5 import Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 from moezoo.families.qwen3_moe import Qwen3Moe
+from moezoo.families.qwen3_next import Qwen3Next
 
 FAMILIES: dict[str, type[Config]] = {
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4Text,
+    "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
+    "gpt_oss": GptOss,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteMoeHybrid,
+    "kimi_k2": KimiK2,
     "llama": Llama,
+    "minimax_m2": MiniMaxM2,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "nemotron_h": NemotronH,
     "olmoe": Olmoe,
     "qwen2": Qwen2,
     "qwen2_moe": Qwen2Moe,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35MoeText,
+    "qwen3_5_text": Qwen35Text,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
 }
 
 
@@ -47,7 +70,7 @@ def read_config(raw: dict[str, Any], name: str) -> Config:
             "Use the model's bfloat16 weights."
         )
     try:
-        return FAMILIES[model_type].model_validate(FAMILIES[model_type].portable(raw))
+        return FAMILIES[model_type].model_validate(FAMILIES[model_type].settings(raw))
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))

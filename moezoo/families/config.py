@@ -5,16 +5,32 @@ A `Literal` field marks a setting that changes the maths: any other value is ref
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from moezoo.spec import GroupedQuerySpec, LayerSpec, MlpSpec, ModelSpec, Ramp, RotarySpec
+from moezoo.weights.nesting import text_settings
 from moezoo.weights.pieces import Layout
+
+Kind = TypeVar("Kind")
 
 # By the last word of a key.
 _LIMITS = {"layers": 1024, "experts": 4096, "heads": 4096, "size": 2**24, "dim": 2**16, "rank": 2**16}
+_LIMITS |= {"interval": 1024, "kernel": 1024, "conv": 1024, "state": 2**16, "expand": 1024}
+
+
+def _limits(given: Any) -> Any:
+    """Reads infinity as transformers 5 writes it too."""
+    if not isinstance(given, list):
+        return given or (0.0, math.inf)
+    return [each.get("__float__") if isinstance(each, dict) else each for each in given]
+
+
+_Limit = Annotated[float, Field(ge=0, allow_inf_nan=True)]
+StepLimits = Annotated[tuple[_Limit, _Limit], BeforeValidator(_limits)]  # of Mamba's time step
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 def yarn_gain(factor: float, mscale: float) -> float:
@@ -48,6 +64,8 @@ class Config(BaseModel):
 
     LAYOUTS: ClassVar[tuple[Layout, ...]] = (Layout(),)  # those that are read; the first is the published one
     RENAMED: ClassVar[tuple[tuple[str, str], ...]] = ()  # keys as transformers 5 may write them, and as 4 does
+    CARRIED: ClassVar[tuple[str, ...]] = ()  # how the keys of tensors start that are no part of the text model
+    IS_IN_TRANSFORMERS_4: ClassVar[bool] = True
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -69,13 +87,10 @@ class Config(BaseModel):
     partial_rotary_factor: Literal[1, None] = 1
 
     @classmethod
-    def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """Respells a config for transformers 4, which version 5 reads too. Version 4 silently ignores the new keys.
-
-        `auto_map` goes, as the Python files that it names are neither run nor exported.
-        """
-        renamed = {"dtype": "torch_dtype", **dict(cls.RENAMED)}
-        config = {key: value for key, value in raw.items() if key not in ("rope_parameters", "auto_map", *renamed)}
+    def settings(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Returns the text model's settings, spelled as transformers 4 spells them."""
+        raw, renamed = text_settings(raw), {"dtype": "torch_dtype", **dict(cls.RENAMED)}
+        config = {key: value for key, value in raw.items() if key not in ("rope_parameters", *renamed)}
         config |= {old: raw[new] for new, old in renamed.items() if raw.get(new)}
         given = raw.get("rope_scaling") or raw.get("rope_parameters")
         if isinstance(given, dict) and ("rope_theta" in given or not raw.get("rope_scaling")):
@@ -85,10 +100,23 @@ class Config(BaseModel):
             config["rope_scaling"] = None if kind == "default" else rope | {"rope_type": kind, "type": kind}
         return config
 
+    @classmethod
+    def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Returns the config to export. Transformers 5 reads the spelling of 4, which silently ignores the new keys.
+
+        `auto_map` goes, as the Python files that it names are neither run nor exported.
+        """
+        config = cls.settings(raw) if cls.IS_IN_TRANSFORMERS_4 else raw
+        return {key: value for key, value in config.items() if key != "auto_map"}
+
     @property
     def draft_layers(self) -> int:
         """Counts the layers for speculative decoding that follow the last. They are neither read nor exported."""
         return 0
+
+    def is_carried(self, key: str) -> bool:
+        """Tells whether a tensor belongs to a vision tower or a layer for speculative decoding, which do not train."""
+        return key.startswith(self.CARRIED)
 
     @abstractmethod
     def spec(self) -> ModelSpec: ...
@@ -100,7 +128,8 @@ class Config(BaseModel):
             if most and isinstance(value, int) and value > most and key != "max_window_layers":
                 raise ValueError(f"{key} = {value} is over the limit of {most:,}")
         spec = self.spec()
-        if spec.rotary and spec.rotary.size % 2:
+        rotaries = (spec.rotary, *(attention.rotary for attention in spec.bodies(GroupedQuerySpec)))
+        if any(rotary.size % 2 or not rotary.size for rotary in filter(None, rotaries)):
             raise ValueError("the rotated part of a head must have an even size")
         if any(not mlp.width for mlp in spec.bodies(MlpSpec)):
             raise ValueError("intermediate_size is 0, and the model has a dense layer")
@@ -109,6 +138,14 @@ class Config(BaseModel):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def each_layer(self, key: str, listed: Sequence[Kind] | None, period: Sequence[Kind]) -> Sequence[Kind]:
+        """Returns each layer's kind: as the config lists them under `key`, or else by repeating `period`."""
+        if listed is None:
+            return [period[index % len(period)] for index in range(self.num_hidden_layers)]
+        if len(listed) != self.num_hidden_layers:
+            raise ValueError(f"{key} must have one entry for each of num_hidden_layers")
+        return listed
 
     def grouped_query(self, **features: Any) -> GroupedQuerySpec:
         kv_heads = self.num_key_value_heads or self.num_attention_heads
@@ -138,12 +175,13 @@ class Config(BaseModel):
         return yarn_gain(rope.factor, 1)
 
     def decoder(self, layers: Iterable[LayerSpec], *, rotary_size: int | None = None, **features: Any) -> ModelSpec:
+        rotary_size = rotary_size or int(self.head_size * (self.partial_rotary_factor or 1))
+        features = features if "rotary" in features else {"rotary": self.rotary(rotary_size), **features}
         has_pad_row = self.pad_token_id is not None and 0 <= self.pad_token_id < self.vocab_size
         return ModelSpec(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             layers=tuple(layers),
-            rotary=self.rotary(rotary_size or self.head_size),
             norm_eps=self.rms_norm_eps,
             tied_head=self.tie_word_embeddings,
             init_std=self.initializer_range,

@@ -67,8 +67,11 @@ class DeepseekV2(Config):
             bias=self.attention_bias,
         )
 
+    def _is_dense(self, index: int) -> bool:
+        return index < self.first_k_dense_replace or index % self.moe_layer_freq > 0
+
     def _feed_forward(self, index: int) -> MlpSpec | MoeSpec:
-        if self.n_routed_experts is None or index < self.first_k_dense_replace or index % self.moe_layer_freq:
+        if self.n_routed_experts is None or self._is_dense(index):
             return MlpSpec(self.intermediate_size, self.mlp_bias)
         if self.num_experts_per_tok is None:
             raise ValueError("num_experts_per_tok is missing")

@@ -36,6 +36,10 @@ class DeepseekV3(DeepseekV2):
     def draft_layers(self) -> int:
         return self.num_nextn_predict_layers
 
+    def is_carried(self, key: str) -> bool:
+        after_last = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
+        return key.startswith(tuple(f"model.layers.{index}." for index in after_last))
+
     def _router(self, experts: int, top_k: int) -> RouterSpec:
         groups = self.n_group or 1, self.topk_group or 1
         return RouterSpec(experts, top_k, bool(self.norm_topk_prob), self.routed_scaling_factor, *groups, sigmoid=True)

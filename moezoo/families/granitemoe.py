@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config
-from moezoo.spec import BalanceSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
+from moezoo.spec import BalanceSpec, GroupedQuerySpec, LayerSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
@@ -23,14 +23,22 @@ class GraniteMoe(Config):
     logits_scaling: PositiveFloat = 1.0
 
     def spec(self) -> ModelSpec:
-        bias = self.attention_bias
-        attention = self.grouped_query(scale=self.attention_multiplier, qkv_bias=bias, out_bias=bias)
-        # A softmax over the chosen experts equals a softmax over all, renormalised.
-        router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, normalize=True)
         return self.decoder(
-            [usual_layer(attention, MoeSpec(router, self.intermediate_size))] * self.num_hidden_layers,
+            self._layers(),
             balance=BalanceSpec("model", self.router_aux_loss_coef),
             embedding_scale=self.embedding_multiplier,
             residual_scale=self.residual_multiplier,
             logit_scale=1 / self.logits_scaling,
         )
+
+    def _layers(self) -> list[LayerSpec]:
+        return [usual_layer(self._attention(), self._moe())] * self.num_hidden_layers
+
+    def _attention(self) -> GroupedQuerySpec:
+        bias = self.attention_bias
+        return self.grouped_query(scale=self.attention_multiplier, qkv_bias=bias, out_bias=bias)
+
+    def _moe(self) -> MoeSpec:
+        # A softmax over the chosen experts equals a softmax over all, renormalised.
+        router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, normalize=True)
+        return MoeSpec(router, self.intermediate_size)

@@ -20,16 +20,14 @@ class Qwen2(Config):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def spec(self) -> ModelSpec:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have one entry for each of num_hidden_layers")
+        usual = ["sliding_attention" if self._slides(n) else "full_attention" for n in range(self.num_hidden_layers)]
         return self.decoder(
-            usual_layer(self.grouped_query(window=self._window(index), **self._attention()), self._feed_forward(index))
-            for index in range(self.num_hidden_layers)
+            usual_layer(self.grouped_query(window=self._window(kind), **self._attention()), self._feed_forward(index))
+            for index, kind in enumerate(self.each_layer("layer_types", self.layer_types, usual))
         )
 
-    def _window(self, index: int) -> int | None:
-        slides = self._slides(index) if self.layer_types is None else self.layer_types[index] == "sliding_attention"
-        return (self.sliding_window or None) if slides and self.use_sliding_window else None
+    def _window(self, kind: str) -> int | None:
+        return (self.sliding_window or None) if kind == "sliding_attention" and self.use_sliding_window else None
 
     def _slides(self, index: int) -> bool:
         return index >= self.max_window_layers

@@ -52,10 +52,9 @@ def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
 
     If they are not those that an adapter was trained on, it warns, or with `strict` refuses.
     """
-    base, adapter, layers = blueprint.source.base, blueprint.source.adapter, len(blueprint.base_model.layers)
+    base, adapter = blueprint.source.base, blueprint.source.adapter
     size = blueprint.parameter_count * blueprint.stored_dtype.itemsize
-    drafts = range(layers, layers + blueprint.config.draft_layers)
-    files = WeightFiles(base, blueprint.base_model, blueprint.config.LAYOUTS, size, drafts)
+    files = WeightFiles(base, blueprint.base_model, blueprint.config.LAYOUTS, size, blueprint.config.is_carried)
     if adapter and not fits_base(adapter, files.weights_digest()):
         message = (
             f"The weights of {base.name} are not those that the adapter {adapter.name} was trained on: "

@@ -19,6 +19,7 @@ from moezoo.storage import DENSE
 from moezoo.weights.adapter import attach_adapter
 from moezoo.weights.dtypes import DTYPES, dtype_name
 from moezoo.weights.metadata import ModelMetadata
+from moezoo.weights.nesting import edited
 from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source
 
@@ -76,9 +77,9 @@ class Blueprint:
         """Returns the metadata for weights that are stored in these dtypes, with no base named in it."""
         slots = self.base_model.slots()
         stored = dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(slots, dtypes)
-        config = self.config.portable(self._raw_config) | {"torch_dtype": dtype_name(stored["embed_tokens.weight"])}
+        config = edited(self.config.portable(self._raw_config), torch_dtype=dtype_name(stored["embed_tokens.weight"]))
         config |= {"num_nextn_predict_layers": 0} if self.config.draft_layers else {}
-        config |= {"vocab_size": self.model.spec.vocab_size} if self._is_resized else {}
+        config = edited(config, vocab_size=self.model.spec.vocab_size) if self._is_resized else config
         # A router computes in float32, so one that is stored so loses nothing to a narrower model.
         wide = {name for name, slot in slots.items() if slot.role in (Role.ROUTER, Role.STATE)}
         float32 = frozenset(name for name in wide if stored[name] == torch.float32)

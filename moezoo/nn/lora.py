@@ -18,7 +18,8 @@ from moezoo.recipe import MOST_RANK
 
 GROUPS = ("attention", "mlp", "experts")
 _GATES = {Role.ROUTER: "gate", Role.GATE: "shared_expert_gate"}
-_MIXTRALS_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_PUBLISHED_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_PUBLISHED_NAMES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,14 @@ class Site:
         setattr(self.module, self._attribute, lora and lora.train(self.module.training))
 
     @property
+    def sibling(self) -> Lora | None:
+        """The LoRA of the experts' gate projection, if this site is the other half of that stack."""
+        return getattr(self.module, "gate_proj", None) if self.is_routed and self.name == "up_proj" else None
+
+    @property
     def a(self) -> Tensor:
         """Returns the site's A factor, which the experts' up projection may share with their gate projection."""
-        owner = self.lora if self.lora and self.lora.a is not None else self.module.gate_proj
+        owner = self.lora if self.lora and self.lora.a is not None else self.sibling
         assert isinstance(owner, Lora) and owner.a is not None
         return owner.a
 
@@ -63,7 +69,7 @@ class Site:
     def rows(self) -> slice:
         """The outputs of `weight` that belong to this projection."""
         outputs = self.weight.shape[-2]
-        if not self.is_routed or self.name == "down_proj":
+        if self.slot.attribute != "gate_up":
             return slice(0, outputs)
         return slice(0, outputs // 2) if self.name == "gate_proj" else slice(outputs // 2, outputs)
 
@@ -96,7 +102,8 @@ def _sites_of(slot: Slot, group: str) -> list[Site]:
     if slot.role is Role.PROJECTION:
         return [Site(group, slot.name.split(".")[-2], slot)]
     if slot.role is Role.EXPERT:
-        return [Site("experts", name, slot) for name, stack in Experts.STACKS.items() if stack == slot.attribute]
+        stacks = cast(Experts, slot.module).STACKS
+        return [Site("experts", name, slot) for name, stack in stacks.items() if stack == slot.attribute]
     return [Site("gates", _GATES[slot.role], slot)] if slot.role in _GATES else []
 
 
@@ -121,10 +128,11 @@ def add_lora(
 ) -> None:
     """Adds float32 LoRA factors in place and freezes everything else.
 
-    A target is "attention", "mlp" (dense layers and shared experts), "experts" (the routed ones), "all-linear", or a
-    projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed experts.
-    Those have `expert_rank`, if given. An update is scaled by `alpha` over its rank, or with `rank_stabilized` over the
-    rank's square root. `also_train` may name "routers" and "embeddings", which then train whole, in float32.
+    A target is "attention" (any mixer), "mlp" (dense layers and shared experts), "experts" (the routed ones),
+    "all-linear", or a projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed
+    experts. Those have `expert_rank`, if given. An update is scaled by `alpha` over its rank, or with
+    `rank_stabilized` over the rank's square root. `also_train` may name "routers" and "embeddings", which then train
+    whole, in float32.
     """
     decoder = unwrap(model)
     for name, value in {"rank": rank, "expert_rank": rank if expert_rank is None else expert_rank}.items():
@@ -148,9 +156,8 @@ def add_lora(
     for site in chosen:
         own_rank = (site.is_routed and expert_rank) or rank
         (a_shape, b_shape), scale = site.shapes(own_rank), lora_scale(alpha, own_rank, rank_stabilized)
-        shares_a = site.is_routed and site.name == "up_proj" and site.module.gate_proj is not None
         empty = partial(torch.empty, dtype=torch.float32, device=site.weight.device)
-        lora = Lora(None if shares_a else empty(a_shape), empty(b_shape), scale, dropout)
+        lora = Lora(None if site.sibling else empty(a_shape), empty(b_shape), scale, dropout)
         if not lora.b.is_meta:
             lora.reset_parameters()
         site.attach(lora)
@@ -163,12 +170,16 @@ def add_lora(
 
 def _select(model: Decoder, targets: list[str]) -> list[Site]:
     everything = [site for site in sites(model) if site.group != "gates"]  # only an adapter brings LoRA to those
-    targets = [_MIXTRALS_NAMES.get(str(target), target) for target in targets]
+    targets = [_PUBLISHED_NAMES.get(str(target), target) for target in targets]
     known = [*GROUPS, "all-linear", *dict.fromkeys(site.name for site in everything)]
     for target in targets:
         if target not in known:
             raise UsageError(f"This model has no LoRA target {target!r}. {suggest(str(target), known)}")
-    chosen = [site for site in everything if {site.group, site.name, "all-linear"} & set(targets)]
+
+    def is_in_group(site: Site) -> bool:
+        return site.name not in model.spec.unadapted and (site.group in targets or "all-linear" in targets)
+
+    chosen = [site for site in everything if site.name in targets or is_in_group(site)]
     if not chosen:
         present = dict.fromkeys(site.group for site in everything)
         raise UsageError(f"The LoRA targets {targets} match nothing in this model. It has: {', '.join(present)}.")

@@ -58,9 +58,8 @@ def tuned_experts(model: Decoder) -> dict[int, list[int]]:
 def whole_parts(model: Decoder, parts: Iterable[str]) -> list[str]:
     """Names the parameters that the values of `also_train` stand for."""
     names = []
-    routers = [
-        slot.name for path, each in model.sublayers.items() for slot in slots(each, path) if slot.role is Role.ROUTER
-    ]
+    modules = [moe.router for moe in model.moes.values()]
+    routers = [slot.name for slot in slots(model) if slot.module in modules and slot.role in (Role.ROUTER, Role.BIAS)]
     for part in [parts] if isinstance(parts, str) else parts:
         if part not in WHOLE_PARTS:
             raise UsageError(f"also_train cannot have {part!r}. {suggest(str(part), WHOLE_PARTS)}")

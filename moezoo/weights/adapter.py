@@ -13,17 +13,18 @@ from moezoo.errors import ModelError, some
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, lora_scale, sites
-from moezoo.nn.roles import Role
 from moezoo.weights.adapter_names import (
     CHECK_IT,
     MERGE_IN_PEFT,
     Pair,
     factor_keys,
+    layout_to_write,
+    layouts_to_read,
     module_names,
     stack_name,
 )
 from moezoo.weights.adapter_parts import Edit, take_parts
-from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
+from moezoo.weights.pieces import Layout, transformers_layout
 from moezoo.weights.repository import ADAPTER_CONFIG, Repository
 from moezoo.weights.source import BASE_DIGEST_FILE, adapter_file
 from moezoo.weights.tensor_files import open_tensors
@@ -51,6 +52,7 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
     with open_tensors(adapter_file(repository)) as file:
         tensors = {key: file.get_tensor(key).to(torch.float32, copy=True) for key in file.keys()}  # noqa: SIM118
     model.requires_grad_(False)
+    layouts = layouts_to_read(layouts, tensors)
     edits = take_parts(model, layouts, repository.name, config, tensors)
     found = list(_unpack(model, layouts, repository.name, config, tensors))
     # A model has one rank for its routed experts and one for the rest. Ranks that are only padding could never learn.
@@ -62,7 +64,7 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
         rank = ranks[site.is_routed]
         gain = max(ranks.values()) / rank  # as add_lora has it, with one alpha for both
         a, b = F.pad(a, (0, 0, 0, rank - b.shape[-1])), F.pad(b, (0, rank - b.shape[-1])) / gain
-        gate = site.module.gate_proj if site.is_routed and site.name == "up_proj" else None
+        gate = site.sibling
         shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
             site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale * gain))
@@ -77,7 +79,7 @@ def fits_base(adapter: Repository, weights_digest: str) -> bool:
 def _unpack(
     model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> Iterator[tuple[Site, Pair]]:
-    layout, in_memory, used = layouts[0], layouts[-1], set[str]()  # transformers 5 has the names of its stacked layout
+    layout, in_memory, used = layouts[0], transformers_layout(layouts), set[str]()
     stack_suffixes = tuple(f".{target}" for target in config.get("target_parameters") or ())
     # A plain list of targets says which factors must be there. With a pattern or a choice of layers, the file decides.
     listed = config.get("target_modules")
@@ -97,14 +99,15 @@ def _unpack(
 
     for site in sites(model):
         modules, routed = module_names(site, layout), site.is_routed
-        if site.slot.role is Role.ROUTER and factor_keys((own := module_names(site, in_memory))[0])[0] in tensors:
+        if not routed and factor_keys((own := module_names(site, in_memory))[0])[0] in tensors:
             is_parameter = f".{own[0]}.weight".endswith(stack_suffixes)
             yield site, take(own[0], f"{own[0]}.weight" if is_parameter else own[0], site.shapes)
             continue
         stored = any(key in tensors for module in modules for key in factor_keys(module))
-        targets = [f"{in_memory.moe_prefix(site.parameter)}.{stack}" for stack in TRANSFORMERS_5_STACKS]
+        targets = [in_memory.in_moe(site.parameter, in_memory.stack(stack)) for stack in ("gate_up", "down")]
         stacks = [f".{target}".endswith(stack_suffixes) for target in targets]
-        due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and (stack_suffixes or layout.stacked)))
+        only_stacked = stack_suffixes or layout_to_write(layouts).stacked
+        due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and only_stacked))
         if due and not routed:
             yield site, take(modules[0], modules[0], site.shapes)
         elif due:
@@ -115,9 +118,10 @@ def _unpack(
         elif routed and stacks[is_down := site.name == "down_proj"]:
             experts, outputs, inputs = site.shape
             a, b = take(stack_name(site, in_memory, all(stacks)), targets[is_down], partial(_shapes_of_stack, site))
-            yield site, (a.view(experts, -1, inputs), b.view(outputs, -1, experts).permute(2, 0, 1)[:, site.rows])
+            b = in_memory.outputs(site.slot.attribute).decode(b.view(outputs, -1, experts).permute(2, 0, 1))
+            yield site, (a.view(experts, -1, inputs), b[:, site.rows])
     if unused := tensors.keys() - used:
-        on_tables = all(re.search(r"\.(lm_head|embed_tokens)\.", key) for key in unused)
+        on_tables = all(re.search(r"\.(lm_head|embed_tokens|embeddings)\.", key) for key in unused)
         advice = f"LoRA on the embedding or the head is not implemented. {MERGE_IN_PEFT}" if on_tables else CHECK_IT
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
     if not used:

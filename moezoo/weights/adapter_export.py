@@ -10,17 +10,15 @@ from torch import Tensor, nn
 
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.experts import Experts
-from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, adapted, sites
 from moezoo.nn.roles import Role
 from moezoo.ranks import on_first_rank
-from moezoo.weights.adapter_names import Pair, factor_keys, module_names, stack_name
+from moezoo.weights.adapter_names import Pair, factor_keys, layout_to_write, module_names, stack_name
 from moezoo.weights.adapter_parts import pack_parts
 from moezoo.weights.export import ExportOptions, check_saveable, companion_files
 from moezoo.weights.folder import result_folder, write_files, write_tensors
 from moezoo.weights.metadata import ModelMetadata
-from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
+from moezoo.weights.pieces import Layout, transformers_layout
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
 from moezoo.weights.shards import gather, whole
 from moezoo.weights.source import ADAPTER_FILES, BASE_DIGEST_FILE, Name
@@ -43,10 +41,11 @@ def write_adapter(
     # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
     widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
     rank, scale = widest.b.shape[-1], widest.scale
-    if metadata.layout.stacked:  # gate and up are one matrix there, so two As lie side by side
+    layout, in_memory = layout_to_write(metadata.layouts), transformers_layout(metadata.layouts)
+    if layout.stacked:  # gate and up are one matrix there, so two As lie side by side
         rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
-    written, targets = _targets(decoder, metadata, present)
-    part_settings, parts = pack_parts(decoder, metadata.transformers_layout, read)
+    written, targets = _targets(decoder, layout, in_memory, present)
+    part_settings, parts = pack_parts(decoder, in_memory, read)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -60,7 +59,7 @@ def write_adapter(
         **targets,
         **part_settings,
     }
-    pairs = _pack(written, metadata.layouts, rank, scale)
+    pairs = _pack(written, layout, in_memory, rank, scale)
     everything = chain((each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True)), parts)
 
     def write() -> None:
@@ -74,34 +73,37 @@ def write_adapter(
     on_first_rank(write, lockstep=everything)
 
 
-def _targets(model: Decoder, metadata: ModelMetadata, present: list[Site]) -> tuple[list[Site], dict[str, list[str]]]:
+def _targets(
+    model: Decoder, layout: Layout, in_memory: Layout, present: list[Site]
+) -> tuple[list[Site], dict[str, list[str]]]:
     """Returns the sites to write and PEFT's target lists. A matched site without LoRA is written as zeros."""
-    layout, everything = metadata.layout, list(sites(model))
+    everything = list(sites(model))
     routed = any(site.is_routed for site in present)
     qualify = not routed and any(site.is_routed for site in everything)  # or "up_proj" would match experts
 
     def target(site: Site) -> str:
-        if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
-            return ".".join(metadata.transformers_layout.key(site.parameter).split(".")[-3:])
         if site.is_routed:
-            stack = TRANSFORMERS_5_STACKS[site.name == "down_proj"]
-            return stack if layout.stacked else layout.each_expert[Experts.PROJECTIONS.index(site.name)]
-        return ".".join(module_names(site, layout)[0].split(".")[-2 if qualify and site.group == "mlp" else -1 :])
+            return in_memory.stack(site.slot.attribute) if layout.stacked else layout.projection(site.name)
+        if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
+            return ".".join(in_memory.key(site.parameter).split(".")[-3:])
+        path = module_names(site, layout)[0].split(".")
+        return ".".join(path if layout.whole_targets else path[-2 if qualify and site.group == "mlp" else -1 :])
 
     # Serving engines want all three projections of an expert or none.
     names = {target(site) for site in everything if site.lora or (routed and site.is_routed)}
-    stacks = {name for name in names if name in TRANSFORMERS_5_STACKS or name.endswith(".weight")}
+    stacks = {name for name in names if name in (in_memory.stacked or ()) or name.endswith(".weight")}
     lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
     return [site for site in everything if target(site) in names], lists
 
 
 def _is_apart_from_gate(site: Site) -> bool:
     """Returns whether a site is the experts' up projection, with an A of its own beside the gate's."""
-    has_own_a = site.is_routed and site.name == "up_proj" and site.lora and site.lora.a is not None
-    return bool(has_own_a) and isinstance(site.module.gate_proj, Lora)
+    return site.sibling is not None and site.lora is not None and site.lora.a is not None
 
 
-def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: float) -> Iterator[tuple[str, Pair]]:
+def _pack(
+    written: list[Site], layout: Layout, in_memory: Layout, rank: int, scale: float
+) -> Iterator[tuple[str, Pair]]:
     def factors(site: Site) -> Pair:
         if site.lora is None:
             a_shape, b_shape = site.shapes(rank)
@@ -109,11 +111,11 @@ def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: fl
         a, b, missing = whole(site.a).float().cpu(), whole(site.lora.b).float().cpu(), rank - site.lora.b.shape[-1]
         return F.pad(a, (0, 0, 0, missing)), F.pad(b * (site.lora.scale / scale), (0, missing))
 
-    remaining, layout = iter(written), layouts[0]
+    remaining = iter(written)
     for site in remaining:
         a, b = factors(site)
         if not site.is_routed:
-            yield module_names(site, layouts[-1] if site.slot.role is Role.ROUTER else layout)[0], (a, b)
+            yield module_names(site, in_memory if site.slot.role is Role.ROUTER else layout)[0], (a, b)
         elif not layout.stacked:
             yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)
         else:
@@ -122,4 +124,5 @@ def _pack(written: list[Site], layouts: tuple[Layout, ...], rank: int, scale: fl
                 if _is_apart_from_gate(up):
                     a, up_b = a + up_a.roll(up.a.shape[-2], dims=1), up_b.roll(up.a.shape[-2], dims=2)
                 a, b = a if site.lora else up_a, torch.cat([b, up_b], dim=1)
+            b = layout.outputs(site.slot.attribute).encode(b)
             yield stack_name(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))

@@ -31,11 +31,12 @@ def pack_parts(
     if _EMBEDDING in whole and model.spec.tied_head:
         whole[_HEAD] = _EMBEDDING  # PEFT makes a copy of each module, which undoes the tie
     config: dict[str, Any] = {}
-    if whole:
-        config["modules_to_save"] = sorted({layout.key(name).rpartition(".")[0] for name in whole})
-    if rows := {name.removesuffix(".weight"): patch.ids for name, patch in patches(model).items()}:
+    modules = {name: layout.key(name).rpartition(".")[0] for name in whole}
+    if saved := {module for name, module in modules.items() if name.endswith(".weight")}:
+        config["modules_to_save"] = sorted(saved)
+    if rows := {_table_name(name, layout): patch.ids for name, patch in patches(model).items()}:
         config["trainable_token_indices"] = rows
-    stored = {PREFIX + layout.key(name): source for name, source in whole.items()}
+    stored = {PREFIX + layout.key(name): source for name, source in whole.items() if modules[name] in saved}
     stored |= {_tokens_key(name, layout): values for name, values in patch_names(model).items()}
     return config, ((key, read(name).to("cpu", torch.float32)) for key, name in stored.items())
 
@@ -78,10 +79,10 @@ def _token_rows(
     listed = config.get("trainable_token_indices") or {}
     if model.spec.tied_head:
         tensors.pop(_tokens_key(_HEAD, layout), None)  # a copy of the embedding's
-    rows = {}
-    for module, ids in (listed if isinstance(listed, dict) else {"embed_tokens": listed}).items():
-        table = f"{module.rpartition('.')[2]}.weight"
-        is_tied_copy = table == _HEAD and model.spec.tied_head and ids == listed.get("embed_tokens")
+    rows, embedding = {}, _table_name(_EMBEDDING, layout)
+    for module, ids in (listed if isinstance(listed, dict) else {embedding: listed}).items():
+        table = {embedding: _EMBEDDING, "lm_head": _HEAD}.get(module.rpartition(".")[2], "")
+        is_tied_copy = table == _HEAD and model.spec.tied_head and ids == listed.get(embedding)
         if is_tied_copy:
             continue
         if table not in embedding_names(model) or not (
@@ -93,6 +94,10 @@ def _token_rows(
             raise ModelError(f"The adapter {name} lacks {key} with {len(ids)} rows of the model's size. {CHECK_IT}")
         rows[table] = Edit(ids, values)
     return rows
+
+
+def _table_name(table: str, layout: Layout) -> str:
+    return layout.key(table).split(".")[-2]
 
 
 def _tokens_key(table: str, layout: Layout) -> str:

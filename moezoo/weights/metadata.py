@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from moezoo.weights.dtypes import dtype_name
+from moezoo.weights.nesting import edited
 from moezoo.weights.pieces import Layout
 
 
@@ -30,7 +31,7 @@ class ModelMetadata:
         if dtype is None:
             return self
         dtypes = {name: torch.float32 if name in self.always_float32 else dtype for name in self.dtypes}
-        return replace(self, dtypes=dtypes, config={**self.config, "torch_dtype": dtype_name(dtype)})
+        return replace(self, dtypes=dtypes, config=edited(self.config, torch_dtype=dtype_name(dtype)))
 
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})
@@ -39,8 +40,3 @@ class ModelMetadata:
     def layout(self) -> Layout:
         """The layout in which the family's checkpoints are published."""
         return self.layouts[0]
-
-    @property
-    def transformers_layout(self) -> Layout:
-        """The layout with the names that transformers 5 gives its modules."""
-        return self.layouts[-1]

@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from moezoo.weights.shards import local_rows
 from moezoo.weights.source import WEIGHT_FILES
 from moezoo.weights.tensor_files import describe, open_tensors
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 _MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed
 _WHOLLY_DIGESTED = 2**16  # values in a tensor
 
@@ -38,9 +37,14 @@ class WeightFiles:
     """Downloads a model's weights and checks every name and shape. Tensors are read only when asked for."""
 
     def __init__(
-        self, repository: Repository, model: Decoder, layouts: Sequence[Layout], size: int, unread_layers: range
+        self,
+        repository: Repository,
+        model: Decoder,
+        layouts: Sequence[Layout],
+        size: int,
+        is_carried: Callable[[str], bool],
     ) -> None:
-        self._unread_layers = unread_layers
+        self._is_carried = is_carried
         self._repository, self._name = repository, repository.name
         self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
         self._tables = [pieces(model, layout) for layout in layouts]
@@ -141,8 +145,7 @@ class WeightFiles:
                 self._stored[key] = Stored(path, shape, dtype)
 
     def _is_read(self, key: str) -> bool:
-        layer = re.match(r"model\.layers\.([0-9]{1,9})\.", key)
-        return not (key.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) in self._unread_layers))
+        return not (key.endswith("rotary_emb.inv_freq") or self._is_carried(key))
 
     def _match(self, keys: Collection[str]) -> list[Piece]:
         """Returns the pieces of the layout that these keys are in, and refuses missing or extra keys."""
@@ -162,8 +165,9 @@ class WeightFiles:
         return table
 
     def _check_head_is_tied(self) -> None:
-        with open_tensors(self._stored[_HEAD].path) as one, open_tensors(self._stored[_EMBEDDING].path) as other:
-            if not torch.equal(one.get_tensor(_HEAD), other.get_tensor(_EMBEDDING)):
+        embedding = next(piece.key for piece in self._pieces if piece.parameter == "embed_tokens.weight")
+        with open_tensors(self._stored[_HEAD].path) as one, open_tensors(self._stored[embedding].path) as other:
+            if not torch.equal(one.get_tensor(_HEAD), other.get_tensor(embedding)):
                 raise ModelError(
                     f"{self._name}: config.json ties {_HEAD} to the embedding, but the checkpoint holds a different "
                     "one. Set tie_word_embeddings to false to use it."

@@ -19,6 +19,7 @@ TARGETS = [
     ("up_proj", "q_proj"),
     ("down_proj",),
 ]
+ABSENT = {("nemotron_h", ("gate_proj",))} | {(f, ("experts",)) for f in tiny.FAMILIES if f not in tiny.MOE_FAMILIES}
 
 
 def with_lora(folder, **options):
@@ -29,7 +30,10 @@ def with_lora(folder, **options):
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [(f, t) for f in tiny.FAMILIES for t in TARGETS if f in tiny.MOE_FAMILIES or t != ("experts",)],
+    [
+        *((family, targets) for family in tiny.FAMILIES for targets in TARGETS if (family, targets) not in ABSENT),
+        *((family, TARGETS[0]) for family in tiny.VARIANTS),
+    ],
     ids=str,
 )
 def test_adapter_gives_the_same_logits_everywhere(checkpoint, tmp_path, family, targets):
@@ -109,7 +113,8 @@ def test_separate_a_for_gate_and_up_is_written_in_the_stacked_form(checkpoint):
 @pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
 @pytest.mark.parametrize("stacks", [["gate_up_proj", "down_proj"], ["down_proj"], ["gate_up_proj"]], ids=str)
 def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):
-    targets = {"target_modules": ["q_proj"], "target_parameters": [f"experts.{stack}" for stack in stacks]}
+    names = [f"experts.{stack.removeprefix('gate_' * (family == 'nemotron_h'))}" for stack in stacks]
+    targets = {"target_modules": tiny.text_targets(family, "q_proj"), "target_parameters": names}
     config = peft.LoraConfig(r=6, lora_alpha=4, use_rslora=True, **targets)
     theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(checkpoint(family)), config))
     theirs.save_pretrained("adapter")
@@ -120,7 +125,8 @@ def test_stacked_adapter_that_peft_wrote_is_read(checkpoint, family, stacks):
 @pytest.mark.parametrize("use_rslora", [False, True])
 def test_mixed_ranks_and_scales_that_peft_wrote_are_read(checkpoint, family, use_rslora):
     """For gate and up of stacked experts, PEFT itself doubles the rank."""
-    targets, patterns = ["o_proj", "gate_proj", "up_proj", "down_proj"], {"rank_pattern": {"1.self_attn.o_proj": 3}}
+    targets = tiny.text_targets(family, "o_proj", "gate_proj", "up_proj", "down_proj")
+    patterns = {"rank_pattern": {"2.mixer.o_proj" if family == "nemotron_h" else "1.self_attn.o_proj": 3}}
     config = peft.LoraConfig(
         r=4, target_modules=targets, alpha_pattern={"o_proj": 20}, use_rslora=use_rslora, **patterns
     )

@@ -33,10 +33,11 @@ def test_published_layout_comes_back_with_the_same_keys_and_bits(checkpoint, tmp
 
 
 @pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
-def test_stacked_layout_is_read_and_the_published_one_written(checkpoint, tmp_path, family):
-    stacked = checkpoint(family, save={"save_original_format": False})
-    assert any(key.endswith("experts.gate_up_proj") for key in tiny.tensors_in(stacked))
-    moezoo.save_pretrained(moezoo.from_pretrained(stacked), "out")
+def test_the_other_layout_is_read_and_the_published_one_written(checkpoint, tmp_path, family):
+    is_stacked = family != "qwen3_5_moe"  # which is published stacked, and saved one expert at a time
+    saved = checkpoint(family, save={"save_original_format": not is_stacked})
+    assert any(key.endswith("experts.down_proj") for key in tiny.tensors_in(saved)) == is_stacked
+    moezoo.save_pretrained(moezoo.from_pretrained(saved), "out")
     assert_same_bits(tmp_path / "out", tiny.tensors_in(checkpoint(family)))
 
 

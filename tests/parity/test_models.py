@@ -1,5 +1,7 @@
 """Ours = transformers, for every family and config flag."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,6 +69,28 @@ FLAGS = [
     ("deepseek_v3", {"n_group": 2, "topk_group": 1}),
     ("deepseek_v3", {"routed_scaling_factor": 1.0, "q_lora_rank": 14}),
     ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    ("kimi_k2", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 1, "beta_slow": 1}}),
+    ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [1], "attention_bias": True}),
+    ("qwen3_next", {"layer_types": None, "full_attention_interval": 1}),
+    ("qwen3_next", {"linear_conv_kernel_dim": 2}),
+    ("qwen3_5", {"tie_word_embeddings": True}),
+    ("qwen3_5_text", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
+    ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": False}),
+    ("gpt_oss", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+    ("glm4_moe", {"use_qk_norm": True}),
+    ("glm4_moe", {"first_k_dense_replace": 0, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}),
+    ("glm4_moe", {"rope_parameters": YARN | {"partial_rotary_factor": 0.75}}),
+    ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    ("minimax_m2", {"rotary_dim": 16}),
+    ("gemma4_text", {"attention_k_eq_v": False, "attention_bias": True}),
+    ("gemma4_text", {"enable_moe_block": False}),
+    ("gemma4_text", {"final_logit_softcapping": None}),
+    ("nemotron_h", {"use_bias": True, "use_conv_bias": False, "mlp_bias": True}),
+    ("nemotron_h", {"time_step_limit": [0.5, 0.9]}),
+    ("nemotron_h", {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "layer_norm_epsilon": 0.1}),
+    ("granitemoehybrid", {"position_embedding_type": "rope"}),
+    ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    ("granitemoehybrid", {"mamba_n_groups": 2, "mamba_proj_bias": True}),
 ]
 PADDING_ROW = ("granitemoe", {"pad_token_id": int(tiny.token_ids()[0, 3])})
 
@@ -74,13 +98,14 @@ PADDING_ROW = ("granitemoe", {"pad_token_id": int(tiny.token_ids()[0, 3])})
 def saved_gradients(model, save, folder):
     """Gradients under the checkpoint's keys, by saving them as the weights."""
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        if parameter.grad is not None:  # a vision tower has none
+            parameter.data = parameter.grad
     save(model, folder)
     return tiny.tensors_in(folder)
 
 
 @pytest.mark.parametrize(
-    ("family", "flags"), [*((family, {}) for family in tiny.FAMILIES), *FLAGS, PADDING_ROW], ids=str
+    ("family", "flags"), [*((family, {}) for family in tiny.FAMILIES | tiny.VARIANTS), *FLAGS, PADDING_ROW], ids=str
 )
 def test_logits_loss_and_gradients_match(checkpoint, tmp_path, family, flags):
     folder, ids = checkpoint(family, **flags), tiny.token_ids()
@@ -95,7 +120,7 @@ def test_logits_loss_and_gradients_match(checkpoint, tmp_path, family, flags):
     expected.loss.backward()
     tiny.assert_close(
         saved_gradients(ours, moezoo.save_pretrained, tmp_path / "ours"),
-        saved_gradients(theirs, type(theirs).save_pretrained, tmp_path / "theirs"),
+        saved_gradients(theirs, partial(tiny.save_as_published, family), tmp_path / "theirs"),
     )
 
 
@@ -113,7 +138,7 @@ def test_left_and_right_padding_match(checkpoint, family):
     tiny.assert_close(ours[mask == 1], tiny.peer(checkpoint(family))(ids, attention_mask=mask).logits[mask == 1])
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.MOE_FAMILIES if "deepseek" not in family])
+@pytest.mark.parametrize("family", [family for family in tiny.MOE_FAMILIES if family not in tiny.OWN_BALANCE])
 def test_balance_loss_matches(checkpoint, family):
     ids, mask = tiny.token_ids(), torch.ones(2, 19, dtype=torch.long)
     mask[1, -7:] = 0
@@ -138,7 +163,7 @@ def test_hidden_states_router_logits_and_token_losses_match(checkpoint, monkeypa
     assert out.logits is None
     tiny.assert_close(
         torch.autograd.grad((weights * out.token_losses).sum(), [ours.embed_tokens.weight, ours.head_VD]),
-        torch.autograd.grad((weights * losses).sum(), [theirs.model.embed_tokens.weight, theirs.lm_head.weight]),
+        torch.autograd.grad((weights * losses).sum(), [theirs.get_input_embeddings().weight, theirs.lm_head.weight]),
     )
 
 

@@ -9,7 +9,7 @@ from tests import tiny
 
 
 def test_every_family_has_a_tiny_model():
-    assert tiny.FAMILIES.keys() == FAMILIES.keys()
+    assert (tiny.FAMILIES | tiny.VARIANTS).keys() == FAMILIES.keys()
 
 
 def test_the_lists(command):

@@ -15,7 +15,7 @@ from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import adapted
 from moezoo.weights import capacity, export
-from moezoo.weights.pieces import Codec, pieces
+from moezoo.weights.pieces import pieces
 from moezoo.weights.source import Source
 from tests import tiny
 
@@ -29,7 +29,7 @@ def test_pieces_tile_every_parameter_once(checkpoint, family):
     for layout in FAMILIES[family].LAYOUTS:
         covered = {name: torch.zeros(tensor.shape) for name, tensor in model.state_dict().items()}
         for piece in pieces(model, layout):
-            covered[piece.parameter][piece.index] += torch.ones(piece.shape)
+            covered[piece.parameter][piece.index] += piece.codec.decode(torch.ones(piece.shape))
         assert all((times == 1).all() for times in covered.values())
 
 
@@ -38,8 +38,8 @@ def test_a_codec_loads_shards_and_exports_transposed_experts(checkpoint, own_che
     stored = tiny.tensors_in(folder := own_checkpoint("granitemoe"))
     stored |= {key: tensor.mT.contiguous() for key, tensor in stored.items() if tensor.ndim == 3}
     tiny.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(stored))
-    family, transposed = FAMILIES["granitemoe"], Codec(lambda tensor: tensor.mT, lambda weight: weight.mT)
-    monkeypatch.setattr(family, "LAYOUTS", (replace(family.LAYOUTS[0], stack_codecs=(transposed, transposed)),))
+    family = FAMILIES["granitemoe"]
+    monkeypatch.setattr(family, "LAYOUTS", (replace(family.LAYOUTS[0], transposed=True),))
     model = moezoo.from_pretrained(folder)
     tiny.assert_close(model.state_dict(), expected, 0)
     files, name = fetch_weights(Blueprint(Source(folder), torch.device("meta"))).files, "layers.1.mlp.experts.gate_up"
