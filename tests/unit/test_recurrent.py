@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moezoo.nn.batch import Batch
 from moezoo.nn.block import Block, compile_blocks
-from moezoo.nn.sublayer import Conditions, Context, Decoding
+from moezoo.nn.sublayer import Conditions, Context, Decoding, Room
 from moezoo.ops import chunks, reference
 from moezoo.ops.tree import Tree
 from moezoo.spec import DeltaRuleSpec, LayerSpec, MambaSpec, ModelSpec, SublayerSpec
@@ -18,7 +18,7 @@ from tests import tiny
 CPU, HIDDEN = torch.device("cpu"), 24
 SPECS = {"delta": DeltaRuleSpec(2, 6, 10, 7, taps=4), "mamba": MambaSpec(6, 7, 10, groups=2, taps=4, norm_groups=2)}
 KINDS = pytest.mark.parametrize("kind", SPECS)
-# Lengths, and what each document shares with the one before. In chunks of 8, ends and forks fall at and off their edges.
+# Lengths, and what each document shares with the one before. Ends and forks fall on and off the edges of chunks.
 ROWS = {
     "packed": ([19, 1, 2, 2, 8, 3, 30], [0] * 7),
     "tree": ([30, 21, 22, 12, 2, 5, 20, 27], [0, 11, 12, 8, 1, 0, 0, 20]),
@@ -100,10 +100,14 @@ def test_recomputation_changes_nothing(small_chunks, kind):
 @torch.inference_mode()
 def test_decoding_continues_each_document(small_chunks, kind):
     block = build(SPECS[kind])
-    documents, caches = torch.randn(2, 24, HIDDEN), {block.mixer: block.mixer.new_cache()}
+    documents, caches = (
+        torch.randn(2, 24, HIDDEN),
+        {block.mixer: block.mixer.new_cache(Room(3, 24, torch.float32, CPU))},
+    )
     expected, done = [slowly(block, document) for document in documents], [0, 0]
-    for rows, lengths in [((1, 0), [2, 11]), ((0, 1), [10, 1]), ((0, 1), [1, 1]), ((0,), [1])]:
-        parts = [(row, slice(done[row], done[row] + length)) for row, length in zip(rows, lengths, strict=True)]
+    for rows, lengths in [((1, 0), [2, 11]), (None, [1, 1]), ((0, 1), [10, 1]), (None, [1, 1]), (None, [1])]:
+        pairs = zip(rows or range(len(lengths)), lengths, strict=True)
+        parts = [(row, slice(done[row], done[row] + length)) for row, length in pairs]
         y = run(block, torch.cat([documents[part] for part in parts]), lengths, decoding=Decoding(caches, rows))
         tiny.assert_close(y, torch.cat([expected[row][span] for row, span in parts]))
         for row, span in parts:

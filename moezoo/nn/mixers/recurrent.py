@@ -9,7 +9,7 @@ heads for each, H = G * R, K key size, V value size.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moezoo.nn.linear import Linear
 from moezoo.nn.roles import Role
-from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Sublayer
+from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Decoding, Memory, Room, Sublayer
 from moezoo.ops import recurrence
 from moezoo.ops.chunk_maths import FORGOTTEN, Inputs
 from moezoo.ops.chunks import Chunks, chunk_size, cut
@@ -82,19 +82,24 @@ class Recurrent(Sublayer):
         return y_NCGRV
 
     def prepare(self, context: Context) -> Call:
-        batch, taps = context.batch, self.conv1d.taps
-        if context.decoding:
-            mix = partial(self._over_prompts, context)
+        decoding, taps = context.decoding, self.conv1d.taps
+        if decoding is None:
+            chunks = context.shared((Chunks, taps), lambda: cut(context.batch.tree, taps, context.device))
+            mix = partial(self._over_documents, chunks)
+        elif decoding.rows is None:
+            mix = partial(self._step, decoding.caches[self])
         else:
-            make = partial(cut, batch.tree, taps, context.device)
-            mix = partial(self._over_documents, context.shared((Chunks, taps), make))
+            mix = partial(self._over_prompts, context, decoding)
         return Call(middle=lambda x, gates, z: ((mix(x, gates), z), None))
 
     def forward(self, y_THV: Tensor, z: Tensor) -> Tensor:
         return self.out_proj(checkpoint(self.gated, y_THV, z, use_reentrant=False, preserve_rng_state=False))
 
-    def new_cache(self) -> Any:
-        return {}
+    def new_cache(self, room: Room) -> Cache:
+        """Holds each row's last inputs to the convolution, and its state."""
+        shape = room.rows, self.conv1d.taps - 1, self.conv1d.channels
+        history = torch.zeros(shape, dtype=room.dtype, device=room.device)
+        return Cache((history, history.new_zeros(room.rows, *self.state_shape, dtype=torch.float32)))
 
     def compile_middle(self, compiler: Compiler) -> None:
         self._convolve = compiler.for_training(_convolve)
@@ -115,28 +120,32 @@ class Recurrent(Sublayer):
         """Counts writing and reading the state at each token, and not the further products of the chunked form."""
         return 6 * int(lengths_N.sum()) * math.prod(self.state_shape) * (2 + self.IS_DELTA)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def _over_documents(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
         x = self._in_chunks(chunks, x_TW, gates_T2H)
         kernels = self._kernels if torch.is_grad_enabled() else recurrence.EAGER
         return self._by_token(recurrence.recur(x, self.IS_DELTA, chunks, kernels), x).index_select(0, chunks.places_T)
 
-    def _over_prompts(self, context: Context, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
-        assert context.decoding is not None
-        lengths, before, outputs = list(context.batch.lengths), self.conv1d.taps - 1, []
-        for row, x, gates in zip(
-            context.decoding.documents, x_TW.split(lengths), gates_T2H.split(lengths), strict=True
-        ):
-            fresh = x.new_zeros(before, x.shape[1]), gates.new_zeros(1, *self.state_shape)
-            history, state = context.decoding.caches[self].setdefault(row, fresh)
+    def _over_prompts(self, context: Context, decoding: Decoding, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+        (history, states), taps, outputs = decoding.caches[self].by_row, self.conv1d.taps, []
+        parts = (each.split(list(context.batch.lengths)) for each in (x_TW, gates_T2H))
+        for row, x, gates in zip(decoding.rows or (), *parts, strict=True):
             # With gates of zero, the remembered tokens are seen by the convolution and leave the state as it is.
-            x, gates = torch.cat([history, x]), F.pad(gates, (0, 0, 0, 0, before, 0))
-            history.copy_(x[len(x) - before :])
-            make = partial(cut, Tree.flat((len(x),)), self.conv1d.taps, context.device)
-            chunks = context.shared((Chunks, self.conv1d.taps, len(x)), make)
+            x, gates = torch.cat([history[row], x]), F.pad(gates, (0, 0, 0, 0, taps - 1, 0))
+            history[row] = x[len(x) - taps + 1 :]
+            chunks = context.shared((Chunks, taps, len(x)), partial(cut, Tree.flat([len(x)]), taps, context.device))
             inputs = self._in_chunks(chunks, x, gates)
-            y = recurrence.extend(inputs, self.IS_DELTA, chunks, state)
-            outputs.append(self._by_token(y, inputs)[before : len(x)])
+            y = recurrence.extend(inputs, self.IS_DELTA, chunks, states[row : row + 1])
+            outputs.append(self._by_token(y, inputs)[taps - 1 : len(x)])
         return torch.cat(outputs)
+
+    def _step(self, cache: Cache, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+        history, states = (each[: len(x_TW)] for each in cache.by_row)
+        x_TPW = torch.cat([history, x_TW[:, None]], dim=1)
+        history.copy_(x_TPW[:, 1:])
+        positions_T1 = torch.full((len(x_TW), 1), self.conv1d.taps, device=x_TW.device)
+        x = self._inputs(x_TPW, gates_T2H[:, None], positions_T1)
+        return self._by_token(recurrence.step(x, self.IS_DELTA, states), x)
 
     def _in_chunks(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Inputs:
         x_NUW = x_TW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
@@ -158,9 +167,7 @@ def _convolve(mixer: Recurrent, x_NUW: Tensor, positions_NC: Tensor, weights: li
     """Returns the queries, keys and values. Only the input is kept for backward."""
 
     def heads(x_NUW: Tensor) -> tuple[Tensor, ...]:
-        q, k, v = (
-            x.to(x_NUW.dtype) for x in mixer.heads(lambda part: mixer.conv1d(x_NUW, positions_NC, weights, part))
-        )
+        q, k, v = (x.to(x_NUW.dtype) for x in mixer.heads(partial(mixer.conv1d, x_NUW, positions_NC, weights)))
         return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v.unflatten(2, mixer.state_shape[:3])
 
     return checkpoint(heads, x_NUW, use_reentrant=False, preserve_rng_state=False)
