@@ -15,6 +15,7 @@ from typing import Any
 from no_gpu.cards import CARDS
 from no_gpu.driver import Driver
 
+from benchmark.cases import first_layers
 from moezoo.cli.options import read_overrides
 from moezoo.console import print_error
 from moezoo.errors import MoezooError, UsageError
@@ -31,7 +32,7 @@ def read_config(model: Path, layers: int | None) -> dict[str, Any]:
             config = entry["figures"] | dict.fromkeys(entry.get("unset", ()))
         else:
             config = json.loads(path.read_bytes())
-        return config | ({"num_hidden_layers": layers} if layers else {})
+        return first_layers(config, layers) if layers else config
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is neither a config.json nor a file of models/: {error}") from error
 

@@ -5,6 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moezoo.bundled import bundled
+from moezoo.weights.nesting import edited, text_settings
+
+_BY_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "hybrid_override_pattern")
+
+
+def first_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    lists = {key: value[:layers] for key, value in text_settings(config).items() if key in _BY_LAYER and value}
+    return edited(config, num_hidden_layers=layers, **lists)
 
 
 @dataclass(frozen=True)
@@ -15,12 +23,19 @@ class Case:
     layers: int | None = None  # with random weights; None is the published model with its real ones
     tokens: int = 2048  # in a micro-batch
     micro_batches: int = 1  # in a step
+    prefix: int = 0  # tokens that every example starts with. Each micro-batch is then one example
+    own_tokens: int | None = None  # the limit on moezoo's micro-batches, if it is not the peer's
+    shares: bool = False  # as by default, moezoo computes shared prefixes once
     narrow_state: bool = False  # trained weights and Adam's state in the compute dtype
     quantize: str = "none"
     changes: dict[str, Any] = field(default_factory=dict)  # to the config
     cuts: tuple[str, ...] = ()  # what was given up to fit in memory
     speed_target: float | None = None
     memory_target: float | None = None
+    peer_rows: tuple[str, ...] = ("packed",)  # the ways in which the peer can batch documents correctly
+    has_twin: bool = True
+    # More sides of moezoo in the same race, each with the fields that it changes.
+    others: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def published(self) -> dict[str, Any]:
@@ -29,10 +44,11 @@ class Case:
     @property
     def config(self) -> dict[str, Any]:
         """At the published width. The vocabulary shrinks with the layers, so that the head keeps its true share."""
-        config = self.published["figures"] | dict.fromkeys(self.published.get("unset", ()))
+        config = text_settings(self.published["figures"]) | dict.fromkeys(self.published.get("unset", ()))
+        config.pop("quantization_config", None)
         if self.layers:
             vocab = config["vocab_size"] * self.layers // config["num_hidden_layers"]
-            config |= {"num_hidden_layers": self.layers, "vocab_size": vocab + -vocab % 64}
+            config = first_layers(config, self.layers) | {"vocab_size": vocab + -vocab % 64}
         return config | self.changes
 
     @property
@@ -54,6 +70,9 @@ class Case:
             raise MemoryError(f"{self.title} does not fit in this machine's memory")
         return replace(self, tokens=self.tokens // 2, cuts=(*self.cuts, f"micro-batches of {self.tokens // 2}"))
 
+    def other(self, name: str) -> "Case":
+        return replace(self, **self.others[name])
+
     def dense_twin(self) -> "Case":
         """Each MoE layer becomes one dense MLP of the same active width."""
         config = self.config
@@ -74,9 +93,47 @@ class Case:
 GRANITE, QWEN, DEEPSEEK = "granite-3.1-1b-a400m", "qwen2-57b-a14b", "deepseek-v2-lite"
 
 CASES = {
-    "granite": Case("Granite 1B-A400M, LoRA", GRANITE, tokens=1024, speed_target=2.0, memory_target=0.6),
+    "granite": Case(
+        "Granite 1B-A400M, LoRA",
+        GRANITE,
+        tokens=1024,
+        speed_target=2.0,
+        memory_target=0.4,
+        others={
+            "sharing": {"shares": True, "speed_target": 2.4},
+            "int8": {"quantize": "int8", "speed_target": None},
+            "int8, sharing": {"quantize": "int8", "shares": True, "speed_target": 3.5},
+        },
+    ),
+    "granite-prompt": Case(
+        "Granite 1B-A400M, LoRA, a long system prompt",
+        GRANITE,
+        tokens=1024,
+        micro_batches=5,
+        prefix=768,
+        has_twin=False,
+        others={"sharing": {"shares": True, "own_tokens": 2048, "speed_target": 5.0, "memory_target": 0.4}},
+    ),
     "qwen": Case("Qwen2-57B-A14B, 1 layer, LoRA", QWEN, layers=1, speed_target=1.6, memory_target=0.6),
     "deepseek": Case("DeepSeek-V2-Lite, 3 layers, LoRA", DEEPSEEK, layers=3, speed_target=2.0, memory_target=0.6),
+    "qwen3.5": Case(
+        "Qwen3.5-35B-A3B, 4 layers, LoRA",
+        "qwen3.5-35b-a3b",
+        layers=4,
+        speed_target=2.0,
+        memory_target=0.6,
+        peer_rows=("halves", "padded", "alone"),
+        has_twin=False,
+    ),
+    "gpt-oss": Case(
+        "gpt-oss-20b, 2 layers, LoRA",
+        "gpt-oss-20b",
+        layers=2,
+        speed_target=1.5,
+        memory_target=0.6,
+        peer_rows=("halves", "packed", "alone"),
+        has_twin=False,
+    ),
     "deepseek-full": Case(
         "DeepSeek-V2-Lite, 2 layers, full", DEEPSEEK, False, 2, narrow_state=True, speed_target=1.2, memory_target=0.9
     ),

@@ -18,13 +18,14 @@ def write_random_model(config: dict[str, Any], folder: Path) -> None:
     (source := folder.with_name(f"{folder.name}-config")).mkdir()
     (source / "config.json").write_text(json.dumps(config))
     blueprint, generator = Blueprint(Source(source), torch.device("meta")), torch.Generator().manual_seed(0)
-    shapes = {name: tensor.shape for name, tensor in blueprint.model.state_dict().items()}
+    slots = blueprint.model.slots()
     pool = (blueprint.model.spec.init_std * torch.randn(_DRAWN, generator=generator)).bfloat16()
 
     def draw(name: str) -> torch.Tensor:
-        if len(shape := shapes[name]) == 1:
-            return torch.full(shape, float("norm" in name))
+        shape = slots[name].shape
+        if not slots[name].role.decays:
+            return torch.full(shape, slots[name].initial)
         shifted = pool.roll(int(torch.randint(_DRAWN, (), generator=generator)))
-        return shifted.repeat(math.ceil(shape.numel() / _DRAWN))[: shape.numel()].view(shape)
+        return shifted.repeat(math.ceil(math.prod(shape) / _DRAWN))[: math.prod(shape)].view(shape)
 
     write_model(blueprint.model.spec, blueprint.metadata(torch.bfloat16), draw, ExportOptions(folder))

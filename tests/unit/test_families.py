@@ -29,8 +29,9 @@ def test_published_shapes_have_the_published_parameter_count(tmp_path, entry):
     published = tiny.write_published_config(tmp_path, entry)
     model = moezoo.from_pretrained(tmp_path, device="meta")
     assert sum(parameter.numel() for parameter in model.parameters()) == published["parameters"]
-    idle = sum((moe.router.experts - moe.router.top_k) * 3 * moe.width for moe in model.spec.moes)
-    assert published["active"] == published["parameters"] - idle * model.spec.hidden_size
+    experts = ((moe.spec.router, weight) for moe in model.moes.values() for weight in moe.experts.parameters())
+    idle = sum((router.experts - router.top_k) * weight[0].numel() for router, weight in experts)
+    assert published["active"] == published["parameters"] - idle
     assert {parameter.dtype for parameter in model.parameters()} == {
         getattr(torch, published["figures"]["torch_dtype"])
     }
@@ -43,6 +44,24 @@ def test_deepseek_v2_lite_has_the_authors_scale_and_ramp(tmp_path):
     assert lite.rotary.amplitude == 1
     kept = rotary.frequencies(lite.rotary, torch.device("cpu")) * 10000 ** (torch.arange(32) / 32)
     tiny.assert_close(kept, torch.cat([torch.ones(10), torch.linspace(1, 1 / 40, 14), torch.full((8,), 1 / 40)]))
+
+
+def test_kimi_k2_slows_all_frequencies_after_the_twentieth_alike(tmp_path):
+    tiny.write_published_config(tmp_path, bundled("models") / "kimi-k2.toml")
+    kimi = moezoo.from_pretrained(tmp_path, device="meta").spec
+    assert kimi.layers[0].sublayers[0].body.scale == pytest.approx(0.1308608)
+    kept = rotary.frequencies(kimi.rotary, torch.device("cpu")) * 50000 ** (torch.arange(32) / 32)
+    tiny.assert_close(kept, torch.cat([torch.ones(20), torch.full((12,), 1 / 32)]))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe", "minimax_m2", "gemma4", "nemotron_h"])
+def test_a_coefficient_that_the_authors_do_not_train_with_is_no_default(family):
+    assert spec(family, router_aux_loss_coef=0.9).balance.weight == 0
+
+
+@pytest.mark.parametrize("family", ["gemma4", "nemotron_h", "granitemoehybrid", "minimax_m2"])
+def test_the_published_spelling_of_a_config_and_the_saved_one_agree(checkpoint, family):
+    assert moezoo.from_pretrained(checkpoint(family), device="meta").spec == spec(family)
 
 
 @pytest.mark.parametrize("size", [0, None, 64])
@@ -151,6 +170,17 @@ def test_absent_keys_take_the_familys_defaults():
         ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise = 0.01 is not implemented"),
         ("qwen2_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
         ("qwen2_moe", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input = 256 is not implemented"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1 is not implemented"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all' is not implemented"),
+        ("gemma4", {"top_k_experts": None}, "enable_moe_block needs"),
+        ("gpt_oss", {"swiglu_limit": 9}, "only swiglu_limit = 7"),
+        ("granitemoehybrid", {"mamba_d_head": 5}, "must be mamba_expand . hidden_size"),
+        ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list.0 = 0 is not implemented"),
+        ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size = 8 is not implemented"),
+        ("nemotron_h", {"hybrid_override_pattern": "MX"}, "hybrid_override_pattern = 'MX' is not valid"),
+        ("qwen3_next", {"layer_types": ["full_attention"]}, "one entry for each of num_hidden_layers"),
+        ("qwen3_next", {"linear_num_value_heads": 3}, "multiple of linear_num_key_heads"),
         ("deepseek_v2", {"scoring_func": "sigmoid"}, "scoring_func = 'sigmoid' is not implemented"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method = 'noaux_tc' is not implemented"),
     ],
