@@ -1,6 +1,6 @@
 """Routed experts: sort the tokens by expert, run a strategy on the rows, and sum each token's results.
 
-T tokens, K experts per token, R = T * K rows, D hidden size, E experts.
+T tokens, K experts per token, R = T * K rows, D hidden size, E experts, A LoRA's rank.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts import few
+from moezoo.experts import by_token, few
 from moezoo.experts.bmm import BMM
 from moezoo.experts.fused import FUSED
 from moezoo.experts.grouped import GROUPED
@@ -33,20 +33,40 @@ def routed_experts(
     order_R, counts_E = sort_by_expert(experts_TK, stack.down.weight_EOI.shape[0])
     if STRATEGIES[strategy].reads_counts:
         counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes
-    return on_rows(x_TD, weights_TK, order_R, counts_E, stack, strategy, dropout)
+    return on_rows(x_TD, weights_TK, experts_TK, order_R, counts_E, stack, strategy, dropout)
 
 
 def on_rows(
-    x_TD: Tensor, weights_TK: Tensor, order_R: Tensor, counts_E: Tensor, stack: Stack, strategy: str, dropout: float = 0
+    x_TD: Tensor,
+    weights_TK: Tensor,
+    experts_TK: Tensor,
+    order_R: Tensor,
+    counts_E: Tensor,
+    stack: Stack,
+    strategy: str,
+    dropout: float = 0,
 ) -> Tensor:
     """Runs the experts on choices that are already sorted. Any that `order` leaves out add nothing."""
+    rows, choices, arrange = order_R.shape[0], experts_TK.numel(), STRATEGIES[strategy].arrange
     keeps = [
-        torch.rand(order_R.shape[0], a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
+        torch.rand(rows, a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
         for a in (stack.gate_up.a_EAI, stack.down.a_EAI)
     ]
-    trained = tuple(x is not None and x.requires_grad for x in stack.tensors())
-    tensors = x_TD, weights_TK.to(x_TD.dtype), order_R, counts_E, *keeps, *stack.tensors()
-    return _RoutedExperts.apply((strategy, stack.activation, stack.storage, trained), *tensors)
+    if arrange is not None:
+        source_R, counts_E = arrange(order_R, counts_E, stack.storage)
+        order_R = F.pad(order_R, (0, 1), value=-1)[source_R]
+        keeps = [None if keep is None else keep[source_R % rows] for keep in keeps]
+    row_TK = inverse(order_R, experts_TK)
+
+    def run(stack: Stack, thin_RA: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        trained = tuple(x is not None and x.requires_grad for x in stack.tensors())
+        options = strategy, stack.activation, stack.storage, trained, bool(rows < choices)
+        tensors = x_TD, weights_TK.to(x_TD.dtype), thin_RA, order_R, row_TK, counts_E, *keeps, *stack.tensors()
+        return _RoutedExperts.apply(options, *tensors)
+
+    if STRATEGIES[strategy].is_traced and not dropout and by_token.pays(stack, experts_TK.shape[1]):
+        return by_token.around(run, x_TD, stack, experts_TK, order_R, row_TK)
+    return run(stack)[0]
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -66,54 +86,64 @@ _stable_order.register_fake(lambda keys_R: torch.empty_like(keys_R, dtype=torch.
 
 
 def inverse(order_R: Tensor, choices_TK: Tensor) -> Tensor:
-    """Returns each choice's row. A choice that has none points past the last."""
+    """Returns each choice's row. A choice that has none points past the last, and a row of padding has choice -1."""
     row_R = torch.arange(order_R.shape[0], device=order_R.device)
-    return row_R.new_full((choices_TK.numel(),), order_R.shape[0]).scatter_(0, order_R, row_R).view(choices_TK.shape)
+    by_choice = row_R.new_full((1 + choices_TK.numel(),), order_R.shape[0])
+    return by_choice.index_put((1 + order_R,), row_R)[1:].view(choices_TK.shape)
 
 
-def _with_zeros(y_RD: Tensor, row_TK: Tensor) -> Tensor:
-    return y_RD if y_RD.shape[0] == row_TK.numel() else F.pad(y_RD, (0, 0, 0, 1))
+def _with_zeros(y_RD: Tensor, is_partial: bool) -> Tensor:
+    return F.pad(y_RD, (0, 0, 0, 1)) if is_partial else y_RD
 
 
-def combine(y_RD: Tensor, row_TK: Tensor) -> Tensor:
-    """Sums each token's rows by a gather: a scatter-add needs atomics on a GPU, and is not repeatable."""
-    y_RD = _with_zeros(y_RD, row_TK)
+def combine(y_RD: Tensor, row_TK: Tensor, is_partial: bool = False) -> Tensor:
+    """Sums each token's rows by a gather: a scatter-add needs atomics on a GPU, and is not repeatable.
+
+    If it `is_partial`, some choices point past the last row.
+    """
+    y_RD = _with_zeros(y_RD, is_partial)
     if y_RD.is_cpu:  # where the other form, compiled or not, is 25 times slower
         return F.embedding_bag(row_TK, y_RD, mode="sum")
     return y_RD[row_TK].sum(dim=1)
 
 
 class _RoutedExperts(torch.autograd.Function):
-    """Saves the tokens before they are gathered, which takes K times less memory than after."""
+    """Saves the tokens before they are gathered, which takes K times less memory than after.
+
+    It returns the output, and the down projection's thin product, which has a gradient if a thin product was given.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        options: tuple[str, str, str, tuple[bool, ...]],
+        options: tuple[str, str, str, tuple[bool, ...], bool],
         x_TD: Tensor,
         weights_TK: Tensor,
+        thin_RA: Tensor | None,
         order_R: Tensor,
+        row_TK: Tensor,
         counts_E: Tensor,
         keep_RD: Tensor | None,
         keep_RF: Tensor | None,
         *tensors: Tensor | None,
-    ) -> Tensor:
-        strategy, activation, storage, _ = ctx.options = options
-        rows = Rows(order_R // weights_TK.shape[1], weights_TK.flatten()[order_R, None], keep_RD, keep_RF)
-        row_TK = inverse(order_R, weights_TK)
+    ) -> tuple[Tensor, Tensor | None]:
+        strategy, activation, storage, _, is_partial = ctx.options = options
+        weight_R1 = F.pad(weights_TK.flatten(), (1, 0))[1 + order_R, None]
+        rows = Rows(order_R.clamp(min=0) // weights_TK.shape[1], weight_R1, keep_RD, keep_RF, thin_RA)
         y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack_of(tensors, activation, storage), counts_E)
-        ctx.save_for_backward(x_TD, row_TK, counts_E, *rows, *saved, *tensors)
-        return combine(y_RD, row_TK)
+        ctx.save_for_backward(x_TD, row_TK, counts_E, *rows[:4], *saved, *tensors)
+        return combine(y_RD, row_TK, is_partial), None if thin_RA is None else saved[-1]
 
     @staticmethod
-    def backward(ctx: Any, dy_TD: Tensor) -> tuple[Tensor | None, ...]:
-        strategy, activation, storage, trained = ctx.options
-        x_TD, row_TK, counts_E, *rest = ctx.saved_tensors
-        rows, saved, tensors = Rows(*rest[:4]), list(rest[4 : -len(trained)]), rest[-len(trained) :]
+    def backward(ctx: Any, dy_TD: Tensor, d_thin_RA: Tensor | None) -> tuple[Tensor | None, ...]:
+        strategy, activation, storage, trained, is_partial = ctx.options
+        x_TD, row_TK, counts_E, token_R, weight_R1, keep_RD, keep_RF, *rest = ctx.saved_tensors
+        rows = Rows(token_R, weight_R1, keep_RD, keep_RF, d_thin_RA)
+        saved, stack = list(rest[: -len(trained)]), stack_of(rest[-len(trained) :], activation, storage)
         dx_RD, d_weight_R1, *grads = STRATEGIES[strategy].backward(
-            x_TD, rows, stack_of(tensors, activation, storage), counts_E, dy_TD, saved, list(trained)
+            x_TD, rows, stack, counts_E, dy_TD, saved, list(trained)
         )
         remaining = iter(grads)  # torch 2.11 compiles a starred target as a tuple, which has no pop
         stack_grads = [next(remaining) if wanted else None for wanted in trained]
-        d_weights_TK = _with_zeros(d_weight_R1, row_TK)[row_TK, 0]
-        return None, combine(dx_RD, row_TK), d_weights_TK, None, None, None, None, *stack_grads
+        dx_TD, d_weights_TK = combine(dx_RD, row_TK, is_partial), _with_zeros(d_weight_R1, is_partial)[row_TK, 0]
+        return None, dx_TD, d_weights_TK, None if d_thin_RA is None else grads[-1], *[None] * 5, *stack_grads

@@ -1,88 +1,88 @@
-"""One `bmm` at a capacity common to all experts, and plain GEMMs for the overflow of the busy ones.
+"""One `bmm` at a capacity common to all experts, and a few more for the overflow. For GPUs where `grouped_mm` loops.
 
-For GPUs on which `grouped_mm` would loop. Rows move into S slots: `capacity` for each expert, then the overflow.
-The other shapes are those of `rows`.
+The rows move into the S slots that `slots` lays out, whose sizes stay on the host. Slots past the last expert's hold
+anything, and nothing reads them. N blocks of overflow; the other shapes are those of `rows`.
 """
-
-from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from moezoo.experts import rows as maths
-from moezoo.experts.rows import Rows, Stack
-from moezoo.experts.strategy import opaque
+from moezoo.experts.slots import Slots, choose_sizes, row_of_each_slot, slot_count, slots_of
+from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
 from moezoo.ops.gemm import gemm_dtype
 
-MOST_WORK = 1.25  # slots for each real row
+THIN = 64  # a matrix with a side this short is cheap to copy for each block, so that all overflow takes one launch
 
 
-def _capacity(counts_E: Tensor) -> int:
-    """Returns the largest of the counts that, as the capacity, keeps the idle slots within `MOST_WORK`."""
-    slots_E = torch.maximum(counts_E[:, None], counts_E).sum(dim=1)
-    return int(counts_E[slots_E <= MOST_WORK * counts_E.sum()].max())
+@torch.library.custom_op("moezoo::bmm_experts_slots", mutates_args=())
+def _arrange(order_R: Tensor, counts_E: Tensor, storage: str) -> tuple[Tensor, Tensor]:
+    counts = counts_E.tolist()
+    sizes = choose_sizes(counts)
+    return row_of_each_slot(counts, sizes).to(order_R.device, non_blocking=True), counts_E.new_tensor(sizes)
 
 
-class _Slots:
-    def __init__(self, counts_E: Tensor, device: torch.device) -> None:
-        self.experts, self.capacity = len(counts_E), _capacity(counts_E)
-        self.overflow = (counts_E - self.capacity).clamp(min=0).tolist()
-        self.batched = self.experts * self.capacity
-        expert_R = torch.repeat_interleave(counts_E)
-        row_R = torch.arange(len(expert_R))
-        place_R = row_R - (counts_E.cumsum(dim=0) - counts_E)[expert_R]
-        spills_R = place_R >= self.capacity
-        slot_R = torch.where(spills_R, self.batched + spills_R.cumsum(dim=0) - 1, expert_R * self.capacity + place_R)
-        row_S = torch.full((self.batched + sum(self.overflow),), -1).index_put_((slot_R,), row_R)
-        self.slot_R, self.row_S = slot_R.to(device, non_blocking=True), row_S.to(device, non_blocking=True)
+@_arrange.register_fake
+def _(order_R: Tensor, counts_E: Tensor, storage: str) -> tuple[Tensor, Tensor]:
+    return order_R.new_empty(slot_count(order_R.shape[0])), counts_E.new_empty(2 + counts_E.shape[0])
 
-    def fill(self, by_row: Sequence[Tensor | None]) -> list[Any]:
-        """Moves rows into their slots. An idle slot repeats the last row."""
-        return [None if x is None else x[self.row_S] for x in by_row]
 
-    def _batch(self, x_SI: Tensor) -> Tensor:
-        return x_SI[: self.batched].unflatten(0, (self.experts, self.capacity))
+@torch.library.custom_op("moezoo::bmm_experts_matmul", mutates_args=["y_SO"])
+def _matmul(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds: bool, is_output: bool) -> None:
+    if is_output and not IS_OUTPUT_WANTED.get():
+        return
+    slots, weight_EIO = _slots(sizes, x_SI), weight_EIO.to(x_SI.dtype)
+    products = [(slots.common, weight_EIO)] * bool(slots.capacity)
+    if _by_blocks(slots, *weight_EIO.shape[1:]):
+        products.append((slots.blocks, weight_EIO.index_select(0, slots.expert_N)))
+    else:
+        products += [(pair, weight_EIO[pair.experts]) for pair in slots.pairs]
+    for batch, weight in products:
+        if adds:
+            batch.of(y_SO).baddbmm_(batch.of(x_SI), weight)
+        else:
+            torch.bmm(batch.of(x_SI), weight, out=batch.of(y_SO))
 
-    def _spills(self, *by_slot: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
-        start = self.batched
-        for expert, count in enumerate(self.overflow):
-            if count:
-                yield expert, [x[start : start + count] for x in by_slot]
-                start += count
+
+@torch.library.custom_op("moezoo::bmm_experts_outer", mutates_args=())
+def _outer(dy_SO: Tensor, x_SI: Tensor, sizes: Tensor) -> Tensor:
+    slots = _slots(sizes, x_SI)
+    grad_EOI = torch.bmm(slots.common.of(dy_SO).mT, slots.common.of(x_SI))
+    if _by_blocks(slots, *grad_EOI.shape[1:]):
+        grad_NOI = torch.bmm(slots.blocks.of(dy_SO).mT, slots.blocks.of(x_SI))
+        grad_EOI.flatten(1).addmm_(slots.owns_EN.to(x_SI.dtype), grad_NOI.flatten(1))
+    else:
+        for pair in slots.pairs:
+            grad_EOI[pair.experts].baddbmm_(pair.of(dy_SO).mT, pair.of(x_SI))
+    return grad_EOI
+
+
+_outer.register_fake(lambda dy, x, sizes: x.new_empty(sizes.shape[0] - 2, dy.shape[1], x.shape[1]))
+
+
+def _slots(sizes: Tensor, x_SI: Tensor) -> Slots:
+    return slots_of(tuple(sizes.tolist()), x_SI.device)
+
+
+def _by_blocks(slots: Slots, *sides: int) -> bool:
+    return min(sides) <= THIN and len(slots.pairs) > 2
+
+
+class _Batched:
+    def __init__(self, sizes: Tensor, is_output: bool) -> None:
+        self._sizes, self._is_output = sizes, is_output
 
     def matmul(self, x_SI: Tensor, weight_EIO: Tensor, onto_SO: Tensor | None = None) -> Tensor:
-        dtype = gemm_dtype(x_SI.dtype, x_SI.device.type)
-        wide_SI, weight_EIO = x_SI.to(dtype), weight_EIO.to(dtype)
-        y_SO = wide_SI.new_empty(len(x_SI), weight_EIO.shape[-1])
-        torch.bmm(self._batch(wide_SI), weight_EIO, out=self._batch(y_SO))
-        for expert, (x, y) in self._spills(wide_SI, y_SO):
-            torch.mm(x, weight_EIO[expert], out=y)
-        return y_SO.to(x_SI.dtype) if onto_SO is None else onto_SO.add_(y_SO)
+        wide_SI = _widened(x_SI)
+        y_SO = wide_SI.new_empty(x_SI.shape[0], weight_EIO.shape[-1]) if onto_SO is None else _widened(onto_SO)
+        _matmul(y_SO, wide_SI, weight_EIO, self._sizes, onto_SO is not None, self._is_output)
+        return y_SO.to(x_SI.dtype)
 
     def outer(self, dy_SO: Tensor, x_SI: Tensor) -> Tensor:
-        dtype = gemm_dtype(x_SI.dtype, x_SI.device.type)
-        dy_SO, x_SI = dy_SO.to(dtype), x_SI.to(dtype)
-        grad_EOI = torch.bmm(self._batch(dy_SO).mT, self._batch(x_SI))
-        for expert, (dy, x) in self._spills(dy_SO, x_SI):
-            grad_EOI[expert].addmm_(dy.T, x)
-        return grad_EOI
+        return _outer(_widened(dy_SO), _widened(x_SI), self._sizes)
 
 
-def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
-    slots = _Slots(counts_E, x_TD.device)
-    return [x[slots.slot_R] for x in maths.forward(slots, x_TD, Rows(*slots.fill(rows)), stack)]
+def _widened(x: Tensor) -> Tensor:
+    return x.to(gemm_dtype(x.dtype, x.device.type))
 
 
-def _backward(
-    x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
-) -> list[Tensor]:
-    slots = _Slots(counts_E, x_TD.device)
-    filled = Rows(*slots.fill(rows))
-    dy_SD = dy_TD[filled.token_R].masked_fill_(slots.row_S[:, None] < 0, 0)
-    dx_SD, d_weight_S1, *grads = maths.backward(slots, x_TD, dy_SD, filled, stack, slots.fill(saved), trained)
-    dtypes = [weight.dtype for weight, wanted in zip(stack.tensors(), trained, strict=True) if wanted]
-    return [dx_SD[slots.slot_R], d_weight_S1[slots.slot_R], *map(Tensor.to, grads, dtypes)]
-
-
-BMM = opaque("bmm_experts", _forward, _backward)
+BMM = traced(_Batched, reads_counts=True, arrange=_arrange)

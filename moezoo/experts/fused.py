@@ -11,9 +11,13 @@ from torch import Tensor
 
 from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Rows, Stack, stack_of
-from moezoo.experts.strategy import empty_grads, empty_outputs, opaque
+from moezoo.experts.strategy import IS_OUTPUT_WANTED, Pass, Strategy
 from moezoo.experts.threads import run_all
 from moezoo.ops.gemm import gemm_dtype, matmul
+
+_INPUTS = "Tensor x, Tensor?[] rows, Tensor?[] stack, str activation, str storage, Tensor counts"
+_FORWARD = f"({_INPUTS}) -> Tensor[]"
+_BACKWARD = f"({_INPUTS}, Tensor dy, Tensor[] saved, bool[] trained) -> Tensor[]"
 
 
 class _OneExpert:
@@ -72,12 +76,13 @@ def _one_expert(stack: Stack, expert: int) -> Stack:
 
 
 def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
-    outputs = empty_outputs(x_TD, rows, stack)
+    outputs, is_wanted = _empty_outputs(x_TD, rows, stack), IS_OUTPUT_WANTED.get()
+    function, first = (maths.forward, 0) if is_wanted else (maths.before_output, 1)
 
     def compute(group: _Group) -> None:
         weights = _one_expert(stack, group.expert)
-        results = maths.forward(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights)
-        for output, result in zip(outputs, results, strict=True):
+        results = function(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights)
+        for output, result in zip(outputs[first:], results[first:], strict=True):
             output[group.own] = result[: group.size]
 
     _each_expert(compute, x_TD, stack, counts_E)
@@ -87,7 +92,7 @@ def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[T
 def _backward(
     x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
 ) -> list[Tensor]:
-    grads = empty_grads(x_TD, rows, stack, trained)
+    grads = _empty_grads(x_TD, rows, stack, trained)
     down = 2 + sum(trained[:PER_PROJECTION])  # backward reaches its gradients first
     for idle in (counts_E == 0).nonzero().flatten().tolist():
         for grad in grads[2:]:
@@ -106,4 +111,34 @@ def _backward(
     return grads
 
 
-FUSED = opaque("fused_experts", _forward, _backward)
+def _empty_outputs(x_TD: Tensor, rows: Rows, stack: Stack, *_: Any) -> list[Tensor]:
+    ranks = [0 if each.a_EAI is None else each.a_EAI.shape[1] for each in (stack.gate_up, stack.down)]
+    widths = x_TD.shape[1], stack.gate_up.weight_EOI.shape[1], *ranks
+    return [x_TD.new_empty(rows.token_R.shape[0], width) for width in widths]
+
+
+def _empty_grads(x_TD: Tensor, rows: Rows, stack: Stack, *others: Any) -> list[Tensor]:
+    by_row, trained = [x_TD.new_empty(rows.token_R.shape[0], width) for width in (x_TD.shape[1], 1)], others[-1]
+    return by_row + [x.new_empty(x.shape) for x, wanted in zip(stack.tensors(), trained, strict=True) if wanted]
+
+
+def _operator(name: str, schema: str, function: Pass, shapes: Pass) -> Pass:
+    """Hides a pass from the compiler. A custom operator takes no named tuples, so they cross it as lists."""
+
+    def from_lists(inner: Pass) -> Pass:
+        return lambda x, rows, tensors, activation, storage, *others: inner(
+            x, Rows(*rows), stack_of(tensors, activation, storage), *others
+        )
+
+    operator = torch.library.custom_op(f"moezoo::{name}", from_lists(function), mutates_args=(), schema=schema)
+    operator.register_fake(from_lists(shapes))
+    return lambda x, rows, stack, *others: operator(
+        x, list(rows), stack.tensors(), stack.activation, stack.storage, *others
+    )
+
+
+FUSED = Strategy(
+    _operator("fused_experts_forward", _FORWARD, _forward, _empty_outputs),
+    _operator("fused_experts_backward", _BACKWARD, _backward, _empty_grads),
+    reads_counts=True,
+)

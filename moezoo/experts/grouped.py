@@ -7,12 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts import rows as maths
-from moezoo.experts.rows import Projection, Rows, Stack
-from moezoo.experts.strategy import Strategy
-from moezoo.ops.compiled import not_before
+from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
 from moezoo.ops.gemm import gemm_dtype
-from moezoo.storage import DENSE
 
 
 def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:
@@ -22,13 +18,13 @@ def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:
 
 
 class _Grouped:
-    def __init__(self, counts_E: Tensor) -> None:
-        self.counts_E = counts_E
+    def __init__(self, counts_E: Tensor, is_output: bool) -> None:
+        self.counts_E, self._multiply = counts_E, _if_wanted if is_output else _multiply
         self.ends_E = counts_E.cumsum(dim=0).int()
 
     def matmul(self, x_RI: Tensor, weight_EIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
         dtype = gemm_dtype(x_RI.dtype, x_RI.device.type)
-        y_RO = F.grouped_mm(_aligned(x_RI, dtype, 1), _aligned(weight_EIO, dtype, 2), offs=self.ends_E)
+        y_RO = self._multiply(_aligned(x_RI, dtype, 1), _aligned(weight_EIO, dtype, 2), self.ends_E)
         y_RO = y_RO[:, : weight_EIO.shape[-1]].to(x_RI.dtype)
         return y_RO if onto_RO is None else y_RO + onto_RO
 
@@ -39,20 +35,19 @@ class _Grouped:
         return torch.where(self.counts_E[:, None, None] > 0, grad_EOI[:, : dy_RO.shape[1], : x_RI.shape[1]], 0)
 
 
-def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
-    return maths.forward(_Grouped(counts_E), x_TD, rows, stack)
+@torch.library.custom_op("moezoo::grouped_output", mutates_args=())
+def _if_wanted(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
+    return _multiply(x_RI, weight_EIO, ends_E) if IS_OUTPUT_WANTED.get() else _undefined(x_RI, weight_EIO, ends_E)
 
 
-def _backward(
-    x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, saved: list[Tensor], trained: list[bool]
-) -> list[Tensor]:
-    # The copies make the compiler recompute the gather, the activation and any unpacking, instead of saving them.
-    rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), rows.keep_RD, rows.keep_RF)
-    if stack.storage != DENSE:
-        gate_up, down = (Projection(not_before(each[0], dy_TD), *each[1:]) for each in (stack.gate_up, stack.down))
-        stack = Stack(gate_up, down, stack.activation, stack.storage)
-    dy_RD = dy_TD.index_select(0, rows.token_R)
-    return maths.backward(_Grouped(counts_E), x_TD, dy_RD, rows, stack, saved, trained)
+def _multiply(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
+    return F.grouped_mm(x_RI, weight_EIO, offs=ends_E)
 
 
-GROUPED = Strategy(_forward, _backward, reads_counts=False)
+def _undefined(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
+    return x_RI.new_empty(x_RI.shape[0], weight_EIO.shape[-1])
+
+
+_if_wanted.register_fake(_undefined)
+
+GROUPED = traced(_Grouped, reads_counts=False)

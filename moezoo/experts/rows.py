@@ -52,6 +52,7 @@ class Rows(NamedTuple):
     weight_R1: Tensor
     keep_RD: Tensor | None
     keep_RF: Tensor | None
+    thin_RA: Tensor | None = None  # stands in for the product with a factor that the stack lacks: see `by_token`
 
 
 class Matmul(Protocol):
@@ -66,31 +67,49 @@ class Gemm(Matmul, Protocol):
 
 def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack) -> list[Tensor]:
     """Returns the output rows, followed by what `backward` takes as `saved`."""
+    weighted_RF, *saved = before_output(gemm, x_TD, rows, stack)
+    return [output(gemm, weighted_RF, saved[-1], rows, stack), *saved]
+
+
+def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack) -> list[Tensor]:
+    """Returns the input of the down projection, followed by what `backward` takes as `saved`."""
     x_RD = x_TD.index_select(0, rows.token_R)
-    h_RG, thin_in_RA = _project(gemm, x_RD, rows.keep_RD, None, stack.gate_up, stack.storage)
+    thin_in_RA = _thin(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.thin_RA is None else rows.thin_RA
+    h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.storage)
     del x_RD
     weighted_RF = _activate(h_RG, stack)[0] * rows.weight_R1
-    y_RD, thin_out_RA = _project(gemm, weighted_RF, rows.keep_RF, rows.weight_R1, stack.down, stack.storage)
-    return [y_RD, h_RG, thin_in_RA, thin_out_RA]
+    return [weighted_RF, h_RG, thin_in_RA, _thin(gemm, weighted_RF, rows.keep_RF, stack.down)]
+
+
+def output(gemm: Matmul, weighted_RF: Tensor, thin_RA: Tensor, rows: Rows, stack: Stack) -> Tensor:
+    return _project(gemm, _Inputs(weighted_RF, thin_RA, rows.keep_RF, rows.weight_R1), stack.down, stack.storage)
 
 
 def backward(
     gemm: Gemm, x_TD: Tensor, dy_RD: Tensor, rows: Rows, stack: Stack, saved: Sequence[Tensor], trained: Sequence[bool]
 ) -> list[Tensor]:
-    """Returns the gradients of the input rows, of the routing weights, and of each of the stack's `trained` tensors."""
+    """Returns the gradients of the input rows, of the routing weights, and of each of the stack's `trained` tensors.
+
+    If the rows have a thin product, it is the gradient of the last one, and that of the first is returned at the end.
+    """
     h_RG, thin_in_RA, thin_out_RA = saved
     act_RF, derivative = _activate(h_RG, stack)
+    d_thin_RA = rows.thin_RA if stack.down.b_EOA is None else gemm.matmul(dy_RD, stack.down.b_EOA)
     inputs = _Inputs(act_RF * rows.weight_R1, thin_out_RA, rows.keep_RF, rows.weight_R1)
-    d_act_RF, down_grads = _project_backward(gemm, inputs, dy_RD, stack.down, stack.storage, trained[PER_PROJECTION:])
+    d_act_RF = _input_grad(gemm, inputs, dy_RD, d_thin_RA, stack.down, stack.storage)
+    down_grads = _weight_grads(gemm, inputs, dy_RD, d_thin_RA, trained[PER_PROJECTION:])
     del inputs
     d_weight_R1 = (d_act_RF * act_RF).sum(dim=-1, keepdim=True)
     if stack.down.bias_EO1 is not None:
         d_weight_R1 = gemm.matmul(dy_RD, stack.down.bias_EO1, d_weight_R1)
-    d_act_RF = d_act_RF * rows.weight_R1
-    dh_RG = torch.cat(derivative(d_act_RF), dim=-1)
+    dh_RG = torch.cat(derivative(d_act_RF * rows.weight_R1), dim=-1)
+    del act_RF, derivative, d_act_RF
+    d_thin_RA = None if stack.gate_up.b_EOA is None else gemm.matmul(dh_RG, stack.gate_up.b_EOA)
     inputs = _Inputs(x_TD.index_select(0, rows.token_R), thin_in_RA, rows.keep_RD, None)
-    dx_RD, up_grads = _project_backward(gemm, inputs, dh_RG, stack.gate_up, stack.storage, trained[:PER_PROJECTION])
-    return [dx_RD, d_weight_R1, *up_grads, *down_grads]
+    dx_RD = _input_grad(gemm, inputs, dh_RG, d_thin_RA, stack.gate_up, stack.storage)
+    up_grads = _weight_grads(gemm, inputs, dh_RG, d_thin_RA, trained[:PER_PROJECTION])
+    thin_grads = [] if rows.thin_RA is None or d_thin_RA is None else [d_thin_RA]
+    return [dx_RD, d_weight_R1, *up_grads, *down_grads, *thin_grads]
 
 
 class _Inputs(NamedTuple):
@@ -114,35 +133,38 @@ def _bias_input(x_RI: Tensor, weight_R1: Tensor | None) -> Tensor:
     return x_RI.new_ones(x_RI.shape[0], 1) if weight_R1 is None else weight_R1
 
 
-def _project(
-    gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, bias_weight_R1: Tensor | None, of: Projection, storage: str
-) -> tuple[Tensor, Tensor]:
-    y_RO = gemm.matmul(x_RI, STORAGES[storage].unpack(of.weight_EOI, x_RI).mT)
+def _thin(gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, of: Projection) -> Tensor:
+    return x_RI.new_empty(x_RI.shape[0], 0) if of.a_EAI is None else gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
+
+
+def _project(gemm: Matmul, inputs: _Inputs, of: Projection, storage: str) -> Tensor:
+    y_RO = gemm.matmul(inputs.x_RI, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
     if of.bias_EO1 is not None:
-        y_RO = gemm.matmul(_bias_input(x_RI, bias_weight_R1), of.bias_EO1.mT, y_RO)
-    if of.a_EAI is None or of.b_EOA is None:
-        return y_RO, x_RI.new_empty(x_RI.shape[0], 0)
-    thin_RA = gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
-    return gemm.matmul(thin_RA, of.b_EOA.mT, y_RO), thin_RA
+        y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
+    return y_RO if of.b_EOA is None else gemm.matmul(inputs.thin_RA, of.b_EOA.mT, y_RO)
 
 
-def _project_backward(
-    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, of: Projection, storage: str, trained: Sequence[bool]
-) -> tuple[Tensor, list[Tensor]]:
+def _input_grad(
+    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, of: Projection, storage: str
+) -> Tensor:
+    dx_RI = gemm.matmul(dy_RO, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI))
+    if of.a_EAI is None or d_thin_RA is None:
+        return dx_RI
+    if inputs.keep_RI is None:
+        return gemm.matmul(d_thin_RA, of.a_EAI, dx_RI)
+    return dx_RI + gemm.matmul(d_thin_RA, of.a_EAI) * inputs.keep_RI
+
+
+def _weight_grads(
+    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, trained: Sequence[bool]
+) -> list[Tensor]:
     x_RI, thin_RA, keep_RI, bias_weight_R1 = inputs
     trains_weight, trains_a, trains_b, trains_bias = trained
-    dx_RI = gemm.matmul(dy_RO, STORAGES[storage].unpack(of.weight_EOI, x_RI))
     grads = [gemm.outer(dy_RO, x_RI)] if trains_weight else []
-    if of.a_EAI is not None and of.b_EOA is not None:
-        d_thin_RA = gemm.matmul(dy_RO, of.b_EOA)
-        if keep_RI is None:
-            dx_RI = gemm.matmul(d_thin_RA, of.a_EAI, dx_RI)
-        else:
-            dx_RI = dx_RI + gemm.matmul(d_thin_RA, of.a_EAI) * keep_RI
-        if trains_a:
-            grads.append(gemm.outer(d_thin_RA, _dropped(x_RI, keep_RI)))
-        if trains_b:
-            grads.append(gemm.outer(dy_RO, thin_RA))
+    if trains_a and d_thin_RA is not None:
+        grads.append(gemm.outer(d_thin_RA, _dropped(x_RI, keep_RI)))
+    if trains_b:
+        grads.append(gemm.outer(dy_RO, thin_RA))
     if trains_bias:
         grads.append(gemm.outer(dy_RO, _bias_input(x_RI, bias_weight_R1)))
-    return dx_RI, grads
+    return grads

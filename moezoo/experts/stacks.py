@@ -18,7 +18,7 @@ def over_stacks(
     y_TD = torch.zeros_like(x_TD)
     for experts_TK, stack, order_R, counts_E, known_E in zip(choices, stacks, orders, counts, on_host, strict=True):
         rows = order_R[: int(known_E.sum())], known_E if STRATEGIES[strategy].reads_counts else counts_E
-        y_TD = y_TD + on_rows(x_TD, weights_TK * (experts_TK >= 0), *rows, stack, strategy)
+        y_TD = y_TD + on_rows(x_TD, weights_TK * (experts_TK >= 0), experts_TK, *rows, stack, strategy)
     return y_TD
 
 

@@ -3,61 +3,66 @@
 The shapes are those of `rows`.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from moezoo.experts.rows import Rows, Stack, stack_of
-
-_INPUTS = "Tensor x, Tensor?[] rows, Tensor?[] stack, str activation, str storage, Tensor counts"
-_FORWARD = f"({_INPUTS}) -> Tensor[]"
-_BACKWARD = f"({_INPUTS}, Tensor dy, Tensor[] saved, bool[] trained) -> Tensor[]"
+from moezoo.experts import rows as maths
+from moezoo.experts.rows import Gemm, Projection, Rows, Stack
+from moezoo.ops.compiled import not_before
+from moezoo.storage import DENSE
 
 Pass = Callable[..., list[Tensor]]
+# Pads the sorted rows. From their choices and counts, it makes each new row's old one, which for padding is the one
+# after the last, and the counts that the passes take.
+Arrange = Callable[[Tensor, Tensor, str], tuple[Tensor, Tensor]]  # the string names the weights' storage
+
+IS_OUTPUT_WANTED = ContextVar("is_output_wanted", default=True)  # read inside operators, so no graph depends on it
 
 
 class Strategy(NamedTuple):
     forward: Pass  # (x, rows, stack, counts)
     backward: Pass  # (x, rows, stack, counts, dy, saved, trained)
     reads_counts: bool  # on the host
+    is_traced: bool = False  # the compiler sees all but the GEMMs
+    arrange: Arrange | None = None
 
 
-def empty_outputs(x_TD: Tensor, rows: Rows, stack: Stack, *_: Any) -> list[Tensor]:
-    """Returns uninitialised tensors in the shapes of the forward pass's results."""
-    ranks = [0 if each.a_EAI is None else each.a_EAI.shape[1] for each in (stack.gate_up, stack.down)]
-    widths = x_TD.shape[1], stack.gate_up.weight_EOI.shape[1], *ranks
-    return [x_TD.new_empty(rows.token_R.shape[0], width) for width in widths]
+@contextmanager
+def output_unwanted() -> Iterator[None]:
+    """Skips the down projection and leaves the experts' output undefined, for a pass that only serves backward."""
+    token = IS_OUTPUT_WANTED.set(False)
+    try:
+        yield
+    finally:
+        IS_OUTPUT_WANTED.reset(token)
 
 
-def empty_grads(x_TD: Tensor, rows: Rows, stack: Stack, trained: Sequence[bool]) -> list[Tensor]:
-    """Returns uninitialised tensors in the shapes of the backward pass's results."""
-    by_row = [x_TD.new_empty(rows.token_R.shape[0], width) for width in (x_TD.shape[1], 1)]
-    return by_row + [x.new_empty(x.shape) for x, wanted in zip(stack.tensors(), trained, strict=True) if wanted]
+def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange: Arrange | None = None) -> Strategy:
+    """Makes a strategy that takes all rows at once. `gemm` gets the counts, and whether it computes the output."""
 
+    def forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
+        weighted_RF, *saved = maths.before_output(gemm(counts_E, False), x_TD, rows, stack)
+        return [maths.output(gemm(counts_E, True), weighted_RF, saved[-1], rows, stack), *saved]
 
-def opaque(name: str, forward: Pass, backward: Pass) -> Strategy:
-    """Wraps a strategy whose shapes depend on the counts in custom operators, which the compiler does not enter."""
-    return Strategy(
-        _operator(f"{name}_forward", _FORWARD, forward, empty_outputs),
-        _operator(
-            f"{name}_backward", _BACKWARD, backward, lambda x, rows, stack, *rest: empty_grads(x, rows, stack, rest[-1])
-        ),
-        reads_counts=True,
-    )
+    def backward(
+        x_TD: Tensor,
+        rows: Rows,
+        stack: Stack,
+        counts_E: Tensor,
+        dy_TD: Tensor,
+        saved: list[Tensor],
+        trained: list[bool],
+    ) -> list[Tensor]:
+        # The copies make the compiler recompute the gather, the activation and any unpacking, instead of saving them.
+        rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), *rows[2:])
+        if stack.storage != DENSE:
+            gate_up, down = (Projection(not_before(each[0], dy_TD), *each[1:]) for each in (stack.gate_up, stack.down))
+            stack = Stack(gate_up, down, stack.activation, stack.storage)
+        dy_RD = dy_TD.index_select(0, rows.token_R)
+        return maths.backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, saved, trained)
 
-
-def _operator(name: str, schema: str, function: Pass, shapes: Pass) -> Pass:
-    """A custom operator takes no named tuples, so the rows and the stack cross it as lists."""
-
-    def from_lists(inner: Pass) -> Pass:
-        return lambda x, rows, tensors, activation, storage, *others: inner(
-            x, Rows(*rows), stack_of(tensors, activation, storage), *others
-        )
-
-    operator = torch.library.custom_op(f"moezoo::{name}", from_lists(function), mutates_args=(), schema=schema)
-    operator.register_fake(from_lists(shapes))
-    return lambda x, rows, stack, *others: operator(
-        x, list(rows), stack.tensors(), stack.activation, stack.storage, *others
-    )
+    return Strategy(forward, backward, reads_counts, is_traced=True, arrange=arrange)

@@ -7,8 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moezoo.experts import STRATEGIES, bmm, fused, reference, routed_experts, threads
+from moezoo.experts import STRATEGIES, bmm, fused, reference, routed_experts, slots, threads
 from moezoo.experts.rows import Projection, Stack, stack_of
+from moezoo.experts.strategy import output_unwanted
 from moezoo.ops.activations import ACTIVATIONS
 from tests.tiny import assert_close
 
@@ -128,14 +129,14 @@ def test_dropout_is_the_same_on_every_strategy(strategy):
 
 @every_strategy
 def test_backward_keeps_the_input_the_gate_up_output_and_little_else(strategy):
-    x, weights, chosen, stack = problem(tokens=64, rank=4, frozen=True)
+    x, weights, chosen, stack = problem(tokens=64, rank=8, frozen=True)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         routed_experts(x, weights, chosen, stack, strategy=strategy)
     floats = sum(
         t.numel() for t in kept if t.is_floating_point() and not any(t is weight for weight in stack.tensors())
     )
-    assert floats == 64 * 44 + 64 * 2 * (2 * 20 + 2 * 4 + 1)
+    assert floats == 64 * 44 + 64 * 2 * (1.25 if strategy == "bmm" else 1) * (2 * 20 + 2 * 8 + 1)
 
 
 def test_grouped_reads_nothing_on_the_host():
@@ -165,9 +166,38 @@ def test_experts_side_by_side_match_the_reference_and_leave_the_thread_count(mon
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=40).filter(any))
 def test_bmm_gives_every_row_a_slot_and_bounds_its_waste(counts):
-    slots = bmm._Slots(torch.tensor(counts), torch.device("cpu"))
-    assert slots.row_S[slots.slot_R].tolist() == list(range(sum(counts)))
-    assert len(slots.row_S) <= 1.25 * sum(counts)
+    row_S = slots.row_of_each_slot(counts, slots.choose_sizes(counts))
+    assert sorted(row_S[row_S < sum(counts)].tolist()) == list(range(sum(counts)))
+    assert len(row_S) <= 1.25 * sum(counts)
+
+
+@pytest.mark.parametrize("thin", [0, 64])
+@pytest.mark.parametrize("rank", [1, 4])  # by tokens, and by rows
+def test_bmm_takes_the_overflow_in_pairs_or_in_blocks(monkeypatch, empty_memory_is_nan, thin, rank):
+    monkeypatch.setattr(bmm, "THIN", thin)
+    inputs = problem(tokens=150, experts=24, rank=rank, bias=True)
+    pairs = slots.Slots(slots.choose_sizes(inputs[2].flatten().bincount(minlength=24).tolist()), "cpu").pairs
+    assert len(pairs) > 2 and {pair.count for pair in pairs} == {1, 2}
+    assert_matches_reference("bmm", inputs)
+
+
+@every_strategy
+@pytest.mark.parametrize("rank", [0, 2, 12])
+def test_gradients_need_no_output(empty_memory_is_nan, strategy, rank):
+    expected = output_and_gradients(reference.routed_experts, *problem(rank=rank, bias=True))
+    with output_unwanted():
+        out, *grads = output_and_gradients(routed_experts, *problem(rank=rank, bias=True), strategy=strategy)
+    assert out.isnan().all()
+    assert_close(grads, expected[1:])
+
+
+@pytest.mark.parametrize("strategy", ["grouped", "bmm"])
+@pytest.mark.parametrize("rank", [0, 8])
+def test_a_traced_strategy_compiles_whole(monkeypatch, strategy, rank):
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
+    inputs, compiled = problem(rank=rank, dtype=torch.bfloat16), torch.compile(backend="aot_eager", fullgraph=True)
+    expected = output_and_gradients(routed_experts, *inputs, strategy=strategy)
+    assert_close(output_and_gradients(compiled(routed_experts), *inputs, strategy=strategy), expected)
 
 
 def test_fused_pads_to_few_shapes_at_little_cost():

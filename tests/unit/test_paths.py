@@ -6,8 +6,8 @@ from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.experts import STRATEGIES, bmm, routed_experts
-from moezoo.experts.rows import Projection, Rows, Stack, stack_of
+from moezoo.experts import STRATEGIES, routed_experts
+from moezoo.experts.rows import Projection, Stack
 from moezoo.nn import paths
 from moezoo.ops import attention
 from moezoo.spec import MoeSpec, RouterSpec
@@ -109,9 +109,7 @@ class Operators(TorchDispatchMode):
             self.host_reads += 1
             return torch.tensor([50, 0, 20, 6])
         if "bmm_experts" in operator.__name__:
-            x, rows, tensors, activation, storage, *others = args
-            function = bmm._forward if "forward" in operator.__name__ else bmm._backward
-            return function(x, Rows(*rows), stack_of(tensors, activation, storage), *others)
+            return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
         return operator(*args, **kwargs or {})
 
 
