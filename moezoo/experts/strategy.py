@@ -6,7 +6,7 @@ The shapes are those of `rows`.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -48,21 +48,13 @@ def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange:
         weighted_RF, *saved = maths.before_output(gemm(counts_E, False), x_TD, rows, stack)
         return [maths.output(gemm(counts_E, True), weighted_RF, saved[-1], rows, stack), *saved]
 
-    def backward(
-        x_TD: Tensor,
-        rows: Rows,
-        stack: Stack,
-        counts_E: Tensor,
-        dy_TD: Tensor,
-        saved: list[Tensor],
-        trained: list[bool],
-    ) -> list[Tensor]:
+    def backward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, *rest: Any) -> list[Tensor]:
         # The copies make the compiler recompute the gather, the activation and any unpacking, instead of saving them.
         rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), *rows[2:])
         if stack.storage != DENSE:
             gate_up, down = (Projection(not_before(each[0], dy_TD), *each[1:]) for each in (stack.gate_up, stack.down))
             stack = Stack(gate_up, down, stack.activation, stack.storage)
         dy_RD = dy_TD.index_select(0, rows.token_R)
-        return maths.backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, saved, trained)
+        return maths.backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, *rest)
 
     return Strategy(forward, backward, reads_counts, is_traced=True, arrange=arrange)

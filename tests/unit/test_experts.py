@@ -118,7 +118,9 @@ def test_dropout_touches_lora_alone_and_backward_uses_the_same_mask():
         return routed_experts(x, weights, chosen, factors, dropout=dropout, strategy="fused")
 
     assert torch.autograd.gradcheck(dropped, (x, stack.gate_up.a_EAI, stack.down.a_EAI), fast_mode=True)
-    assert_close(dropped(x, stack.gate_up.a_EAI, stack.down.a_EAI, 1.0), dropped(x, None, None))
+    base = Stack(Projection(stack.gate_up.weight_EOI), Projection(stack.down.weight_EOI))
+    all_dropped = dropped(x, stack.gate_up.a_EAI, stack.down.a_EAI, 1.0)
+    assert_close(all_dropped, routed_experts(x, weights, chosen, base, strategy="fused"))
 
 
 @pytest.mark.parametrize("strategy", ["grouped", "bmm"])
@@ -154,7 +156,7 @@ def test_experts_side_by_side_match_the_reference_and_leave_the_thread_count(mon
     monkeypatch.setattr(fused.maths, "forward", lambda *inputs: seen.add(torch.get_num_threads()) or forward(*inputs))
     torch.set_num_threads(2)
     try:
-        inputs = problem(rank=4)
+        inputs = problem(tokens=70, rank=4)  # too many for the path of decoding
         with mode():
             assert_close(routed_experts(*inputs, strategy="fused"), reference.routed_experts(*inputs))
         assert_matches_reference("fused", inputs)

@@ -127,7 +127,7 @@ def test_bmm_reads_the_device_once_a_layer():
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_grouped_layer_reads_nothing_and_has_as_many_operators_for_any_number_of_experts(own_checkpoint, lora):
     folder, counts = own_checkpoint(), []
-    for experts in (4, 128):
+    for experts in (64, 512):
         tiny.edit_json(folder / "config.json", num_experts=experts)
         model = moezoo.from_config(folder, device="meta", dtype=torch.bfloat16)
         if lora:
