@@ -29,6 +29,7 @@ class Base(BaseModel):
     digest: str
     weights_digest: str | None = None  # for an adapter to carry
     dtypes: dict[str, str]  # as stored, by parameter
+    carried: str | None = None  # the digest of any tensors that are not the text model's; "" if the revision pins them
 
 
 class Manifest(BaseModel):

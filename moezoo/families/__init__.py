@@ -63,12 +63,6 @@ def read_config(raw: dict[str, Any], name: str) -> Config:
             f"{name} has model_type {model_type!r}, an architecture that is not supported. "
             f"The supported ones are: {', '.join(FAMILIES)}."
         )
-    if quantized := raw.get("quantization_config"):
-        method = quantized.get("quant_method") if isinstance(quantized, dict) else quantized
-        raise ModelError(
-            f"{name} is quantized (its quantization_config names {method}), which is not read. "
-            "Use the model's bfloat16 weights."
-        )
     try:
         return FAMILIES[model_type].model_validate(FAMILIES[model_type].settings(raw))
     except ValidationError as error:

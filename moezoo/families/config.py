@@ -109,11 +109,6 @@ class Config(BaseModel):
         config = cls.settings(raw) if cls.IS_IN_TRANSFORMERS_4 else raw
         return {key: value for key, value in config.items() if key != "auto_map"}
 
-    @property
-    def draft_layers(self) -> int:
-        """Counts the layers for speculative decoding that follow the last. They are neither read nor exported."""
-        return 0
-
     def is_carried(self, key: str) -> bool:
         """Tells whether a tensor belongs to a vision tower or a layer for speculative decoding, which do not train."""
         return key.startswith(self.CARRIED)

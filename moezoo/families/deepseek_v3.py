@@ -32,10 +32,6 @@ class DeepseekV3(DeepseekV2):
     routed_scaling_factor: float = 2.5
     num_nextn_predict_layers: NonNegativeInt = 1
 
-    @property
-    def draft_layers(self) -> int:
-        return self.num_nextn_predict_layers
-
     def is_carried(self, key: str) -> bool:
         after_last = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
         return key.startswith(tuple(f"model.layers.{index}." for index in after_last))

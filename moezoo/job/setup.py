@@ -113,7 +113,12 @@ def fetch_base(job: PlannedJob, earlier: Manifest | None) -> tuple[BaseWeights, 
     dtypes = {name: dtype_name(dtype) for name, dtype in weights.files.dtypes.items()}
     digest, weights_digest = on_first_rank(lambda: (weights.files.digest(), weights.files.weights_digest()))
     base = Base(
-        name=repository.name, revision=repository.commit, digest=digest, weights_digest=weights_digest, dtypes=dtypes
+        name=repository.name,
+        revision=repository.commit,
+        digest=digest,
+        weights_digest=weights_digest,
+        dtypes=dtypes,
+        carried=weights.files.carried.digest if weights.files.carried else None,
     )
     if earlier:
         resume.check_base(earlier.base, base)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,14 +26,17 @@ class BaseWeights:
     files: WeightFiles
     metadata: ModelMetadata
 
-    def read(self, name: str) -> Tensor:
-        """Reads one of the base's tensors, as the adapter and the new tokens leave it. LoRA is not folded in."""
-        return self.blueprint.edit(name, self.files.read(name))
+    def read(self, name: str, widened: torch.dtype | None = None) -> Tensor:
+        """Reads one of the base's tensors, as the adapter and the new tokens leave it. LoRA is not folded in.
+
+        One that is stored quantized comes in the dtype `widened`, or else in the embedding's.
+        """
+        return self.blueprint.edit(name, self.files.read(name, widened=widened))
 
     def fill(self, model: Decoder) -> None:
         """Copies tensors from the files to their places in slices. One that is edited is read whole first."""
         self.files.load(model, skip=self.blueprint.edited)
-        _fill_edited(model, self.blueprint, self.files.read)
+        _fill_edited(model, self.blueprint, partial(self.files.read, widened=torch.float32))
         for name, patch in patches(model).items():
             if name not in self.blueprint.edited:
                 self._fill_patch(name, patch)
@@ -42,7 +46,8 @@ class BaseWeights:
         local, rows = local_rows(patch.values)
         height = len(patch.values) // len(patch.ids)
         for slot in range(rows.start // height, -(-rows.stop // height)):
-            stored = self.files.read(name, slice(patch.ids[slot], patch.ids[slot] + 1)).flatten(0, -2)
+            row = slice(patch.ids[slot], patch.ids[slot] + 1)
+            stored = self.files.read(name, row, widened=torch.float32).flatten(0, -2)
             start, stop = max(rows.start, slot * height), min(rows.stop, (slot + 1) * height)
             local[start - rows.start : stop - rows.start].copy_(stored[start - slot * height : stop - slot * height])
 
@@ -53,7 +58,7 @@ def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
     If they are not those that an adapter was trained on, it warns, or with `strict` refuses.
     """
     base, adapter = blueprint.source.base, blueprint.source.adapter
-    size = blueprint.parameter_count * blueprint.stored_dtype.itemsize
+    size = blueprint.stored_bytes
     files = WeightFiles(base, blueprint.base_model, blueprint.config.LAYOUTS, size, blueprint.config.is_carried)
     if adapter and not fits_base(adapter, files.weights_digest()):
         message = (
@@ -64,7 +69,8 @@ def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
             raise ModelError(f"{message} Name the original, or this one to go on, with --set model.name=BASE.")
         warn(message)
     metadata = replace(blueprint.metadata(files.dtypes), name=base.name, revision=base.commit)
-    return BaseWeights(blueprint, files, replace(metadata, digest=files.weights_digest()))
+    metadata = replace(metadata, digest=files.weights_digest(), packed=files.packed, carried=files.carried)
+    return BaseWeights(blueprint, files, metadata)
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """A model without its weights. It lies on the meta device, and gets memory only when all has been checked."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Final, get_args
 
 import torch
@@ -15,11 +16,12 @@ from moezoo.nn.linear import Lora
 from moezoo.nn.parts import embedding_names
 from moezoo.nn.roles import Role
 from moezoo.spec import Recompute
-from moezoo.storage import DENSE
+from moezoo.storage import DENSE, STORAGES
 from moezoo.weights.adapter import attach_adapter
 from moezoo.weights.dtypes import DTYPES, dtype_name
 from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.nesting import edited
+from moezoo.weights.quantization import STORED, read_quantization, unquantized
 from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source
 
@@ -45,9 +47,11 @@ class Blueprint:
         self.vocabulary: Final = vocabulary or Vocabulary()
         self._raw_config = source.base.json(CONFIG)
         self.config: Final = read_config(self._raw_config, source.base.name)
-        self.stored_dtype: Final = DTYPES[self.config.torch_dtype or "float32"]  # as the config has it
+        self._quantization = read_quantization(self._raw_config, source.base.name)
+        usual = "bfloat16" if self._quantization else "float32"
+        self.stored_dtype: Final = DTYPES[self.config.torch_dtype or usual]  # as the config has it
         self.files: Final = {} if device.type == "meta" else {**source.files, **self.vocabulary.files}
-        self._licence = {} if device.type == "meta" else source.licence
+        self._passed_on = {} if device.type == "meta" else source.licence | source.processor
         with torch.device("meta"):
             self.base_model: Final = Decoder(self.config.spec())  # as the base's files hold it
             self.model: Final = Decoder(self.config.spec())
@@ -59,6 +63,31 @@ class Blueprint:
         self._is_resized = self.model.spec.vocab_size != self.base_model.spec.vocab_size
         resized = embedding_names(self.model) if self.vocabulary.new or self._is_resized else ()
         self.edited: Final = sorted({*self._edits, *resized})  # the base's tensors that `edit` changes
+
+    @cached_property
+    def packed(self) -> frozenset[str]:
+        """The parameters that the base's files hold quantized, by its config."""
+        quantization, layout = self._quantization, self.config.LAYOUTS[0]
+        slots = self.base_model.quantizable()
+        return frozenset(
+            slot.name for slot in slots if quantization and quantization.is_expected(layout.key(slot.name), slot.role)
+        )
+
+    @property
+    def stored_bytes(self) -> int:
+        """Estimates the size of the text model in the base's files."""
+        slots, size = self.base_model.slots(), self.parameter_count * self.stored_dtype.itemsize
+        if self._quantization is None:
+            return size
+        storage, dtype = STORAGES[self._quantization.storage], self.stored_dtype
+        packed = [slots[name] for name in self.packed]
+        return size - sum(slot.values * dtype.itemsize - storage.empty(slot.shape, dtype).nbytes for slot in packed)
+
+    def frozen_dtype(self, compute: torch.dtype, is_gpu: bool) -> torch.dtype | None:
+        """Returns the dtype to hold frozen weights in, or None for as they are stored."""
+        # A CPU widens frozen 16-bit weights at each GEMM for almost nothing, which halves their memory.
+        is_exact = self._quantization is None or self._quantization.IS_EXACT_IN_16_BITS
+        return None if compute == torch.float32 and not is_gpu and is_exact else compute
 
     def edit(self, name: str, tensor: Tensor) -> Tensor:
         """Returns one of the base's tensors as the adapter and the new tokens leave it. LoRA is not folded in."""
@@ -77,21 +106,36 @@ class Blueprint:
         """Returns the metadata for weights that are stored in these dtypes, with no base named in it."""
         slots = self.base_model.slots()
         stored = dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(slots, dtypes)
-        config = edited(self.config.portable(self._raw_config), torch_dtype=dtype_name(stored["embed_tokens.weight"]))
-        config |= {"num_nextn_predict_layers": 0} if self.config.draft_layers else {}
+        config = unquantized(self.config.portable(self._raw_config))
+        config = edited(config, torch_dtype=dtype_name(stored["embed_tokens.weight"]))
         config = edited(config, vocab_size=self.model.spec.vocab_size) if self._is_resized else config
         # A router computes in float32, so one that is stored so loses nothing to a narrower model.
         wide = {name for name, slot in slots.items() if slot.role in (Role.ROUTER, Role.STATE)}
         float32 = frozenset(name for name in wide if stored[name] == torch.float32)
-        return ModelMetadata(config, self.config.LAYOUTS, stored, float32, {**self.files, **self._licence})
+        files = {**self.files, **self._passed_on}
+        return ModelMetadata(config, self.config.LAYOUTS, stored, float32, files, packed=self.packed)
 
     def formats(self, quantize: str) -> dict[str, str]:
         """Returns the storage of each weight that this value of `model.quantize` packs, by the weight's name."""
+        if quantize == STORED:
+            return self._stored_formats(self.packed)
         packed = [] if quantize == DENSE else [slot.name for slot in self.model.quantizable()]
         if quantize == "nf4" and self.model.moes:  # an MoE's mixers are few of its weights, and give most of the error
             mlps = tuple(f"{name}." for name, each in self.model.sublayers.items() if each.GROUP == "mlp")
             packed = [name for name in packed if name.startswith(mlps)]
         return dict.fromkeys(packed, quantize.removesuffix("-all"))
+
+    def _stored_formats(self, packed: Collection[str]) -> dict[str, str]:
+        """A module holds all its weights one way, so it is packed only if the files pack them all."""
+        slots = self.model.quantizable()
+        unpacked = {slot.module for slot in slots if slot.name not in packed}
+        names = [slot.name for slot in slots if slot.module not in unpacked]
+        if self._quantization is None or not names:
+            raise UsageError(
+                f'quantize = "{STORED}" keeps the weights of a block FP8 or MXFP4 checkpoint packed, and '
+                f'{self.source.base.name} has none. Leave it out, or choose a format such as "nf4".'
+            )
+        return dict.fromkeys(names, self._quantization.storage)
 
     def allocate(
         self,
@@ -113,7 +157,8 @@ class Blueprint:
                 parameter = model.get_parameter(name)
                 parameter.data = parameter.data.to(dtypes[name])
         slots = model.slots()
-        for name, storage in self.formats(quantize).items():
+        formats = self._stored_formats(metadata.packed) if quantize == STORED else self.formats(quantize)
+        for name, storage in formats.items():
             slots[name].hold_as(storage)
         if self.device.type == "meta":
             shard(model.to("meta"))

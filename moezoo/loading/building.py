@@ -14,7 +14,7 @@ from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import World
 from moezoo.ranks import barrier, on_first_rank
 from moezoo.recipe import Recipe
-from moezoo.weights.dtypes import DTYPES, frozen_dtype
+from moezoo.weights.dtypes import DTYPES
 
 
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
@@ -48,7 +48,7 @@ def build(
                 parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
         shard_for_trainer(model, sharding, world.device)
 
-    frozen = frozen_dtype(dtype, world.device.type == "cuda")
+    frozen = weights.blueprint.frozen_dtype(dtype, world.device.type == "cuda")
     model = weights.blueprint.allocate(
         weights.metadata, frozen, shard, quantize=recipe.model.quantize, on_host=sharding.offload
     )

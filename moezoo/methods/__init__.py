@@ -33,7 +33,7 @@ def trainable_blueprint(
             f"moezoo export {shlex.quote(name)} --merge --output DIR"
         )
     if recipe.model.quantize != DENSE and not method.TAKES_QUANTIZED_BASE:
-        raise UsageError(f"model.quantize is for the frozen weights under LoRA, and this run is {method.NAME}.")
+        raise UsageError(f"model.quantize is for the frozen weights under LoRA or ESFT, and this run is {method.NAME}.")
     recipe = method.apply(blueprint.model)
     train_added_tokens(blueprint.model, vocabulary)
     return blueprint, recipe

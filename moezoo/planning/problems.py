@@ -13,7 +13,7 @@ from moezoo.planning.machine import Machine
 from moezoo.planning.search import Problem
 from moezoo.planning.work import Work
 from moezoo.recipe import Recipe
-from moezoo.weights.dtypes import DTYPES, frozen_dtype
+from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.source import Source
 
 
@@ -21,7 +21,8 @@ def problem_for(blueprint: Blueprint, recipe: Recipe, machine: Machine) -> Probl
     """Returns the search problem for a blueprint to which the recipe's method has been applied."""
     dtype = DTYPES.get(recipe.model.dtype, machine.dtype)
     compiled = machine.compiles and recipe.train.compile is not False
-    return Problem(Work(blueprint, recipe, dtype, frozen_dtype(dtype, machine.is_gpu), compiled), recipe, machine)
+    frozen = blueprint.frozen_dtype(dtype, machine.is_gpu)
+    return Problem(Work(blueprint, recipe, dtype, frozen, compiled), recipe, machine)
 
 
 def from_config_alone(

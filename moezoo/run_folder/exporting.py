@@ -21,6 +21,7 @@ from moezoo.methods.method import Trained
 from moezoo.nn.parts import add_patches
 from moezoo.run_folder.final import with_card
 from moezoo.weights.card import CARD, is_ours, with_licence
+from moezoo.weights.carried import Carried
 from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.export import ExportOptions, write_model
 from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
@@ -65,7 +66,7 @@ def _export_model(source: Source, options: ExportOptions, *, is_rebased: bool) -
     blueprint, card = Blueprint(source, torch.device("cpu")), _own_card(source, source.licence)
     weights = fetch_weights(blueprint, strict=not is_rebased)
     metadata = weights.metadata.in_dtype(DTYPES.get(options.dtype or "")).with_files(card)
-    read = merged(blueprint.model, weights.read, metadata)
+    read = merged(blueprint.model, partial(weights.read, widened=metadata.dtype), metadata)
     seed = 0 if source.adapter or card else None  # a model that was not tuned here has no small updates to keep
     write_model(blueprint.model.spec, metadata, read, options, seed=seed)
     if source.adapter and source.base.folder.samefile(Path(options.output).expanduser()):
@@ -99,17 +100,24 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
     manifest, began_from, reader = checkpoint.manifest, checkpoint.manifest.base, Reader(checkpoint.path)
     method = method_for(manifest.recipe)
     blueprint = Blueprint(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
-    if base is not None and not method.FREEZES_BASE:
+    if base is not None and not method.FREEZES_BASE and began_from.carried is None:
         raise needs_no_base(str(checkpoint.path))
     fetch = cache(partial(_fetch_base, checkpoint, base, blueprint.model.spec.vocab_size))
     metadata = blueprint.metadata({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
     metadata = replace(metadata, name=began_from.name, revision=began_from.revision, digest=began_from.weights_digest)
     metadata = with_card(metadata, method, checkpoint.run, manifest.step)
+    if began_from.carried is not None:
+        carried = Carried(began_from.name, began_from.revision, blueprint.config.is_carried, began_from.carried)
+        metadata = replace(metadata, carried=carried)
     if base is not None:  # an adapter names its base's new place
-        metadata = replace(metadata, name=fetch().metadata.name, revision=fetch().metadata.revision)
+        moved = fetch().metadata
+        metadata = replace(metadata, name=moved.name, revision=moved.revision)
+        metadata = replace(metadata, carried=moved.carried) if metadata.carried and moved.carried else metadata
     method.restore(blueprint.model, reader)
     add_patches(blueprint.model, manifest.patches)
-    method.write(Trained(blueprint.model, metadata, reader.weight, lambda: fetch().read), options)
+    dtype = DTYPES.get(options.dtype or manifest.recipe.output.dtype)
+    trained = Trained(blueprint.model, metadata, reader.weight, lambda: partial(fetch().read, widened=dtype))
+    method.write(trained, options)
 
 
 def _fetch_base(checkpoint: Checkpoint, name: str | None, vocab_size: int) -> BaseWeights:

@@ -53,7 +53,7 @@ def _open_base(job: Job, final: Path) -> Read:
 
     on_first_rank(check)
     if is_first():
-        return fetch().read
+        return partial(fetch().read, widened=DTYPES.get(job.recipe.output.dtype))
     return lambda name: torch.empty(attrgetter(name)(job.model).shape, device="meta")  # it only helps to gather
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moezoo.storage import dense, nf4
+from moezoo.storage import block_fp8, dense, mxfp4, nf4
 
 
 class Storage(Protocol):
@@ -28,3 +28,4 @@ class Storage(Protocol):
 
 DENSE = "none"
 STORAGES: dict[str, Storage] = {DENSE: dense, "nf4": nf4}  # `Blueprint.formats` chooses among them
+STORAGES |= {"mxfp4": mxfp4, **block_fp8.FORMATS}

@@ -1,28 +1,31 @@
 """Writes a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
-from moezoo.errors import DivergenceError, UsageError
+from moezoo.console import warn
+from moezoo.errors import DivergenceError, ModelError, ResourceError, UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import adapted
 from moezoo.nn.roles import slots
 from moezoo.ranks import is_first, on_first_rank
 from moezoo.spec import ModelSpec
 from moezoo.weights.capacity import check_disk
+from moezoo.weights.carried import CarriedTensors, without_draft_layers
 from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
 from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.pieces import Piece, pieces
 from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes
 from moezoo.weights.rounding import rounded
 from moezoo.weights.shards import gather, reshard
-from moezoo.weights.source import Name
+from moezoo.weights.source import Name, has_tower
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config
 from moezoo.weights.tokenizer_files import portable_tokenizer
 
@@ -69,22 +72,42 @@ def write_model(
     folder, overwrite = options.output, options.overwrite
     with torch.device("meta"):
         table = pieces(Decoder(spec), metadata.layout)
-    sizes = [torch.Size(piece.shape).numel() * metadata.dtypes[piece.parameter].itemsize for piece in table]
-    shards = _shards(table, sizes, options.shard_bytes or SHARD_BYTES)
+    sizes = {piece.key: math.prod(piece.shape) * metadata.dtypes[piece.parameter].itemsize for piece in table}
     tensors = _tensors(table, metadata, read, seed)
+    carried = on_first_rank(partial(_open_carried, spec, metadata))  # before the others wait in a collective
+    total = sum(sizes.values()) + sum(carried.sizes.values() if carried else ())
+    shards = _shards(sizes | (carried.sizes if carried else {}), options.shard_bytes or SHARD_BYTES)
 
     def write() -> None:
+        stream = chain(map(_finite, sizes, tensors), carried.read() if carried else ())
         with result_folder(folder, overwrite) as staging:
             for file, keys in shards.items():
-                write_tensors(staging / file, {key: _finite(key, next(tensors)) for key in keys})
-            files = model_files(metadata)
+                write_tensors(staging / file, {key: next(stream) for key in keys})
+            files = model_files(metadata if carried else replace(metadata, carried=None))
             if len(shards) > 1:
                 places = {key: file for file, keys in shards.items() for key in keys}
-                files[INDEX_FILE] = json_bytes({"metadata": {"total_size": sum(sizes)}, "weight_map": places})
+                files[INDEX_FILE] = json_bytes({"metadata": {"total_size": total}, "weight_map": places})
             write_files(staging, files)
 
-    on_first_rank(lambda: check_disk(sum(sizes), check_destination(folder, overwrite), "The model", "Free some space."))
+    on_first_rank(lambda: check_disk(total, check_destination(folder, overwrite), "The model", "Free some space."))
     on_first_rank(write, lockstep=tensors)
+
+
+def _open_carried(spec: ModelSpec, metadata: ModelMetadata) -> CarriedTensors | None:
+    """Only warns if the tensors cannot be had, as they are not worth the loss of the trained weights."""
+    if metadata.carried is None:
+        if has_tower(metadata.config):
+            warn("The config has a vision tower, for which the model has no weights. Only the text model is written.")
+        return None
+    try:
+        return metadata.carried.open(spec, metadata.dtype)
+    except (ModelError, ResourceError) as error:
+        part = "vision tower" if has_tower(metadata.config) else "layers for multi-token prediction"
+        warn(
+            f"Only the text model is written, without its base's {part}: {error}\n"
+            "To have it whole, give moezoo export a checkpoint of the run, and --set model.name=BASE."
+        )
+        return None
 
 
 def check_saveable(model: Decoder) -> None:
@@ -103,7 +126,8 @@ def check_not_packed(model: Decoder) -> None:
 
 def model_files(metadata: ModelMetadata) -> dict[str, bytes]:
     """Returns the files that a model's folder holds beside its weights."""
-    return {**companion_files(metadata), CONFIG: json_bytes(dict(metadata.config))}
+    config = dict(metadata.config) if metadata.carried else without_draft_layers(metadata.config)
+    return {**companion_files(metadata), CONFIG: json_bytes(config)}
 
 
 def companion_files(metadata: ModelMetadata) -> dict[str, bytes]:
@@ -117,14 +141,14 @@ def _finite(key: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _shards(table: list[Piece], sizes: list[int], shard_bytes: int) -> dict[str, list[str]]:
+def _shards(sizes: dict[str, int], shard_bytes: int) -> dict[str, list[str]]:
     groups: list[list[str]] = []
     room = 0
-    for piece, size in zip(table, sizes, strict=True):
+    for key, size in sizes.items():
         if size > room:
             groups.append([])
             room = shard_bytes
-        groups[-1].append(piece.key)
+        groups[-1].append(key)
         room -= size
     if len(groups) == 1:
         return {SINGLE_FILE: groups[0]}

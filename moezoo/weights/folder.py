@@ -18,11 +18,18 @@ from moezoo.weights.atomic import staged
 from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.card import is_unedited
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE
-from moezoo.weights.source import ADAPTER_FILES, BASE_DIGEST_FILE, COMPANION_FILES, NAMED_TEMPLATES, Name
+from moezoo.weights.source import (
+    ADAPTER_FILES,
+    BASE_DIGEST_FILE,
+    COMPANION_FILES,
+    NAMED_TEMPLATES,
+    PROCESSOR_FILES,
+    Name,
+)
 
 _RESULT_FILES = (
     *(CONFIG, SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-*[0-9].safetensors"),
-    *(ADAPTER_CONFIG, *ADAPTER_FILES, BASE_DIGEST_FILE, *COMPANION_FILES, NAMED_TEMPLATES),
+    *(ADAPTER_CONFIG, *ADAPTER_FILES, BASE_DIGEST_FILE, *COMPANION_FILES, *PROCESSOR_FILES, NAMED_TEMPLATES),
 )
 
 

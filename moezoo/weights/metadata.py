@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from moezoo.weights.carried import Carried
 from moezoo.weights.dtypes import dtype_name
 from moezoo.weights.nesting import edited
 from moezoo.weights.pieces import Layout
@@ -21,6 +22,8 @@ class ModelMetadata:
     name: str | None = None  # what an adapter gives as its base; None if these weights are stored nowhere
     revision: str | None = None
     digest: str | None = None  # of the base's weights as they were loaded
+    packed: frozenset[str] = field(default=frozenset(), repr=False)  # the parameters that the source holds quantized
+    carried: Carried | None = field(default=None, repr=False)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from copy import copy
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -38,6 +40,7 @@ COMPANION_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _LICENCE_FILES = r"(?i)(?!.*\.py$)(model[-_])?(licen[cs]e|notice|copying|use_policy)([-_.][\w.-]*)?"
 
 
@@ -92,6 +95,16 @@ class Source:
     def licence(self) -> dict[str, bytes]:
         """The base's licence files and a card with its licence fields, or an adapter's own in their place."""
         return licence_files(self.base) | (licence_files(self.adapter) if self.adapter else {})
+
+    @property
+    def processor(self) -> dict[str, bytes]:
+        """The files that say how images are prepared for the base's vision tower."""
+        names = PROCESSOR_FILES if has_tower(self.base.json(CONFIG)) else ()
+        return {file: self.base.read(file) for file in filter(self.base.has, names)}
+
+
+def has_tower(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("vision_config") or config.get("audio_config"))
 
 
 def source_with_base(name: str, adapter: str | None, base: str | None) -> Source:

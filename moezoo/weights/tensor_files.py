@@ -13,7 +13,10 @@ from torch import Tensor
 
 from moezoo.errors import ModelError
 
-_STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+WEIGHT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+STORED_DTYPES = WEIGHT_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "BOOL": torch.bool}
+STORED_DTYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
 
 
 @contextmanager
@@ -28,12 +31,12 @@ def open_tensors(path: Path) -> Iterator[Any]:
         raise _damaged(path, error) from error
 
 
-def describe(file: Any, key: str) -> tuple[tuple[int, ...], torch.dtype | str]:
-    """Returns a tensor's shape and its dtype, or the dtype's name if it is not supported."""
+def describe(file: Any, key: str) -> tuple[tuple[int, ...], str]:
+    """Returns a tensor's shape, and its dtype as safetensors names it."""
     stored = file.get_slice(key)
     if isinstance(stored, Tensor):
-        return tuple(stored.shape), stored.dtype if stored.dtype in _STORED_DTYPES.values() else str(stored.dtype)
-    return tuple(stored.get_shape()), _STORED_DTYPES.get(stored.get_dtype(), stored.get_dtype())
+        return tuple(stored.shape), _NAMES.get(stored.dtype, str(stored.dtype))
+    return tuple(stored.get_shape()), stored.get_dtype()
 
 
 class _Pickled(dict[str, Tensor]):

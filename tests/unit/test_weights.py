@@ -235,22 +235,3 @@ def test_a_bin_file_of_anything_else_is_refused(own_checkpoint, content, message
     file.write_bytes(file.read_bytes()[: None if content else 200])
     with pytest.raises(moezoo.MoezooError, match=message):
         moezoo.from_pretrained(folder)
-
-
-def test_deepseek_v3s_draft_layer_is_passed_over_and_its_bias_stays(train, own_checkpoint, command, tmp_path):
-    expected, bias = (
-        tiny.tensors_in(base := own_checkpoint("deepseek_v3")),
-        "model.layers.1.mlp.gate.e_score_correction_bias",
-    )
-    tiny.edit_tensors(base / "model.safetensors", lambda t: t.update({"model.layers.3.enorm.weight": torch.ones(2)}))
-    settings = {"model__name": base, "output__dir": "run", "optimizer__schedule": "constant", "optimizer__lr": 0.01}
-    train(**settings, train__steps=1)
-    run = train(resume=True, **settings, train__steps=2)
-    command("export", run / "checkpoints/step-2", "--output", "out")
-    for result in (run / "final", tmp_path / "out"):
-        assert tiny.tensors_in(result).keys() == expected.keys()
-        assert torch.equal(tiny.tensors_in(result)[bias], expected[bias])
-        assert json.loads((result / "config.json").read_text())["num_nextn_predict_layers"] == 0
-    tiny.edit_json(base / "config.json", remove=["num_mtp_layers"], num_nextn_predict_layers=0)
-    with pytest.raises(moezoo.MoezooError, match=r"has the extra model\.layers\.3"):
-        moezoo.from_pretrained(base)
