@@ -44,7 +44,7 @@ def train(model, records):
             targets = torch.tensor(record["labels"][1:])
             summed += F.cross_entropy(out.logits[0, :-1], targets, reduction="sum")
             labels += int((targets != -100).sum())
-            scores += [torch.stack(out.router_logits)] if routed else []
+            scores += [torch.stack(tiny.router_logits(model.config.model_type, out))] if routed else []
         aux_loss, load = _balance(model, scores, load) if scores else (torch.zeros(()), None)
         (summed / labels + BALANCE * aux_loss).backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, CLIP)

@@ -197,7 +197,9 @@ def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settin
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("bias", "scalar"))]
     for name, parameter in (*model.named_parameters(), *buffers):
         generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
-        parameter.data.normal_(mean=float("norm" in name or "scal" in name), std=0.2, generator=generator)
+        is_offset = family.startswith(("qwen3_next", "qwen3_5")) and "linear_attn" not in name
+        is_gain = ("norm" in name and not is_offset) or "scal" in name
+        parameter.data.normal_(mean=float(is_gain), std=0.2, generator=generator)
     save_as_published(family, model.to(dtype), folder, **(save or {}))
     write_tokenizer(folder)
     return folder
@@ -206,12 +208,19 @@ def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settin
 def peer(folder):
     """The checkpoint in `transformers`, in float32. Every tensor must find its place."""
     config = json.loads(Path(folder, "config.json").read_text())
-    known = {"config": transformers.DeepseekV3Config.from_dict(config)} if config["model_type"] == "kimi_k2" else {}
+    known = {}
+    if config["model_type"] == "kimi_k2":  # which transformers knows only by this name
+        known["config"] = transformers.DeepseekV3Config.from_dict(config | {"model_type": "deepseek_v3"})
     model, report = auto_class(config["model_type"]).from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True, **known
     )
     assert not any(report.values()), report
     return model
+
+
+def router_logits(family, out):
+    """From an output of `transformers`, which for Gemma 4 has probabilities under that name."""
+    return [each.log() if family == "gemma4" else each for each in out.router_logits]
 
 
 def text_targets(family, *names):

@@ -1,6 +1,7 @@
 """Nemotron-H and Nemotron 3: a layer is Mamba-2, attention with no rotary, or an MoE or MLP with no gate."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -37,7 +38,6 @@ class NemotronH(Config):
     head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 4096
     rms_norm_eps: PositiveFloat = 1e-5
-    pad_token_id: int | None = 0
     hybrid_override_pattern: Annotated[str, Field(pattern=r"^[M*E-]{1,1024}$")] = "ME*-"
     layers_block_type: (
         Annotated[
@@ -77,7 +77,8 @@ class NemotronH(Config):
         kinds = self.layers_block_type or [_LETTERS[letter] for letter in self.hybrid_override_pattern]
         layers = (LayerSpec((SublayerSpec(*self._sublayer(kind), "input_layernorm"),)) for kind in kinds)
         # PEFT refuses an adapter on out_proj here, because Mamba's fused kernel would skip it.
-        return self.decoder(layers, rotary=None, unadapted=("out_proj",))
+        spec = self.decoder(layers, rotary=None, unadapted=("out_proj",))
+        return replace(spec, pad_token=None)  # its row trains as any other
 
     def _sublayer(self, kind: str) -> tuple[str, Any]:
         if kind in ("mamba", "linear_attention"):

@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 
 import moezoo
 from tests import tiny
@@ -135,6 +136,29 @@ def test_mixed_ranks_and_scales_that_peft_wrote_are_read(checkpoint, family, use
     moezoo.save_adapter(moezoo.from_pretrained("adapter"), "again")
     for folder in ("adapter", "again"):
         tiny.assert_close(moezoo.from_pretrained(folder)(IDS).logits, theirs(IDS).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_an_adapter_fits_the_text_model_with_or_without_its_tower(checkpoint, family):
+    for written, read in ((family, f"{family}_text"), (f"{family}_text", family)):
+        moezoo.save_adapter(with_lora(checkpoint(written)), written)
+        expected, model = moezoo.from_pretrained(written), moezoo.from_pretrained(checkpoint(read), adapter=written)
+        tiny.assert_close(*([p for p in each.parameters() if p.requires_grad] for each in (model, expected)), 0)
+
+
+def test_qwen3_5s_adapter_loads_in_the_causal_model_with_a_key_mapping(checkpoint):
+    moezoo.save_adapter(model := with_lora(base := checkpoint("qwen3_5_moe")), "adapter")
+    causal = transformers.AutoModelForCausalLM.from_pretrained(base, experts_implementation="eager")
+    mapping = {r"^model\.language_model\.": "model."}
+    in_peft = peft.PeftModel.from_pretrained(causal, "adapter", key_mapping=mapping, strict_adapter_check="error")
+    tiny.assert_close(in_peft(IDS).logits, model(IDS).logits)
+
+
+def test_nemotrons_out_proj_takes_lora_only_by_name(checkpoint):
+    usual, named = (with_lora(checkpoint("nemotron_h"), targets=[name]) for name in ("attention", "out_proj"))
+    assert usual.layers[0].mamba.in_proj.lora and not usual.layers[0].mamba.out_proj.lora
+    moezoo.save_adapter(named, "adapter")
+    tiny.assert_close(moezoo.from_pretrained("adapter")(IDS).logits, named(IDS).logits)
 
 
 def test_mixtrals_own_target_names(checkpoint):

@@ -157,7 +157,9 @@ def test_hidden_states_router_logits_and_token_losses_match(checkpoint, monkeypa
     out, expected = ours(ids, labels=labels, output_token_losses=True, **asked), theirs(ids, **asked)
     tiny.assert_close(*([states[real] for states in each.hidden_states] for each in (out, expected)))
     if family in tiny.MOE_FAMILIES:
-        tiny.assert_close(*([logits[real.flatten()] for logits in each.router_logits] for each in (out, expected)))
+        found = [each.log_softmax(dim=-1) if family == "gemma4" else each for each in out.router_logits]
+        both = found, tiny.router_logits(family, expected)
+        tiny.assert_close(*([logits[real.flatten()] for logits in each] for each in both))
     losses = F.pad(F.cross_entropy(expected.logits[:, :-1].mT, labels[:, 1:], reduction="none"), (1, 0))
     tiny.assert_close((out.token_losses, out.loss), (losses, losses.sum() / out.label_tokens))
     assert out.logits is None
