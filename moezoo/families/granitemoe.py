@@ -1,5 +1,7 @@
 """Granite MoE: Llama's attention, experts in every layer, and four scalars."""
 
+from typing import ClassVar
+
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config
@@ -8,7 +10,7 @@ from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
 class GraniteMoe(Config):
-    LAYOUTS = (
+    LAYOUTS: ClassVar[tuple[Layout, ...]] = (
         Layout("block_sparse_moe", "router.layer.weight", stacked=("input_linear.weight", "output_linear.weight")),
         Layout("block_sparse_moe", "router.weight", stacked=TRANSFORMERS_5_STACKS),
     )

@@ -1,6 +1,7 @@
 """Nemotron-H and Nemotron 3: a layer is Mamba-2, attention with no rotary, or an MoE or MLP with no gate."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -74,7 +75,7 @@ class NemotronH(Config):
     routed_scaling_factor: float = 1.0
 
     def spec(self) -> ModelSpec:
-        kinds = self.layers_block_type or [_LETTERS[letter] for letter in self.hybrid_override_pattern]
+        kinds: Iterable[str] = self.layers_block_type or map(_LETTERS.__getitem__, self.hybrid_override_pattern)
         layers = (LayerSpec((SublayerSpec(*self._sublayer(kind), "input_layernorm"),)) for kind in kinds)
         # PEFT refuses an adapter on out_proj here, because Mamba's fused kernel would skip it.
         spec = self.decoder(layers, rotary=None, unadapted=("out_proj",))

@@ -1,7 +1,7 @@
 """Qwen2-MoE and Qwen1.5-MoE: Qwen2's attention, and one shared expert behind a sigmoid gate."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -11,7 +11,10 @@ from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
 class Qwen2Moe(Qwen2):
-    LAYOUTS = (Layout(shared="shared_expert"), Layout(shared="shared_expert", stacked=TRANSFORMERS_5_STACKS))
+    LAYOUTS: ClassVar[tuple[Layout, ...]] = (
+        Layout(shared="shared_expert"),
+        Layout(shared="shared_expert", stacked=TRANSFORMERS_5_STACKS),
+    )
 
     hidden_size: PositiveInt = 2048
     intermediate_size: NonNegativeInt = 5632

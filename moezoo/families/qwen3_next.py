@@ -1,6 +1,6 @@
 """Qwen3-Next: the gated delta rule in most layers, gated attention in the rest, and Qwen2-MoE's experts."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -10,7 +10,7 @@ from moezoo.spec import BalanceSpec, DeltaRuleSpec, LayerSpec, ModelSpec, usual_
 
 
 class Qwen3Next(Qwen2Moe):
-    CARRIED = ("mtp.",)
+    CARRIED: ClassVar[tuple[str, ...]] = ("mtp.",)
 
     num_hidden_layers: PositiveInt = 48
     num_key_value_heads: PositiveInt | None = 2

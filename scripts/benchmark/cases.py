@@ -44,7 +44,7 @@ class Case:
     @property
     def config(self) -> dict[str, Any]:
         """At the published width. The vocabulary shrinks with the layers, so that the head keeps its true share."""
-        config = text_settings(self.published["figures"]) | dict.fromkeys(self.published.get("unset", ()))
+        config = text_settings(self.published["figures"] | dict.fromkeys(self.published.get("unset", ())))
         config.pop("quantization_config", None)
         if self.layers:
             vocab = config["vocab_size"] * self.layers // config["num_hidden_layers"]
