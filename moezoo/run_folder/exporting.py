@@ -26,7 +26,7 @@ from moezoo.weights.dtypes import DTYPES
 from moezoo.weights.export import ExportOptions, write_model
 from moezoo.weights.folder import check_destination, result_folder, write_files, write_tensors
 from moezoo.weights.merge import merged
-from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, Repository, json_bytes
+from moezoo.weights.repository import ADAPTER_CONFIG, Repository, json_bytes
 from moezoo.weights.serving import gpus_to_serve, how_to_serve
 from moezoo.weights.source import (
     ADAPTER_FILES,
@@ -58,7 +58,7 @@ def serving_command(folder: str) -> str:
     gpus = None
     with suppress(ModelError):  # an adapter's base need not be at hand
         base = Blueprint(Source(folder).without_adapter(), _META)
-        gpus = gpus_to_serve(base.parameter_count, base.source.base.json(CONFIG).get("num_attention_heads", 1))
+        gpus = gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
     return how_to_serve(folder, gpus)
 
 

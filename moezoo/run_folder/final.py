@@ -1,7 +1,6 @@
 """Writes a run's final/ from the live model."""
 
 from functools import cache, partial
-from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -54,7 +53,8 @@ def _open_base(job: Job, final: Path) -> Read:
     on_first_rank(check)
     if is_first():
         return partial(fetch().read, widened=DTYPES.get(job.recipe.output.dtype))
-    return lambda name: torch.empty(attrgetter(name)(job.model).shape, device="meta")  # it only helps to gather
+    slots = job.model.slots()
+    return lambda name: torch.empty(slots[name].shape, device="meta")  # it only helps to gather
 
 
 def _check_finite(job: Job) -> None:
