@@ -27,7 +27,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
 Auto = Literal["auto"]
-Quantize = Literal["none", "nf4", "nf4-all", "stored"]
+Quantize = Literal["none", "nf4", "nf4-all", "int8", "fp8", "stored"]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]
 Rank = Annotated[int, Field(gt=0, le=MOST_RANK)]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.console import warn
 from moezoo.errors import UsageError, suggest
 from moezoo.families import read_config
 from moezoo.nn.decoder import Decoder
@@ -16,7 +17,7 @@ from moezoo.nn.linear import Lora
 from moezoo.nn.parts import embedding_names
 from moezoo.nn.roles import Role
 from moezoo.spec import Recompute
-from moezoo.storage import DENSE, STORAGES
+from moezoo.storage import DENSE, MEMORY_ONLY, STORAGES, storage_for
 from moezoo.weights.adapter import attach_adapter
 from moezoo.weights.dtypes import DTYPES, dtype_name
 from moezoo.weights.metadata import ModelMetadata
@@ -119,11 +120,11 @@ class Blueprint:
         """Returns the storage of each weight that this value of `model.quantize` packs, by the weight's name."""
         if quantize == STORED:
             return self._stored_formats(self.packed)
-        packed = [] if quantize == DENSE else [slot.name for slot in self.model.quantizable()]
+        packed = [] if quantize == DENSE else self.model.quantizable()
         if quantize == "nf4" and self.model.moes:  # an MoE's mixers are few of its weights, and give most of the error
             mlps = tuple(f"{name}." for name, each in self.model.sublayers.items() if each.GROUP == "mlp")
-            packed = [name for name in packed if name.startswith(mlps)]
-        return dict.fromkeys(packed, quantize.removesuffix("-all"))
+            packed = [slot for slot in packed if slot.name.startswith(mlps)]
+        return {slot.name: storage_for(quantize, self.device, slot.role is Role.EXPERT) for slot in packed}
 
     def _stored_formats(self, packed: Collection[str]) -> dict[str, str]:
         """A module holds all its weights one way, so it is packed only if the files pack them all."""
@@ -163,6 +164,9 @@ class Blueprint:
         if self.device.type == "meta":
             shard(model.to("meta"))
             return model.eval()
+        if (used := set(formats.values())) & MEMORY_ONLY.keys():
+            which = "the routed experts" if len(used) > 1 else "this model"
+            warn(f"This device has no faster {quantize} GEMM for {which}, so there {quantize} only saves memory.")
         for lora in (module for module in model.modules() if isinstance(module, Lora)):
             if lora.b.is_meta:  # added by a method, and not read from an adapter
                 lora.to_empty(device=self.device).reset_parameters()

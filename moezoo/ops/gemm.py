@@ -38,6 +38,12 @@ def gemm_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
     return torch.float32 if emulated else dtype
 
 
+def padded_count(count: int) -> int:
+    """Rounds a count of rows up to one of few values, as oneDNN generates a kernel for each new shape."""
+    step = max(16, 2 ** (count.bit_length() - 5)) if count > 4 else 1
+    return count + -count % step
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiplies in the dtype of `left`. It is for hand-written passes, as autograd would save the converted copies."""
     dtype = gemm_dtype(left.dtype, left.device.type)

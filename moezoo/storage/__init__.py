@@ -5,7 +5,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from moezoo.ops.gemm8 import FP8, INT8, gains
 from moezoo.storage import block_fp8, dense, mxfp4, nf4
+from moezoo.storage.eight_bit import EightBit
 
 
 class Storage(Protocol):
@@ -27,5 +29,15 @@ class Storage(Protocol):
 
 
 DENSE = "none"
+_CODES = {"int8": INT8, "fp8": FP8}
+MULTIPLIED = {name: EightBit(name, dtype, multiplies=True) for name, dtype in _CODES.items()}
+MEMORY_ONLY = {f"{name}-memory": EightBit(name, dtype, multiplies=False) for name, dtype in _CODES.items()}
 STORAGES: dict[str, Storage] = {DENSE: dense, "nf4": nf4}  # `Blueprint.formats` chooses among them
-STORAGES |= {"mxfp4": mxfp4, **block_fp8.FORMATS}
+STORAGES |= {"mxfp4": mxfp4, **block_fp8.FORMATS, **MULTIPLIED, **MEMORY_ONLY}
+
+
+def storage_for(quantize: str, device: torch.device, is_stack: bool) -> str:
+    """Returns the format in which a value of `model.quantize` packs a projection or a stack on a device."""
+    if quantize in _CODES and not gains(_CODES[quantize], device, is_stack):
+        return f"{quantize}-memory"
+    return quantize.removesuffix("-all")

@@ -1,0 +1,133 @@
+"""int8 and FP8 weights with one scale a row. Where the hardware gains by it, activations are rounded to 8 bits too.
+
+A few activations are huge, and would leave the others of their token too few of int8's even steps. So each block of 64
+inputs is first turned by a Hadamard matrix, which spreads them. The weight is stored turned, to match.
+Backward folds the weight's scales into the gradient before rounding it, so that one copy serves both directions.
+
+A held row is its codes, padded to whole blocks, and then 16 bytes that begin with its float32 scale.
+
+R rows, I inputs, O outputs, E experts, V values in a block. With `counts`, the rows are sorted by expert.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moezoo.ops.gemm import gemm_dtype, matmul
+from moezoo.ops.gemm8 import ALIGNMENT, FP8, INT8, matmul8
+from moezoo.storage import unpacking
+
+BLOCK = 64
+_LARGEST = {INT8: 127.0, FP8: 448.0}
+_PACKED_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
+
+
+class EightBit:
+    def __init__(self, name: str, dtype: torch.dtype, *, multiplies: bool) -> None:
+        self.dtype, self.multiplies = dtype, multiplies
+        self.turns = multiplies and dtype == INT8
+        self.SUMMARY = f"{name} weights and GEMMs" if multiplies else f"{name} weights that only save memory here"
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(*shape[:-1], shape[-1] + -shape[-1] % BLOCK + ALIGNMENT, dtype=INT8, device="meta")
+
+    @torch.no_grad()
+    def store(self, place: Tensor, weight: Tensor) -> None:
+        if weight.ndim > 2:
+            for each in zip(place, weight, strict=True):
+                self.store(*each)
+            return
+        rows = max(1, _PACKED_AT_ONCE.get(place.device.type, 2**24) // weight.shape[1])
+        for part, values in zip(place.split(rows), weight.split(rows), strict=True):
+            codes_OI, scales_O1 = self.encode(values.to(place.device, torch.float32))
+            part.copy_(torch.cat([codes_OI.view(INT8), F.pad(scales_O1.view(INT8), (0, ALIGNMENT - 4))], dim=1))
+
+    def unpack(self, held: Tensor, x_RI: Tensor, after: Tensor | None = None) -> Tensor:
+        return self._unpack(held, x_RI.shape[-1], gemm_dtype(x_RI.dtype, x_RI.device.type), after)
+
+    def _unpack(self, held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
+        codes_EOI, scales_EO1 = unpacking.read_after(held[..., :-ALIGNMENT], after), _scales(held)[..., None]
+        values_EOI = codes_EOI.float() if self.dtype == INT8 else _fp8_values(codes_EOI)
+        return self._turned(values_EOI.mul_(scales_EO1).to(dtype))[..., :inputs]
+
+    def linear(self, x_RI: Tensor, held: Tensor) -> Tensor:
+        return _Linear.apply(x_RI, held, self) if self.multiplies else unpacking.linear(x_RI, held, self._unpack)
+
+    def encode(self, x_RI: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the codes and the scales of inputs, or of a weight's rows."""
+        return self._rounded(self._turned(_padded(x_RI, BLOCK)))
+
+    def product(
+        self, codes_RI: Tensor, scales_R1: Tensor, held: Tensor, dtype: torch.dtype, counts_E: Tensor | None = None
+    ) -> Tensor:
+        """Returns `x @ weight.T` from the encoded `x`."""
+        sums_RO = matmul8(codes_RI, _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2).mT, counts_E)
+        scales_RO = _by_row(_scales(held), counts_E, codes_RI)
+        return sums_RO[:, : held.shape[-2]].float().mul_(scales_R1).mul_(scales_RO).to(dtype)
+
+    def input_grad(self, dy_RO: Tensor, held: Tensor, inputs: int, counts_E: Tensor | None = None) -> Tensor:
+        """Returns `dy @ weight`."""
+        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * _by_row(_scales(held), counts_E, dy_RO), ALIGNMENT))
+        codes_EOI = _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2)
+        if not held.is_cpu:  # its kernels need both operands to be contiguous along the sum
+            codes_EOI = unpacking.read_after(codes_EOI, dy_RO).mT.contiguous().mT
+        turned_RI = matmul8(codes_RO, codes_EOI, counts_E).float().mul_(scales_R1).to(dy_RO.dtype)
+        return self._turned(turned_RI)[:, :inputs]
+
+    def _rounded(self, x_RI: Tensor) -> tuple[Tensor, Tensor]:
+        scales_R1 = (x_RI.abs().amax(dim=-1, keepdim=True).float() / _LARGEST[self.dtype]).clamp(min=1e-36)
+        steps_RI = x_RI * scales_R1.reciprocal()
+        return (steps_RI.round_() if self.dtype == INT8 else steps_RI).to(self.dtype), scales_R1
+
+    def _turned(self, x_RI: Tensor) -> Tensor:
+        """Turns each block, or turns it back: the matrix is its own inverse."""
+        if not self.turns:
+            return x_RI
+        hadamard_VV = (_hadamard if torch.compiler.is_compiling() else _kept_hadamard)(x_RI.device, x_RI.dtype)
+        return matmul(x_RI.reshape(-1, BLOCK), hadamard_VV).view(x_RI.shape)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_RI: Tensor, held: Tensor, storage: EightBit) -> Tensor:
+        ctx.save_for_backward(held)
+        ctx.storage, ctx.inputs = storage, x_RI.shape[1]
+        return storage.product(*storage.encode(x_RI), held, x_RI.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy_RO: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.storage.input_grad(dy_RO, ctx.saved_tensors[0], ctx.inputs), None, None
+
+
+def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
+    index_V, shifts = torch.arange(BLOCK, device=device), torch.arange(BLOCK.bit_length() - 1, device=device)
+    common_bits_VV = (((index_V[:, None] & index_V)[..., None] >> shifts) & 1).sum(dim=-1)
+    return (1 - 2 * (common_bits_VV & 1)).to(dtype) * BLOCK**-0.5
+
+
+_kept_hadamard = cache(_hadamard)
+
+
+def _fp8_values(codes: Tensor) -> Tensor:
+    """Moves the bits into a float16, as Triton cannot convert FP8 on an A100, and a CPU does it slowly."""
+    return ((codes.short() << 7) & ~0x4000).view(torch.float16).float() * 256
+
+
+def _scales(held: Tensor) -> Tensor:
+    return held[..., -ALIGNMENT : 4 - ALIGNMENT].contiguous().view(torch.float32)[..., 0]
+
+
+def _by_row(scales_EO: Tensor, counts_E: Tensor | None, rows: Tensor) -> Tensor:
+    if counts_E is None:
+        return scales_EO
+    ends_E = counts_E.to(rows.device, non_blocking=True).cumsum(dim=0)
+    # Any rows past the last expert's are padding.
+    return scales_EO[(torch.arange(rows.shape[0], device=rows.device)[:, None] >= ends_E[:-1]).sum(dim=1)]
+
+
+def _padded(x: Tensor, multiple: int, dim: int = -1) -> Tensor:
+    missing = -x.shape[dim] % multiple
+    return F.pad(x, (0, 0) * (-1 - dim) + (0, missing)) if missing else x

@@ -1,0 +1,129 @@
+"""A product in 8 bits = the plain product of operands that are rounded the slow way."""
+
+import pytest
+import torch
+
+import moezoo
+from moezoo.ops import gemm8
+from moezoo.storage import STORAGES
+from tests import tiny
+
+IDS = tiny.token_ids()
+BOTH = pytest.mark.parametrize("name", ["int8", "fp8"])
+SUMS = {"int8": 1e-5, "fp8": 4e-3}  # FP8's are returned in bfloat16
+
+
+@pytest.fixture
+def as_if_in_hardware(monkeypatch):
+    monkeypatch.setattr("moezoo.storage.gains", lambda *_: True)
+
+
+def drawn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def held_as(name, weight):
+    STORAGES[name].store(
+        held := torch.empty_like(STORAGES[name].empty(weight.shape, weight.dtype), device="cpu"), weight
+    )
+    return held
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def rounded(x, name):
+    """Returns the codes, as floats, and the scales."""
+    scales = x.abs().amax(dim=-1, keepdim=True) / {"int8": 127, "fp8": 448}[name]
+    return (x / scales).round() if name == "int8" else (x / scales).to(torch.float8_e4m3fn).float(), scales
+
+
+def reference(x, weight, dy, name):
+    inputs, turn = x.shape[1], torch.ones(1, 1)
+    for _ in range(6 * (name == "int8")):
+        turn = torch.kron(turn, torch.tensor([[1.0, 1], [1, -1]]))
+    turn = torch.block_diag(*[turn / len(turn) ** 0.5] * -(-inputs // len(turn)))[:inputs]
+    codes, scales = rounded(weight @ turn, name)
+    y = torch.mul(*rounded(x @ turn, name)) @ (codes * scales).T
+    return y, torch.mul(*rounded(dy * scales.T, name)) @ codes @ turn.T
+
+
+@BOTH
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "widened"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (5, 20, 7), (37, 200, 40), (48, 128, 16)])
+def test_both_directions_equal_the_reference(monkeypatch, name, kernel, rows, inputs, outputs):
+    if not kernel:
+        monkeypatch.setattr(gemm8, "has_gemm", lambda *_: False)
+        monkeypatch.setattr(torch, "_int_mm", None)
+    elif name == "fp8":
+        monkeypatch.setattr(gemm8, "has_gemm", lambda *_: True)  # a CPU emulates `_scaled_mm`
+    x, weight, dy = drawn(rows, inputs), drawn(outputs, inputs, seed=1), drawn(rows, outputs, seed=2)
+    y = STORAGES[name].linear(x.requires_grad_(), held_as(name, weight))
+    expected = reference(x.detach(), weight, dy, name)
+    assert max(map(error, (y.detach(), *torch.autograd.grad(y, x, dy)), expected)) < SUMS[name]
+
+
+@BOTH
+@pytest.mark.parametrize("counts", [[0, 21, 1, 0, 19], [3, 0, 0, 0, 0], [17, 5, 40, 2, 6]], ids=str)
+def test_sorted_rows_meet_their_own_experts(name, counts):
+    storage, counts_E = STORAGES[name], torch.tensor(counts)
+    x, held, dy = drawn(sum(counts), 70), held_as(name, drawn(5, 24, 70, seed=1)), drawn(sum(counts), 24, seed=2)
+    each = [storage.linear(part, weight) for part, weight in zip(x.requires_grad_().split(counts), held, strict=True)]
+    with torch.no_grad():
+        tiny.assert_close(storage.product(*storage.encode(x), held, x.dtype, counts_E), torch.cat(each))
+    tiny.assert_close(storage.input_grad(dy, held, 70, counts_E), torch.autograd.grad(torch.cat(each), x, dy)[0])
+
+
+def test_a_huge_activation_leaves_the_others_their_precision():
+    x, weight = drawn(16, 256), drawn(32, 256, seed=1)
+    x[:, 3], weight[:, 3] = 200, 0
+    plain = torch.mul(*rounded(x, "int8")) @ weight.T
+    assert error(STORAGES["int8"].linear(x, held_as("int8", weight)), x @ weight.T) < error(plain, x @ weight.T) / 3
+
+
+@BOTH
+def test_zeros_stay_zeros_and_a_nan_is_not_lost(name):
+    x, weight = drawn(3, 64), drawn(16, 64, seed=1)
+    x[0], x[1, 5], weight[2] = 0, torch.nan, 0
+    y = STORAGES[name].linear(x, held_as(name, weight))
+    assert not y[0].any() and y[1].isnan().all() and y[2].isfinite().all() and y[2, 2] == 0
+
+
+def test_every_fp8_code_unpacks_to_its_value():
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[None]
+    assert torch.equal(STORAGES["fp8-memory"].unpack(held_as("fp8-memory", values), values), values)
+
+
+def gradients(model, **lora):
+    moezoo.add_lora(model, rank=6, **lora)
+    loss = tiny.randomize_lora(model)(IDS, labels=IDS).loss
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return loss.detach(), torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
+
+
+@BOTH
+def test_without_the_hardware_only_the_weights_are_rounded(checkpoint, monkeypatch, capsys, name):
+    monkeypatch.setattr(gemm8, "has_gemm", lambda *_: False)
+    model, twin = (moezoo.from_pretrained(checkpoint(), quantize=each) for each in (name, None))
+    assert "only saves memory" in " ".join(capsys.readouterr().err.split())
+    for slot in twin.quantizable():
+        slot.tensor.data = torch.mul(*rounded(slot.tensor.data, name))
+    tiny.assert_close(gradients(model), gradients(twin), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("capability", "int8", "fp8"),  # for a projection, and for a stack of experts
+    [
+        ((7, 5), (False, False), (False, False)),
+        ((8, 0), (True, True), (False, False)),
+        ((8, 9), (True, True), (True, True)),
+        ((9, 0), (True, False), (True, True)),
+        ((10, 0), (True, False), (True, False)),
+    ],
+)
+def test_which_gpus_multiply_in_8_bits(monkeypatch, capability, int8, fp8):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(gemm8, "has_gemm", gemm8.has_gemm.__wrapped__)
+    for dtype, expected in ((gemm8.INT8, int8), (gemm8.FP8, fp8)):
+        assert tuple(gemm8.gains(dtype, torch.device("cuda"), is_stack) for is_stack in (False, True)) == expected
