@@ -42,6 +42,7 @@ Files = (
         tuple[Location, ...], Field(min_length=1), BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else v)
     ]
 )
+Share = bool | Auto
 Column = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], _AS_TUPLE]
 
@@ -135,6 +136,7 @@ class TrainSettings(Table):
     batch_tokens: Count = 16384
     batch_examples: Count | None = None
     micro_batch_tokens: Count | Auto = "auto"
+    share_prefixes: Share = "auto"
     balance_weight: NotNegative | Auto = "auto"
     compile: bool | Auto = "auto"
     recompute: Literal[Auto, Recompute] = "auto"

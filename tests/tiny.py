@@ -265,8 +265,8 @@ def read_lines(file):
 
 
 def outcome(run):
-    """All that a run gives, apart from its timings."""
-    measured = dict.fromkeys(("seconds", "tokens_per_second", "peak_gib"), 0)
+    """All that a run gives, apart from its timings and how many tokens its micro-batches could share."""
+    measured = dict.fromkeys(("seconds", "tokens_per_second", "peak_gib", "computed_tokens"), 0)
     return [line | measured for line in read_lines(run / "metrics.jsonl")], tensors_in(run / "final")
 
 
@@ -284,6 +284,17 @@ def tokenized_records(count, seed=0):
         ids = [draw.randrange(VOCAB) for _ in range(draw.randint(6, 30))]
         prompt = draw.randint(1, len(ids) - 1)
         yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+
+def related_records(count, seed=0):
+    """Each starts with some or all of an earlier one, or with nothing of it, and has labels of its own."""
+    draw, rows = random.Random(seed), [[]]
+    for number in range(count):
+        earlier = draw.choice(rows[-3:])
+        ids = earlier[: draw.randint(0, 25) if number % 3 else 25]
+        ids = ids + [draw.randrange(VOCAB) for _ in range(draw.choice([0, 1, 9]) if len(ids) > 1 else 15)]
+        rows.append(ids)
+        yield {"input_ids": ids, "labels": [draw.choice([token, token, -100, 5]) for token in ids[:-1]] + ids[-1:]}
 
 
 def routing_in(model, data):

@@ -19,7 +19,9 @@ def data_command(files: tuple[str, ...], model: str | None, as_json: bool, overr
 
     FILE is JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not, a glob, or an hf://datasets/ path.
     """
-    batching = ("train.batch_tokens", "train.batch_examples", "train.micro_batch_tokens", "train.seed")
+    batching = [
+        f"train.{key}" for key in ("batch_tokens", "batch_examples", "micro_batch_tokens", "share_prefixes", "seed")
+    ]
     recipe = settings(overrides | ({"model.name": model} if model else {}), *ENCODING_KEYS, *TOKEN_KEYS, *batching)
     if recipe.model.name is None:
         raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")

@@ -15,7 +15,7 @@ _TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.
 TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
 # The keys of the commands that run a model over a file.
 MEASURING_KEYS = ["model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
-MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.check_memory"]
+MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
 MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
 

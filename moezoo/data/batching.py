@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moezoo.console import progress
+from moezoo.data import prefixes
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError, UsageError
-from moezoo.recipe import MOST_STEPS, TrainSettings
+from moezoo.recipe import MOST_STEPS, Share, TrainSettings
 
 if TYPE_CHECKING:
     from moezoo.nn.batch import Batch
@@ -23,6 +24,7 @@ GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
 MOST_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
+_WORTH_SHARING = 0.02  # of a step's tokens. Less would not pay for the costlier attention over a tree
 
 
 class Step(NamedTuple):
@@ -103,23 +105,41 @@ def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
     return steps[: settings.steps]
 
 
-def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1) -> list["Batch"]:
-    """Packs this rank's share into batches of at most `limit` tokens. All ranks get as many, if only of padding."""
-    return [_pack(examples[group], limit) for group in _bins(examples, limit, ranks)[rank::ranks]]
+def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1, share: Share = False) -> list["Batch"]:
+    """Packs this rank's part into batches that compute at most `limit` tokens. All ranks get as many, if empty."""
+    examples, groups, shares = _divided(examples, limit, ranks, share)
+    return [pack(examples[group], limit, shares) for group in groups[rank::ranks]]
 
 
-def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str) -> Iterator["Batch"]:
+def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str, share: Share) -> Iterator["Batch"]:
     """Yields this rank's micro-batches of all the examples, with a progress bar."""
     with progress(title, examples.tokens) as advance:
         for group in runs_within(examples, _ROUNDS * limit * ranks):
-            for batch in micro_batches(group, limit, rank, ranks):
+            for batch in micro_batches(group, limit, rank, ranks, share):
                 yield batch
                 advance(batch.tokens * ranks)
 
 
-def computed_tokens(examples: Examples, limit: int, ranks: int = 1) -> list[int]:
+def computed_tokens(examples: Examples, limit: int, ranks: int = 1, share: Share = False) -> list[int]:
     """Returns the size of each of a step's micro-batches, padding included."""
-    return [_padded(examples[group].tokens, limit) for group in _bins(examples, limit, ranks)]
+    return [padded(tokens, limit) for tokens in real_tokens(examples, limit, ranks, share)]
+
+
+def real_tokens(examples: Examples, limit: int, ranks: int, share: Share) -> list[int]:
+    """Returns the tokens that each of a step's micro-batches computes, without its padding."""
+    examples, groups, shares = _divided(examples, limit, ranks, share)
+    parts = (examples[group] for group in groups)
+    return [part.tokens - (sum(prefixes.shared_lengths(part)) if shares else 0) for part in parts]
+
+
+def _divided(examples: Examples, limit: int, ranks: int, share: Share) -> tuple[Examples, list[list[int]], bool]:
+    """Returns the examples in a new order, the indices of each micro-batch's, and whether those share prefixes."""
+    if share:
+        ordered = prefixes.in_tree_order(examples)
+        shared = prefixes.shared_lengths(ordered)
+        if sum(shared) > (_WORTH_SHARING * examples.tokens if share == "auto" else 0):
+            return ordered, prefixes.grouped(ordered.lengths_N.tolist(), shared, limit, ranks), True
+    return examples, _bins(examples, limit, ranks), False
 
 
 def _bins(examples: Examples, limit: int, ranks: int) -> list[list[int]]:
@@ -144,14 +164,16 @@ def _spread(longest_first: list[tuple[int, int]], number: int, limit: int) -> li
     return bins
 
 
-def _padded(tokens: int, limit: int) -> int:
+def padded(tokens: int, limit: int) -> int:
     return min(max(tokens + -tokens % LENGTH_MULTIPLE, LENGTH_MULTIPLE), limit)
 
 
-def _pack(examples: Examples, limit: int) -> "Batch":
+def pack(examples: Examples, limit: int, shares: bool) -> "Batch":
+    """Makes one micro-batch, in which each example may share its start with the one before it."""
     import torch  # only here, so that `moezoo data` starts without it
 
     from moezoo.nn.batch import Batch
 
     ids, labels = (torch.from_numpy(np.concatenate([np.empty(0, np.int32), *(x[i] for x in examples)])) for i in (0, 1))
-    return Batch.pack(ids, labels, examples.lengths_N.tolist(), _padded(len(ids), limit))
+    shared = prefixes.shared_lengths(examples) if shares else []
+    return Batch.pack(ids, labels, examples.lengths_N.tolist(), padded(len(ids) - sum(shared), limit), shared)

@@ -1,24 +1,25 @@
 """Shows what a model will learn from some data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
 from rich.text import Text
 
 from moezoo.console import printable
-from moezoo.data.batching import computed_tokens, epoch_steps
+from moezoo.data.batching import Step, epoch_steps, padded, real_tokens
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Example
 from moezoo.data.report import FATES
 from moezoo.errors import ModelError, counted, some
-from moezoo.recipe import TrainSettings
+from moezoo.recipe import Share, TrainSettings
 from moezoo.spec import IGNORE
 
 SHOWN_EXAMPLES = 3
 _LONGEST_RUN = 600  # characters that are shown of one stretch of an example
 _PACKED_STEPS = 200  # are enough to tell how full batches are
+_SHARED_TOKENS = 2**21  # and these, how much is shared
 
 
 def in_brief(data: Data) -> str:
@@ -30,6 +31,17 @@ def in_brief(data: Data) -> str:
     ) + (f"; {counted(split, 'chat')} split" if split else "")
 
 
+def on_sharing(steps: Sequence[Step], limit: int, ranks: int, share: Share) -> str:
+    """Says what sharing saves in the first steps."""
+    if not share:
+        return "off"
+    steps = steps[: max(1, _SHARED_TOKENS // steps[0].tokens)]
+    computed = sum(sum(real_tokens(step.examples, limit, ranks, share)) for step in steps)
+    if saved := 1 - computed / sum(step.tokens for step in steps):
+        return f"computing shared prefixes once saves {saved:.1%} of the tokens"
+    return "the examples have no prefix in common that is worth sharing"
+
+
 def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_tokens: int) -> Iterator[Text | str]:
     report, examples = data.report, data.examples
     yield printable(f"files      {some(data.names)}: {', '.join(dict.fromkeys(report.formats))}")
@@ -39,17 +51,19 @@ def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_t
         if fate in report.notes:
             yield printable(f"           {report.told(fate, data.names, encoder.settings.max_length)}")
     yield f"examples   {len(examples):,}, with {data.duplicates:,} duplicates"
-    share = examples.label_tokens / examples.tokens
-    yield f"tokens     {examples.tokens:,}, of which {examples.label_tokens:,} are learned ({share:.0%})"
+    learned = examples.label_tokens / examples.tokens
+    yield f"tokens     {examples.tokens:,}, of which {examples.label_tokens:,} are learned ({learned:.0%})"
 
     steps = epoch_steps(examples, settings, 0)
-    sizes = [size for step in steps[:_PACKED_STEPS] for size in computed_tokens(step.examples, micro_batch_tokens)]
-    real = sum(step.tokens for step in steps[:_PACKED_STEPS])
+    share, first = settings.share_prefixes, steps[:_PACKED_STEPS]
+    sizes = [size for step in first for size in real_tokens(step.examples, micro_batch_tokens, 1, share)]
+    real, computed = sum(sizes), sum(padded(size, micro_batch_tokens) for size in sizes)
     yield f"steps      {len(steps):,} an epoch"
     yield (
         f"packing    micro-batches of {micro_batch_tokens:,} tokens are {real / len(sizes) / micro_batch_tokens:.0%} "
-        f"full, and padding is {1 - real / sum(sizes):.1%} of the computed tokens"
+        f"full, and padding is {1 - real / computed:.1%} of the computed tokens"
     )
+    yield f"sharing    {on_sharing(steps, micro_batch_tokens, 1, share)}"
     yield f"lengths    median {np.median(examples.lengths_N):,.0f}"
     yield from _histogram(examples.lengths_N)
 

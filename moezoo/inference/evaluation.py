@@ -9,6 +9,7 @@ from moezoo.data.batching import in_passes
 from moezoo.data.examples import Examples
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
+from moezoo.recipe import Share
 from moezoo.weights.shards import reshard
 
 
@@ -28,12 +29,13 @@ def evaluate(
     world: World,
     micro_batch_tokens: int,
     wants_to_stop: Callable[[], bool] | None = None,
+    share: Share = "auto",
 ) -> Evaluation:
     """Returns the mean loss over the label tokens. `wants_to_stop` is asked before each micro-batch."""
     was_training = model.training
     model.eval()
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating"):
+    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating", share):
         if wants_to_stop and world.sum(torch.full_like(total, wants_to_stop())):
             reshard(model.train(was_training))
             raise StoppedError

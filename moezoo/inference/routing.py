@@ -10,6 +10,7 @@ from moezoo.data.examples import Examples
 from moezoo.errors import DivergenceError
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
+from moezoo.recipe import Share
 from moezoo.weights.shards import reshard
 
 
@@ -22,21 +23,30 @@ class Usage(NamedTuple):
 
 @torch.no_grad()
 def measure(
-    model: Decoder, examples: Examples, world: World, micro_batch_tokens: int, *, choices: bool = False
+    model: Decoder,
+    examples: Examples,
+    world: World,
+    micro_batch_tokens: int,
+    *,
+    choices: bool = False,
+    share: Share = "auto",
 ) -> Usage:
     """Measures the experts' use over all the examples' tokens, on all ranks."""
     routers = [moe.router for moe in model.moes.values()]
     sums_2LE = torch.zeros(2, len(routers), routers[0].spec.experts, dtype=torch.float64, device=world.device)
     keys_E = torch.randint(2**31 - 1, sums_2LE.shape[-1:], generator=torch.Generator().manual_seed(0))
     kept = [torch.zeros(len(routers), 0, dtype=torch.int32)]
-    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "routing"):
-        routings, real = model.routings(batch.to(world.device)), slice(batch.tokens)
+    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "routing", share):
+        routings, real = model.routings(batch.to(world.device)), slice(batch.computed_tokens)
+        copies_T = torch.ones(batch.tokens, dtype=torch.long) if batch.sharing is None else batch.sharing.copies_T[real]
+        factors_T = copies_T.to(sums_2LE)
         for layer, (router, (_, scores_TE, experts_TK)) in enumerate(zip(routers, routings, strict=True)):
             weights_TK, zeros_TE = router.weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)
             for sums_LE, values_TK in zip(sums_2LE, (torch.ones_like(weights_TK), weights_TK), strict=True):
-                sums_LE[layer] += zeros_TE.scatter(1, experts_TK, values_TK)[real].sum(dim=0, dtype=torch.float64)
+                sums_LE[layer] += factors_T @ zeros_TE.scatter(1, experts_TK, values_TK)[real].double()
         if choices:
-            kept.append(torch.stack([keys_E[each.experts_TK[real].cpu()].sum(dim=1).int() for each in routings]))
+            keys_LT = torch.stack([keys_E[each.experts_TK[real].cpu()].sum(dim=1).int() for each in routings])
+            kept.append(keys_LT.repeat_interleave(copies_T, dim=1))
     reshard(model)
     if not world.sum(sums_2LE).isfinite().all():
         raise DivergenceError("The routing weights are not finite. The model's weights may be damaged.")

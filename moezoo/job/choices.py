@@ -3,12 +3,13 @@
 import torch
 
 from moezoo.console import say
-from moezoo.errors import ResourceError
+from moezoo.errors import ResourceError, UsageError
 from moezoo.loading.building import compute_dtype
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.linear import Lora
 from moezoo.ops.compiled import missing_compiler
 from moezoo.ranks import on_first_rank
-from moezoo.recipe import Recipe, changed
+from moezoo.recipe import Recipe, Share, changed
 from moezoo.weights.dtypes import dtype_name
 
 
@@ -19,7 +20,20 @@ def resolved(recipe: Recipe, model: Decoder, device: torch.device, earlier: Reci
     if weight == "auto":
         routers_train = any(each.requires_grad for moe in model.moes.values() for each in moe.router.parameters())
         weight = model.spec.balance.weight if routers_train else 0.0
-    return changed(recipe, {"model.dtype": on_first_rank(lambda: dtype), "train.balance_weight": weight})
+    values = {"train.balance_weight": weight, "train.share_prefixes": _share_prefixes(recipe, model)}
+    return changed(recipe, {"model.dtype": on_first_rank(lambda: dtype), **values})
+
+
+def _share_prefixes(recipe: Recipe, model: Decoder) -> Share:
+    """Turns sharing off under dropout, which draws anew for each example's copy of a token."""
+    if not any(isinstance(module, Lora) and module.dropout for module in model.modules()):
+        return recipe.train.share_prefixes
+    if recipe.train.share_prefixes is True:
+        raise UsageError(
+            "train.share_prefixes is true, but lora.dropout drops other inputs in each example, so no token can be "
+            "shared. Use --set lora.dropout=0, or --set train.share_prefixes=auto."
+        )
+    return False
 
 
 def compiles(recipe: Recipe, device: torch.device) -> bool:

@@ -39,7 +39,8 @@ def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: 
         examples = _examples(blueprint, files, recipe)
         plan = _plan(blueprint, recipe, world, examples.tokens)
         with explain_out_of_memory(partial(after_running_out, plan)):
-            result = evaluate(_load(blueprint, recipe, world, plan), examples, world, plan.settings.micro_batch_tokens)
+            model, share = _load(blueprint, recipe, world, plan), recipe.train.share_prefixes
+            result = evaluate(model, examples, world, plan.settings.micro_batch_tokens, share=share)
     if not math.isfinite(result.loss):
         raise DivergenceError(f"The loss of {name} is not finite ({result.loss}). Its weights may be damaged.")
     return result
@@ -59,12 +60,11 @@ def route_file(
             blueprints.append(_comparable(blueprints[0], _frozen(open_other, world)))
         examples, usages = _examples(blueprints[0], files, recipe), []
         plan = _plan(blueprints[0], recipe, world, examples.tokens)
+        tokens, share = plan.settings.micro_batch_tokens, recipe.train.share_prefixes
         with explain_out_of_memory(partial(after_running_out, plan)):
             while blueprints:
                 model = _load(blueprints.pop(0), recipe, world, plan)
-                usages.append(
-                    routing.measure(model, examples, world, plan.settings.micro_batch_tokens, choices=compares)
-                )
+                usages.append(routing.measure(model, examples, world, tokens, choices=compares, share=share))
                 del model  # one is in memory at a time
                 gc.collect()
         return routing.entries(usages[0], routing.drift(usages[0], usages[1], world) if compares else None)

@@ -30,7 +30,7 @@ def split_digest(examples: Examples) -> str:
 @dataclass(frozen=True)
 class PlannedJob:
     requested: Recipe  # with the rank and the scale of any adapter that the run continues
-    recipe: Recipe  # the same, with the compute dtype and the balance weight resolved
+    recipe: Recipe  # the same, with the compute dtype, the balance weight and sharing resolved
     world: World
     blueprint: Blueprint
     compiles: bool
@@ -95,6 +95,7 @@ class Job(PlannedJob):
             "model.device": self.world.device.type,
             "model.dtype": self.recipe.model.dtype,
             "train.balance_weight": self.balance_weight,
+            "train.share_prefixes": self.recipe.train.share_prefixes is not False,
             "train.compile": self.model.may_compile,
             **self.plan.settings.by_key(),
             "ranks": self.world.size,

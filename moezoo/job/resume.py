@@ -26,6 +26,7 @@ _FREE = (
     *(
         "model.device",
         "train.micro_batch_tokens",
+        "train.share_prefixes",
         "train.compile",
         "train.recompute",
         "train.check_memory",

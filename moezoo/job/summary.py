@@ -5,7 +5,7 @@ from collections import Counter
 from moezoo.checkpoints.checkpoint import Checkpoint
 from moezoo.console import say, warn
 from moezoo.data.batching import epoch_steps
-from moezoo.data.overview import in_brief
+from moezoo.data.overview import in_brief, on_sharing
 from moezoo.errors import counted, some
 from moezoo.job.job import Job
 from moezoo.job.resume import say_how_schedule_changes
@@ -48,6 +48,9 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
     say(f"plan      micro-batches of up to {job.micro_batch_tokens:,} tokens, and a peak of {usage(job.plan)}")
+    share = job.recipe.train.share_prefixes
+    sharing = on_sharing(steps, job.micro_batch_tokens, world.size, share)
+    say(f"sharing   {sharing}{', because of lora.dropout' * (share != job.requested.train.share_prefixes)}")
     if job.sharding.uses_fsdp:
         say(f"layout    {job.sharding}{', gradients reduced once a step' * job.plan.settings.reduce_once}")
     if resume:

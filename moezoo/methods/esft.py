@@ -38,7 +38,8 @@ class Esft(Method):
     def before_loading(self, model: Decoder, probe: Probe) -> None:
         """Measures routing on a separate load of the base, as FSDP cannot take new parameters once it has run."""
         examples = first_tokens(probe.examples, self.recipe.train.seed, PROBE_TOKENS)
-        usage = measure(probe.load_base(), examples, probe.world, probe.micro_batch_tokens)
+        share = self.recipe.train.share_prefixes
+        usage = measure(probe.load_base(), examples, probe.world, probe.micro_batch_tokens, share=share)
         gc.collect()
         chosen = {layer: self._top_experts(mass_E) for layer, mass_E in zip(usage.layers, usage.mass_LE, strict=True)}
         tune_experts(model, on_first_rank(lambda: chosen))

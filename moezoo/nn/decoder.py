@@ -172,7 +172,9 @@ class Decoder(nn.Module):
     def loss_sums(self, batch: Batch) -> tuple[Tensor, Balance | None]:
         """Returns the summed cross-entropy and the sums of the balance loss, to be divided by a step's counts."""
         hidden_TD, sums = self.hidden_states(batch)
-        return self._cross_entropy(partial(cross_entropy_sum, softmax=self.fused_softmax), hidden_TD, batch), sums
+        weights_N = None if batch.sharing is None else batch.sharing.weights_N
+        summed = partial(cross_entropy_sum, softmax=self.fused_softmax, weights_N=weights_N)
+        return self._cross_entropy(summed, hidden_TD, batch), sums
 
     def routings(self, batch: Batch) -> list[Routing]:
         """Returns each MoE layer's routing of every token, filler included."""
@@ -245,11 +247,14 @@ class Decoder(nn.Module):
     def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:
         if not routings:
             return None
-        real = slice(batch.tokens)
+        real, sharing = slice(batch.computed_tokens), batch.sharing
         scores, experts = (torch.stack(layers)[:, real] for layers in list(zip(*routings, strict=True))[1:])
         if self.spec.moes[0].router.sigmoid:
             scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
-        return balance.measure(self.spec.balance, scores, experts, batch.positions_T[real], len(batch.lengths))
+        measure = partial(balance.measure, self.spec.balance, scores, experts, len(batch.lengths))
+        if sharing is None:
+            return measure((batch.positions_T[real] == 0).cumsum(dim=0) - 1)
+        return measure(sharing.first_T[real], sharing.copies_T[real])
 
     def _aux(self, sums: Balance | None, batch: Batch) -> Tensor:
         if sums is None:

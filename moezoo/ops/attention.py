@@ -1,4 +1,4 @@
-"""Causal attention within the documents of one packed row.
+"""Causal attention within the documents of one row, which may be a tree.
 
 T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B blocks of tokens.
 """
@@ -13,11 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from moezoo.console import warn
 from moezoo.ops.compiled import cause_of, compile_apart, is_compiler_error
-from moezoo.ops.cpu_attention import BlockwiseBackward
+from moezoo.ops.cpu_attention import BlockwiseAttention
 from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.query_blocks import QueryBlock, query_blocks
+from moezoo.ops.tree import Tree
 from moezoo.spec import HeadShapes
 
 FLEX_BLOCK = 128
@@ -65,11 +68,18 @@ def sdpa(
     q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, window: int | None, sinks_H: Tensor | None = None
 ) -> Tensor:
     """Attends within one document, whose last T tokens are the queries."""
-    queries, keys, value_size = len(q_THS), len(k_UGS), v_UGV.shape[-1]
-    mask_TU = None
+    queries, keys, mask_TU = len(q_THS), len(k_UGS), None
     if 1 < queries < keys or (window is not None and window < keys):
         mask_TU = q_THS.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
         mask_TU = mask_TU.triu(keys - queries - (window or keys) + 1)
+    return _masked(q_THS, k_UGS, v_UGV, scale, mask_TU, sinks_H)
+
+
+def _masked(
+    q_THS: Tensor, k_UGS: Tensor, v_UGV: Tensor, scale: float, mask_TU: Tensor | None, sinks_H: Tensor | None
+) -> Tensor:
+    """Calls SDPA. With no mask, a single query sees all keys, and several are causal."""
+    queries, value_size = len(q_THS), v_UGV.shape[-1]
     is_causal = mask_TU is None and queries > 1
     if sinks_H is not None:
         q_THS, k_UGS, v_UGV = _with_sinks(q_THS, k_UGS, v_UGV, sinks_H.float() / scale)
@@ -89,41 +99,69 @@ def sdpa(
     return out.squeeze(0).transpose(0, 1)[-queries:, :, :value_size].to(q_THS.dtype)
 
 
-def _one_document(
-    q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, window: int | None, sinks_H: Tensor | None
-) -> Tensor:
-    is_plain = sinks_H is None and (window is None or window >= len(q_THS))
-    if q_THS.is_cpu and gemm_dtype(q_THS.dtype, "cpu") == torch.bfloat16 and is_plain:
-        return BlockwiseBackward.apply(sdpa, q_THS, k_TGS, v_TGV, scale)
-    return sdpa(q_THS, k_TGS, v_TGV, scale, window, sinks_H)
-
-
-def per_document(lengths: Sequence[int], window: int | None) -> Attend:
-    """Returns attention that calls SDPA on one document at a time."""
+def without_flex(tree: Tree, window: int | None) -> Attend:
+    """Returns attention that calls SDPA on each document, or works in blocks of queries where that is better."""
+    blocks = cache(lambda device: list(query_blocks(tree, window, device)))
+    is_causal = tree.is_flat and (window is None or window >= max(tree.spans))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
-        documents = zip(*(x.split(list(lengths)) for x in (q_THS, k_TGS, v_TGV)), strict=True)
-        return torch.cat([_one_document(q, k, v, scale, window, sinks_H) for q, k, v in documents])
+        trains_narrow = q_THS.itemsize < 4 and torch.is_grad_enabled()
+        if q_THS.is_cpu and (not is_causal or trains_narrow or sinks_H is not None):
+            plain = tree.spans if is_causal else ()
+            return BlockwiseAttention.apply(blocks(q_THS.device), plain, q_THS, k_TGS, v_TGV, scale, sinks_H)
+        if not tree.is_flat:
+            return _in_blocks(blocks(q_THS.device), q_THS, k_TGS, v_TGV, scale, sinks_H)
+        documents = zip(*(x.split(list(tree.spans)) for x in (q_THS, k_TGS, v_TGV)), strict=True)
+        return torch.cat([sdpa(q, k, v, scale, window, sinks_H) for q, k, v in documents])
 
     return attend
+
+
+def per_document(lengths: Sequence[int], window: int | None) -> Attend:
+    return without_flex(Tree.flat(lengths), window)
+
+
+def _in_blocks(
+    blocks: Sequence[QueryBlock], q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None
+) -> Tensor:
+    """Backward gathers each block's keys again, or a shared prefix would be saved once for each block below it."""
+
+    def attend(block: QueryBlock, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return _masked(q, k[block.keys_U], v[block.keys_U], scale, block.visible(), sinks)
+
+    parts = zip(blocks, q_THS.split(blocks[0].rows.stop), strict=True)
+    return torch.cat([checkpoint(attend, *part, k_TGS, v_TGV, sinks_H, use_reentrant=False) for part in parts])
 
 
 def suits_flex(heads: HeadShapes) -> bool:
     return all(size in FLEX_HEAD_SIZES for _, size in heads)
 
 
-def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
-    """Builds the block mask from each block's first and last token, and not from all T * T pairs."""
+def _window_starts(positions_T: Tensor, window: int) -> Tensor:
+    """Finds each token's furthest ancestor within the window. It is the latest token so far at that depth."""
     tokens = len(positions_T)
-    reach_T = F.pad(positions_T, (0, -tokens % FLEX_BLOCK))
-    if window is not None:
-        reach_T = reach_T.clamp(max=window - 1)
-    earliest_T = torch.arange(len(reach_T), device=reach_T.device) - reach_T  # never falls from one token to the next
-    starts_B = torch.arange(0, tokens, FLEX_BLOCK, device=reach_T.device)
-    by_block = earliest_T.view(-1, FLEX_BLOCK)
-    touched_BB = (starts_B + FLEX_BLOCK > by_block[:, :1]).tril()
-    whole_BB = (starts_B >= by_block[:, -1:]).tril(-1)
+    index_T = torch.arange(tokens, device=positions_T.device)
+    sorted_T, order_T = (positions_T * tokens + index_T).sort()
+    depths_T = (positions_T - window + 1).clamp(min=0)
+    return order_T[torch.searchsorted(sorted_T, depths_T * tokens + index_T, right=True) - 1]
+
+
+def document_mask(positions_T: Tensor, window: int | None, ends_T: Tensor | None = None) -> BlockMask:
+    """Builds the block mask from each block's extremes, and not from all T * T pairs. A tree gives its `ends`."""
+    tokens, padding = len(positions_T), (0, -len(positions_T) % FLEX_BLOCK)
+    if ends_T is None:
+        documents_T = (positions_T == 0).cumsum(dim=0)
+        ends_T = torch.searchsorted(documents_T, documents_T, right=True)
+    ends_T = F.pad(ends_T, padding).int()
+    earliest_T = torch.zeros_like(positions_T) if window is None else _window_starts(positions_T, window)
+    earliest_T = F.pad(earliest_T, padding, value=tokens).int()
+    least_end_B, most_end_B = ends_T.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    least_earliest_B1, most_earliest_B1 = earliest_T.view(-1, FLEX_BLOCK).aminmax(dim=1, keepdim=True)
+    starts_B = torch.arange(0, tokens, FLEX_BLOCK, device=ends_T.device)
+    stops_B = starts_B + FLEX_BLOCK
+    touched_BB = ((starts_B[:, None] < most_end_B) & (least_earliest_B1 < stops_B)).tril()
+    whole_BB = ((stops_B[:, None] <= least_end_B) & (most_earliest_B1 <= starts_B)).tril(-1)
 
     def listed(chosen_BB: Tensor) -> tuple[Tensor, Tensor]:
         chosen = chosen_BB[None, None].int()
@@ -133,7 +171,7 @@ def document_mask(positions_T: Tensor, window: int | None) -> BlockMask:
         *listed(touched_BB & ~whole_BB),
         *listed(whole_BB),
         BLOCK_SIZE=FLEX_BLOCK,
-        mask_mod=lambda batch, head, query, key: (key <= query) & (key >= earliest_T[query]),
+        mask_mod=lambda batch, head, query, key: (key <= query) & (query < ends_T[key]) & (key >= earliest_T[query]),
         seq_lengths=(tokens, tokens),
     )
 
@@ -156,9 +194,11 @@ def _compiled_flex(*kind: object) -> Callable[..., Tensor]:
     return compile_apart(_flex, dynamic=None)
 
 
-def flex(positions_T: Tensor, window: int | None, otherwise: Attend | None = None) -> Attend:
+def flex(
+    positions_T: Tensor, window: int | None, otherwise: Attend | None = None, ends_T: Tensor | None = None
+) -> Attend:
     """Returns FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
-    mask = document_mask(positions_T, window)
+    mask = document_mask(positions_T, window, ends_T)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
         q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))

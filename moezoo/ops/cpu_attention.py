@@ -1,54 +1,122 @@
-"""Causal attention in one document, for a CPU with native bfloat16.
+"""Attention on a CPU, a block of queries at a time. It saves only its inputs, its output and each softmax's total.
 
-Forward is SDPA. Its own backward pass works in tiles too small for bfloat16 GEMMs, so this one takes whole blocks of
-queries.  L tokens, H query heads, G key-value heads, R = H / G, Q = R * queries in a block, U keys, S head size.
+T tokens, H query heads, G key-value heads, S head size, V value size, Q queries in a block, U its keys, R = Q * H / G.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_BLOCK = 128
-_MULTIPLE = 32  # lengths are padded to this, as oneDNN generates a kernel for each shape
+from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.query_blocks import QueryBlock
+
+# The kernels behind SDPA, which hides the log of the softmax's total that the first gives and the second takes.
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_softmax_backward = torch.ops.aten._softmax_backward_data
 
 
-class BlockwiseBackward(torch.autograd.Function):
+class BlockwiseAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sdpa: Callable[..., Tensor], q_LHS: Tensor, k_LGS: Tensor, v: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(q_LHS, k_LGS, v)
-        ctx.scale = scale
-        return sdpa(q_LHS, k_LGS, v, scale, None)
+    def forward(
+        ctx: Any,
+        blocks: Sequence[QueryBlock],
+        documents: Sequence[int],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        sinks_H: Tensor | None,
+    ) -> Tensor:
+        """Takes the lengths of `documents` only if they need no mask. Forward is then faster without the blocks."""
+        out_THV, log_totals_TH = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_empty(q.shape[:2], dtype=torch.float32)
+        pieces = _whole(documents, q, k, v) if documents else ((b.rows, _gathered(b, q, k, v)) for b in blocks)
+        for rows, (*inputs, mask_QU) in pieces:
+            out, log_totals = _flash(*_for_flash(*inputs), is_causal=mask_QU is None, attn_mask=mask_QU, scale=scale)
+            if sinks_H is not None:
+                out = out * (log_totals - sinks_H[:, None]).sigmoid()[..., None]
+                log_totals = log_totals.logaddexp(sinks_H[:, None].float())
+            out_THV[rows], log_totals_TH[rows] = _from_flash(out, v), log_totals[0].T
+        ctx.save_for_backward(q, k, v, sinks_H, out_THV, log_totals_TH)
+        ctx.blocks, ctx.scale = blocks, scale
+        return out_THV
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors  # under recomputation it can be read only once
-        length, groups = saved[1].shape[:2]
-        repeats = d_out.shape[1] // groups
+    def backward(ctx: Any, d_out_THV: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks_H, out_THV, log_totals_TH = ctx.saved_tensors
+        dq, dk, dv = torch.empty_like(q), *(x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+        by_gemms = partial(_gradients_by_gemms, has_sinks=sinks_H is not None)
+        for block in ctx.blocks:
+            *inputs, mask_QU = _gathered(block, q, k, v)
+            out, d_out = (x[block.rows].to(mask_QU.dtype) for x in (out_THV, d_out_THV))
+            gradients = by_gemms if out.dtype == torch.bfloat16 else _gradients_by_flash
+            dq[block.rows], *parts = gradients(d_out, (*inputs, out), log_totals_TH[block.rows], mask_QU, ctx.scale)
+            for total, part in zip((dk, dv), parts, strict=True):
+                total.index_add_(0, block.keys_U, part.to(total.dtype, memory_format=torch.contiguous_format))
+        d_sinks_H = None
+        if sinks_H is not None and ctx.needs_input_grad[-1]:
+            d_sinks_H = -((sinks_H - log_totals_TH).exp() * (d_out_THV.float() * out_THV).sum(dim=-1)).sum(dim=0)
+        return None, None, dq, dk.to(k.dtype), dv.to(v.dtype), None, d_sinks_H
 
-        def by_group(x_LHS: Tensor) -> Tensor:
-            """Reshapes to [G, L * R, S], so that the heads that share a key are rows of one matrix."""
-            padded = F.pad(x_LHS, (0, 0, 0, 0, 0, -length % _MULTIPLE))
-            return padded.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).contiguous()
 
-        def by_token(x: Tensor, heads: int) -> Tensor:
-            return x.unflatten(1, (-1, heads))[:, :length].transpose(0, 1).flatten(1, 2).to(d_out.dtype)
+def _whole(documents: Sequence[int], *inputs: Tensor) -> Iterator[tuple[slice, list[Any]]]:
+    for rows in starmap(slice, pairwise(accumulate(documents, initial=0))):
+        yield rows, [*(x[rows].to(gemm_dtype(x.dtype, "cpu")) for x in inputs), None]
 
-        q, k, v, do = map(by_group, (*saved, d_out))
-        wide_q, wide_k = q.float() * ctx.scale, k.float()  # scores in bfloat16 would not give forward's probabilities
-        future = torch.full((_BLOCK, _BLOCK), -torch.inf, device=q.device).triu(1).repeat_interleave(repeats, dim=0)
-        dq, dk, dv = torch.empty_like(q), torch.zeros_like(wide_k), torch.zeros_like(v, dtype=torch.float32)
-        for start in range(0, k.shape[1], _BLOCK):
-            stop = min(start + _BLOCK, k.shape[1])
-            rows = slice(start * repeats, stop * repeats)
-            scores_GQU = wide_q[:, rows] @ wide_k[:, :stop].mT
-            scores_GQU[..., start:] += future[: (stop - start) * repeats, : stop - start]
-            probs_GQU = scores_GQU.softmax(dim=-1)
-            d_probs_GQU = (do[:, rows] @ v[:, :stop].mT).float()
-            d_scores_GQU = torch.ops.aten._softmax_backward_data(d_probs_GQU, probs_GQU, -1, torch.float32).to(q.dtype)
-            dv[:, :stop] += probs_GQU.to(q.dtype).mT @ do[:, rows]
-            dk[:, :stop] += d_scores_GQU.mT @ q[:, rows]
-            dq[:, rows] = d_scores_GQU @ k[:, :stop]
-        return None, by_token(dq * ctx.scale, repeats), by_token(dk * ctx.scale, 1), by_token(dv, 1), None
+
+def _gathered(block: QueryBlock, q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor) -> list[Tensor]:
+    """Returns a block's queries, keys and values, and the mask to add to its scores."""
+    keys, values = (x.index_select(0, block.keys_U) for x in (k_TGS, v_TGV))
+    mask_QU = torch.where(block.visible(), 0, -torch.inf)
+    return [x.to(gemm_dtype(q_THS.dtype, "cpu")) for x in (q_THS[block.rows], keys, values, mask_QU)]
+
+
+def _for_flash(*tensors: Tensor) -> list[Tensor]:
+    """Puts the heads first, and gives them all one size."""
+    size = max(x.shape[-1] for x in tensors)
+    padded = (F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in tensors)
+    return [x.contiguous().transpose(0, 1)[None] for x in padded]
+
+
+def _from_flash(x: Tensor, like: Tensor) -> Tensor:
+    return x[0].transpose(0, 1)[..., : like.shape[-1]]
+
+
+def _gradients_by_flash(
+    d_out_QHV: Tensor, saved: Sequence[Tensor], log_totals_QH: Tensor, mask_QU: Tensor, scale: float
+) -> list[Tensor]:
+    tensors = *_for_flash(d_out_QHV, *saved), log_totals_QH.T[None]
+    gradients = _flash_backward(*tensors, dropout_p=0.0, is_causal=False, attn_mask=mask_QU, scale=scale)
+    return list(map(_from_flash, gradients, saved))
+
+
+def _gradients_by_gemms(
+    d_out_QHV: Tensor, saved: Sequence[Tensor], log_totals_QH: Tensor, mask_QU: Tensor, scale: float, *, has_sinks: bool
+) -> list[Tensor]:
+    """Does the same for bfloat16, for whose GEMMs the flash kernel's tiles are too small."""
+    q_QHS, k_UGS, v_UGV, out_QHV = saved
+    groups, repeats = k_UGS.shape[1], q_QHS.shape[1] // k_UGS.shape[1]
+
+    def by_group(x: Tensor) -> Tensor:
+        """Makes the heads that share a key the rows of one matrix."""
+        return x.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).to(q_QHS.dtype).contiguous()
+
+    # Large scores would lose too much to rounding, so the GEMM itself takes the log of the total from them. That too is
+    # rounded, which leaves a factor on each row of probabilities. The output's gradient makes up for it.
+    rounded_QH = log_totals_QH.to(q_QHS.dtype)
+    d_out_QHV = (d_out_QHV * (rounded_QH - log_totals_QH).exp()[..., None]).to(q_QHS.dtype)
+    means_QH1 = (d_out_QHV.float() * out_QHV).sum(dim=-1, keepdim=True)
+    q, k, v, d_out = map(by_group, (q_QHS, k_UGS, v_UGV, d_out_QHV))
+    shifts_GRU = mask_QU.repeat_interleave(repeats, dim=0) - by_group(rounded_QH[..., None])
+    probs_GRU = shifts_GRU.baddbmm_(q, k.mT, alpha=scale).exp_()
+    centred_GRU = by_group(-scale * means_QH1).baddbmm(d_out, v.mT, alpha=scale)
+    # Rounding leaves a little of each row's mean, which a part common to the keys would magnify. The softmax's backward
+    # pass takes it out, but needs probabilities that sum to 1.
+    d_scores_GRU = centred_GRU.mul_(probs_GRU) if has_sinks else _softmax_backward(centred_GRU, probs_GRU, -1, q.dtype)
+    dq_QHS = (d_scores_GRU @ k).unflatten(1, (-1, repeats)).transpose(0, 1).flatten(1, 2)
+    return [dq_QHS, (d_scores_GRU.mT @ q).transpose(0, 1), (probs_GRU.mT @ d_out).transpose(0, 1)]

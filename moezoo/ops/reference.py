@@ -19,8 +19,10 @@ def attention(
 ) -> Tensor:
     k, v = (x.repeat_interleave(q_THS.shape[1] // x.shape[1], dim=1) for x in (k, v))
     index_T = torch.arange(len(q_THS), device=q_THS.device)
-    distance_TT = index_T[:, None] - index_T
-    visible_TT = (distance_TT >= 0) & (distance_TT <= positions_T[:, None]) & (distance_TT < (window or len(q_THS)))
+    deeper_TT = positions_T[:, None] - positions_T
+    # A token is below another until the row comes back to that one's depth.
+    has_left_TT = ((index_T[:, None] > index_T) & (deeper_TT <= 0)).cumsum(dim=0) > 0
+    visible_TT = (index_T[:, None] >= index_T) & ~has_left_TT & (deeper_TT < (window or len(q_THS)))
     scores_HTT = torch.einsum("qhs,khs->hqk", q_THS, k) * scale
     scores_HTT = scores_HTT.masked_fill(~visible_TT, -torch.inf)
     if sinks_H is not None:

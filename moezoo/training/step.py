@@ -14,6 +14,7 @@ from moezoo.data.batching import Step
 from moezoo.errors import DivergenceError
 from moezoo.job.job import Job
 from moezoo.job.schedule import learning_rate
+from moezoo.nn.batch import Batch
 from moezoo.parallel.fsdp import before_pass
 from moezoo.training.collapse import balance
 from moezoo.training.compilation import compile_model, stop_compiling
@@ -46,11 +47,12 @@ class Trainer:
             state[f"squares/{name}"] = self.optimizer.exp_avg_sqs[name]
         return state
 
-    def step(self, number: int, step: Step, batches: Sequence[Any]) -> dict[str, Any]:
+    def step(self, number: int, step: Step, batches: Sequence[Batch]) -> dict[str, Any]:
         """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl."""
         started, job = time.perf_counter(), self.job
         self._seed("dropout", number, job.world.rank)
-        totals, balances = self._read(self._accumulate(step, batches))
+        totals, balances = self._read(self._accumulate(step, batches), batches)
+        saved_tokens, saved_flops = round(totals.pop("saved_tokens")), totals.pop("saved_flops")
         self.must_stop, grad_norm = totals.pop("stops") > 0, math.sqrt(totals.pop("squared_norm"))
         if totals.pop("compiler_failures") >= 1 and self._compiler and not self._compiler.is_off:
             stop_compiling(job, self._compiler)
@@ -67,11 +69,12 @@ class Trainer:
             "seconds": (seconds := time.perf_counter() - started),
             "tokens": step.tokens,
             "label_tokens": step.label_tokens,
-            **self.utilization.read(step, seconds),
+            "computed_tokens": step.tokens - saved_tokens,
+            **self.utilization.read(step, seconds, saved_flops),
             **({"balance": [round(each, 4) for each in balances]} if balances else {}),
         }
 
-    def _accumulate(self, step: Step, batches: Sequence[Any]) -> dict[str, Tensor]:
+    def _accumulate(self, step: Step, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """Leaves the step's gradients on the model, and returns this rank's share of its losses."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
         totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
@@ -88,15 +91,17 @@ class Trainer:
             self.load_LE = job.world.sum(counts_LE) / step.tokens
         return dict(zip(names, totals, strict=True))
 
-    def _read(self, losses: dict[str, Tensor]) -> tuple[dict[str, float], list[float]]:
+    def _read(self, losses: dict[str, Tensor], batches: Sequence[Batch]) -> tuple[dict[str, float], list[float]]:
         """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
         squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
-        flags = {
+        on_host = {
             "stops": self._wants_to_stop(),
             "compiler_failures": bool(self._compiler and self._compiler.has_failed),
+            "saved_tokens": sum(batch.tokens - batch.computed_tokens for batch in batches),
+            "saved_flops": self.utilization.saved_flops(batches),
         }
         mine = {**losses, "squared_norm": squared_norm}
-        mine |= {name: torch.full_like(squared_norm, flag) for name, flag in flags.items()}
+        mine |= {name: torch.full_like(squared_norm, value) for name, value in on_host.items()}
         sums = self.job.world.sum(torch.stack(list(mine.values())))
         values = (torch.cat([sums, balance(self.load_LE)]) if len(self.load_LE) else sums).tolist()
         return dict(zip(mine, values, strict=False)), values[len(mine) :]

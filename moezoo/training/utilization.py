@@ -1,11 +1,15 @@
 """Measures a step's speed, peak memory and share of the peak FLOP/s."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from moezoo.data.batching import Step
+from moezoo.nn.batch import Batch
 from moezoo.nn.decoder import Decoder
 from moezoo.planning.machine import figures_of
 
@@ -19,14 +23,26 @@ class Utilization:
         self._flops_a_token = sum(sublayer.weight_flops() for sublayer in self._sublayers)
         self._flops_a_label = model.head_VD.numel() * (6 if model.head_VD.requires_grad else 4)
 
-    def read(self, step: Step, seconds: float) -> dict[str, float]:
+    def read(self, step: Step, seconds: float, saved_flops: float = 0) -> dict[str, float]:
         readings = {"tokens_per_second": step.tokens / seconds, "peak_gib": _peak_memory(self._device) / 2**30}
-        return readings | ({"mfu": self.flops(step) / seconds / self.peak_flops} if self.peak_flops else {})
+        if self.peak_flops:
+            readings["mfu"] = (self.flops(step) - saved_flops) / seconds / self.peak_flops
+        return readings
 
     def flops(self, step: Step) -> float:
         """Counts a step's FLOPs, forward and backward. Recomputation and padding do not count."""
-        mixing = sum(sublayer.mixing_flops(step.examples.lengths_N) for sublayer in self._sublayers)
-        return step.tokens * self._flops_a_token + step.label_tokens * self._flops_a_label + mixing
+        return self._flops(step.examples.lengths_N, step.label_tokens)
+
+    def saved_flops(self, batches: Sequence[Batch]) -> float:
+        """Counts the FLOPs that shared prefixes spare, which are no use of the device."""
+        if not (sharings := [batch.sharing for batch in batches if batch.sharing is not None]):
+            return 0
+        labels = sum(len(each.labels_M) - len(each.weights_N) for each in sharings)
+        return self._flops(np.concatenate([each.shared for each in sharings]), labels)
+
+    def _flops(self, lengths_N: NDArray[np.int64], labels: int) -> float:
+        mixing = sum(sublayer.mixing_flops(lengths_N) for sublayer in self._sublayers)
+        return float(int(lengths_N.sum()) * self._flops_a_token + labels * self._flops_a_label + mixing)
 
 
 def peak_flops(device_name: str) -> float | None:

@@ -161,3 +161,17 @@ def test_every_token_on_one_expert(runs, own_checkpoint):
         before, after = tiny.tensors_in(base), tiny.tensors_in(Path(name, "final"))
         moved = {key.split(".")[5] for key in before if ".experts." in key and not torch.equal(before[key], after[key])}
         assert moved == {"1"}
+
+
+def test_shared_prefixes_on_four_ranks_give_what_one_process_gives_without(runs, data):
+    tiny.write_lines(data, tiny.related_records(10))
+    cases = {
+        "qwen2_moe": ("full", "qwen2_moe", layout(2, 2, train__recompute="full")),
+        "deepseek_v2": ("lora", "deepseek_v2", layout(1, 2)),
+    }
+    runs(cases, ranks=4)
+    for name, (recipe, family, _) in cases.items():
+        runs({f"plain-{name}": (recipe, family, {"train.share_prefixes": False})})
+        assert_same(name, f"plain-{name}")
+        first = tiny.read_lines(Path(name, "metrics.jsonl"))[0]
+        assert first["computed_tokens"] < first["tokens"]

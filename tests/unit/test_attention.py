@@ -1,4 +1,6 @@
-"""SDPA per document = FlexAttention = the slow reference."""
+"""SDPA per document = blocks of queries = FlexAttention = the slow reference, on rows and on trees."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -6,11 +8,17 @@ from torch.nn.attention import flex_attention
 
 import moezoo
 from moezoo.ops import attention, reference
-from moezoo.ops.cpu_attention import BlockwiseBackward
+from moezoo.ops.query_blocks import query_blocks
+from moezoo.ops.tree import Tree
 from tests import tiny
 
 LENGTHS = [1, 290, 7, 130, 22]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])
+SINKS = torch.tensor([-1.0, 0.3, 2, 4], requires_grad=True)
+TREES = {
+    "flat": Tree.flat(LENGTHS),
+    "forked": Tree.grow([7, 150, 290, 290, 260, 9, 149, 20, 3], [0, 0, 140, 290, 200, 3, 9, 0, 2])[0],
+}
 
 
 @pytest.fixture
@@ -20,41 +28,84 @@ def flex_on_cpu(monkeypatch):
     monkeypatch.setattr(attention, "_compiled_flex", lambda *_: attention._flex)
 
 
-def inputs(kv_heads=2, value_size=16):
+def inputs(kv_heads=2, value_size=16, tokens=450):
     torch.manual_seed(0)
     shapes = [(4, 16), (kv_heads, 16), (kv_heads, value_size)]
-    return [torch.randn(len(POSITIONS), *shape, requires_grad=True) for shape in shapes]
+    return [torch.randn(tokens, *shape, requires_grad=True) for shape in shapes]
+
+
+def attend_by(path, tree, window):
+    if path == "flex":
+        ends = None if tree.is_flat else torch.from_numpy(tree.ends())
+        return attention.flex(torch.from_numpy(tree.positions()), window, ends_T=ends)
+    if path == "a GPU's blocks":
+        return partial(attention._in_blocks, list(query_blocks(tree, window, torch.device("cpu"))))
+    return attention.without_flex(tree, window)
+
+
+def results(attend, qkv, scale, sinks):
+    out = attend(*qkv, scale, sinks_H=sinks)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(out.dtype)
+    return out, *torch.autograd.grad(out, qkv if sinks is None else [*qkv, sinks], grad)
+
+
+def expected_results(tree, window, qkv, scale, sinks):
+    attend = partial(reference.attention, positions_T=torch.from_numpy(tree.positions()), window=window)
+    return results(attend, [x.float() for x in qkv], scale, sinks)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("path", ["sdpa", "flex"])
+@pytest.mark.parametrize("path", ["cpu", "a GPU's blocks", "flex"])
+@pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
 @pytest.mark.parametrize("window", [None, 5, 200])
-@pytest.mark.parametrize("sizes", [(2, 16), (4, 10)], ids=["grouped-query", "latent"])
-@pytest.mark.parametrize("has_sinks", [False, True])
-def test_outputs_and_gradients_match_the_reference(flex_on_cpu, path, window, sizes, has_sinks):
-    qkv, sinks = inputs(*sizes), has_sinks * [torch.tensor([-1.0, 0.3, 2, 4], requires_grad=True)]
-    attend = attention.flex(POSITIONS, window) if path == "flex" else attention.per_document(LENGTHS, window)
-    out, expected = attend(*qkv, 0.3, *sinks), reference.attention(*qkv, 0.3, POSITIONS, window, *sinks)
-    tiny.assert_close(out, expected)
-    tiny.assert_close(*(torch.autograd.grad(each.sin().sum(), qkv + sinks) for each in (out, expected)))
+@pytest.mark.parametrize(
+    ("sizes", "sinks"), [((2, 16), None), ((4, 10), None), ((1, 24), SINKS)], ids=["grouped-query", "latent", "sinks"]
+)
+def test_outputs_and_gradients_match_the_reference(flex_on_cpu, path, tree, window, sizes, sinks):
+    arguments = inputs(*sizes, sum(tree.spans)), 0.3, sinks
+    tiny.assert_close(results(attend_by(path, tree, window), *arguments), expected_results(tree, window, *arguments))
 
 
-@pytest.mark.parametrize("sizes", [(2, 16), (4, 10), (1, 24)], ids=str)
-def test_the_blockwise_backward_matches_the_reference(sizes):
-    qkv = inputs(*sizes)
-    out = BlockwiseBackward.apply(attention.sdpa, *qkv, 0.3)
-    expected = reference.attention(*qkv, 0.3, torch.arange(len(out)), None)
-    tiny.assert_close(torch.autograd.grad(out.sin().sum(), qkv), torch.autograd.grad(expected.sin().sum(), qkv))
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("queries", [1, 7, 30])
+def test_a_documents_last_queries_see_their_sinks(window, queries):
+    q, k, v = inputs(tokens=30)
+    outs = (
+        attention.sdpa(q[-queries:], k, v, 0.3, window, SINKS),
+        reference.attention(q, k, v, 0.3, torch.arange(30), window, SINKS)[-queries:],
+    )
+    tiny.assert_close(*((out, *torch.autograd.grad(out.sin().sum(), (q, k, v, SINKS))) for out in outs))
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_bfloat16_gradients_hold_with_large_scores(monkeypatch, window):
-    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
-    narrow = [(x + 3).bfloat16() for x in inputs()]  # scores near 70, which bfloat16 would hold to the nearest 0.5
-    wide, grad = [x.float() for x in narrow], torch.randn(len(POSITIONS), 4, 16).bfloat16()
-    actual = torch.autograd.grad(attention.per_document(LENGTHS, window)(*narrow, 0.5), narrow, grad)
-    expected = torch.autograd.grad(reference.attention(*wide, 0.5, POSITIONS, window), wide, grad.float())
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
+@pytest.mark.parametrize(
+    ("window", "sizes", "sinks"), [(None, (2, 16), None), (100, (4, 10), SINKS + 75)], ids=["plain", "sinks"]
+)
+def test_bfloat16_gradients_hold_with_large_scores(monkeypatch, is_native, tree, window, sizes, sinks):
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: is_native)
+    # Scores are near 70, which bfloat16 would hold to the nearest 0.5.
+    arguments = [(x + 3).bfloat16() for x in inputs(*sizes, sum(tree.spans))], 0.5, sinks
+    actual, expected = results(attend_by("cpu", tree, window), *arguments), expected_results(tree, window, *arguments)
     assert all((a - e).norm() < 0.06 * e.norm() for a, e in zip(actual, expected, strict=True))
+
+
+def test_a_query_may_see_none_of_its_blocks_first_keys():
+    """The CPU's kernel takes 512 keys at a time."""
+    tree, arguments = Tree.flat([600, 40]), (inputs(tokens=640), 0.3, SINKS)
+    tiny.assert_close(results(attend_by("cpu", tree, 590), *arguments), expected_results(tree, 590, *arguments))
+
+
+@pytest.mark.parametrize("window", [None, 5, 200])
+def test_a_trees_block_mask_misses_no_block_and_skips_no_masking(window):
+    tree = Tree.grow([700, 450, 600, 130, 300], [0, 400, 270, 0, 129])[0]
+    mask = attention.document_mask(torch.from_numpy(tree.positions()), window, torch.from_numpy(tree.ends()))
+    expected = flex_attention.create_block_mask(mask.mask_mod, None, None, *mask.seq_lengths, device="cpu")
+    assert (mask.to_dense() >= expected.to_dense()).all() and (
+        window or torch.equal(mask.to_dense(), expected.to_dense())
+    )
+    assert torch.equal(mask.full_kv_num_blocks, expected.full_kv_num_blocks)
+    assert torch.equal(mask.full_kv_indices, expected.full_kv_indices)
 
 
 @pytest.mark.parametrize("window", [None, 5, 128, 129, 256])

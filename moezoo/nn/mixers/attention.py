@@ -73,16 +73,20 @@ class Attention(Sublayer):
 
     def _over_documents(self, context: Context) -> Attend:
         batch, window = context.batch, self.spec.window
-        sdpa = attention.per_document(batch.spans, window)
+        sdpa = attention.without_flex(batch.tree, window)
         # One block of tokens gains nothing from a block mask, and would need kernels of its own.
         if len(batch.positions_T) > attention.FLEX_BLOCK and self.paths(context)["attention"] == FLEX:
-            return attention.flex(batch.positions_T, window, sdpa)
+            return attention.flex(
+                batch.positions_T, window, sdpa, None if batch.sharing is None else batch.sharing.ends_T
+            )
         return sdpa
 
     def memory(self, conditions: Conditions) -> Memory:
         queries, keys, values = (heads * size for heads, size in self.spec.shapes)
         if conditions.is_gpu and conditions.compiled and attention.suits_flex(self.spec.shapes):
             in_kernel = values + (self.sinks is not None) * self.o_proj.inputs
+        elif not conditions.is_gpu and (conditions.itemsize < 4 or self.sinks is not None):
+            in_kernel = values  # and the output, which is the input of o_proj
         else:  # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one
             in_kernel = keys + queries
         saved = conditions.itemsize * (queries + keys + in_kernel + self.o_proj.inputs)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moezoo.data.batching import Step
 from moezoo.job.job import Job
+from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
 from moezoo.training.objectives.supervised import Supervised
 
@@ -14,8 +15,8 @@ from moezoo.training.objectives.supervised import Supervised
 class Objective(Protocol):
     METRICS: tuple[str, ...]  # keys of a step's line in metrics.jsonl. The first is "loss"
 
-    def micro_batches(self, step: Step) -> Sequence[Any]:
-        """Returns this rank's share of a step. Every rank must get as many."""
+    def micro_batches(self, step: Step) -> Sequence[Batch]:
+        """Returns this rank's share of a step. Every rank must get as many. A subclass may carry more fields."""
 
     def forward(self, step: Step, batch: Any) -> tuple[Sequence[Tensor], Balance | None]:
         """Returns a micro-batch's share of each of the step's metrics, and its sums for the balance loss.

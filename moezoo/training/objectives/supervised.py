@@ -18,12 +18,13 @@ class Supervised:
         self._job, self._world = job, job.world
 
     def micro_batches(self, step: Step) -> list[Batch]:
-        return micro_batches(step.examples, self._job.micro_batch_tokens, self._world.rank, self._world.size)
+        job, world, share = self._job, self._world, self._job.recipe.train.share_prefixes
+        return micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size, share)
 
     def forward(self, step: Step, batch: Batch) -> tuple[list[Tensor], Balance | None]:
         summed, balance = self._job.model.loss_sums(batch.to(self._world.device))
         return [summed / step.label_tokens], balance
 
     def evaluate(self, wants_to_stop: Callable[[], bool]) -> float:
-        job = self._job
-        return evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens, wants_to_stop).loss
+        job, share = self._job, self._job.requested.train.share_prefixes  # as there is no dropout here
+        return evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens, wants_to_stop, share).loss

@@ -1,0 +1,75 @@
+"""Finds the tokens that examples start with in common, and groups the examples so that few are computed twice."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
+import numpy as np
+
+from moezoo.data.examples import Examples
+
+Group = tuple[int, list[int]]  # the tokens to compute, and the examples
+
+
+def in_tree_order(examples: Examples) -> Examples:
+    """Sorts the examples so that those with a common start are neighbours."""
+    rows = _rows(examples)
+    return examples[sorted(range(len(rows)), key=rows.__getitem__)]
+
+
+def shared_lengths(examples: Examples) -> list[int]:
+    """Counts, for each example, the tokens at its start that it has in common with the one before it."""
+    rows, bits = _rows(examples), 8 * examples.store.itemsize
+    shared = []
+    for one, other in zip([b"", *rows], rows, strict=False):
+        size = min(len(one), len(other))
+        difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+        shared.append((8 * size - difference.bit_length()) // bits)
+    return shared
+
+
+def grouped(lengths: Sequence[int], shared: Sequence[int], limit: int, ranks: int) -> list[list[int]]:
+    """Divides examples in tree order into groups that compute at most `limit` tokens, as many for each rank."""
+    groups = _filled(lengths, shared, limit)
+    number = len(groups) + -len(groups) % ranks
+    if ranks > 1:  # they wait for each other, so the largest group should be as small as can be
+        least = max(*lengths, (sum(lengths) - sum(shared)) // number)
+        limits = [*range(least, limit, 1 + least // 50), limit]
+        fits = bisect_left(limits, True, key=lambda each: len(_filled(lengths, shared, each)) <= number)
+        groups = _filled(lengths, shared, limits[fits])
+    return [sorted(members) for _, members in sorted(groups, reverse=True)] + [[]] * (number - len(groups))
+
+
+def _rows(examples: Examples) -> list[bytes]:
+    store, places = (
+        np.asarray(examples.store),
+        zip(examples.starts_N.tolist(), examples.lengths_N.tolist(), strict=True),
+    )
+    return [store[start : start + length].tobytes() for start, length in places]
+
+
+def _filled(lengths: Sequence[int], shared: Sequence[int], limit: int) -> list[Group]:
+    """Merges groups from the leaves to the root, so that the examples which share most come together first."""
+    forks: list[tuple[int, list[Group]]] = []  # above the current example: each one's depth, and the groups below it
+    for index, (length, depth) in enumerate(zip(lengths, [*shared[1:], -1], strict=True)):
+        groups = [(length, [index])]
+        while forks and forks[-1][0] > depth:
+            deeper, earlier = forks.pop()
+            groups = _merged(earlier + groups, deeper, limit)
+        if forks and forks[-1][0] == depth:
+            forks[-1][1].extend(groups)
+        else:
+            forks.append((depth, groups))
+    return forks[0][1]
+
+
+def _merged(groups: list[Group], common: int, limit: int) -> list[Group]:
+    """Joins groups that start with `common` tokens: the largest first, each to the fullest that has room for it."""
+    merged: list[Group] = []
+    for tokens, members in sorted(groups, reverse=True):
+        if fitting := bisect_left(merged, (limit - tokens + common + 1, [])):
+            more, others = merged.pop(fitting - 1)
+            others += members
+            insort(merged, (tokens + more - common, others))
+        else:
+            insort(merged, (tokens, members))
+    return merged
