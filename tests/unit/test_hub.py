@@ -15,7 +15,7 @@ from huggingface_hub import constants
 import moezoo
 from moezoo.data.files import locate
 from moezoo.weights.repository import open_repository
-from tests import tiny
+from tests import quantized, tiny
 
 QWEN, GATED, COMMIT = "Qwen/Qwen2-57B-A14B", "meta-llama/Llama-3.1-8B", "c0ffee00" * 5
 DATA = "some/set"
@@ -224,3 +224,23 @@ def test_what_can_be_checked_is_checked_before_weights_download(hub, command, da
         data.write_text("{")
     assert messages[fault] in command("train", "lora", "--model", QWEN, "--data", data, status=2).err
     assert not any(file.endswith(".safetensors") for file in hub.asked)
+
+
+def test_a_draft_layers_shard_is_downloaded_only_for_an_export(hub, checkpoint, tmp_path):
+    shutil.rmtree(hub.folder)
+    folder = shutil.copytree(checkpoint("deepseek_v3"), hub.folder)
+    draft = {"model.layers.3.enorm.weight": torch.ones(2)}
+    tiny.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(draft))
+    quantized.split(folder, draft.__contains__)
+    model = moezoo.from_pretrained(QWEN)
+    assert "model-00002-of-00002.safetensors" not in hub.asked
+    moezoo.save_pretrained(model, "out")
+    tiny.assert_close(tiny.tensors_in(tmp_path / "out"), tiny.tensors_in(folder), 0)
+
+
+@pytest.mark.parametrize("method", ["awq", "compressed-tensors"])
+def test_another_quantization_is_refused_before_weights_download(hub, method):
+    tiny.edit_json(hub.folder / "config.json", quantization_config={"quant_method": method})
+    with pytest.raises(moezoo.MoezooError, match=f"names {method}"):
+        moezoo.from_pretrained(QWEN)
+    assert hub.asked == {"config.json"}
