@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from moezoo.inference.generation import generate as generate
     from moezoo.loading.pretrained import from_config as from_config
     from moezoo.loading.pretrained import from_pretrained as from_pretrained
+    from moezoo.nn.disabling import disable_adapter as disable_adapter
     from moezoo.nn.lora import add_lora as add_lora
     from moezoo.recipe import Recipe as Recipe
     from moezoo.tokenizer.tokenizer import load_tokenizer as load_tokenizer
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Recipe": "recipe",
     "add_lora": "nn.lora",
+    "disable_adapter": "nn.disabling",
     "finetune": "training.loop",
     "from_config": "loading.pretrained",
     "from_pretrained": "loading.pretrained",

@@ -29,7 +29,12 @@ for name, mesh in meshes.items():
         if lora:
             moezoo.add_lora(model, rank=3)
         optimizer, ids = torch.optim.SGD(model.parameters(), lr=0.1), ids if mesh is None else ids[[rank]]
+        bases = []
         for _ in range(2):
+            if lora:  # the first pass, which sets FSDP up, is one without the adapter
+                with torch.no_grad(), moezoo.disable_adapter(model):
+                    bases.append(model(ids).logits)
+                assert torch.equal(bases[0], bases[-1])
             model(ids, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()

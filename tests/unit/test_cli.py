@@ -23,7 +23,8 @@ def test_help_and_a_recipe_need_no_torch():
 
 
 def test_the_public_names():
-    names = "MoezooError Recipe add_lora finetune from_config from_pretrained generate load_tokenizer merge_lora"
+    names = "MoezooError Recipe add_lora disable_adapter finetune from_config from_pretrained generate load_tokenizer"
+    names += " merge_lora"
     assert dir(moezoo) == [*names.split(), "save_adapter", "save_pretrained"]
     assert all(callable(getattr(moezoo, name)) for name in dir(moezoo))
 
