@@ -31,10 +31,8 @@ _EXAMPLES_AT_ONCE = 8
 
 
 def batches_of(model: str, data: str, count: int) -> list[Batch]:
-    examples = iter(
-        islice(read([data], moezoo.Recipe.load("full", overrides={"model.name": model}))[0].examples, count)
-    )
-    batches = []
+    recipe = moezoo.Recipe.load("full", overrides={"model.name": model})
+    examples, batches = islice(read([data], recipe)[0].examples, count), []
     while group := list(islice(examples, _EXAMPLES_AT_ONCE)):
         ids, labels = (torch.cat([torch.tensor(each) for each in column]) for column in zip(*group, strict=True))
         batches.append(Batch.pack(ids, labels, [len(each) for each, _ in group]))

@@ -10,6 +10,7 @@ from torch import Tensor
 from moezoo.experts.slots import Slots, choose_sizes, row_of_each_slot, slot_count, slots_of
 from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
 from moezoo.ops.gemm import gemm_dtype
+from moezoo.storage import MULTIPLIED
 
 THIN = 64  # a matrix with a side this short is cheap to copy for each block, so that all overflow takes one launch
 
@@ -17,7 +18,7 @@ THIN = 64  # a matrix with a side this short is cheap to copy for each block, so
 @torch.library.custom_op("moezoo::bmm_experts_slots", mutates_args=())
 def _arrange(order_R: Tensor, counts_E: Tensor, storage: str) -> tuple[Tensor, Tensor]:
     counts = counts_E.tolist()
-    sizes = choose_sizes(counts)
+    sizes = choose_sizes(counts, batched=storage not in MULTIPLIED)  # there is no bmm in 8 bits
     return row_of_each_slot(counts, sizes).to(order_R.device, non_blocking=True), counts_E.new_tensor(sizes)
 
 
@@ -70,6 +71,7 @@ def _by_blocks(slots: Slots, *sides: int) -> bool:
 class _Batched:
     def __init__(self, sizes: Tensor, is_output: bool) -> None:
         self._sizes, self._is_output = sizes, is_output
+        self.counts_E = sizes[2:]
 
     def matmul(self, x_SI: Tensor, weight_EIO: Tensor, onto_SO: Tensor | None = None) -> Tensor:
         wide_SI = _widened(x_SI)

@@ -10,13 +10,15 @@ from torch import Tensor
 from moezoo.experts import rows as maths
 from moezoo.experts.rows import Rows, Stack, stack_of
 from moezoo.ops.gemm import FEW_ROWS_STEP, few_rows, matmul
-from moezoo.storage import DENSE
+from moezoo.storage import DENSE, MULTIPLIED
 
 MOST_ON_CPU, MOST_ON_GPU = 64, 256  # tokens
 
 
 class _Chosen:
     """Multiplies sorted rows, one expert at a time."""
+
+    counts_E = None
 
     def __init__(self, experts_R: Tensor) -> None:
         experts_N, counts_N = experts_R.unique_consecutive(return_counts=True)
@@ -31,6 +33,8 @@ class _Chosen:
 class _Batched:
     """Multiplies the same number of rows for each expert, in one launch."""
 
+    counts_E = None
+
     def matmul(self, x_RI: Tensor, weight_NIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
         y_RO = matmul(x_RI.unflatten(0, (len(weight_NIO), -1)), weight_NIO).flatten(0, 1)
         return y_RO if onto_RO is None else onto_RO.add_(y_RO)
@@ -40,13 +44,13 @@ def suits(x_TD: Tensor, stack: Stack, strategy: str) -> bool:
     """Tells whether to take this path in place of a strategy.
 
     On a CPU, `fused` already unpacks only the chosen experts. On a GPU, `grouped` already reads only those, unless they
-    are packed, and the other strategies wait for the host.
+    must be unpacked, and the other strategies wait for the host.
     """
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
     if x_TD.is_cpu:
         return 0 < len(x_TD) <= MOST_ON_CPU and strategy == "fused" and stack.storage == DENSE
-    return 0 < len(x_TD) <= MOST_ON_GPU and (strategy != "grouped" or stack.storage != DENSE)
+    return 0 < len(x_TD) <= MOST_ON_GPU and (strategy != "grouped" or stack.storage not in (DENSE, *MULTIPLIED))
 
 
 def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:

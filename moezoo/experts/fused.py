@@ -13,7 +13,8 @@ from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Rows, Stack, stack_of
 from moezoo.experts.strategy import IS_OUTPUT_WANTED, Pass, Strategy
 from moezoo.experts.threads import run_all
-from moezoo.ops.gemm import gemm_dtype, matmul
+from moezoo.ops.gemm import gemm_dtype, matmul, padded_count
+from moezoo.storage import MULTIPLIED
 
 _INPUTS = "Tensor x, Tensor?[] rows, Tensor?[] stack, str activation, str storage, Tensor counts"
 _FORWARD = f"({_INPUTS}) -> Tensor[]"
@@ -21,6 +22,8 @@ _BACKWARD = f"({_INPUTS}, Tensor dy, Tensor[] saved, bool[] trained) -> Tensor[]
 
 
 class _OneExpert:
+    counts_E = None
+
     def __init__(self, grads: Sequence[Tensor] = ()) -> None:
         self._grads = iter(grads)  # where each `outer` goes, in the order of the calls
 
@@ -38,12 +41,6 @@ class _OneExpert:
         return grad_OI.copy_(matmul(dy_RO.T, x_RI))
 
 
-def padded_count(count: int) -> int:
-    """Rounds a count of rows up to one of few values, as oneDNN generates a kernel for each new bfloat16 shape."""
-    step = max(16, 2 ** (count.bit_length() - 5)) if count > 4 else 1
-    return count + -count % step
-
-
 class _Group(NamedTuple):
     expert: int
     size: int
@@ -54,7 +51,7 @@ class _Group(NamedTuple):
 def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack, counts_E: Tensor) -> None:
     """Calls `function` for every expert that has rows."""
     counts, groups = counts_E.tolist(), []
-    pads = x_TD.is_cpu and gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16
+    pads = x_TD.is_cpu and (gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16 or stack.storage in MULTIPLIED)
     start, total = 0, sum(counts)
     for expert, count in enumerate(counts):
         if count:
@@ -78,10 +75,11 @@ def _one_expert(stack: Stack, expert: int) -> Stack:
 def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
     outputs, is_wanted = _empty_outputs(x_TD, rows, stack), IS_OUTPUT_WANTED.get()
     function, first = (maths.forward, 0) if is_wanted else (maths.before_output, 1)
+    codes = maths.encoded(x_TD, stack)
 
     def compute(group: _Group) -> None:
         weights = _one_expert(stack, group.expert)
-        results = function(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights)
+        results = function(_OneExpert(), x_TD, Rows(*_pick(rows, group.computed)), weights, codes)
         for output, result in zip(outputs[first:], results[first:], strict=True):
             output[group.own] = result[: group.size]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moezoo.ops.activations import ACTIVATIONS, Derivative
-from moezoo.storage import DENSE, STORAGES
+from moezoo.storage import DENSE, MULTIPLIED, STORAGES
 
 
 class Projection(NamedTuple):
@@ -56,6 +56,10 @@ class Rows(NamedTuple):
 
 
 class Matmul(Protocol):
+    @property
+    def counts_E(self) -> Tensor | None:
+        """The sorted rows of each expert, without which an 8-bit stack is unpacked. A single expert needs none."""
+
     def matmul(self, x_RI: Tensor, weight_EIO: Tensor, /, onto_RO: Tensor | None = None) -> Tensor:
         """Multiplies each row by its expert's matrix, and adds `onto`, which may be overwritten."""
 
@@ -65,18 +69,24 @@ class Gemm(Matmul, Protocol):
         """Returns `dy.T @ x` over each expert's rows, and zero for an expert with none."""
 
 
-def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack) -> list[Tensor]:
-    """Returns the output rows, followed by what `backward` takes as `saved`."""
-    weighted_RF, *saved = before_output(gemm, x_TD, rows, stack)
+def encoded(x_TD: Tensor, stack: Stack) -> Sequence[Tensor]:
+    """Rounds the tokens for an 8-bit stack, once for all their experts. For any other stack it returns nothing."""
+    return MULTIPLIED[stack.storage].encode(x_TD) if stack.storage in MULTIPLIED else ()
+
+
+def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Returns the output rows, followed by what `backward` takes as `saved`. `codes` come from `encoded`."""
+    weighted_RF, *saved = before_output(gemm, x_TD, rows, stack, codes)
     return [output(gemm, weighted_RF, saved[-1], rows, stack), *saved]
 
 
-def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack) -> list[Tensor]:
+def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
     """Returns the input of the down projection, followed by what `backward` takes as `saved`."""
     x_RD = x_TD.index_select(0, rows.token_R)
     thin_in_RA = _thin(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.thin_RA is None else rows.thin_RA
-    h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.storage)
-    del x_RD
+    codes = [each.index_select(0, rows.token_R) for each in codes]
+    h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.storage, codes)
+    del x_RD, codes
     weighted_RF = _activate(h_RG, stack)[0] * rows.weight_R1
     return [weighted_RF, h_RG, thin_in_RA, _thin(gemm, weighted_RF, rows.keep_RF, stack.down)]
 
@@ -137,8 +147,16 @@ def _thin(gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, of: Projection) ->
     return x_RI.new_empty(x_RI.shape[0], 0) if of.a_EAI is None else gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
 
 
-def _project(gemm: Matmul, inputs: _Inputs, of: Projection, storage: str) -> Tensor:
-    y_RO = gemm.matmul(inputs.x_RI, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
+def _is_multiplied(gemm: Matmul, of: Projection, storage: str) -> bool:
+    return storage in MULTIPLIED and (of.weight_EOI.ndim == 2 or gemm.counts_E is not None)
+
+
+def _project(gemm: Matmul, inputs: _Inputs, of: Projection, storage: str, codes: Sequence[Tensor] = ()) -> Tensor:
+    if _is_multiplied(gemm, of, storage):
+        codes_RI, scales_R1 = codes if len(codes) > 0 else MULTIPLIED[storage].encode(inputs.x_RI)
+        y_RO = MULTIPLIED[storage].product(codes_RI, scales_R1, of.weight_EOI, inputs.x_RI.dtype, gemm.counts_E)
+    else:
+        y_RO = gemm.matmul(inputs.x_RI, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
     if of.bias_EO1 is not None:
         y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
     return y_RO if of.b_EOA is None else gemm.matmul(inputs.thin_RA, of.b_EOA.mT, y_RO)
@@ -147,7 +165,10 @@ def _project(gemm: Matmul, inputs: _Inputs, of: Projection, storage: str) -> Ten
 def _input_grad(
     gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, of: Projection, storage: str
 ) -> Tensor:
-    dx_RI = gemm.matmul(dy_RO, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI))
+    if _is_multiplied(gemm, of, storage):
+        dx_RI = MULTIPLIED[storage].input_grad(dy_RO, of.weight_EOI, inputs.x_RI.shape[1], gemm.counts_E)
+    else:
+        dx_RI = gemm.matmul(dy_RO, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI, dy_RO))
     if of.a_EAI is None or d_thin_RA is None:
         return dx_RI
     if inputs.keep_RI is None:

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from moezoo.experts import rows as maths
-from moezoo.experts.rows import Gemm, Projection, Rows, Stack
+from moezoo.experts.rows import Gemm, Rows, Stack
 from moezoo.ops.compiled import not_before
-from moezoo.storage import DENSE
 
 Pass = Callable[..., list[Tensor]]
 # Pads the sorted rows. From their choices and counts, it makes each new row's old one, which for padding is the one
@@ -45,15 +44,12 @@ def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange:
     """Makes a strategy that takes all rows at once. `gemm` gets the counts, and whether it computes the output."""
 
     def forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
-        weighted_RF, *saved = maths.before_output(gemm(counts_E, False), x_TD, rows, stack)
+        weighted_RF, *saved = maths.before_output(gemm(counts_E, False), x_TD, rows, stack, maths.encoded(x_TD, stack))
         return [maths.output(gemm(counts_E, True), weighted_RF, saved[-1], rows, stack), *saved]
 
     def backward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, *rest: Any) -> list[Tensor]:
-        # The copies make the compiler recompute the gather, the activation and any unpacking, instead of saving them.
+        # The copies make the compiler recompute the gather and the activation, instead of saving them.
         rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), *rows[2:])
-        if stack.storage != DENSE:
-            gate_up, down = (Projection(not_before(each[0], dy_TD), *each[1:]) for each in (stack.gate_up, stack.down))
-            stack = Stack(gate_up, down, stack.activation, stack.storage)
         dy_RD = dy_TD.index_select(0, rows.token_R)
         return maths.backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, *rest)
 

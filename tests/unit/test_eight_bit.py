@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import moezoo
+from moezoo.experts import routed_experts
+from moezoo.experts.rows import Projection, Stack
 from moezoo.ops import gemm8
 from moezoo.storage import STORAGES
 from tests import tiny
@@ -13,19 +16,13 @@ BOTH = pytest.mark.parametrize("name", ["int8", "fp8"])
 SUMS = {"int8": 1e-5, "fp8": 4e-3}  # FP8's are returned in bfloat16
 
 
-@pytest.fixture
-def as_if_in_hardware(monkeypatch):
-    monkeypatch.setattr("moezoo.storage.gains", lambda *_: True)
-
-
 def drawn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def held_as(name, weight):
-    STORAGES[name].store(
-        held := torch.empty_like(STORAGES[name].empty(weight.shape, weight.dtype), device="cpu"), weight
-    )
+    held = torch.empty_like(STORAGES[name].empty(weight.shape, weight.dtype), device="cpu")
+    STORAGES[name].store(held, weight)
     return held
 
 
@@ -127,3 +124,43 @@ def test_which_gpus_multiply_in_8_bits(monkeypatch, capability, int8, fp8):
     monkeypatch.setattr(gemm8, "has_gemm", gemm8.has_gemm.__wrapped__)
     for dtype, expected in ((gemm8.INT8, int8), (gemm8.FP8, fp8)):
         assert tuple(gemm8.gains(dtype, torch.device("cuda"), is_stack) for is_stack in (False, True)) == expected
+
+
+@BOTH
+@pytest.mark.parametrize("strategy", ["fused", "bmm", "grouped"])
+def test_every_strategy_equals_one_linear_layer_after_another(name, strategy):
+    def factors(outputs, inputs):
+        return [(0.1 * drawn(*shape)).requires_grad_() for shape in ((5, 4, inputs), (5, outputs, 4))]
+
+    up, down = (Projection(held_as(name, 0.2 * drawn(5, *shape)), *factors(*shape)) for shape in ((40, 72), (72, 20)))
+    x, weights = drawn(23, 72, seed=1).requires_grad_(), drawn(23, 2, seed=2).requires_grad_()
+    experts = 1 + drawn(23, 4, seed=3).topk(2).indices  # the first stays idle
+
+    def project(x, of, expert):
+        return STORAGES[name].linear(x, of.weight_EOI[expert]) + x @ of.a_EAI[expert].T @ of.b_EOA[expert].T
+
+    def one(expert):
+        gate, linear = project(x, up, expert).chunk(2, dim=1)
+        return project(F.silu(gate) * linear * (weights * (experts == expert)).sum(dim=1, keepdim=True), down, expert)
+
+    outputs = (
+        routed_experts(x, weights, experts, Stack(up, down, storage=name), strategy=strategy),
+        sum(map(one, range(5))),
+    )
+    results = [(y.detach(), *torch.autograd.grad(y, (x, weights, *up[1:3], *down[1:3]), x.detach())) for y in outputs]
+    assert max(map(error, *results)) < 1e-3  # plain weights are 1e-2 away
+
+
+@BOTH
+def test_a_compiled_run_equals_an_eager_one_and_is_near_the_unquantized_one(train, monkeypatch, name):
+    monkeypatch.setattr("moezoo.storage.gains", lambda *_: True)
+    tiny.compile_with(monkeypatch, "aot_eager")
+    settings = {"train__steps": 2, "optimizer__lr": 0.01, "optimizer__eps": 1e-3}
+    runs = (
+        train("lora", model__quantize=how, train__compile=on, **settings)
+        for how, on in ((name, True), (name, False), ("none", False))
+    )
+    compiled, eager, plain = ([(line["loss"], line["grad_norm"]) for line in tiny.outcome(run)[0]] for run in runs)
+    tiny.assert_close(compiled, eager, 5e-3)  # the order of a sum can move a value to the next code
+    tiny.assert_close(eager, plain, 0.1)
+    assert eager != plain
