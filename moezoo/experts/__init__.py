@@ -64,16 +64,20 @@ def on_rows(
         tensors = x_TD, weights_TK.to(x_TD.dtype), thin_RA, order_R, row_TK, counts_E, *keeps, *stack.tensors()
         return _RoutedExperts.apply(options, *tensors)
 
-    if STRATEGIES[strategy].is_traced and not dropout and by_token.pays(stack, experts_TK.shape[1]):
+    if STRATEGIES[strategy].is_traced and not dropout and by_token.suits(stack, experts_TK.shape[1]):
         return by_token.around(run, x_TD, stack, experts_TK, order_R, row_TK)
     return run(stack)[0]
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Returns the choice that each sorted row stands for, and how many rows each expert has."""
+    narrowest = torch.uint8 if experts <= 2**8 else torch.int16 if experts <= 2**15 else torch.int32  # sorts fastest
+    return _stable_order(experts_TK.flatten().to(narrowest)), count_choices(experts_TK, experts)
+
+
+def count_choices(experts_TK: Tensor, experts: int) -> Tensor:
     experts_R = experts_TK.flatten()
-    counts_E = experts_R.new_zeros(experts).scatter_add_(0, experts_R, torch.ones_like(experts_R))
-    return _stable_order(experts_R.short() if experts < 2**15 else experts_R), counts_E  # fewer bits sort faster
+    return experts_R.new_zeros(experts).scatter_add_(0, experts_R, torch.ones_like(experts_R))
 
 
 # As an operator of its own, because Inductor's sort guards on 32,767 rows and would compile again past them.
@@ -102,7 +106,8 @@ def combine(y_RD: Tensor, row_TK: Tensor, is_partial: bool = False) -> Tensor:
     If it `is_partial`, some choices point past the last row.
     """
     y_RD = _with_zeros(y_RD, is_partial)
-    if y_RD.is_cpu:  # where the other form, compiled or not, is 25 times slower
+    # The other form is 25 times slower on a CPU, and uncompiled it writes K copies of the tokens.
+    if y_RD.is_cpu or not torch.compiler.is_compiling():
         return F.embedding_bag(row_TK, y_RD, mode="sum")
     return y_RD[row_TK].sum(dim=1)
 

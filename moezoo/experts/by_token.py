@@ -19,11 +19,15 @@ from moezoo.ops.gemm import linear
 MOST_PRODUCTS = {2: 256, 4: 16}
 
 
-def pays(stack: Stack, top_k: int) -> bool:
+def pays(experts: int, rank: int, top_k: int, itemsize: int) -> bool:
+    return experts * rank <= top_k * MOST_PRODUCTS.get(itemsize, 0)
+
+
+def suits(stack: Stack, top_k: int) -> bool:
     a_EAD, b_EDA = stack.gate_up.a_EAI, stack.down.b_EOA
     if a_EAD is None or b_EDA is None:
         return False
-    return a_EAD.shape[0] * a_EAD.shape[1] <= top_k * MOST_PRODUCTS.get(a_EAD.dtype.itemsize, 0)
+    return pays(a_EAD.shape[0], a_EAD.shape[1], top_k, a_EAD.dtype.itemsize)
 
 
 def around(

@@ -8,6 +8,7 @@ T tokens, D hidden size.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Block(nn.Module):
 
     def forward(self, x_TD: Tensor, calls: Sequence[Call]) -> tuple[Tensor, list[Routing]]:
         choices: dict[int, Any] = {}  # by sublayer. They outlive the first pass, for recomputation
-        return _checkpointed(self._all_stages, self.recompute == "full")(x_TD, calls, choices)
+        return self._checkpointed(self._all_stages, self.recompute == "full")(x_TD, calls, choices)
 
     def _all_stages(self, x_TD: Tensor, calls: Sequence[Call], choices: dict[int, Any]) -> tuple[Tensor, list[Routing]]:
         sublayers, routings = list(self.sublayers.values()), []
@@ -87,7 +88,7 @@ class Block(nn.Module):
             inputs = self.regions.first(self, x_TD, calls[0].arguments)
         for index, sublayer in enumerate(sublayers):
             stage = self._last_stage if index == len(calls) - 1 else self._inner_stage
-            stage = _checkpointed(stage, self.recompute == "selective" and sublayer.IS_RECOMPUTED)
+            stage = self._checkpointed(stage, self.recompute == "selective" and sublayer.IS_RECOMPUTED)
             with marked(sublayer.PROFILE_LABEL):
                 if (choose := calls[index].choose) is not None:
                     if index not in choices:
@@ -96,6 +97,18 @@ class Block(nn.Module):
                 x_TD, inputs, routing = stage(index, calls, x_TD, *inputs)
             routings += [] if routing is None else [routing]
         return x_TD, routings
+
+    def _checkpointed(self, function: Callable[..., Any], recompute: bool) -> Callable[..., Any]:
+        """With `recompute`, backward calls the function again, instead of keeping its activations."""
+        if not (recompute and torch.is_grad_enabled()):
+            return function
+        _, name, norm_after = self.names[-1]
+        last = getattr(self, name)
+        if norm_after or not isinstance(last, Sublayer) or torch.compiler.is_compiling():
+            return partial(checkpoint, function, use_reentrant=False)
+        return partial(
+            checkpoint, function, use_reentrant=False, context_fn=lambda: (nullcontext(), last.recomputing())
+        )
 
     def _inner_stage(self, index: int, calls: Sequence[Call], x_TD: Tensor, *inputs: Any) -> Stage:
         outputs, routing = calls[index].middle(*inputs)
@@ -161,8 +174,3 @@ def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None) ->
         block.regions = Regions(*map(compiler.for_training, EAGER))
         for sublayer in block.sublayers.values():
             sublayer.compile_middle(compiler)
-
-
-def _checkpointed(function: Callable[..., Any], recompute: bool) -> Callable[..., Any]:
-    """With `recompute`, backward calls the function again, instead of keeping its activations."""
-    return partial(checkpoint, function, use_reentrant=False) if recompute and torch.is_grad_enabled() else function

@@ -1,6 +1,6 @@
 """The weights of a layer's routed experts, and their LoRA.
 
-T tokens, D hidden size, E experts, K experts per token, F expert width, A LoRA's rank.
+T tokens, D hidden size, E experts, K experts per token, R rows, F expert width, A LoRA's rank.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.experts import routed_experts
+from moezoo.experts import on_rows, routed_experts
 from moezoo.experts.rows import Projection, Stack
 from moezoo.nn.linear import Lora
 from moezoo.nn.roles import Role
@@ -31,9 +31,13 @@ class Options(NamedTuple):
 
 
 def run_experts(
-    x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any]
+    x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any], *ordered: Tensor
 ) -> Tensor:
+    """A caller that has already sorted the choices gives their order and their counts as `ordered`."""
     stack = make_stack(options, parameters, x_TD.dtype)
+    if len(ordered) > 0:
+        order_R, counts_E = ordered
+        return on_rows(x_TD, weights_TK, experts_TK, order_R, counts_E, stack, options.strategy, options.lora_dropout)
     return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=options.strategy, dropout=options.lora_dropout)
 
 
@@ -54,7 +58,7 @@ def make_stack(options: Options, parameters: Sequence[Any], dtype: torch.dtype) 
     )
 
 
-Run = Callable[[Tensor, Tensor, Tensor, Options, Sequence[Any]], Tensor]  # `run_experts`, or what stands in for it
+Run = Callable[..., Tensor]  # `run_experts`, or what stands in for it
 
 
 class Experts(nn.Module):

@@ -42,7 +42,7 @@ class Lora(nn.Module):
     def forward(self, x_TI: Tensor) -> Tensor:
         assert self.a is not None
         thin_TA = linear(F.dropout(x_TI, self.dropout, self.training) if self.dropout else x_TI, self.a)
-        return linear(thin_TA * self.scale, self.b)
+        return linear(thin_TA, self.b * self.scale)  # compiled, the scale joins the cast of B
 
 
 class Linear(nn.Module):
@@ -58,7 +58,8 @@ class Linear(nn.Module):
         y_TO = STORAGES[self.storage].linear(x_TI, self.weight)
         if self.bias is not None:
             y_TO = y_TO + self.bias.to(y_TO.dtype)
-        return y_TO if self.lora is None else y_TO + self.lora(x_TI)
+        # In this order the compiler folds the sum into the large GEMM, which hides its read.
+        return y_TO if self.lora is None else self.lora(x_TI) + y_TO
 
     def dropout_bytes(self, itemsize: int) -> int:
         """Returns what LoRA's dropout saves for each token: its result and its mask."""

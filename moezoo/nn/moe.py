@@ -4,11 +4,14 @@ T tokens, D hidden size, E experts, K experts per token.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from moezoo.experts import by_token
+from moezoo.experts.strategy import output_unwanted
 from moezoo.nn import paths
 from moezoo.nn.experts import Experts, Run, run_experts
 from moezoo.nn.linear import Linear
@@ -23,6 +26,9 @@ from moezoo.ops.marks import EXPERTS
 from moezoo.spec import ModelSpec, MoeSpec
 
 _FLOAT, _INDEX = 4, 8  # bytes
+RECEIVED_SHARE = 0.75  # tokens that arrive for each row. 8 ranks and top 6 give this; fewer ranks or a larger K less
+
+Meanwhile = Callable[[], Tensor | None]
 
 
 class Route(Protocol):
@@ -30,7 +36,10 @@ class Route(Protocol):
 
     experts_TK: Tensor
 
-    def __call__(self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run) -> Tensor: ...
+    def __call__(
+        self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run, meanwhile: Meanwhile
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the experts' output, and the result of `meanwhile`, which runs while the tokens travel."""
 
 
 class LocalRoute:
@@ -39,8 +48,10 @@ class LocalRoute:
     def __init__(self, experts_TK: Tensor) -> None:
         self.experts_TK = experts_TK
 
-    def __call__(self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run) -> Tensor:
-        return experts(x_TD, weights_TK, self.experts_TK, strategy, run)
+    def __call__(
+        self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run, meanwhile: Meanwhile
+    ) -> tuple[Tensor, Tensor | None]:
+        return experts(x_TD, weights_TK, self.experts_TK, strategy, run), meanwhile()
 
 
 class Moe(Sublayer):
@@ -56,6 +67,7 @@ class Moe(Sublayer):
         self.shared_gate = Linear(model.hidden_size, 1, role=Role.GATE) if spec.shared_gate else None
         self.dispatch: Callable[[Tensor], Route] = LocalRoute
         self._run_experts: Run = run_experts
+        self._run_shared: Callable[..., Tensor] = type(self)._shared_output
 
     @property
     def waits_for_sizes(self) -> bool:
@@ -77,31 +89,45 @@ class Moe(Sublayer):
     def _middle(
         self, strategy: str, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor, route: Route
     ) -> tuple[tuple[Any, ...], Routing]:
-        routed_TD = None
+        outputs: tuple[Tensor | None, ...] = ()
         if self.waits_for_sizes:
-            weights_TK = self.router.weigh(scores_TE, route.experts_TK)
-            routed_TD = route(
-                self._for_experts(x_TD), weights_TK, self.experts, strategy, self.tuned or self._run_experts
-            )
-        return (x_TD, scores_TE, route.experts_TK, strategy, routed_TD), Routing(logits_TE, scores_TE, route.experts_TK)
+            weights_TK, run = self.router.weigh(scores_TE, route.experts_TK), self.tuned or self._run_experts
+            shared = partial(self._run_shared, self, x_TD) if self.shared else lambda: None
+            outputs = route(self._for_experts(x_TD), weights_TK, self.experts, strategy, run, shared)
+        return (x_TD, scores_TE, route.experts_TK, strategy, *outputs), Routing(logits_TE, scores_TE, route.experts_TK)
 
     def forward(
-        self, x_TD: Tensor, scores_TE: Tensor, experts_TK: Tensor, strategy: str, routed_TD: Tensor | None = None
+        self,
+        x_TD: Tensor,
+        scores_TE: Tensor,
+        experts_TK: Tensor,
+        strategy: str,
+        routed_TD: Tensor | None = None,
+        shared_TD: Tensor | None = None,
     ) -> Tensor:
-        """Runs the chosen experts, unless the middle has had to and gives their output, and adds the shared one."""
+        """Runs the chosen experts and the shared one, unless the middle has had to and gives their outputs."""
         if routed_TD is None:
             weights_TK = self.router.weigh(scores_TE, experts_TK)
             routed_TD = self.experts(self._for_experts(x_TD), weights_TK, experts_TK, strategy)
-        return self._add_shared(routed_TD, x_TD)
+            shared_TD = None if self.shared is None else self._shared_output(x_TD)
+        routed_TD = self._from_experts(routed_TD)
+        return routed_TD if shared_TD is None else routed_TD + shared_TD
 
     def _for_experts(self, x_TD: Tensor) -> Tensor:
         return x_TD
 
-    def _add_shared(self, routed_TD: Tensor, x_TD: Tensor) -> Tensor:
-        if self.shared is None:
-            return routed_TD
+    def _from_experts(self, routed_TD: Tensor) -> Tensor:
+        return routed_TD
+
+    def _shared_output(self, x_TD: Tensor) -> Tensor:
+        assert self.shared is not None
         shared_TD = self.shared(x_TD)
-        return routed_TD + (shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid())
+        return shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid()
+
+    def recomputing(self) -> AbstractContextManager[None]:
+        """Skips the down projection, unless a user's hook could make the gradient depend on its output."""
+        is_hooked = self._forward_hooks or (self.experts._forward_hooks and not self.waits_for_sizes)
+        return nullcontext() if is_hooked else output_unwanted()
 
     def paths(self, context: Context) -> dict[str, str]:
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
@@ -110,14 +136,17 @@ class Moe(Sublayer):
 
     def compile_middle(self, compiler: Compiler) -> None:
         self._run_experts = compiler.for_training(run_experts)
+        self._run_shared = compiler.for_training(type(self)._shared_output)
 
     def memory(self, conditions: Conditions) -> Memory:
         size, hidden, width, router = conditions.itemsize, self.hidden_size, self.spec.width, self.spec.router
-        received = size * hidden * conditions.all_to_all
+        received = size * hidden * conditions.all_to_all * RECEIVED_SHARE
         projected = ACTIVATIONS[self.spec.activation].inputs * width
         row = size * projected + received + 4 * _INDEX
         if lora := self.experts.any_lora:  # its x @ A.T, and its dropout's masks
             row += size * 2 * lora.rank + (hidden + width) * bool(lora.dropout)
+            if conditions.is_gpu and not lora.dropout and by_token.pays(router.experts, lora.rank, router.top_k, size):
+                row += size * router.experts * lora.rank / router.top_k * (not conditions.all_to_all)
         shared = (self.shared.memory(conditions).saved if self.shared else 0) + size * hidden * self.spec.shared_gate
         # A GPU's backward pass has all rows' inputs, outputs and gradients at once. A CPU takes an expert at a time.
         working = size * (3 * hidden + 2 * projected + 3 * width if conditions.is_gpu else hidden) + 2 * received

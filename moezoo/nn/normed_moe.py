@@ -3,6 +3,8 @@
 T tokens, D hidden size, E experts, K experts per token.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -45,9 +47,15 @@ class NormedMoe(Moe):
     def _for_experts(self, x_TD: Tensor) -> Tensor:
         return self.experts_norm(x_TD)
 
-    def _add_shared(self, routed_TD: Tensor, x_TD: Tensor) -> Tensor:
+    def _from_experts(self, routed_TD: Tensor) -> Tensor:
+        return self.experts_norm_after(routed_TD)
+
+    def _shared_output(self, x_TD: Tensor) -> Tensor:
         assert self.shared is not None
-        return self.experts_norm_after(routed_TD) + self.shared_norm_after(self.shared(self.shared_norm(x_TD)))
+        return self.shared_norm_after(self.shared(self.shared_norm(x_TD)))
+
+    def recomputing(self) -> AbstractContextManager[None]:
+        return nullcontext()  # the gradient of the norm after the experts needs their output
 
     def memory(self, conditions: Conditions) -> Memory:
         """Adds the outputs of the two norms before, the inputs of the two after, and the router's normed input."""

@@ -50,7 +50,7 @@ class TunedExperts(nn.Module):
         self.first = 0  # of the experts that this rank computes
 
     def forward(
-        self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any]
+        self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any], *_: Any
     ) -> Tensor:
         """Takes the place of `run_experts`, for experts that have no LoRA."""
         frozen, count = make_stack(options, parameters, x_TD.dtype), len(parameters[1])
@@ -63,7 +63,8 @@ class TunedExperts(nn.Module):
 
         gate_up, down = map(projection, self.children(), (frozen.gate_up.bias_EO1, frozen.down.bias_EO1))
         tuned = Stack(gate_up, down, options.activation)
-        slots_TK = _sent([slots.get(expert, -1) for expert in range(count)], x_TD.device)[experts_TK]
+        slot_of = [slots.get(expert, -1) for expert in range(count)]
+        slots_TK = _sent([*slot_of, -1], x_TD.device)[experts_TK]  # the last is for another rank's experts
         choices = experts_TK.masked_fill(slots_TK >= 0, -1), slots_TK
         return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), strategy=options.strategy)
 

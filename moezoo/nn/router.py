@@ -1,5 +1,7 @@
 """Top-k routing.  T tokens, D hidden size, E experts, K experts per token, N groups of experts."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,7 +25,10 @@ class Router(nn.Module):
 
     def forward(self, x_TD: Tensor) -> Tensor:
         # In bfloat16, close scores tie and the choice of expert flips.
-        logits_TE = F.linear(x_TD.float(), self.weight.float())
+        if x_TD.is_cuda and x_TD.dtype == self.weight.dtype == torch.bfloat16:
+            logits_TE = _WideLinear.apply(x_TD, self.weight)
+        else:
+            logits_TE = F.linear(x_TD.float(), self.weight.float())
         if self.logit_bias is not None:
             logits_TE = logits_TE + self.logit_bias.float()
         return logits_TE if self.lora is None else logits_TE + self.lora(x_TD.float())
@@ -46,3 +51,18 @@ class Router(nn.Module):
         if self.spec.normalize:
             weights_TK = weights_TK / weights_TK.sum(dim=-1, keepdim=True).clamp(min=1e-20)  # sigmoids can all be 0
         return weights_TK * self.spec.scale
+
+
+class _WideLinear(torch.autograd.Function):
+    """Keeps the float32 sums of a bfloat16 GEMM. Its products are exact, so widening the operands would add nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x_TD: Tensor, weight_ED: Tensor) -> Tensor:
+        ctx.save_for_backward(x_TD, weight_ED)
+        return torch.mm(x_TD, weight_ED.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TE: Tensor) -> tuple[Tensor, Tensor | None]:
+        x_TD, weight_ED = ctx.saved_tensors
+        grad_TE = grad_TE.to(x_TD.dtype)
+        return grad_TE @ weight_ED, grad_TE.T @ x_TD if ctx.needs_input_grad[1] else None

@@ -4,6 +4,7 @@ T tokens, D hidden size, E experts, K experts per token, N documents.
 """
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -130,6 +131,10 @@ class Sublayer(nn.Module):
 
     def compile_middle(self, compiler: Compiler) -> None:
         """Compiles any part of its `middle` that can be."""
+
+    def recomputing(self) -> AbstractContextManager[None]:
+        """Returns the context in which its block is recomputed, if nothing there needs this sublayer's output."""
+        return nullcontext()
 
     def memory(self, conditions: Conditions) -> Memory:
         raise NotImplementedError

@@ -1,6 +1,8 @@
-"""Expert parallelism: each rank keeps some of a layer's experts, and rows travel to them and back by all-to-all.
+"""Expert parallelism: each rank keeps some of a layer's experts, and tokens travel to them and back by all-to-all.
 
-T tokens, K experts per token, R = T * K rows sent, S rows received, D hidden size, E experts, P ranks, N = E / P.
+A token goes once to each rank that has any of its experts, and that rank returns their weighted sum.
+
+T tokens, K experts per token, R tokens sent, S tokens received, D hidden size, E experts, P ranks, N = E / P.
 """
 
 from collections.abc import Callable
@@ -13,9 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from moezoo.experts import combine, inverse, sort_by_expert
+from moezoo.experts import STRATEGIES, combine, count_choices, inverse, sort_by_expert
 from moezoo.nn.experts import Experts, Options, Run
-from moezoo.nn.moe import Moe
+from moezoo.nn.moe import Meanwhile, Moe
 
 SPARE_ROWS = 2  # of zeros, after those received: the compiler would treat no row, and one, as cases of their own
 
@@ -32,52 +34,89 @@ def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
 
 
 class AllToAllRoute:
-    """Sends one micro-batch's rows to the ranks that hold their experts. Recomputation uses it again."""
+    """Sends one micro-batch's tokens to the ranks that hold their experts. Recomputation uses it again."""
 
     def __init__(self, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
         self.experts_TK, self._group = experts_TK, group
-        self._order_R, sent_E = sort_by_expert(experts_TK, count)
-        self._row_TK = inverse(self._order_R, experts_TK)
-        received_PN = torch.empty_like(sent_E)
-        dist.all_to_all_single(received_PN, sent_E, group=group)
-        self._sent, self._received = self._split_sizes(torch.stack([sent_E, received_PN]).view(2, group.size(), -1))
-        slot_S = torch.repeat_interleave(received_PN, output_size=sum(self._received))
-        self._expert_S1 = nn.functional.pad(slot_S % (count // group.size()), (0, SPARE_ROWS))[:, None]
+        ranks, own = group.size(), count // group.size()
+        rank_TK = experts_TK // own
+        is_repeat_TK = (rank_TK[:, :, None] == rank_TK[:, None]).tril(-1).any(dim=-1)
+        order, tokens_P = sort_by_expert(rank_TK.masked_fill(is_repeat_TK, ranks), ranks + 1)
+        sent = torch.cat([tokens_P[:ranks, None], count_choices(experts_TK, count).view(ranks, own)], dim=1)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        sent, known = self._read(torch.stack([sent, received]))
+        self._sent, self._received = sent[:, 0].tolist(), known[:, 0].tolist()
+        order_R = order[: sum(self._sent)]
+        self._token_R, self._row_TK = order_R // experts_TK.shape[1], inverse(order_R, experts_TK)
 
-    def __call__(self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run) -> Tensor:
+        # Other ranks' experts are negative. The spare tokens choose the first expert alone.
+        self._choices_SK = self._spread(experts_TK) - group.rank() * own
+        self._choices_SK[-SPARE_ROWS:] = -torch.arange(experts_TK.shape[1], device=experts_TK.device)
+        is_foreign_SK = (self._choices_SK < 0) | (self._choices_SK >= own)
+        self._choices_SK.masked_fill_(is_foreign_SK, -1)
+        order, counts_N = sort_by_expert(self._choices_SK.masked_fill(is_foreign_SK, own), own + 1)
+        self._counts_N, self._known_N = counts_N[:own].clone(), known[:, 1:].sum(dim=0)
+        self._known_N[0] += SPARE_ROWS
+        self._order = order[: int(self._known_N.sum())].clone()  # compiled code would guard on a view's base
+
+    def __call__(
+        self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run, meanwhile: Meanwhile
+    ) -> tuple[Tensor, Tensor | None]:
+        counts_N = self._known_N if STRATEGIES[strategy].reads_counts else self._counts_N
+
         def run_locally(x: Tensor, weights: Tensor, choices: Tensor, options: Options, parameters: Any) -> Tensor:
-            return run(x, weights, choices, options, [None if each is None else each.to_local() for each in parameters])
+            local = [None if each is None else each.to_local() for each in parameters]
+            return run(x, weights, choices, options, local, self._order, counts_N)
 
-        x_SD = _Move.apply(x_TD, self._spread, self._collect)
-        weight_S1 = _Move.apply(weights_TK, self._spread_weights, self._collect_weights)
-        y_SD = experts(x_SD, weight_S1, self._expert_S1, strategy, run_locally)
-        return _Move.apply(y_SD, self._collect, self._spread)
+        weights_SK = _Move.apply(weights_TK, self._spread, self._collect)
+        x_SD, result = self._spread_during(x_TD, meanwhile)
+        y_SD = experts(x_SD, weights_SK, self._choices_SK, strategy, run_locally)
+        return _Move.apply(y_SD, self._collect, self._spread), result
 
-    def _split_sizes(self, counts_2PN: Tensor) -> list[list[int]]:
-        return counts_2PN.sum(dim=-1).tolist()  # the layer's one wait for the device
+    def _read(self, counts: Tensor) -> Tensor:
+        return counts.cpu()  # the layer's one wait for the device
+
+    def _spread_during(self, x_TD: Tensor, meanwhile: Meanwhile) -> tuple[Tensor, Tensor | None]:
+        """Starts the exchange before `meanwhile` and waits after it. Autograd does the same in reverse."""
+        travelling: list[tuple[Tensor, Any]] = []
+
+        def start(send: Callable[..., tuple[Tensor, Any]], x: Tensor) -> Tensor:
+            travelling.append(send(x, async_op=True))
+            return travelling[-1][0]
+
+        def arrive(_: Tensor) -> Tensor:
+            x, work = travelling.pop()
+            work.wait()
+            return x
+
+        def start_back(dx_SD: Tensor) -> Tensor:
+            start(self._back, dx_SD)
+            return dx_SD
+
+        x_SD = _Move.apply(x_TD, partial(start, self._there), lambda dx_SD: self._sum(arrive(dx_SD)))
+        result = meanwhile()
+        return _Move.apply(x_SD, lambda x_SD: arrive(x_SD).detach(), start_back), result
 
     def _spread(self, x_TD: Tensor) -> Tensor:
-        return self._there(x_TD.index_select(0, self._order_R // self._row_TK.shape[1]))
+        return self._there(x_TD)[0]
 
     def _collect(self, y_SD: Tensor) -> Tensor:
-        return combine(self._back(y_SD), self._row_TK)
+        return self._sum(self._back(y_SD)[0])
 
-    def _spread_weights(self, weights_TK: Tensor) -> Tensor:
-        return self._there(weights_TK.flatten()[self._order_R, None])
+    def _there(self, x_TD: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
+        return self._exchange(x_TD.index_select(0, self._token_R), self._sent, self._received, async_op)
 
-    def _collect_weights(self, weight_S1: Tensor) -> Tensor:
-        return self._back(weight_S1)[self._row_TK, 0]
+    def _back(self, y_SD: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
+        return self._exchange(y_SD[:-SPARE_ROWS].contiguous(), self._received, self._sent, async_op)
 
-    def _there(self, x_RD: Tensor) -> Tensor:
-        x_SD = x_RD.new_empty(len(self._expert_S1), x_RD.shape[1])
-        x_SD[-SPARE_ROWS:] = 0
-        dist.all_to_all_single(x_SD[:-SPARE_ROWS], x_RD, self._received, self._sent, self._group)
-        return x_SD
+    def _sum(self, y_RD: Tensor) -> Tensor:
+        return combine(y_RD, self._row_TK)  # a choice that sent nothing reads the first spare row
 
-    def _back(self, y_SD: Tensor) -> Tensor:
-        y_RD = y_SD.new_empty(len(self._order_R), y_SD.shape[1])
-        dist.all_to_all_single(y_RD, y_SD[:-SPARE_ROWS].contiguous(), self._sent, self._received, self._group)
-        return y_RD
+    def _exchange(self, x: Tensor, sent: list[int], received: list[int], async_op: bool) -> tuple[Tensor, Any]:
+        arrived = x.new_empty(sum(received) + SPARE_ROWS, x.shape[1])
+        arrived[-SPARE_ROWS:] = 0
+        return arrived, dist.all_to_all_single(arrived[:-SPARE_ROWS], x, received, sent, self._group, async_op)
 
 
 class _Move(torch.autograd.Function):

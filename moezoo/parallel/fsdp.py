@@ -39,14 +39,18 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
         reshard_after_forward=None if sharding.reshard else False,  # None spares the root, which backward needs first
     )
     replicas = {"replica": sharding.replicas} if sharding.replicas > 1 else {}
+    left_out: set[nn.Parameter] = set()
     if (degree := sharding.expert_degree) > 1:
         mesh = device_mesh(device, **replicas, shard=sharding.shards // degree, expert=degree)
         for moe in model.moes.values():
             divide_experts(moe, mesh["expert"])
-            wrap(moe.experts, mesh=mesh[(*replicas, "shard")])
+            if sharding.keeps_experts_whole:
+                left_out.update(moe.experts.parameters())
+            else:
+                wrap(moe.experts, mesh=mesh[(*replicas, "shard")])
     mesh = device_mesh(device, **replicas, shard=sharding.shards)
     for module in (*model.layers, model):
-        wrap(module, mesh=mesh)
+        wrap(module, mesh=mesh, ignored_params=left_out)
     for unit in _units(model):
         # Each rank's loss is already divided by the whole step's labels, so gradients are summed and not averaged.
         unit.set_gradient_divide_factor(1)

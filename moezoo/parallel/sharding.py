@@ -22,6 +22,11 @@ class Sharding:
     def uses_fsdp(self) -> bool:
         return self.replicas * self.shards > 1 or self.offload
 
+    @property
+    def keeps_experts_whole(self) -> bool:
+        """Whether each expert lives on one device alone, so that FSDP has nothing to gather, reduce or upload."""
+        return 1 < self.expert_degree == self.replicas * self.shards and not self.offload
+
     def __str__(self) -> str:
         parts = {
             f"{self.replicas} replicas": self.replicas > 1,

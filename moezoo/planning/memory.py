@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from moezoo.ops.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
 from moezoo.planning.machine import CUDA_CONTEXT, Machine
-from moezoo.planning.work import Settings, Unit, Work, computed_values, state_bytes
+from moezoo.planning.work import Settings, Unit, Weight, Work, computed_values, state_bytes
 from moezoo.weights.export import SHARD_BYTES
 
 _NCCL = 2**30
@@ -35,7 +35,7 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
     if settings.sharding.offload and machine.is_gpu:
         weights = gradients = optimizer = 0
     if settings.reduce_once:
-        gradients += 4 * sum(computed_values(weight, settings) * count for weight, count in work.weights.items())
+        gradients += 4 * sum(computed_values(w, settings) * n for w, n in work.weights.items() if _in_fsdp(w, settings))
     blocks = work.memory_of_blocks(settings, machine.is_gpu)
     activations = tokens * sum((block.saved + block.held) * count for block, count in blocks)
     copies = [(_copies(work, unit, settings, machine), count) for unit, count in work.blocks.items()]
@@ -86,9 +86,13 @@ def _gathered(work: Work, settings: Settings) -> float:
     """Counts the all-gathered weights: the embedding and head, the block that computes, and the next one."""
     if not settings.sharding.uses_fsdp:
         return 0
-    blocks = {unit: sum(work.gathered(weight, settings) for weight in unit) for unit in work.blocks}
+    blocks = {unit: sum(work.gathered(w, settings) for w in unit if _in_fsdp(w, settings)) for unit in work.blocks}
     kept = max(blocks.values()) if settings.sharding.reshard else sum(blocks[u] * n for u, n in work.blocks.items())
     return sum(work.gathered(weight, settings) for weight in work.root) + kept + max(blocks.values())
+
+
+def _in_fsdp(weight: Weight, settings: Settings) -> bool:
+    return settings.sharding.uses_fsdp and not (weight.routed and settings.sharding.keeps_experts_whole)
 
 
 def _copies(work: Work, unit: Unit, settings: Settings, machine: Machine) -> float:
@@ -109,12 +113,11 @@ def _in_block(work: Work, unit: Unit, settings: Settings, machine: Machine) -> f
         for weight in unit
         if work.held(weight, settings) != weight.values * work.compute_bytes
     ]
-    gradients = [computed_values(weight, settings) for weight in unit]
-    if settings.sharding.uses_fsdp:  # as computed, then in float32 to be reduced, while the last block's still is
-        moving = sum(gradients) * (work.compute_bytes + 4 + 4 / settings.sharding.shards)
-        moving += 0 if machine.is_gpu else 4 * sum(gradients)  # gloo reduces a copy
-    else:
-        moving = max(gradients) * state_bytes(settings)
+    reduced = sum(computed_values(weight, settings) for weight in unit if _in_fsdp(weight, settings))
+    others = [computed_values(weight, settings) for weight in unit if not _in_fsdp(weight, settings)]
+    # FSDP holds them as computed, then in float32 to be reduced, while the last block's still is. Gloo reduces a copy.
+    moving = reduced * (work.compute_bytes + 4 + 4 / settings.sharding.shards + 4 * (not machine.is_gpu))
+    moving += max(others, default=0) * state_bytes(settings)
     return moving + 1.5 * work.compute_bytes * max(converted, default=0)
 
 

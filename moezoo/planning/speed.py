@@ -34,7 +34,9 @@ def step_time(work: Work, settings: Settings, machine: Machine, tokens: float, p
         sent = gathers * work.gathered(weight, settings) + reductions * gradient
         traffic += count * _ring(sent, sharding.shards // apart, apart, machine)
         traffic += count * _ring(2 * gradient * apart / sharding.shards, sharding.replicas, sharding.shards, machine)
-    rows = sum(moe.router.top_k for moe in spec.moes) * tokens * (4 if settings.recompute == "none" else 6)
+    degree = sharding.expert_degree  # a token goes once to each rank that has any of its experts
+    visits = sum(degree * (1 - (1 - 1 / degree) ** moe.router.top_k) for moe in spec.moes)
+    rows = visits * tokens * (4 if settings.recompute == "none" else 5)
     all_to_all = _ring(rows * spec.hidden_size * work.compute_bytes, sharding.expert_degree, 1, machine)
     return StepTime(compute + all_to_all + max(traffic - _HIDDEN * compute, 0), waits_for_host)
 

@@ -37,7 +37,7 @@ class Optimizer:
             grads = [part.grad for _, part in self._parts()] or [torch.zeros(1)]
             if grads[0].is_cpu:  # there a long float32 sum loses its small terms, and bfloat16 is widened whole
                 grads = [piece for grad in grads for piece in grad.flatten().split(2**20)]
-            return torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]).square().sum()
+            return torch.stack(torch._foreach_norm(grads, 2, torch.float32)).square().sum()
 
     @torch.no_grad()
     def step(self, number: int, lr: float, grad_norm: float) -> None:
@@ -60,7 +60,7 @@ class Optimizer:
 
     def _update_float32(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
         weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*parts, strict=True))
-        steps_taken = [torch.full((), number - 1.0, dtype=torch.float32, device=weight.device) for weight in weights]
+        steps_taken = list(torch.full((len(parts),), number - 1.0, dtype=torch.float32, device=weights[0].device))
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
         if scale != 1:  # the kernel divides by it on the way

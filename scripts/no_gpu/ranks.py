@@ -1,6 +1,7 @@
 """Makes this process the first of several ranks. The others do not exist, so a collective only counts its bytes."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -21,8 +22,9 @@ class Links:
         for name, (whole, times) in _COLLECTIVES.items():
             patch.object(dist, name, partial(self._count, whole, times)).start()
 
-    def _count(self, whole: int, times: int, *arguments: Any, **keywords: Any) -> None:
+    def _count(self, whole: int, times: int, *arguments: Any, **keywords: Any) -> Any:
         given = [*arguments, *keywords.values()]
         size = dist.get_world_size(next((each for each in given if isinstance(each, dist.ProcessGroup)), None))
         self.collectives += 1
         self.sent_bytes += times * [each for each in given if isinstance(each, Tensor)][whole].nbytes * (1 - 1 / size)
+        return SimpleNamespace(wait=lambda: None) if any(each is True for each in given) else None  # for async_op

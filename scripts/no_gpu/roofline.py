@@ -50,8 +50,9 @@ def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> Costs:
 def _estimate(event: Any, card: Card) -> tuple[str, float]:
     name, (shapes, sizes) = event.name.removeprefix("aten::"), _arguments(event)
     kind, flops, moved = "eager", 0.0, sum(sizes) + max(event.device_memory_usage, 0)
-    if name in ("mm", "bmm", "_grouped_mm", "addmm", "addmm_"):
-        left, right = shapes[1:3] if name.startswith("add") else shapes[:2]
+    if name in ("mm", "bmm", "_grouped_mm", "addmm", "addmm_", "baddbmm_"):
+        left, right = shapes[1:3] if "add" in name else shapes[:2]
+        moved += sizes[0] * name.endswith("_")  # it writes what it has read
         kind = "large GEMMs" if min(*left[-2:], *right[-2:]) >= _THIN else "thin GEMMs"
         flops = 2 * math.prod(left) * right[-1]
     elif re.match("triton_tem.*flex_attention", name):

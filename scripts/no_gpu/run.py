@@ -1,6 +1,7 @@
 """Sets a run up as `moezoo train` does, and replaces all that would look at a value: the device holds none."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
@@ -20,7 +21,7 @@ from moezoo.job.setup import load, prepare
 from moezoo.nn import patch as tuned
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.parts import tune_experts, tuned_experts
-from moezoo.parallel.experts import SPARE_ROWS, AllToAllRoute
+from moezoo.parallel.experts import AllToAllRoute
 from moezoo.parallel.world import World
 from moezoo.planning.machine import published
 from moezoo.training.optimizer import Optimizer
@@ -77,24 +78,25 @@ class _Routing:
     def __init__(self, driver: Driver, job: PlannedJob, skew: float) -> None:
         self._driver, self._rows = driver, 0
         self._top_k = max((moe.router.top_k for moe in job.model.spec.moes), default=0)
-        self._spare = SPARE_ROWS * (job.sharding.expert_degree > 1)
-        driver.answer = lambda experts: self._shares(self._rows + self._spare, experts, skew)
-        read_splits, over_stacks = AllToAllRoute._split_sizes, tuned.over_stacks
+        driver.answer = lambda experts: self._shares(self._rows, experts, skew)
+        read, over_stacks = AllToAllRoute._read, tuned.over_stacks
 
-        def even_splits(route: AllToAllRoute, counts_2PN: Tensor) -> list[list[int]]:
-            with self._answering(2 * self._shares(self._rows, counts_2PN.shape[1], 1)):
-                return read_splits(route, counts_2PN)
+        def even_splits(route: AllToAllRoute, counts: Tensor) -> Tensor:
+            """Each rank gets the tokens that random choices would send it."""
+            ranks, own = counts.shape[1], counts.shape[2] - 1
+            missed = math.comb((ranks - 1) * own, self._top_k) / math.comb(ranks * own, self._top_k)
+            tokens = round(len(route.experts_TK) * (1 - missed))
+            with self._answering(2 * ranks * [tokens, *self._shares(self._rows // ranks, own, skew)]):
+                return read(route, counts)
 
         def with_tuned_rows(x_TD: Tensor, weights_TK: Tensor, choices: Any, stacks: Any, strategy: str) -> Tensor:
             """Tuned experts take their share of the rows from the frozen stack."""
             frozen, trained = (len(stack.down.weight_EOI) for stack in stacks)
-            taken = weights_TK.numel() * trained // job.model.spec.moes[0].router.experts
-            with self._answering(
-                self._shares(weights_TK.numel() - taken, frozen, skew) + self._shares(taken, trained, 1)
-            ):
+            taken = self._rows * trained // job.model.spec.moes[0].router.experts
+            with self._answering(self._shares(self._rows - taken, frozen, skew) + self._shares(taken, trained, 1)):
                 return over_stacks(x_TD, weights_TK, choices, stacks, strategy=strategy)
 
-        patch.object(AllToAllRoute, "_split_sizes", even_splits).start()
+        patch.object(AllToAllRoute, "_read", even_splits).start()
         patch.object(tuned, "over_stacks", with_tuned_rows).start()
         patch("moezoo.nn.paths._seconds", lambda *_: 0.0).start()
 

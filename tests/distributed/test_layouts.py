@@ -97,6 +97,20 @@ def test_4_bits_tuned_experts_and_parts_beside_lora_on_four_ranks(runs):
         assert_same(name, name.partition("-")[0])
 
 
+def test_experts_with_biases_norms_or_no_gate_are_divided_too(runs):
+    methods = {
+        "biases": ("full", "gpt_oss", {}),
+        "tuned": ("esft", "gpt_oss", {"esft.gate_mass": 0.4}),
+        "norms": ("full", "gemma4_text", {}),
+        "ungated": ("lora", "nemotron_h", {"model.quantize": "nf4"}),
+    }
+    divided = layout(1, 2, train__recompute="selective")
+    runs({f"{name}-2": (recipe, family, more | divided) for name, (recipe, family, more) in methods.items()}, ranks=2)
+    runs(methods)
+    for name in methods:
+        assert_same(f"{name}-2", name)
+
+
 def test_routing_on_two_ranks(forked, command, checkpoint, data):
     arguments = ("routing", checkpoint(), "--compare", checkpoint(rope_theta=50), "--data", data, "--json")
     arguments += ("--set=model.dtype=float32", "--set=train.micro_batch_tokens=40")

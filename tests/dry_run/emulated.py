@@ -34,6 +34,8 @@ from moezoo.ops import loss  # noqa: E402
 from moezoo.ops.compiled import Compiler  # noqa: E402
 
 CUDA_ONLY = get_decompositions([torch.ops.aten._fused_rms_norm, torch.ops.aten._fused_rms_norm_backward])
+CUDA_ONLY[torch.ops.aten.mm.dtype] = lambda left, right, dtype: left.to(dtype) @ right.to(dtype)
+CUDA_ONLY[torch.ops.aten.mm.dtype_out] = lambda left, right, dtype, out: out.copy_(left.to(dtype) @ right.to(dtype))
 LAUNCHED = []
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from moezoo.experts import rows
 from moezoo.nn.batch import Batch
 from moezoo.nn.block import Block, compile_blocks
 from moezoo.nn.linear import Lora
@@ -78,6 +79,21 @@ def test_tuned_experts_match_those_in_the_stack(spec):
     tiny.assert_close(branch(patched), branch(whole))
     for name, stack in whole.mlp.experts.stacks.items():
         tiny.assert_close(getattr(tuned, name).values.grad, stack.grad[ids].flatten(0, 1))
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize(("kind", "hooked", "runs"), [("biases", False, 1), ("biases", True, 2), ("normed", False, 2)])
+def test_recomputation_repeats_the_down_projection_only_if_it_is_needed(monkeypatch, recompute, kind, hooked, runs):
+    kept, recomputed = block_of(MOES[kind]), block_of(MOES[kind])
+    recomputed.recompute = recompute
+    for block in (kept, recomputed) * hooked:
+        block.mlp.register_forward_hook(lambda module, inputs, output: output.tanh())
+    branch(kept)
+    output, calls = rows.output, []
+    monkeypatch.setattr(rows, "output", lambda *inputs: calls.append(1) or output(*inputs))
+    branch(recomputed)
+    assert len(calls) == runs * len(recomputed.mlp.experts.down)
+    tiny.assert_close(*([each.grad for each in block.parameters()] for block in (recomputed, kept)))
 
 
 @every_moe
