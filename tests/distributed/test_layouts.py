@@ -38,7 +38,10 @@ def runs(forked, checkpoint, data):
     def run(cases, ranks=None, **launch):
         recipes = []
         for name, (recipe, family, more) in cases.items():
-            base = {"model.name": str(checkpoint(family, tie_word_embeddings=True)), "output.dir": str(name)}
+            base = {
+                "model.name": str(checkpoint(family, tie_word_embeddings=family in EXPERTS)),
+                "output.dir": str(name),
+            }
             recipes.append([recipe, SETTINGS | base | {"data.train": str(data), "data.eval": str(data)} | more])
         if ranks:
             forked(RUN_RECIPES, json.dumps(recipes), ranks=ranks, **launch)
