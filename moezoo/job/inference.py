@@ -126,4 +126,5 @@ def _examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Exa
 
 def _load(blueprint: Blueprint, recipe: Recipe, world: World, plan: Plan) -> Decoder:
     weights = leaders_first(partial(fetch_weights, blueprint))
+    recipe = changed(recipe, {"model.quantize": plan.settings.quantize})
     return build(weights, recipe, world, plan.settings.sharding, may_compile=recipe.train.compile is not False)

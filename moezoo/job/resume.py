@@ -12,6 +12,8 @@ from moezoo.job.job import PlannedJob
 from moezoo.job.schedule import learning_rate, warmup_steps
 from moezoo.methods import method_for
 from moezoo.recipe import KEYS, Recipe, changed, value_of
+from moezoo.storage import DENSE
+from moezoo.weights.quantization import STORED
 
 # Any other key alters the result, and so will a new one unless it is listed.
 _SOURCES = (
@@ -120,6 +122,8 @@ def evaluations_decide(recipe: Recipe) -> bool:
 
 def _value(recipe: Recipe, key: str) -> Any:
     value = value_of(recipe, key)
+    if (key, value) == ("model.quantize", STORED):  # which gives the same result
+        return DENSE
     return sorted(set(value)) if key in method_for(recipe).UNORDERED_KEYS and value else value
 
 

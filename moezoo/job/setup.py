@@ -28,7 +28,7 @@ from moezoo.nn.parts import add_patches
 from moezoo.parallel.world import World
 from moezoo.planning import placement
 from moezoo.ranks import exchange, leaders_first, on_first_rank
-from moezoo.recipe import Recipe
+from moezoo.recipe import Recipe, changed
 from moezoo.weights.dtypes import DTYPES, dtype_name
 from moezoo.weights.source import Source
 
@@ -49,6 +49,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         add_patches(blueprint.model, earlier.patches)
     compiles = all(exchange(choices.compiles(recipe, world.device)))
     problem = placement.on_world(blueprint, recipe, world)
+    if problem.recipe.model.quantize != recipe.model.quantize:
+        recipe, requested = problem.recipe, changed(requested, {"model.quantize": problem.recipe.model.quantize})
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)

@@ -8,6 +8,7 @@ from typing import Any
 from moezoo.console import size
 from moezoo.planning import memory
 from moezoo.planning.search import Plan, Problem
+from moezoo.weights.quantization import STORED
 
 _COSTS = {
     "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
@@ -41,7 +42,7 @@ def in_full(plan: Plan) -> Iterator[str]:
     if machine.is_gpu:
         yield f"host      {size(plan.host_bytes)} a node"
     saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(work.trained_values, plan.settings)
-    base, result = work.base_values * work.stored_bytes, memory.result_bytes(work)
+    base, result = work.base_bytes, memory.result_bytes(work)
     yield (
         f"disk      {size(base + saves * each + result)}: {size(base)} for the base, {saves} checkpoints of "
         f"{size(each)}, and {size(result)} for the result"
@@ -49,10 +50,10 @@ def in_full(plan: Plan) -> Iterator[str]:
     for number, (key, value) in enumerate(plan.settings.by_key().items()):
         yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
     if plan.fits:
-        yield from (f"needs     {_needed(plan, [key])}: {_COSTS[key]}" for key in plan.needs)
+        yield from (f"needs     {_needed(plan, [key])}: {_cost(plan, key)}" for key in plan.needs)
     if plan.fits and (advice := on_the_batch(plan)):
         yield f"batch     {advice}"
-    if plan.needs or not plan.fits:
+    if _changes_result({key: plan.settings.by_key()[key] for key in plan.needs}) or not plan.fits:
         yield from (f"instead   {way}" for way in _other_ways(plan))
 
 
@@ -95,7 +96,7 @@ def after_running_out(plan: Plan) -> str:
             f"{recompute}a lower data.max_length or more devices."
         )
     before, after = size(plan.peak.total), size(plan.problem.given(values).fastest().peak.total)
-    lossy = " That changes the result, so a run cannot resume with it." if values.keys() & _COSTS.keys() else ""
+    lossy = " That changes the result, so a run cannot resume with it." if _changes_result(values) else ""
     return f"It was planned at {before}. Next try {flags(values)}, planned at {after}.{lossy}"
 
 
@@ -122,6 +123,16 @@ def _with_other_hardware(plan: Plan, problem: Problem) -> Iterator[str]:
     if not plan.settings.sharding.offload and (offloaded := problem.given({"parallel.offload": True}).solve()).fits:
         host = f"{size(offloaded.host_bytes)} of host memory a node"
         yield f"--set parallel.offload=true fits{_with(offloaded, plan)}, slowly, given {host}"
+
+
+def _changes_result(values: Mapping[str, Any]) -> bool:
+    return any(key in _COSTS and value != STORED for key, value in values.items())
+
+
+def _cost(plan: Plan, key: str) -> str:
+    if plan.settings.by_key()[key] == STORED:
+        return "the checkpoint's weights stay packed. The result is the same, so moezoo train sets this itself"
+    return _COSTS[key]
 
 
 def _kept(plan: Plan) -> dict[str, Any]:

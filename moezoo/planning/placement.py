@@ -16,9 +16,13 @@ _SUM_ORDER = ("train.micro_batch_tokens", "parallel.replicas", "parallel.expert_
 
 
 def on_world(blueprint: Blueprint, recipe: Recipe, world: World, *, is_alone: bool = False) -> Problem:
-    """Returns the problem for these ranks, which all call this. A model that fits with no data at all is refused."""
+    """Returns the problem for these ranks, which all call this. A model that fits with no data at all is refused.
+
+    The problem's recipe has `model.quantize = "stored"` if the model fits only so.
+    """
     machine = of_world(world, measure=recipe.parallel.reshard == "auto")
     problem = replace(problem_for(blueprint, recipe, machine), is_alone=is_alone)
+    problem = problem.kept_packed() or problem
     if not replace(problem, largest_step=1).fastest().fits:
         choose_plan(problem)
     return problem

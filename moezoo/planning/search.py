@@ -14,9 +14,10 @@ from moezoo.parallel.sharding import shardings
 from moezoo.planning import memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
 from moezoo.planning.speed import StepTime, step_time
-from moezoo.planning.work import SMALL, SMALLEST, Settings, Work
+from moezoo.planning.work import Settings, Work
 from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
+from moezoo.weights.quantization import STORED
 
 COMFORTABLE = 0.9  # of the memory
 _AS_FAST = 1.03  # within this ratio of the fastest, the usual settings win
@@ -25,7 +26,6 @@ _EXACT = (
     *("train.micro_batch_tokens", "train.recompute"),
     *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
 )
-_LOSSY = {"model.quantize": (SMALL, SMALLEST), "optimizer.precision": ("bfloat16",)}
 _MOST_DEVICES = 2048
 _LARGE_MICRO_BATCHES = (8192, 16384)
 _PACKING = 0.98  # how full micro-batches get, when a step is divided among several
@@ -52,20 +52,29 @@ class Problem:
 
     def solve(self) -> "Plan":
         """Returns the fastest plan, with a lower precision if only that fits and the recipe does not set one."""
-        recipe = self.recipe
-        is_open = {
-            "optimizer.precision": self.work.trained_values and "precision" not in recipe.optimizer.model_fields_set,
-            "model.quantize": (self.work.method.TAKES_QUANTIZED_BASE or not self.work.trained_values)
-            and "quantize" not in recipe.model.model_fields_set,
-        }
-        choices = [(None, *values) if is_open[key] else (None,) for key, values in _LOSSY.items()]
-        for quantize, precision in product(*choices):
+        if packed := self.kept_packed():
+            return replace(packed.fastest(), needs=("model.quantize",))
+        may_narrow = self.work.trained_values and "precision" not in self.recipe.optimizer.model_fields_set
+        formats = self.work.smaller_formats if self._may_quantize else ()
+        for quantize, precision in product((None, *formats), (None, "bfloat16") if may_narrow else (None,)):
             lowered = {"optimizer.precision": precision, "model.quantize": quantize}
             needs = {key: value for key, value in lowered.items() if value}
             plan = replace(self.given(needs).fastest(), needs=tuple(needs))
             if plan.fits:
                 break
         return plan
+
+    def kept_packed(self) -> "Problem | None":
+        """Returns the problem with a quantized checkpoint kept packed, if only that fits. The result is the same."""
+        if not (STORED in self.work.smaller_formats and self._may_quantize) or self.fastest().fits:
+            return None
+        packed = self.given({"model.quantize": STORED})
+        return packed if packed.fastest().fits else None
+
+    @property
+    def _may_quantize(self) -> bool:
+        is_frozen = self.work.method.TAKES_QUANTIZED_BASE or not self.work.trained_values
+        return is_frozen and "quantize" not in self.recipe.model.model_fields_set
 
     def on_fewest_devices(self) -> "Plan | None":
         counts = (*range(1, GPUS_A_NODE), *range(GPUS_A_NODE, 128, GPUS_A_NODE), *range(128, _MOST_DEVICES + 1, 64))

@@ -19,8 +19,9 @@ from moezoo.parallel.sharding import Sharding
 from moezoo.recipe import Recipe
 from moezoo.spec import Recompute
 from moezoo.storage import STORAGES
+from moezoo.weights.quantization import STORED
 
-SMALL, SMALLEST = "nf4", "nf4-all"  # the values of model.quantize that a plan may need
+_LOSSY_FORMATS = ("nf4", "nf4-all")  # the values of model.quantize that a plan may need
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class Work:
         self.compute_bytes, self.stored_bytes = dtype.itemsize, blueprint.stored_dtype.itemsize
         self.frozen_bytes, self.base_values = (frozen or blueprint.stored_dtype).itemsize, blueprint.parameter_count
         self.trains_head = model.head_VD.requires_grad or bool(model.patches)
-        formats = {quantize: blueprint.formats(quantize) for quantize in (recipe.model.quantize, SMALL, SMALLEST)}
+        self.base_bytes = blueprint.stored_bytes
+        self.smaller_formats = (STORED, *_LOSSY_FORMATS) if blueprint.packed else _LOSSY_FORMATS
+        formats = {quantize: blueprint.formats(quantize) for quantize in (recipe.model.quantize, *self.smaller_formats)}
         in_blocks = {module for block in model.blocks for module in block.modules()}
 
         def packings(name: str) -> tuple[tuple[str, str], ...]:

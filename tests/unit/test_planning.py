@@ -135,6 +135,17 @@ def test_a_run_that_cannot_fit_is_refused_before_the_download(command, data, mon
     assert "has no model.safetensors" in command(*train, "--set=train.check_memory=false", status=2).err
 
 
+def test_a_quantized_checkpoint_stays_packed_when_only_that_fits(plan, command, data, monkeypatch):
+    small, large = (plan("lora", "gpt-oss-20b", 1, gpu=gpu) for gpu in ("rtx4090-24g", "h100-80g"))
+    assert (small["fits"], small["needs"], small["settings"][BITS]) == (True, [BITS], "stored")
+    assert (large["fits"], large["needs"], large["settings"][BITS]) == (True, [], "none")
+    assert 13 < small["peak_gib"] < 24
+    monkeypatch.setattr(machine, "free_memory", lambda device: 28 * 2**30)
+    train = ("train", "lora", "--model=gpt-oss-20b", "--data", data, "--output=run")
+    assert "has no model.safetensors" in command(*train, status=2).err  # so it has passed the check of memory
+    assert "does not fit" in command(*train, f"--set={BITS}=none", status=2).err
+
+
 def test_running_out_of_memory_gives_smaller_settings(train, checkpoint, monkeypatch):
     monkeypatch.setattr("moezoo.planning.memory._CPU_PROCESS", 0)
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import moezoo
+from moezoo.planning.search import Plan
 from moezoo.storage import STORAGES
 from moezoo.weights.quantization import BlockFp8, Mxfp4
 from tests import quantized, tiny
@@ -162,3 +163,16 @@ def test_an_unquantized_checkpoint_has_nothing_to_keep_packed(checkpoint, pair):
     for source, device in ((checkpoint(), "meta"), (twin, "cpu")):
         with pytest.raises(moezoo.MoezooError, match=r'"stored" keeps .* has none'):
             moezoo.from_pretrained(source, quantize="stored", device=device)
+
+
+def test_a_run_that_fits_only_packed_says_so_and_may_resume_widened(pair, train, command, monkeypatch, capsys):
+    packed, twin = pair("mxfp4")
+    settings = QUICK | {"model__name": packed, "output__dir": "run"}
+    with monkeypatch.context() as patched:
+        patched.setattr(Plan, "fits", property(lambda plan: plan.settings.quantize == "stored"))
+        run = train("lora", **settings | {"train__steps": 1})
+        assert "MXFP4" in "".join(capsys.readouterr())
+        assert moezoo.Recipe.load(run / "recipe.toml").model.quantize == "stored"
+        command("eval", run, "--data=train.jsonl")
+    resumed = train("lora", resume=True, **settings)
+    tiny.assert_close(tiny.outcome(resumed), tiny.outcome(train("lora", model__name=twin, **QUICK)))
