@@ -19,7 +19,7 @@ from moezoo.ops.gemm import linear
 from moezoo.ops.loss import capped
 
 PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
-_SLOTS = 64  # a row's room and attention's reach are multiples of this, so that there are few shapes
+_SLOTS = 16  # a row's room and attention's reach are multiples of this, so that there are few shapes
 
 
 class CachedModel:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FEW_ROWS_STEP = 8
+FEW_ROWS_STEP, _MOST_FEW_ROWS = 8, 32
 
 
 @cache
@@ -66,6 +66,9 @@ def few_rows(x_TI: Tensor, count: int, weight_OI: Tensor) -> Tensor:
 
 def linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
     """Returns a differentiable `x @ weight.T` in the dtype of `x`."""
+    is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if is_eager_inference and x_TI.is_cpu and x_TI.ndim == 2 and 0 < len(x_TI) <= _MOST_FEW_ROWS:
+        return few_rows(F.pad(x_TI, (0, 0, 0, -len(x_TI) % FEW_ROWS_STEP)), len(x_TI), weight_OI).contiguous()
     if x_TI.device.type == "cpu" and not x_TI.dtype == weight_OI.dtype == gemm_dtype(x_TI.dtype, "cpu"):
         return _converting_matmul(x_TI, weight_OI.T)
     return F.linear(x_TI, weight_OI.to(x_TI.dtype))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moezoo.errors import ModelError
+from moezoo.weights.nesting import text_settings
 from moezoo.weights.repository import parse_object
 
 GENERATION_CONFIG = "generation_config.json"
@@ -13,8 +14,8 @@ def generation_config(files: Mapping[str, bytes], config: Mapping[str, Any]) -> 
     """Returns a model's generation settings, or the token ids of its config.json if it has no file of them."""
     if GENERATION_CONFIG in files:
         return parse_object(files[GENERATION_CONFIG], GENERATION_CONFIG)
-    keys, nested = ("bos_token_id", "eos_token_id", "pad_token_id"), config.get("text_config") or {}
-    return {key: each[key] for each in (nested, config) for key in keys if each.get(key) is not None}
+    settings = text_settings(config)
+    return {key: settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in settings}
 
 
 def stop_tokens(settings: Mapping[str, Any]) -> list[int]:
