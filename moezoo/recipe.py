@@ -119,6 +119,11 @@ class EsftSettings(Table):
     gate_mass: Annotated[float, Field(gt=0, le=1)] = 0.2
 
 
+class DpoSettings(Table):
+    beta: Positive = 0.1
+    sft_weight: NotNegative = 0.0
+
+
 class OptimizerSettings(Table):
     lr: NotNegative = 1e-5  # 2e-4 with [lora]
     betas: Annotated[tuple[Fraction, Fraction], _AS_TUPLE] = (0.9, 0.999)
@@ -170,6 +175,7 @@ class Recipe(Table):
     data: DataSettings = DataSettings()
     lora: LoraSettings | None = None
     esft: EsftSettings | None = None
+    dpo: DpoSettings | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
@@ -180,6 +186,11 @@ class Recipe(Table):
         if self.lora and self.esft:
             raise ValueError("it has both [lora] and [esft]. Remove one")
         return self
+
+    @property
+    def needs_starting_model(self) -> bool:
+        """Whether the loss compares with the model that the run began from, which a resumed run must then load."""
+        return self.dpo is not None
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -234,7 +245,7 @@ def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
 def presets() -> dict[str, Path]:
     """Returns the bundled recipes by name, the general ones first."""
     paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
-    return {name: paths[name] for name in ("full", "lora", "esft")} | paths
+    return {name: paths[name] for name in ("full", "lora", "esft", "dpo")} | paths
 
 
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:

@@ -297,6 +297,19 @@ def related_records(count, seed=0):
         yield {"input_ids": ids, "labels": [draw.choice([token, token, -100, 5]) for token in ids[:-1]] + ids[-1:]}
 
 
+def preference_records(count):
+    """Prompts start alike, and so do some pairs' answers."""
+    draw = random.Random(0)
+
+    def tokens(least, most):
+        return [draw.randrange(VOCAB) for _ in range(draw.randint(least, most))]
+
+    for _ in range(count):
+        prompt, start = [7, 8, 9, *tokens(0, 12)], tokens(0, 2)
+        answers = {key: start + tokens(2, 12) for key in ("chosen", "rejected")}
+        yield {key: {"input_ids": prompt + ids, "labels": [-100] * len(prompt) + ids} for key, ids in answers.items()}
+
+
 def routing_in(model, data):
     """For each MoE layer of a `transformers` model, every token's experts and their weights."""
     seen, hooks = {}, []

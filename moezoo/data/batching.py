@@ -107,17 +107,23 @@ def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
 
 def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1, share: Share = False) -> list["Batch"]:
     """Packs this rank's part into batches that compute at most `limit` tokens. All ranks get as many, if empty."""
-    examples, groups, shares = _divided(examples, limit, ranks, share)
+    groups, shares = divided(examples, limit, ranks, share)
     return [pack(examples[group], limit, shares) for group in groups[rank::ranks]]
 
 
 def in_passes(examples: Examples, limit: int, rank: int, ranks: int, title: str, share: Share) -> Iterator["Batch"]:
     """Yields this rank's micro-batches of all the examples, with a progress bar."""
+    for rows in in_rounds(examples, limit, ranks, title):
+        yield from micro_batches(examples[rows], limit, rank, ranks, share)
+
+
+def in_rounds(examples: Examples, limit: int, ranks: int, title: str) -> Iterator[slice]:
+    """Yields stretches of the examples that are few enough to pack at a time, with a progress bar."""
+    stop = 0
     with progress(title, examples.tokens) as advance:
-        for group in runs_within(examples, _ROUNDS * limit * ranks):
-            for batch in micro_batches(group, limit, rank, ranks, share):
-                yield batch
-                advance(batch.tokens * ranks)
+        for run in runs_within(examples, _ROUNDS * limit * ranks):
+            yield slice(stop, stop := stop + len(run))
+            advance(run.tokens)
 
 
 def computed_tokens(examples: Examples, limit: int, ranks: int = 1, share: Share = False) -> list[int]:
@@ -127,19 +133,22 @@ def computed_tokens(examples: Examples, limit: int, ranks: int = 1, share: Share
 
 def real_tokens(examples: Examples, limit: int, ranks: int, share: Share) -> list[int]:
     """Returns the tokens that each of a step's micro-batches computes, without its padding."""
-    examples, groups, shares = _divided(examples, limit, ranks, share)
-    parts = (examples[group] for group in groups)
-    return [part.tokens - (sum(prefixes.shared_lengths(part)) if shares else 0) for part in parts]
+    groups, shares = divided(examples, limit, ranks, share)
+    parts = (examples[group].documents for group in groups)
+    return [part.tokens - shares * sum(prefixes.shared_lengths(part[prefixes.tree_order(part)])) for part in parts]
 
 
-def _divided(examples: Examples, limit: int, ranks: int, share: Share) -> tuple[Examples, list[list[int]], bool]:
-    """Returns the examples in a new order, the indices of each micro-batch's, and whether those share prefixes."""
+def divided(examples: Examples, limit: int, ranks: int, share: Share) -> tuple[list[list[int]], bool]:
+    """Returns the indices of the examples in each micro-batch of all the ranks, and whether they share prefixes."""
     if share:
-        ordered = prefixes.in_tree_order(examples)
-        shared = prefixes.shared_lengths(ordered)
-        if sum(shared) > (_WORTH_SHARING * examples.tokens if share == "auto" else 0):
-            return ordered, prefixes.grouped(ordered.lengths_N.tolist(), shared, limit, ranks), True
-    return examples, _bins(examples, limit, ranks), False
+        trunks, lengths_N = examples.trunks()
+        order = prefixes.tree_order(trunks)
+        shared = prefixes.shared_lengths(trunks[order])
+        saved = examples.tokens - lengths_N.sum() + sum(shared)
+        if saved > (_WORTH_SHARING * examples.tokens if share == "auto" else 0) or examples.longest() > limit:
+            groups = prefixes.grouped(lengths_N[order].tolist(), shared, limit, ranks)
+            return [[order[index] for index in group] for group in groups], True
+    return _bins(examples, limit, ranks), False
 
 
 def _bins(examples: Examples, limit: int, ranks: int) -> list[list[int]]:

@@ -75,7 +75,7 @@ def load_data(names: str | Sequence[str], encoder: Encoder) -> Data:
             raise DataError(f"{some(shown)} has nothing to learn from: {' '.join(reasons)}")
         report.warn(shown, limit)
         store = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))
-        examples = Examples.in_order(store, entries["length"], entries["labelled"])
+        examples = encoder.EXAMPLES.in_order(store, entries["length"], entries["labelled"])
         return Data(shown, examples, entries, report, summary.digest)
 
 
@@ -98,7 +98,9 @@ def _key(files: list[File], encoder: Encoder) -> str:
     dates = [encoder.now.strftime(form.decode(errors="replace")) if form else str(encoder.now) for form in asked]
     options = settings.model_dump_json(exclude={"train", "eval", "eval_fraction", "template"})
     parts = [
-        repr((options, dates, encoder.vocab_size, sorted(encoder.files), version("tokenizers"))).encode(),
+        repr(
+            (type(encoder), options, dates, encoder.vocab_size, sorted(encoder.files), version("tokenizers"))
+        ).encode(),
         template,
     ]
     parts += [content for _, content in sorted(encoder.files.items())]

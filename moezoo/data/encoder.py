@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from moezoo.tokenizer.tokenizer import Tokenizer
 # An example's row of the index: its tokens, its labels, a hash of its ids, and its place among the pieces of its chat.
 ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash", "piece")])
 _READ_KEYS = KNOWN_KEYS | {"instruction", "input"}  # of a message
+Fitted = tuple["array[int]", "array[int]", int]  # a document's ids, its labels, and how many are learned
 
 
 class Chunk(NamedTuple):
@@ -52,6 +53,8 @@ class EncodedChunk(NamedTuple):
 class Encoder:
     """Encodes chunks of records. It loads the tokenizer on first need, as tokenized data needs none."""
 
+    EXAMPLES: ClassVar[type[Examples]] = Examples
+
     files: Mapping[str, bytes]  # the model's
     model: str
     vocab_size: int
@@ -60,7 +63,7 @@ class Encoder:
     context: float = math.inf  # the positions that the model was made for
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.files, self.model, self.vocab_size, self.settings, self.now)
+        return type(self), (self.files, self.model, self.vocab_size, self.settings, self.now)
 
     def checked(self) -> Self:
         """Tries a template that was asked for by name, even if no record needs it."""
@@ -70,6 +73,7 @@ class Encoder:
 
     def warn_past_context(self, examples: Examples) -> None:
         """Warns if `max_length` is past the model's context. The default is warned of only if an example is too."""
+        examples = examples.documents
         limit, longer = self.settings.max_length, int((examples.lengths_N > self.context).sum())
         if longer or self.context < limit != DataSettings().max_length:
             warn(
@@ -99,10 +103,10 @@ class Encoder:
                 if isinstance(raw, DataError):
                     raise raw
                 shape, record, unused = self.shapes.parse(json_files.parse(raw) if isinstance(raw, str) else raw)
-                parts = self._fit(record, self._label(record, fates, unused), fates)
+                examples = self._examples(record, fates, unused)
             except DataError as error:
                 if self.settings.on_error != "skip":
-                    raise DataError(
+                    raise type(error)(
                         f"{place(chunk.name, chunk.format, line)}: {error}\n"
                         "To skip such records, use --set data.on_error=skip."
                     ) from None
@@ -110,17 +114,28 @@ class Encoder:
                 continue
             shapes[shape] += 1
             report.unused_keys.update(unused)
-            if not report.has_chats and isinstance(record, Conversation):
+            if not report.has_chats and self._is_chat(record):
                 report.has_chats, report.never_stops = True, self.chat.end_of_turn is None
             for fate, detail in fates.items():
                 report.note(fate, chunk.file, line, detail)
-            for piece, (ids, labels, count) in enumerate(parts):
-                tokens.append(len(ids))
-                tokens += ids + labels
-                digest = int.from_bytes(hashlib.sha1(ids, usedforsecurity=False).digest()[:7])
-                index.extend((len(ids), count, digest, piece if isinstance(record, Conversation) else 0))
+            for piece, documents in enumerate(examples):
+                tokens.append(len(documents[0][0]))
+                hashed, length, labelled = hashlib.sha1(usedforsecurity=False), 0, 0
+                for ids, labels, count in documents:
+                    tokens += ids + labels
+                    hashed.update(ids)
+                    length, labelled = length + len(ids), labelled + count
+                digest = int.from_bytes(hashed.digest()[:7])
+                index.extend((length, labelled, digest, piece if isinstance(record, Conversation) else 0))
         report.shapes.update({str(shape): count for shape, count in shapes.items()})
         return EncodedChunk(tokens.tobytes(), index.tobytes(), report)
+
+    def _is_chat(self, record: Record) -> bool:
+        return isinstance(record, Conversation)
+
+    def _examples(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[list[Fitted]]:
+        """Returns a record's examples, each as a list of its documents."""
+        return [[document] for document in self._fit(record, self._label(record, fates, unused), fates)]
 
     def _label(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[Pair]:
         if isinstance(record, Conversation):
@@ -152,9 +167,7 @@ class Encoder:
             self._check_range(ids)
         return examples
 
-    def _fit(
-        self, record: Record, examples: list[Pair], fates: dict[str, str]
-    ) -> list[tuple["array[int]", "array[int]", int]]:
+    def _fit(self, record: Record, examples: list[Pair], fates: dict[str, str]) -> list[Fitted]:
         """Returns a record's examples within `max_length`, each with its number of labels."""
         limit, fitted = self.settings.max_length, []
         is_long = any(len(ids) > limit for ids, _ in examples)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
+    DOCUMENTS: ClassVar[int] = 1  # in an example
+
     store: NDArray[np.int32]  # for each example: its length, its ids, its labels
     starts_N: NDArray[np.int64]  # of the ids
     lengths_N: NDArray[np.int64]
@@ -54,10 +56,23 @@ class Examples:
     def label_tokens(self) -> int:
         return int(self.labelled_N.sum())
 
-    def check_fit(self, key: str, tokens: int | str) -> None:
+    @property
+    def documents(self) -> "Examples":
+        """The sequences that the model reads, those of each example in turn."""
+        return self
+
+    def trunks(self) -> tuple["Examples", NDArray[np.int64]]:
+        """Returns the ids that each example's documents all start with, and its tokens if those count once."""
+        return self, self.lengths_N
+
+    def longest(self, shares: bool = False) -> int:
+        """Returns the most tokens that one example needs computed."""
+        return int((self.trunks()[1] if shares else self.lengths_N).max(initial=0))
+
+    def check_fit(self, key: str, tokens: int | str, shares: bool = False) -> None:
         """Refuses a batch size, given by its recipe key, that the longest example does not fit in."""
-        if isinstance(tokens, int) and (longest := self.lengths_N.max(initial=0)) > tokens:
+        if isinstance(tokens, int) and (longest := self.longest(shares)) > tokens:
             raise UsageError(
                 f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "
-                f"Raise it to {longest}, or cut examples with --set data.max_length={tokens}."
+                f"Raise it to {longest}, or cut examples with --set data.max_length={tokens // self.DOCUMENTS}."
             )

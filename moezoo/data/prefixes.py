@@ -1,26 +1,23 @@
 """Finds the tokens that examples start with in common, and groups the examples so that few are computed twice."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 
 from moezoo.data.examples import Examples
 
 Group = tuple[int, list[int]]  # the tokens to compute, and the examples
 
 
-def in_tree_order(examples: Examples) -> Examples:
-    """Sorts the examples so that those with a common start are neighbours."""
-    rows = _rows(examples)
-    return examples[sorted(range(len(rows)), key=rows.__getitem__)]
+def tree_order(examples: Examples) -> list[int]:
+    """Returns an order in which examples with a common start are neighbours."""
+    return sorted(range(len(examples)), key=list(_rows(examples)).__getitem__)
 
 
 def shared_lengths(examples: Examples) -> list[int]:
     """Counts, for each example, the tokens at its start that it has in common with the one before it."""
-    rows, bits = _rows(examples), 8 * examples.store.itemsize
-    shared = []
-    for one, other in zip([b"", *rows], rows, strict=False):
+    shared, bits = [], 8 * examples.store.itemsize
+    for one, other in pairwise(chain([b""], _rows(examples))):
         size = min(len(one), len(other))
         difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
         shared.append((8 * size - difference.bit_length()) // bits)
@@ -39,12 +36,9 @@ def grouped(lengths: Sequence[int], shared: Sequence[int], limit: int, ranks: in
     return [sorted(members) for _, members in sorted(groups, reverse=True)] + [[]] * (number - len(groups))
 
 
-def _rows(examples: Examples) -> list[bytes]:
-    store, places = (
-        np.asarray(examples.store),
-        zip(examples.starts_N.tolist(), examples.lengths_N.tolist(), strict=True),
-    )
-    return [store[start : start + length].tobytes() for start, length in places]
+def _rows(examples: Examples) -> Iterator[bytes]:
+    for start, length in zip(examples.starts_N.tolist(), examples.lengths_N.tolist(), strict=True):
+        yield examples.store[start : start + length].tobytes()
 
 
 def _filled(lengths: Sequence[int], shared: Sequence[int], limit: int) -> list[Group]:

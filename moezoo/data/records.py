@@ -11,6 +11,10 @@ from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
 
 
+class PairsError(DataError):
+    """Preference pairs were read as supervised data."""
+
+
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: Any = None
@@ -56,6 +60,7 @@ _KNOWN = (
     *(Shape("chat", (key,)) for key in ("conversations", "conversation")),
     *_pairs("prompt/response", "instruction/response", "question/response", "query/response", "input/output"),
 )
+ANSWERS = ("chosen", "rejected")  # of a preference pair
 _NEEDS_NO_MAPPING = "messages, conversations, prompt/completion, question/answer, instruction/output, text or input_ids"
 
 
@@ -72,7 +77,7 @@ class Shapes:
         if prompt or completion:
             pairs = (shape.keys for shape in _KNOWN if shape.kind == "pair")
             named += dict.fromkeys(Shape("pair", (prompt or first, completion or second)) for first, second in pairs)
-        self._shapes = named or _KNOWN
+        self._shapes = named or list(_KNOWN)
         self._system = fold(settings.system_column or "system")
         self._bare = settings.messages_column or "messages"  # the key that a bare list of turns stands for
         self.fit = lru_cache(256)(self._fit)
@@ -92,6 +97,8 @@ class Shapes:
         if not isinstance(value, dict):
             raise DataError(f"a record must be a JSON object or a list of turns, not {shown(value)}.")
         if not (fitting := self.fit(tuple(value))):
+            if set(map(fold, value)).issuperset(ANSWERS):
+                raise PairsError('"chosen" and "rejected" make a preference pair. Train on those with the recipe dpo.')
             raise DataError(f"the keys {shown(list(value))} fit no known shape. {self.advice}")
         rest = {fold(key): item for key, item in value.items()}
         if len(rest) < len(value):  # two keys differ only in their spelling, so the plain one wins
@@ -115,7 +122,7 @@ class Shapes:
             return _tokens(rest)
         if shape.kind == "text":
             return _document(rest.pop(key), key)
-        messages = read_messages(rest.pop(key), key) if shape.kind == "chat" else _pair(rest, *shape.keys)
+        messages = read_messages(rest.pop(key), key) if shape.kind == "chat" else read_pair(rest, *shape.keys)
         if all(message["role"] != "assistant" for message in messages):
             raise DataError(f'"{shape.keys[-1]}" has no assistant turn, so there is nothing to learn from. Add one.')
         if messages[0]["role"] != "system" and rest.get(self._system):
@@ -153,8 +160,8 @@ def _document(value: Any, key: str) -> Document:
     return Document(text)
 
 
-def _pair(rest: dict[str, Any], asked: str, answered: str) -> list[Message]:
-    prompt, answer = _turns(rest[asked], asked, "user"), _turns(rest.pop(answered), answered, "assistant")
+def read_pair(rest: dict[str, Any], asked: str, answered: str) -> list[Message]:
+    prompt, answer = read_turns(rest[asked], asked, "user"), read_turns(rest.pop(answered), answered, "assistant")
     rest.pop(asked, None)
     if asked == "instruction" and rest.get("input") not in (None, ""):
         instruction, given = prompt[-1]["content"], text_of(rest.pop("input"), '"input"')
@@ -175,7 +182,7 @@ def _history(rest: dict[str, Any]) -> list[Message]:
     return [{"role": role, "content": text_of(text, 'each text of "history"')} for role, text in turns]
 
 
-def _turns(value: Any, key: str, role: str) -> list[Message]:
+def read_turns(value: Any, key: str, role: str) -> list[Message]:
     if are_messages(value):
         return read_messages(value, key)
     return [{"role": role, "content": text_of(value, f'"{key}"')}]

@@ -14,6 +14,8 @@ FATES = {
     "dropped": "dropped as longer than data.max_length ({limit} tokens)",
     "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",
     "rejected": "left out as marked not to be learned",
+    "equal": "left out, as the chosen and the rejected answer are equal",
+    "equal_when_cut": "left out, as the answers do not differ within data.max_length ({limit} tokens)",
     "split": "of text split into several examples",
     "split_reasoning": "split into several examples, as the chat template drops the reasoning of earlier answers",
     "split_context": "split into several examples, as the chat template changes an answer's context once turns follow",

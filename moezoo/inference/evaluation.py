@@ -1,6 +1,7 @@
 """The loss on held-out examples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,23 @@ class StoppedError(Exception):
     """An evaluation was given up, on every rank, because one of them wants to stop."""
 
 
-@torch.no_grad()
+@contextmanager
+def evaluating(model: Decoder) -> Iterator[None]:
+    """Turns off gradients and dropout, and then leaves the model as training needs it."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        reshard(model.train(was_training))
+
+
+def stop_if_wanted(wants_to_stop: Callable[[], bool] | None, world: World) -> None:
+    if wants_to_stop and world.sum(torch.full((), float(wants_to_stop()), device=world.device)):
+        raise StoppedError
+
+
 def evaluate(
     model: Decoder,
     examples: Examples,
@@ -32,13 +49,9 @@ def evaluate(
     share: Share = "auto",
 ) -> Evaluation:
     """Returns the mean loss over the label tokens. `wants_to_stop` is asked before each micro-batch."""
-    was_training = model.training
-    model.eval()
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating", share):
-        if wants_to_stop and world.sum(torch.full_like(total, wants_to_stop())):
-            reshard(model.train(was_training))
-            raise StoppedError
-        total += model.loss_sums(batch.to(world.device))[0]
-    reshard(model.train(was_training))
+    with evaluating(model):
+        for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating", share):
+            stop_if_wanted(wants_to_stop, world)
+            total += model.loss_sums(batch.to(world.device))[0]
     return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)

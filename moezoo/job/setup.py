@@ -59,8 +59,10 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         examples, held_out = split
     if not recipe.train.batch_examples:
         examples.check_fit("train.batch_tokens", recipe.train.batch_tokens)
+    shares = bool(recipe.train.share_prefixes)
     for each in (examples, held_out):
-        each.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens)
+        each.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens, shares)
+    problem = replace(problem, longest_example=max(examples.longest(shares), held_out.longest(shares)))
     steps = plan_steps(examples, recipe.train)
 
     job = PlannedJob(
@@ -100,7 +102,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         job.sharding,
         may_compile=job.compiles,
         recompute=job.plan.settings.recompute,
-        fill=not (earlier and job.model.trains_all),  # the checkpoint holds every weight
+        fill=not (earlier and job.model.trains_all) or recipe.needs_starting_model,  # or the checkpoint fills it
     )
     kernels = _choose_kernels(model, job, earlier)
     model.train()

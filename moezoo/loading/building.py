@@ -5,6 +5,7 @@ from datetime import datetime
 import torch
 
 from moezoo.data.encoder import Encoder, context_length
+from moezoo.data.encoders import encoder_for
 from moezoo.loading.base_weights import BaseWeights
 from moezoo.loading.blueprint import Blueprint, set_recompute
 from moezoo.nn.decoder import Decoder
@@ -24,7 +25,8 @@ def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
 def make_encoder(blueprint: Blueprint, recipe: Recipe, now: datetime | None = None) -> Encoder:
     name, vocab_size = blueprint.source.base.name, blueprint.model.spec.vocab_size
     now = now or on_first_rank(datetime.now)
-    return Encoder(blueprint.files, name, vocab_size, recipe.data, now, context_length(blueprint.config)).checked()
+    context = context_length(blueprint.config)
+    return encoder_for(recipe)(blueprint.files, name, vocab_size, recipe.data, now, context).checked()
 
 
 def build(

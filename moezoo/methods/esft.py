@@ -37,7 +37,7 @@ class Esft(Method):
 
     def before_loading(self, model: Decoder, probe: Probe) -> None:
         """Measures routing on a separate load of the base, as FSDP cannot take new parameters once it has run."""
-        examples = first_tokens(probe.examples, self.recipe.train.seed, PROBE_TOKENS)
+        examples = first_tokens(probe.examples.documents, self.recipe.train.seed, PROBE_TOKENS)
         share = self.recipe.train.share_prefixes
         usage = measure(probe.load_base(), examples, probe.world, probe.micro_batch_tokens, share=share)
         gc.collect()

@@ -176,6 +176,12 @@ class Decoder(nn.Module):
         summed = partial(cross_entropy_sum, softmax=self.fused_softmax, weights_N=weights_N)
         return self._cross_entropy(summed, hidden_TD, batch), sums
 
+    def label_losses(self, batch: Batch) -> tuple[Tensor, Balance | None]:
+        """Returns the cross-entropy of each document's labels in turn, and the sums of the balance loss."""
+        hidden_TD, sums = self.hidden_states(batch)
+        losses_N = self._cross_entropy(partial(cross_entropies, softmax=self.fused_softmax), hidden_TD, batch)
+        return losses_N if batch.sharing is None else losses_N.index_select(0, batch.sharing.labels_M), sums
+
     def routings(self, batch: Batch) -> list[Routing]:
         """Returns each MoE layer's routing of every token, filler included."""
         self.hidden_states(batch, trace=(trace := Trace(None, [])))

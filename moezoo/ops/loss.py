@@ -1,14 +1,13 @@
 """The head and its cross-entropy, a chunk of tokens at a time.  N labels, C of them in a chunk, D hidden, V vocab."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from moezoo.ops.gemm import gemm_dtype, linear
+from moezoo.ops.gemm import gemm_dtype
 
 CPU_CHUNK_LOGITS = 2**25
 GPU_CHUNK_LOGITS = 2**28
@@ -36,19 +35,16 @@ def cross_entropy_sum(
     """Returns the summed cross-entropy of `hidden @ head.T`, in float32. The weights get no gradient."""
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
-    return _CrossEntropySum.apply(hidden_ND, head_VD, targets_N, softmax or softmax_in_pieces, cap, weights_N)
+    return _CrossEntropySum.apply(hidden_ND, head_VD, _Labels(targets_N, softmax or softmax_in_pieces, cap), weights_N)
 
 
-def cross_entropies(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, *, cap: float | None = None) -> Tensor:
-    """Returns each label's cross-entropy. Their gradients are not known yet, so backward recomputes the logits."""
-    vocab, head_VD = len(head_VD), _aligned(head_VD)
-
-    def of_chunk(hidden_CD: Tensor, targets_C: Tensor) -> Tensor:
-        return F.cross_entropy(capped(linear(hidden_CD, head_VD)[:, :vocab].float(), cap), targets_C, reduction="none")
-
-    size = _chunk(hidden_ND, head_VD)
-    chunks = zip(hidden_ND.split(size), targets_N.split(size), strict=True)
-    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+def cross_entropies(
+    hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, softmax: Softmax | None = None, *, cap: float | None = None
+) -> Tensor:
+    """Returns each label's cross-entropy. Backward computes the logits again only if the head needs a gradient."""
+    if not torch.is_grad_enabled():
+        hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    return _CrossEntropies.apply(hidden_ND, head_VD, _Labels(targets_N, softmax or softmax_in_pieces, cap))
 
 
 def head_padding(vocab: int, is_gpu: bool) -> int:
@@ -91,32 +87,27 @@ def fused_softmax(logits_CV: Tensor, targets_C1: Tensor, vocab: int, cap: float 
     return -chosen_C
 
 
-class _CrossEntropySum(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that they are neither kept nor computed twice."""
+class _Labels(NamedTuple):
+    targets_N: Tensor
+    softmax: Softmax
+    cap: float | None
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden_ND: Tensor,
-        head_VD: Tensor,
-        targets_N: Tensor,
-        softmax: Softmax,
-        cap: float | None,
-        weights_N: Tensor | None,
-    ) -> Tensor:
-        ctx.head_dtype, vocab = head_VD.dtype, len(head_VD)
-        dtype = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type)
+    def losses_and_gradients(
+        self, hidden_ND: Tensor, head_VD: Tensor, wanted: Sequence[bool], weights_N: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Takes each chunk's gradients while its logits exist. Only the head's is weighted, and in float32."""
+        dtype, vocab = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type), len(head_VD)
         head_VD = _aligned(head_VD.to(dtype))
-        d_hidden_ND = torch.empty_like(hidden_ND) if ctx.needs_input_grad[0] else None
-        d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_hidden_ND = torch.empty_like(hidden_ND) if wanted[0] else None
+        d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if wanted[1] else None
         chunk = _chunk(hidden_ND, head_VD)
-        losses_N = torch.empty_like(targets_N, dtype=torch.float32)
-        for start in range(0, len(targets_N), chunk):
+        losses_N = torch.empty_like(self.targets_N, dtype=torch.float32)
+        for start in range(0, len(losses_N), chunk):
             rows = slice(start, start + chunk)
             hidden_CD = hidden_ND[rows].to(dtype)
             logits_CV = hidden_CD @ head_VD.T
             # Given a view of the targets, a compiled softmax would guard on the size of the whole.
-            losses_N[rows] = softmax(logits_CV, targets_N[rows, None].clone(), vocab, cap)
+            losses_N[rows] = self.softmax(logits_CV, self.targets_N[rows, None].clone(), vocab, self.cap)
             if d_hidden_ND is not None:
                 d_hidden_ND[rows] = logits_CV @ head_VD
             if d_head_VD is not None and weights_N is not None:
@@ -126,15 +117,44 @@ class _CrossEntropySum(torch.autograd.Function):
             elif d_head_VD is not None:
                 d_head_VD += logits_CV.T @ hidden_CD
             del logits_CV  # before the next chunk's are made
-        ctx.save_for_backward(d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab], weights_N)
+        return losses_N, d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab]
+
+
+def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A GPU scales and narrows in one pass, with no second copy in float32."""
+    if gradient is None:
+        return None
+    return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+
+
+class _CrossEntropySum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels, weights_N: Tensor | None) -> Tensor:
+        losses_N, *gradients = labels.losses_and_gradients(hidden_ND, head_VD, ctx.needs_input_grad, weights_N)
+        ctx.save_for_backward(*gradients, weights_N)
+        ctx.dtypes = hidden_ND.dtype, head_VD.dtype
         return (losses_N if weights_N is None else losses_N * weights_N).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden_ND, d_head_VD, weights_N = ctx.saved_tensors
-        if d_hidden_ND is not None:
-            scale = grad if weights_N is None else grad * weights_N[:, None]
-            d_hidden_ND = (d_hidden_ND.float() * scale).to(d_hidden_ND.dtype)
-        if d_head_VD is not None:  # a GPU scales and narrows in one pass, with no second copy in float32
-            d_head_VD = torch.mul(d_head_VD, grad, out=torch.empty_like(d_head_VD, dtype=ctx.head_dtype))
-        return d_hidden_ND, d_head_VD, None, None, None, None
+        *gradients, weights_N = ctx.saved_tensors
+        factors = grad.view(1, 1) if weights_N is None else grad * weights_N[:, None], grad
+        return *map(_scaled, gradients, factors, ctx.dtypes), None, None
+
+
+class _CrossEntropies(torch.autograd.Function):
+    """A hidden state's gradient only needs scaling once its label's weight is known. The head's sums over labels."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels) -> Tensor:
+        losses_N, d_hidden_ND, _ = labels.losses_and_gradients(hidden_ND, head_VD, (ctx.needs_input_grad[0], False))
+        ctx.save_for_backward(d_hidden_ND, *(hidden_ND, head_VD) * ctx.needs_input_grad[1])
+        ctx.labels, ctx.dtype = labels, hidden_ND.dtype
+        return losses_N
+
+    @staticmethod
+    def backward(ctx: Any, grad_N: Tensor) -> tuple[Tensor | None, ...]:
+        (d_hidden_ND, *inputs), d_head_VD = ctx.saved_tensors, None
+        if inputs:
+            d_head_VD = ctx.labels.losses_and_gradients(*inputs, (False, True), grad_N)[2].to(inputs[1].dtype)
+        return _scaled(d_hidden_ND, grad_N[:, None], ctx.dtype), d_head_VD, None

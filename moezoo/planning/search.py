@@ -37,6 +37,7 @@ class Problem:
     recipe: Recipe
     machine: Machine
     largest_step: int | None = None  # in tokens, if the data is known: no micro-batch is larger
+    longest_example: int | None = None  # in computed tokens, likewise
     is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
 
     def fastest(self) -> "Plan":
@@ -99,19 +100,25 @@ class Problem:
         return self.given(dict.fromkeys(_EXACT, "auto"))
 
     @property
+    def longest(self) -> int:
+        """The tokens that a micro-batch must have room for. A preference pair is never split."""
+        length = self.recipe.data.max_length
+        return max(length, self.longest_example or (2 * length if self.recipe.dpo else 0))
+
+    @property
     def step_tokens(self) -> int:
-        train, longest = self.recipe.train, self.recipe.data.max_length
+        train, longest = self.recipe.train, self.longest
         return self.largest_step or (train.batch_examples * longest if train.batch_examples else train.batch_tokens)
 
     @property
     def tokens_a_rank(self) -> float:
         """The tokens that a rank usually takes in a step."""
-        return max(self.step_tokens / self.machine.ranks, min(self.step_tokens, self.recipe.data.max_length))
+        return max(self.step_tokens / self.machine.ranks, min(self.step_tokens, self.longest))
 
     @property
     def most_tokens_a_rank(self) -> int:
         """The most tokens that a rank can get of a step, as each example goes whole to the emptiest rank."""
-        ranks, longest = self.machine.ranks, min(self.step_tokens, self.recipe.data.max_length)
+        ranks, longest = self.machine.ranks, min(self.step_tokens, self.longest)
         return -(-(self.step_tokens + longest * (ranks - 1)) // ranks)
 
     def passes(self, micro_batch_tokens: int) -> int:
@@ -135,7 +142,7 @@ class Problem:
         sizes = [CPU_TOKENS, 1024, 512]  # more gains a CPU nothing
         if self.machine.is_gpu:
             sizes = [GPU_TOKENS, *(size for size in _LARGE_MICRO_BATCHES if self.passes(size // 2) > 1), *sizes]
-        return list(dict.fromkeys(max(size, self.recipe.data.max_length) for size in sizes))
+        return list(dict.fromkeys(max(size, self.longest) for size in sizes))
 
 
 @dataclass(frozen=True)

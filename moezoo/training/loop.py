@@ -72,6 +72,7 @@ class _Loop:
         self._job, self._folder, self._interrupts = job, folder, Interrupts()
         self._trainer = Trainer(job, self._interrupts.received)
         self._done = self._saved = checkpoint.manifest.step if checkpoint else 0
+        self._trainer.objective.begin(folder.path, resumes=checkpoint is not None)
         if checkpoint:
             Reader(checkpoint.path).fill(self._trainer.state())
         barrier()

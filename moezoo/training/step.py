@@ -78,12 +78,13 @@ class Trainer:
         """Leaves the step's gradients on the model, and returns this rank's share of its losses."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
         totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
+        documents = len(step.examples) * step.examples.DOCUMENTS
         for index, batch in enumerate(batches, 1):
             before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
             (loss, *others), routed = self.objective.forward(step, batch)
             aux_loss = torch.zeros_like(loss)
             if routed is not None:
-                aux_loss = routed.loss(model.spec.balance, self.load_LE, step.tokens, len(step.examples))
+                aux_loss = routed.loss(model.spec.balance, self.load_LE, step.tokens, documents)
                 counts_LE += routed.counts_LE
             (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
             totals += torch.stack([loss, *others, aux_loss]).detach()

@@ -1,6 +1,7 @@
 """What a run minimises. An objective makes a step's micro-batches and their losses, and the trainer does the rest."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -9,11 +10,15 @@ from moezoo.data.batching import Step
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
+from moezoo.training.objectives.dpo import Dpo
 from moezoo.training.objectives.supervised import Supervised
 
 
 class Objective(Protocol):
     METRICS: tuple[str, ...]  # keys of a step's line in metrics.jsonl. The first is "loss"
+
+    def begin(self, folder: Path, resumes: bool) -> None:
+        """Is called with the run's folder while the model is still the starting one, before any checkpoint is read."""
 
     def micro_batches(self, step: Step) -> Sequence[Batch]:
         """Returns this rank's share of a step. Every rank must get as many. A subclass may carry more fields."""
@@ -29,7 +34,7 @@ class Objective(Protocol):
 
 
 # By the recipe's table that asks for each. Every recipe has [train], so it comes last.
-OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"train": Supervised}
+OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"dpo": Dpo, "train": Supervised}
 
 
 def objective_of(job: Job) -> Objective:

@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the mean cross-entropy of a step's label tokens."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from torch import Tensor
 
@@ -16,6 +17,9 @@ class Supervised:
 
     def __init__(self, job: Job) -> None:
         self._job, self._world = job, job.world
+
+    def begin(self, folder: Path, resumes: bool) -> None:
+        pass
 
     def micro_batches(self, step: Step) -> list[Batch]:
         job, world, share = self._job, self._world, self._job.recipe.train.share_prefixes

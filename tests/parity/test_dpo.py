@@ -1,0 +1,108 @@
+"""DPO gives TRL's losses and gradients, however a step is split, and resumes."""
+
+import pytest
+import torch
+
+import moezoo
+from moezoo.training.objectives.dpo import Dpo
+from tests import tiny
+from tests.runs import rewind
+
+BETA, LR, EPS = 0.3, 3e-3, 1e-4
+SETTINGS = {"dpo__beta": BETA, "optimizer__lr": LR, "optimizer__eps": EPS, "train__balance_weight": 0}
+SETTINGS |= {"optimizer__schedule": "constant", "optimizer__warmup": 0, "train__steps": 3}
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tiny.write_lines(tmp_path / "pairs.jsonl", tiny.preference_records(7))
+
+
+def trl_steps(folder, records, sft_weight):
+    """Takes plain AdamW steps on all the pairs with TRL's own loss, and returns the model and each step's metrics."""
+    import datasets
+    import transformers
+    import trl
+
+    def split(record):
+        start = record["chosen"]["labels"].count(-100)
+        answers = {f"{key}_ids": side["input_ids"][start:] for key, side in record.items()}
+        return {"prompt_ids": record["chosen"]["input_ids"][:start], **answers}
+
+    class Trainer(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset, *_):
+            return dataset
+
+    model, rows = tiny.peer(folder), list(map(split, records))
+    options = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight], "router_aux_loss_coef": 0}
+    config = trl.DPOConfig("trl", beta=BETA, use_cpu=True, bf16=False, gradient_checkpointing=False, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    trainer = Trainer(model, tiny.peer(folder), config, None, datasets.Dataset.from_list(rows), None, tokenizer)
+    optimizer, lines = torch.optim.AdamW(model.train().parameters(), LR, eps=EPS, weight_decay=0), []
+    for _ in range(3):
+        (loss := trainer.compute_loss(model, trainer.data_collator(rows))).backward()
+        norm, logged = torch.nn.utils.clip_grad_norm_(model.parameters(), 1), trainer._metrics["train"]
+        optimizer.step()
+        optimizer.zero_grad()
+        rewards = {"reward_margin": logged["rewards/margins"][-1], "reward_accuracy": logged["rewards/accuracies"][-1]}
+        lines.append({"loss": loss.item(), "grad_norm": norm.item(), **rewards})
+    return model, lines
+
+
+@pytest.mark.parametrize(("family", "sft_weight"), [("qwen2_moe", 0.0), ("llama", 0.5)])
+def test_losses_and_weights_are_trls(train, checkpoint, data, family, sft_weight):
+    model, expected = trl_steps(checkpoint(family), tiny.read_lines(data), sft_weight)
+    run = train("full", family, dpo__sft_weight=sft_weight, train__micro_batch_tokens=64, **SETTINGS)
+    lines = tiny.read_lines(run / "metrics.jsonl")
+    tiny.assert_close([{key: line[key] for key in expected[0]} for line in lines], expected)
+    tiny.assert_close(tiny.peer(run / "final").state_dict(), model.state_dict())
+
+
+def test_neither_micro_batches_nor_sharing_change_the_result(train, data):
+    settings = SETTINGS | {
+        "family": "deepseek_v2",
+        "data__eval": data,
+        "train__balance_weight": 1,
+        "dpo__sft_weight": 1,
+    }
+    one = train("dpo", lora__also_train="routers", **settings)
+    many = train(
+        "dpo", lora__also_train="routers", train__micro_batch_tokens=64, train__share_prefixes=False, **settings
+    )
+    tiny.assert_close(tiny.outcome(one), tiny.outcome(many))
+    rows = [side["input_ids"] for record in tiny.read_lines(data) for side in record.values()]
+    prefixes = {tuple(row[:stop]) for row in rows for stop in range(1, len(row) + 1)}
+    first = tiny.read_lines(one / "metrics.jsonl")[0]
+    assert (first["tokens"], first["computed_tokens"]) == (sum(map(len, rows)), len(prefixes))
+
+
+def test_the_evaluation_loss_is_that_of_the_next_step_on_the_same_pairs(train, data):
+    run = train("dpo", data__eval=data, train__eval_every=2, dpo__sft_weight=0.5, **SETTINGS)
+    *_, evaluated, third, _ = tiny.read_lines(run / "metrics.jsonl")
+    assert evaluated["eval_loss"] == pytest.approx(third["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["dpo", "full", "esft"])
+def test_a_run_resumes_and_computes_only_the_references_that_it_lacks(train, monkeypatch, recipe):
+    settings = SETTINGS | {"train__batch_examples": 2, "output__save_every": 1, "output__keep": 3}
+    expected = tiny.outcome(train(recipe, **settings))
+    computed, compute = [], Dpo.log_probabilities
+    monkeypatch.setattr(Dpo, "log_probabilities", lambda dpo, pairs: computed.append(len(pairs)) or compute(dpo, pairs))
+    run = train(recipe, **settings | {"train__steps": 1})
+    for damages in (False, False, True):
+        if damages:
+            (run / "references.npz").write_bytes((run / "references.npz").read_bytes()[:-90])
+        train(recipe, resume=True, output__dir=rewind(run, 1), **settings)
+        tiny.assert_close(tiny.outcome(run), expected)
+    assert computed == [2, 4, 6]
+
+
+def test_the_starting_model_includes_an_adapter_that_the_run_goes_on_from(train):
+    first = train("dpo", **SETTINGS)
+    lines = [tiny.read_lines(run / "metrics.jsonl") for run in (first, train("dpo", model__name=first, **SETTINGS))]
+    assert lines[0][-1]["reward_margin"] > 0.1 and lines[1][0]["reward_margin"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_pair_is_never_split(train):
+    with pytest.raises(moezoo.MoezooError, match=r"micro_batch_tokens is 20, .* data\.max_length=10"):
+        train("dpo", train__micro_batch_tokens=20)
