@@ -28,6 +28,10 @@ def write(case: Case, folder: Path, steps: int, data: Path | None, device: str) 
     folder.mkdir()
     records = _real(case, data) if data and not case.layers else _synthetic(case.config["vocab_size"])
     batches = [_fill(records, case.tokens) for _ in range(steps * case.micro_batches)]
+    if case.prefix:
+        prefix = _joined(_fill(records, case.prefix))["input_ids"]
+        start = {"input_ids": prefix, "labels": [-100] * case.prefix}
+        batches = [[_joined([start, *_fill(records, case.tokens - case.prefix)])] for _ in batches]
     (folder / "batches.json").write_text(json.dumps(batches))
     (folder / "data.json").write_text(json.dumps([record for batch in batches for record in batch]))
     if not case.layers:
@@ -59,6 +63,10 @@ def _fill(records: Iterator[Record], tokens: int) -> list[Record]:
         batch.append({key: values[-tokens:] for key, values in next(records).items()})
         tokens -= len(batch[-1]["input_ids"])
     return batch
+
+
+def _joined(records: list[Record]) -> Record:
+    return {key: [value for record in records for value in record[key]] for key in records[0]}
 
 
 @torch.no_grad()

@@ -58,7 +58,8 @@ class Track:
                 raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
         fastest = _fastest(trials)
         entrants = {"moezoo": ("moezoo", case, inputs), "peer": (fastest, case, inputs)}
-        if with_twin and case.lora and case.experts_key:
+        entrants |= {name: ("moezoo", case.other(name), inputs) for name in case.others}
+        if with_twin and case.has_twin and case.lora and case.experts_key:
             entrants["twin"] = self._twin(case, scratch, inputs)
         return {
             "case": asdict(case),
@@ -87,14 +88,20 @@ class Track:
                 trials[variant] = "fails"
                 print(f"{variant}: {error}", file=sys.stderr)
 
+        def patience() -> float | None:
+            return 2 * max(trials[best].seconds) + 5 if (best := _fastest(trials)) else None
+
         for variant in self.peers:
             attempt(variant)
         if not self.peers:
+            usual, *others = ("" if rows == "packed" else f"+{rows}" for rows in case.peer_rows)
             for experts in EXPERTS_IMPLEMENTATIONS if case.experts_key else ["eager"]:
-                best = _fastest(trials)
-                attempt(experts, 2 * max(trials[best].seconds) + 5 if best else None)
+                attempt(experts + usual, patience())
+            experts = _fastest(trials).removesuffix(usual) or experts
+            for rows in others:
+                attempt(experts + rows, patience())
             for extra in ["flex"] * (self.device == "cuda") + ["compile"]:
-                attempt(f"{_fastest(trials) or experts}+{extra}")
+                attempt(f"{_fastest(trials) or experts + usual}+{extra}")
         if not _fastest(trials):
             raise RuntimeError(f"no variant of the peer runs: {trials}")
         return trials
@@ -152,5 +159,6 @@ def _summary(case: Case, runs: list[Run]) -> dict[str, Any]:
         "warm_up": runs[-1].warm_up,  # after the first round, the compile cache is filled
         "settings": runs[-1].settings,
         "first_loss": runs[0].first_loss,
+        "computed": runs[0].computed,
         "profile": runs[0].profile,
     }

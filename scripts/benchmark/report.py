@@ -25,8 +25,8 @@ def _speed(side: dict[str, Any]) -> str:
     return f"{side['tokens_per_second']:,.0f} ({side['slowest']:,.0f} to {side['fastest']:,.0f})"
 
 
-def _ratio(result: dict[str, Any], key: str, other: str = "peer") -> float:
-    return result["moezoo"][key] / result[other][key]
+def _ratio(result: dict[str, Any], key: str, other: str = "peer", side: str = "moezoo") -> float:
+    return result[side][key] / result[other][key]
 
 
 def _against(ratio: float, target: float | None, higher_is_better: bool) -> str:
@@ -48,16 +48,20 @@ def _ratios(cases: list[dict[str, Any]], twin_target: float) -> str:
             target = twin_target if result["rows_an_expert"] >= 256 else None
             twin = _against(_ratio(result, "tokens_per_second", "twin"), target, True)
             twin += f" at {result['rows_an_expert']:.0f} rows an expert"
-        speed = _against(_ratio(result, "tokens_per_second"), result["case"]["speed_target"], True)
-        memory = _against(_ratio(result, "peak_gib"), result["case"]["memory_target"], False)
-        rows.append([_title(result), speed, memory, twin])
-    return _table(["work", "tokens/s against the peer", "peak memory against the peer", "against the twin"], rows)
+        for side, changes in {"moezoo": {}, **result["case"]["others"]}.items():
+            case, is_first = result["case"] | changes, side == "moezoo"
+            speed = _against(_ratio(result, "tokens_per_second", side=side), case["speed_target"], True)
+            memory = _against(_ratio(result, "peak_gib", side=side), case["memory_target"], False)
+            shared = f"{1 - result[side]['computed']:.0%}"
+            rows.append([_title(result) if is_first else f"with {side}", shared, speed, memory, twin * is_first])
+    header = ["work", "tokens shared", "tokens/s against the peer", "peak memory against the peer", "against the twin"]
+    return _table(header, rows)
 
 
 def _figures(cases: list[dict[str, Any]]) -> str:
     rows = []
     for result in cases:
-        for name in ("moezoo", "peer", "twin"):
+        for name in ("moezoo", *result["case"]["others"], "peer", "twin"):
             if side := result.get(name):
                 measured = [_speed(side), f"{side['peak_gib']:.1f}", "{:.0f} to {:.0f}".format(*side["warm_up"])]
                 rows.append([_title(result) * (name == "moezoo"), name, *measured, f"{side['first_loss']:.4f}"])

@@ -6,6 +6,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import moezoo
 from benchmark.cases import Case
@@ -19,7 +22,8 @@ from moezoo.training.step import Trainer
 
 
 class Side(NamedTuple):
-    step: Callable[[list[list[Record]]], float]  # takes a whole step on some micro-batches, and returns its loss
+    # Takes a whole step on some micro-batches, and returns its loss and the tokens that it computed.
+    step: Callable[[list[list[Record]]], tuple[float, int]]
     model: torch.nn.Module
     settings: str
 
@@ -39,7 +43,8 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
         "optimizer.schedule": "constant",
         "optimizer.precision": dtype if case.narrow_state else "float32",
         "optimizer.warmup": 0,
-        "train.micro_batch_tokens": case.tokens,
+        "train.micro_batch_tokens": case.own_tokens or case.tokens,
+        "train.share_prefixes": "auto" if case.shares else False,
         "train.balance_weight": 0,  # the peer computes none
         "train.steps": 1000,
     }
@@ -47,11 +52,15 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
     trainer = Trainer(load(prepare(recipe, World(pick_device(device)))))
     numbers = count(1)
 
-    def step(batches: list[list[Record]]) -> float:
+    def step(batches: list[list[Record]]) -> tuple[float, int]:
         groups = [[(record["input_ids"], record["labels"]) for record in batch] for batch in batches]
-        packed = [batch for group in groups for batch in micro_batches(Examples.of(group), case.tokens)]
-        everything = Examples.of(pair for group in groups for pair in group)
-        return trainer.step(next(numbers), Step(everything, ends_epoch=False), packed)["loss"]
+        whole = Step(Examples.of(pair for group in groups for pair in group), ends_epoch=False)
+        if case.shares:
+            packed = trainer.objective.micro_batches(whole)
+        else:  # the peer's own micro-batches, which are exactly full
+            packed = [batch for group in groups for batch in micro_batches(Examples.of(group), case.tokens)]
+        line = trainer.step(next(numbers), whole, packed)
+        return line["loss"], line["computed_tokens"]
 
     job = trainer.job
     settings = ["compiled" if job.model.may_compile else "eager", f"recompute {job.plan.settings.recompute}"]
@@ -59,7 +68,7 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
 
 
 def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: str) -> Side:
-    """`transformers` with PEFT, on packed rows. A variant is an experts implementation, plus "+flex" or "+compile"."""
+    """`transformers` with PEFT. A variant is an experts implementation, plus one of `_ROWS`, "flex" or "compile"."""
     import peft.helpers
     import transformers
 
@@ -68,20 +77,20 @@ def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: s
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         inputs["model"],
         dtype=compute if case.lora or case.narrow_state else torch.float32,
-        attn_implementation="flex_attention" if "flex" in extras else "sdpa",
+        attn_implementation="flex_attention" if "flex" in extras else None,
         **({"experts_implementation": experts} if case.experts_key else {}),
     )
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, copy=True)  # lets go of the mapped file, which counts as memory
     model.to(device)
-    layers = model.model.layers
+    base, logits_scaling = model, getattr(model.config, "logits_scaling", 1)
     if case.lora:
         linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-        stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3]
+        stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts" in name]
         targets = [name for name in linears if "_proj" in name]
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, target_parameters=stacks)
         model = peft.get_peft_model(model, config)
-    for layer in layers if "compile" in extras else ():
+    for layer in base.model.layers if "compile" in extras else ():
         layer.compile()
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=0, fused=True)
@@ -89,30 +98,56 @@ def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: s
     # Under autocast, widening each input for LoRA's float32 weights would be wasted work.
     no_casts = partial(peft.helpers.disable_input_dtype_casting, model)
 
-    def step(batches: list[list[Record]]) -> float:
+    arrange = next((_ROWS[extra] for extra in extras if extra in _ROWS), _packed)
+
+    def step(batches: list[list[Record]]) -> tuple[float, int]:
         label_tokens = sum(label != -100 for batch in batches for record in batch for label in record["labels"][1:])
-        total = torch.zeros((), device=device)
-        for batch in batches:
-            ids = [token for record in batch for token in record["input_ids"]]
-            positions = [position for record in batch for position in range(len(record["labels"]))]
-            targets = torch.tensor([label for record in batch for label in (*record["labels"][1:], -100)])
-            kept = (targets != -100).nonzero().flatten()  # the peer, too, computes logits for its labels alone
-            targets = targets[None, kept].to(device)
+        total, tokens = torch.zeros((), device=device), 0
+        for rows in (rows for batch in batches for rows in arrange(batch)):
+            ids, positions, targets = (tensor.to(device) for tensor in rows)
             with torch.autocast(device, compute, enabled=compute != torch.float32), no_casts():
-                loss = model(
-                    input_ids=torch.tensor([ids], device=device),
-                    position_ids=torch.tensor([positions], device=device),
-                    logits_to_keep=kept.to(device),
-                    labels=targets,
-                    shift_labels=targets,
-                    num_items_in_batch=label_tokens,
-                    use_cache=False,
-                ).loss
+                hidden = base.model(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state
+                logits = base.lm_head(hidden[targets != -100])  # the peer, too, computes logits for its labels alone
+                logits = logits if logits_scaling == 1 else logits / logits_scaling
+            loss = F.cross_entropy(logits.float(), targets[targets != -100], reduction="sum") / label_tokens
+            del logits
             loss.backward()
-            total += loss.detach()
+            total, tokens = total + loss.detach(), tokens + ids.numel()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return total.item()
+        return total.item(), tokens
 
     return Side(step, model, variant)
+
+
+Rows = tuple[Tensor, Tensor, Tensor]  # tokens, positions and targets
+
+
+def _tensors(record: Record) -> Rows:
+    ids = torch.tensor(record["input_ids"])
+    return ids, torch.arange(len(ids)), torch.tensor([*record["labels"][1:], -100])
+
+
+def _packed(batch: list[Record]) -> list[Rows]:
+    ids, positions, targets = (torch.cat(parts)[None] for parts in zip(*map(_tensors, batch), strict=True))
+    return [(ids, positions, targets)]
+
+
+def _padded(batch: list[Record], passes: int) -> list[Rows]:
+    """Groups documents of like lengths. Padding on the right needs no mask, as no real token sees it."""
+    ordered, size = sorted(map(_tensors, batch), key=lambda rows: len(rows[0])), -(-len(batch) // passes)
+    groups = []
+    for start in range(0, len(ordered), size):
+        ids, positions, targets = map(list, zip(*ordered[start : start + size], strict=True))
+        padded = pad_sequence(ids, batch_first=True), pad_sequence(targets, batch_first=True, padding_value=-100)
+        groups.append((padded[0], positions[-1].expand_as(padded[0]), padded[1]))
+    return groups
+
+
+_ROWS: dict[str, Callable[[list[Record]], list[Rows]]] = {
+    "packed": _packed,
+    "padded": partial(_padded, passes=1),
+    "halves": partial(_padded, passes=2),
+    "alone": lambda batch: _padded(batch, len(batch)),
+}

@@ -30,6 +30,7 @@ WARM_UP_STEPS = 2
 @dataclass
 class Run:
     first_loss: float
+    computed: float  # tokens, for each of the data's
     trained: int  # parameters
     settings: str
     warm_up: tuple[float, float]  # seconds from the start of the process to the start, and the end, of its first step
@@ -114,7 +115,7 @@ def run(
 
     batches = json.loads(Path(inputs["folder"], "batches.json").read_text())
     work = [batches[start : start + case.micro_batches] for start in range(0, len(batches), case.micro_batches)]
-    losses, seconds = [], []
+    outcomes, seconds = [], []
     try:
         build = sides.ours if side == "moezoo" else lambda *arguments: sides.peer(*arguments, side)  # type: ignore[call-arg]
         step, model, settings = build(case, inputs, device, dtype)
@@ -123,7 +124,7 @@ def run(
         for micro_batches in work[: WARM_UP_STEPS + steps]:
             before = time.perf_counter()
             signal.alarm(math.ceil(patience or 0))
-            losses.append(step(micro_batches))
+            outcomes.append(step(micro_batches))
             signal.alarm(0)
             if device == "cuda":
                 torch.cuda.synchronize()
@@ -142,7 +143,9 @@ def run(
                 event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
             ):
                 by_operator["compiled regions" if "CompiledFxGraph" in event.key else event.key] += microseconds / 1e6
-    return Run(losses[0], trained, settings, warm_up, seconds[WARM_UP_STEPS:], peak, dict(by_operator.most_common()))
+    computed = sum(tokens for _, tokens in outcomes[WARM_UP_STEPS:]) / (steps * case.tokens * case.micro_batches)
+    costliest: dict[str, float] = dict(by_operator.most_common())
+    return Run(outcomes[0][0], computed, trained, settings, warm_up, seconds[WARM_UP_STEPS:], peak, costliest)
 
 
 def _reset_peak(device: str) -> None:
