@@ -184,6 +184,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks_
         out, aux = flex_attention(
             q, k, v, block_mask=mask, scale=scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
         )
+        assert aux.lse is not None
         out = (out * (aux.lse - sinks_H[:, None]).sigmoid()[..., None]).to(q.dtype)
     return out.squeeze(0).transpose(0, 1).contiguous()
 

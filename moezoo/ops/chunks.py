@@ -83,7 +83,7 @@ def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
         depths[child] = depths[parent] + 1
     for child, parent in reversed(children):
         heights[parent] = max(heights[parent], heights[child] + 1)
-    order_N = np.lexsort((np.negative(heights), depths))
+    order_N = np.lexsort((np.negative(heights), np.array(depths)))
     ranks = order_N.argsort().tolist()
     runs: list[Run] = []
     for start, parent in sorted((ranks[child], ranks[parent]) for child, parent in children):

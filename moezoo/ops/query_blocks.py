@@ -35,7 +35,7 @@ class QueryBlock(NamedTuple):
 
 def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterator[QueryBlock]:
     depths_T, ends_T = tree.positions(), tree.ends()
-    size = _size(depths_T.clip(max=window).mean()) if device.type == "cpu" else _GPU_SIZE
+    size = _size(depths_T.clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_SIZE
     for start in range(0, len(ends_T), size):
         stop = min(start + size, len(ends_T))
         keys_U = np.flatnonzero(ends_T[:stop] > start)
