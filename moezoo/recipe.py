@@ -5,12 +5,22 @@ import os
 import re
 import reprlib
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from moezoo.bundled import bundled
 from moezoo.errors import UsageError, suggest
@@ -36,12 +46,6 @@ NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 _AS_TUPLE = BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else (v,) if isinstance(v, str) else v)
-Files = (
-    Location
-    | Annotated[
-        tuple[Location, ...], Field(min_length=1), BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else v)
-    ]
-)
 Share = bool | Auto
 Column = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], _AS_TUPLE]
@@ -51,8 +55,48 @@ class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
+class DataFile(Table):
+    """An entry of `data.train` or `data.eval`: a file, a glob or a hub path."""
+
+    path: Location
+    weight: Annotated[float, Field(gt=0, le=MOST_STEPS)] = 1.0  # how often an epoch holds each example
+    limit: Count | None = None  # of its first records
+
+
+def _data_file(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    try:
+        return DataFile.model_validate(entry)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ValueError(
+            f"A table there has a path, and may have a weight and a limit. For {fault['loc'][0]}: {fault['msg']}"
+        ) from None
+
+
+def _entries(value: Any) -> Any:
+    listed = [value] if isinstance(value, dict) else value
+    return tuple(map(_data_file, listed)) if isinstance(listed, list | tuple) else value
+
+
+def _entry_kind(entry: Any) -> str:
+    return "table" if isinstance(entry, DataFile | dict) else "name"
+
+
+_Entry = Annotated[Annotated[Location, Tag("name")] | Annotated[DataFile, Tag("table")], Discriminator(_entry_kind)]
+Files = Annotated[Location | Annotated[tuple[_Entry, ...], Field(min_length=1)], BeforeValidator(_entries)]
+
+
+def data_files(names: str | Sequence[str | DataFile] | None) -> list[DataFile]:
+    """Returns the entries of `data.train` or `data.eval`, however they were written."""
+    entries = [names] if isinstance(names, str) else names or ()
+    return [DataFile.model_construct(path=entry) if isinstance(entry, str) else entry for entry in entries]
+
+
 class ModelSettings(Table):
     name: Location | None = None
+    revision: Annotated[str, Field(min_length=1)] | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     quantize: Quantize = "none"
@@ -102,6 +146,8 @@ class DataSettings(Table):
     def _one_held_out_set(self) -> Self:
         if self.eval and self.eval_fraction:
             raise ValueError("set data.eval or data.eval_fraction, not both")
+        if any(file.weight != 1 for file in data_files(self.eval)):
+            raise ValueError("data.eval takes no weight, as each example is evaluated once. Remove it")
         return self
 
 
@@ -129,10 +175,18 @@ class OptimizerSettings(Table):
     betas: Annotated[tuple[Fraction, Fraction], _AS_TUPLE] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NotNegative = 0.0
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    decay: Annotated[float, Field(ge=0, le=1)] = 0.1
+    min_lr: NotNegative = 0.0
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.03
     clip: NotNegative = 1.0
     precision: Literal["float32", "bfloat16"] = "float32"
+
+    @model_validator(mode="after")
+    def _decays(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"optimizer.min_lr ({self.min_lr:g}) is a rate, not a share, and is above optimizer.lr")
+        return self
 
 
 class TrainSettings(Table):
@@ -147,6 +201,7 @@ class TrainSettings(Table):
     recompute: Literal[Auto, Recompute] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     eval_every: Count | Literal["epoch"] = "epoch"
+    eval_at_start: bool = False
     patience: Annotated[int, Field(ge=0)] = 0
     check_memory: bool = True
     check_data: bool = True
@@ -268,6 +323,8 @@ def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
 
 
 def _as_toml(value: Any) -> str:
+    if isinstance(value, DataFile):
+        return _as_toml(value.model_dump(exclude_defaults=True))
     if isinstance(value, dict):
         keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _as_toml(key) for key in value)
         pairs = ", ".join(f"{key} = {_as_toml(item)}" for key, item in zip(keys, value.values(), strict=True))

@@ -7,6 +7,7 @@ _BATCH = "train.batch_examples, which counts a whole step's examples over all ra
 # What other trainers call a setting. Their spelling is often nearest to a key that means something else.
 _ELSEWHERE = {
     "model.name": "model model_name model_name_or_path base_model",
+    "model.revision": "model_revision revision_of_model",
     "model.dtype": "bf16 fp16 torch_dtype",
     "model.quantize": "load_in_4bit quantization",
     "data.train": "dataset datasets train_file",
@@ -31,6 +32,7 @@ _ELSEWHERE = {
     "train.micro_batch_tokens, which counts tokens": "micro_batch_size",
     "train.recompute": "gradient_checkpointing activation_checkpointing",
     "train.eval_every": "eval_steps eval_interval",
+    "train.eval_at_start": "eval_on_start",
     "output.dir": "output_dir out_dir",
     "output.save_every": "save_steps save_interval",
     "output.keep": "save_total_limit",

@@ -22,7 +22,8 @@ def data_command(files: tuple[str, ...], model: str | None, as_json: bool, overr
     batching = [
         f"train.{key}" for key in ("batch_tokens", "batch_examples", "micro_batch_tokens", "share_prefixes", "seed")
     ]
-    recipe = settings(overrides | ({"model.name": model} if model else {}), *ENCODING_KEYS, *TOKEN_KEYS, *batching)
+    used = ("model.revision", *ENCODING_KEYS, *TOKEN_KEYS, *batching)
+    recipe = settings(overrides | ({"model.name": model} if model else {}), *used)
     if recipe.model.name is None:
         raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
     from rich.console import Console

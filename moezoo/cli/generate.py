@@ -31,7 +31,7 @@ def generate_command(
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
     used = ("model.device", "model.dtype", "model.quantize", "data.template", "train.compile", "train.check_memory")
-    recipe = settings(overrides, *used)
+    recipe = settings(overrides, "model.revision", *used)
     from moezoo.inference.generation import Sampling
     from moezoo.job.inference import answer
 

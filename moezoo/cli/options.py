@@ -11,10 +11,11 @@ from moezoo.console import warn
 from moezoo.errors import UsageError, some
 from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, parse_toml
 
-_TEXT_KEYS = ("model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding")
+_TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding"]
+_TEXT_KEYS += ["model.revision"]
 TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
 # The keys of the commands that run a model over a file.
-MEASURING_KEYS = ["model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
+MEASURING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
 MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
 MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
@@ -47,7 +48,7 @@ def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
         value = _tokens(text) if key in TOKEN_KEYS else _value(text)
-        is_list_of_files = key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
+        is_list_of_files = key in ("data.train", "data.eval") and text[:1] + text[-1:] in ("[]", "{}")
         is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
         is_text |= key.startswith("data.template_options.") and isinstance(value, list) and text[0] != "["
         overrides[key] = text if is_text and not isinstance(value, str) else value

@@ -4,7 +4,7 @@ Which examples make a step depends on the data, the seed and the batch size alon
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -40,14 +40,14 @@ class Step(NamedTuple):
         return self.examples.label_tokens
 
 
-def _shuffled(length: int, *seeds: int) -> NDArray[np.int64]:
+def shuffled(length: int, *seeds: int) -> NDArray[np.int64]:
     # RandomState's stream is frozen, so a seed means the same order under every version of NumPy.
     return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32)).permutation(length)
 
 
 def held_out_mask(groups_N: NDArray[np.int64], fraction: float, seed: int) -> NDArray[np.bool_]:
     """Draws whole groups up to a share of the examples, or the smallest group if each is larger than that."""
-    sizes, drawn_N = np.bincount(groups_N), groups_N[_shuffled(len(groups_N), seed)]
+    sizes, drawn_N = np.bincount(groups_N), groups_N[shuffled(len(groups_N), seed)]
     held, room = set(), max(1, round(fraction * len(groups_N)))
     for group in drawn_N.tolist():
         if group not in held and sizes[group] <= room:
@@ -73,7 +73,7 @@ def runs_within(examples: Examples, tokens: int) -> Iterator[Examples]:
 
 
 def epoch_steps(examples: Examples, settings: TrainSettings, epoch: int) -> list[Step]:
-    order = examples[_shuffled(len(examples), settings.seed, epoch)]
+    order = examples[shuffled(len(examples), settings.seed, epoch)]
     if size := settings.batch_examples:
         groups = [order[start : start + size] for start in range(0, len(order), size)]
     else:
@@ -83,14 +83,17 @@ def epoch_steps(examples: Examples, settings: TrainSettings, epoch: int) -> list
 
 def first_tokens(examples: Examples, seed: int, tokens: int) -> Examples:
     """Returns the first epoch's first examples, with the last one cut so that they have `tokens` in all."""
-    order = examples[_shuffled(len(examples), seed, 0)]
+    order = examples[shuffled(len(examples), seed, 0)]
     room_N = tokens - (np.cumsum(order.lengths_N) - order.lengths_N)
     return Examples.of(
         (ids[:room], labels[:room]) for (ids, labels), room in zip(order[room_N > 0], room_N, strict=False)
     )
 
 
-def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
+def plan_steps(
+    examples: Examples, settings: TrainSettings, draw: Callable[[int], Examples] | None = None
+) -> list[Step]:
+    """Returns a run's steps. `draw` gives the examples of each later epoch, if they differ from the first's."""
     steps = epoch_steps(examples, settings, 0)
     epochs = settings.steps / len(steps) if settings.steps else settings.epochs
     if (not settings.steps and epochs * len(steps) > MOST_STEPS) or epochs * len(examples) > MOST_EXAMPLES:
@@ -101,7 +104,7 @@ def plan_steps(examples: Examples, settings: TrainSettings) -> list[Step]:
     for epoch in count(1):
         if len(steps) >= settings.steps if settings.steps else epoch == settings.epochs:
             break
-        steps += epoch_steps(examples, settings, epoch)
+        steps += epoch_steps(draw(epoch) if draw else examples, settings, epoch)
     return steps[: settings.steps]
 
 

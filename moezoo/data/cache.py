@@ -8,11 +8,13 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import numpy as np
@@ -28,6 +30,7 @@ from moezoo.data.records import Document
 from moezoo.data.report import Report
 from moezoo.data.workers import encode_all
 from moezoo.errors import DataError, ResourceError, some
+from moezoo.recipe import DataFile, data_files
 from moezoo.tokenizer.tokenizer import chosen_template
 from moezoo.weights.atomic import staged
 
@@ -38,6 +41,7 @@ KEPT_DAYS = 30  # since it was last used
 class _Summary(BaseModel):
     report: Report
     digest: str
+    counts: list[int]  # of each source's examples
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,12 @@ class Data:
     entries: NDArray[np.void]  # an ENTRY for each example
     report: Report
     digest: str  # equal only for the same examples in the same order. Checkpoints hold it, so it must never change
+    sources: list[DataFile]  # as the recipe lists them. A glob is one
+    sources_N: NDArray[np.int64]  # the number of each example's source
+
+    def sources_of(self, examples: Examples) -> NDArray[np.int64]:
+        """Returns the number of the source of each of these, which are some of the data's examples."""
+        return self.sources_N[self.examples.starts_N.searchsorted(examples.starts_N)]
 
     @property
     def hashes_N(self) -> NDArray[np.int64]:
@@ -58,25 +68,55 @@ class Data:
         return len(self.hashes_N) - len(np.unique(self.hashes_N))
 
 
-def load_data(names: str | Sequence[str], encoder: Encoder) -> Data:
+class _Source(NamedTuple):
+    files: list[File]
+    limit: int | None
+
+
+def load_data(names: str | Sequence[str | DataFile], encoder: Encoder) -> Data:
     """Returns the examples of some files in order, and warns of what was cut or left out."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        files = locate(names, scratch)
-        folder = (_home() or scratch) / _key(files, encoder)
+        listed = data_files(names)
+        sources = [_Source(locate(each.path, scratch), each.limit) for each in listed]
+        folder = (_home() or scratch) / _key(sources, encoder)
         if not (summary := _intact(folder)):
             with suppress(NotImplementedError):  # with no locks, the work may be done twice
                 stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
-            summary = _intact(folder) or _build(files, encoder, folder)
-        shown, report, limit = [file.name for file in files], summary.report, encoder.settings.max_length
+            summary = _intact(folder) or _build(sources, encoder, folder)
+        shown, report, limit = [file.name for file in _files(sources)], summary.report, encoder.settings.max_length
         entries = np.fromfile(folder / "index", ENTRY)
         if not len(entries):
             reasons = [report.told(fate, shown, limit) for fate in report.notes] or ["it is empty."]
             raise DataError(f"{some(shown)} has nothing to learn from: {' '.join(reasons)}")
         report.warn(shown, limit)
+        if empty := [each.path for each, count in zip(listed, summary.counts, strict=True) if not count]:
+            warn(f"No example comes from {some(empty)}.")
         store = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))
         examples = encoder.EXAMPLES.in_order(store, entries["length"], entries["labelled"])
-        return Data(shown, examples, entries, report, summary.digest)
+        sources_N = np.repeat(np.arange(len(listed)), summary.counts)
+        return Data(shown, examples, entries, report, summary.digest, listed, sources_N)
+
+
+def keep_records(lines: Iterable[str], name: str) -> Path:
+    """Writes lines to a file in the cache, whose path depends only on them."""
+    home, digest = _home() or Path(tempfile.gettempdir()), hashlib.sha256()
+    try:
+        with tempfile.TemporaryDirectory(dir=home) as scratch:
+            with (written := Path(scratch, name)).open("w", encoding="utf-8") as file:
+                for line in lines:
+                    print(line, file=file)
+                    digest.update(line.encode())
+            (folder := home / digest.hexdigest()[:32]).mkdir(exist_ok=True)
+            return written.replace(folder / name)
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot keep the records in {home}: {error.strerror}. Point MOEZOO_CACHE at a larger disk."
+        ) from error
+
+
+def _files(sources: list[_Source]) -> list[File]:
+    return [file for source in sources for file in source.files]
 
 
 def _home() -> Path | None:
@@ -90,7 +130,7 @@ def _home() -> Path | None:
     return None
 
 
-def _key(files: list[File], encoder: Encoder) -> str:
+def _key(sources: list[_Source], encoder: Encoder) -> str:
     settings = encoder.settings
     template = b"" if settings.template == "auto" else chosen_template(settings.template).encode()
     # Only what a template prints of the date counts, so that a start later on the same day finds the cache.
@@ -102,13 +142,14 @@ def _key(files: list[File], encoder: Encoder) -> str:
             (type(encoder), options, dates, encoder.vocab_size, sorted(encoder.files), version("tokenizers"))
         ).encode(),
         template,
+        repr([(len(source.files), source.limit) for source in sources]).encode(),
     ]
     parts += [content for _, content in sorted(encoder.files.items())]
-    sources = (
+    modules = (
         module for folder in ("data", "tokenizer") for module in Path(__file__).parents[1].glob(f"{folder}/*.py")
     )
-    parts += [module.read_bytes() for module in sorted(sources)]
-    for file in files:
+    parts += [module.read_bytes() for module in sorted(modules)]
+    for file in _files(sources):
         try:
             with file.path.open("rb") as opened:
                 parts.append(hashlib.file_digest(opened, "sha256").digest() + "".join(file.path.suffixes).encode())
@@ -135,7 +176,7 @@ def _checksum(folder: Path) -> bytes:
     return b"%08x" % checksum
 
 
-def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
+def _build(sources: list[_Source], encoder: Encoder, folder: Path) -> _Summary:
     """Writes the entry in a hidden folder, which gets its name only when it is complete."""
     if folder.exists():
         warn(f"The cached tokens in {folder} are damaged, so the data is tokenized again.", any_rank=True)
@@ -143,7 +184,7 @@ def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
     try:
         with staged(folder) as staging:
             staging.mkdir()
-            return _write(files, encoder, staging)
+            return _write(sources, encoder, staging)
     except OSError as error:
         if built := _intact(folder):  # by another process, where there are no locks
             return built
@@ -152,15 +193,29 @@ def _build(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
         ) from error
 
 
-def _write(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
+def _write(sources: list[_Source], encoder: Encoder, folder: Path) -> _Summary:
+    files, counts = _files(sources), [0] * len(sources)
     readers = [Reader(file, encoder.shapes, encoder.settings.encoding) for file in files]
     report, digest, total, done = Report(), hashlib.sha256(), sum(file.path.stat().st_size for file in files), 0
+    owners: list[int] = []  # the source of each chunk
+
+    def chunks() -> Iterator[Chunk]:
+        numbers = iter(range(len(files)))
+        for owner, source in enumerate(sources):
+            left = source.limit
+            for number in islice(numbers, len(source.files)):
+                for chunk in _chunks(number, files[number], readers[number], left):
+                    owners.append(owner)
+                    left = left and left - len(chunk.records)
+                    yield chunk
+
     with (
         (folder / "tokens").open("wb") as tokens,
         (folder / "index").open("wb") as index,
         progress("tokenizing", total) as advance,
     ):
-        for number, encoded in enumerate(encode_all(encoder, _chunks(files, readers)), 1):
+        for number, encoded in enumerate(encode_all(encoder, chunks()), 1):
+            counts[owners[number - 1]] += len(encoded.entries) // ENTRY.itemsize
             tokens.write(encoded.tokens)
             index.write(encoded.entries)
             digest.update(encoded.tokens)
@@ -170,24 +225,23 @@ def _write(files: list[File], encoder: Encoder, folder: Path) -> _Summary:
             done = read
     report.formats = [reader.format for reader in readers]
     report.guessed_encodings = [reader.guessed_encoding for reader in readers]
-    summary = _Summary(report=report, digest=digest.hexdigest())
+    summary = _Summary(report=report, digest=digest.hexdigest(), counts=counts)
     (folder / "summary.json").write_text(json.dumps(summary.model_dump(), default=sorted))
     (folder / "checksum").write_bytes(_checksum(folder))
     return summary
 
 
-def _chunks(files: list[File], readers: list[Reader]) -> Iterator[Chunk]:
-    for number, (file, reader) in enumerate(zip(files, readers, strict=True)):
-        records: list[tuple[int, Raw]] = []
-        size = 0
-        for line, raw in reader:
-            records.append((line, raw))
-            size += len(raw.text if isinstance(raw, Document) else str(raw))
-            if size >= CHUNK_CHARACTERS or isinstance(raw, DataError):
-                yield Chunk(number, file.name, reader.format, records)
-                records, size = [], 0
-        if records:
+def _chunks(number: int, file: File, reader: Reader, limit: int | None) -> Iterator[Chunk]:
+    records: list[tuple[int, Raw]] = []
+    size = 0
+    for line, raw in islice(reader, limit):
+        records.append((line, raw))
+        size += len(raw.text if isinstance(raw, Document) else str(raw))
+        if size >= CHUNK_CHARACTERS or isinstance(raw, DataError):
             yield Chunk(number, file.name, reader.format, records)
+            records, size = [], 0
+    if records:
+        yield Chunk(number, file.name, reader.format, records)
 
 
 def _prune(folder: Path) -> None:

@@ -17,7 +17,7 @@ from moezoo.weights.source import Source
 
 
 def read(files: Sequence[str], recipe: Recipe) -> tuple[Data, Encoder]:
-    source = Source(recipe.model.name or "")
+    source = Source(recipe.model.name or "", revision=recipe.model.revision)
     name = source.base.name
     config, added = read_config(source.base.json(CONFIG), name), add_tokens(source.files, name, recipe.model)
     adapters = tokens_beyond(source.files, source.without_adapter().files, name) if source.adapter else []

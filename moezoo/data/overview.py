@@ -10,7 +10,7 @@ from moezoo.console import printable
 from moezoo.data.batching import Step, epoch_steps, padded, real_tokens
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
-from moezoo.data.examples import Example
+from moezoo.data.examples import Example, Examples
 from moezoo.data.report import FATES
 from moezoo.errors import ModelError, counted, some
 from moezoo.recipe import Share, TrainSettings
@@ -31,6 +31,16 @@ def in_brief(data: Data) -> str:
     ) + (f"; {counted(split, 'chat')} split" if split else "")
 
 
+def on_mixture(data: Data, epoch: Examples) -> Iterator[str]:
+    """Says what each source gives to an epoch, if any has a weight or a limit."""
+    if any(source.weight != 1 or source.limit for source in data.sources):
+        sources_N = data.sources_of(epoch)
+        for number, source in enumerate(data.sources):
+            own = epoch[sources_N == number]
+            share = own.label_tokens / epoch.label_tokens
+            yield f"{source.path}: {counted(len(own), 'example')} an epoch, with {share:.0%} of the learned tokens"
+
+
 def on_sharing(steps: Sequence[Step], limit: int, ranks: int, share: Share) -> str:
     """Says what sharing saves in the first steps."""
     if not share:
@@ -44,7 +54,7 @@ def on_sharing(steps: Sequence[Step], limit: int, ranks: int, share: Share) -> s
 
 def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_tokens: int) -> Iterator[Text | str]:
     report, examples = data.report, data.examples
-    yield printable(f"files      {some(data.names)}: {', '.join(dict.fromkeys(report.formats))}")
+    yield printable(f"files      {some(data.names)}: {', '.join(dict.fromkeys(filter(None, report.formats)))}")
     shapes = ", ".join(f"{count:,} {shape}" for shape, count in report.shapes.most_common())
     yield printable(f"records    {report.records:,}: {shapes}")
     for fate in FATES:

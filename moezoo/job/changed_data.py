@@ -69,13 +69,14 @@ def _token_counts(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
 
 def _causes(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
     if job.data.digest == earlier.data_digest:
-        yield "data.eval_fraction now holds out others."
+        yield "A weight in data.train has changed, or data.eval_fraction now holds out others."
         return
     for key in ("data.template", "data.template_options", "data.encoding", "data.on_error"):
         if (before := value_of(earlier.recipe, key)) != (now := value_of(job.recipe, key)):
             yield f"{key} was {spell(before)} and is now {spell(now)}."
     yield from _changes_in_moezoo(earlier, job)
-    yield f"The data in data.train ({job.recipe.data.train}), the template or the tokenizer may have been edited."
+    named = spell(job.recipe.data.train).strip('"')
+    yield f"The data in data.train ({named}), the template or the tokenizer may have been edited."
 
 
 def _changes_in_moezoo(earlier: Manifest, job: PlannedJob) -> Iterator[str]:

@@ -13,8 +13,8 @@ from moezoo.ranks import exchange, leaders_first
 from moezoo.recipe import Recipe
 
 
-def read_datasets(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples, str | None]:
-    """Returns the training data, its examples to train on, the held-out examples, and the digest of `data.eval`."""
+def read_datasets(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples, Data | None]:
+    """Returns the training data, its examples to train on, the held-out examples, and the data of `data.eval`."""
     settings = recipe.data
     data, *others = leaders_first(
         lambda: [load_data(files, encoder) for files in (settings.train, settings.eval) if files]
@@ -24,11 +24,18 @@ def read_datasets(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Exa
     encoder.warn_past_context(data.examples)
     if others:
         warn_of_overlap(data.hashes_N, others[0].hashes_N)
-        return data, data.examples, others[0].examples, others[0].digest
+        return data, data.examples, others[0].examples, others[0]
     if not settings.eval_fraction:
         return data, data.examples, data.examples[:0], None
     held_N = held_out_mask(_groups(data), settings.eval_fraction, recipe.train.seed)
     return data, data.examples[~held_N], data.examples[held_N], None
+
+
+def by_name(data: Data) -> dict[str, Examples]:
+    """Divides the examples by their sources' names, leaving out a source that has none."""
+    names = [source.path for source in data.sources]
+    firsts_N = np.array([names.index(name) for name in names])[data.sources_N]
+    return {names[number]: data.examples[firsts_N == number] for number in np.unique(firsts_N)}
 
 
 def _groups(data: Data) -> NDArray[np.int64]:

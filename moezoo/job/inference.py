@@ -35,7 +35,7 @@ from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_t
 
 def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name), world)
+        blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name, recipe.model.revision), world)
         examples = _examples(blueprint, files, recipe)
         plan = _plan(blueprint, recipe, world, examples.tokens)
         with explain_out_of_memory(partial(after_running_out, plan)):
@@ -51,7 +51,9 @@ def route_file(
 ) -> list[dict[str, Any]]:
     """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
     with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprints = [_frozen(partial(source_with_base, name, adapter, recipe.model.name), world)]
+        blueprints = [
+            _frozen(partial(source_with_base, name, adapter, recipe.model.name, recipe.model.revision), world)
+        ]
         source = blueprints[0].source
         if not blueprints[0].model.moes:
             raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
@@ -75,7 +77,7 @@ def answer(
 ) -> Iterator[str]:
     """Yields a model's answer to a prompt, a piece at a time."""
     world, recipe = World(pick_device(recipe.model.device)), recipe.model_copy(update={"parallel": ParallelSettings()})
-    blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name), world)
+    blueprint = _frozen(partial(source_with_base, name, adapter, recipe.model.name, recipe.model.revision), world)
     encoder, config = make_encoder(blueprint, recipe), blueprint.source.base.json(CONFIG)
     tokenizer, stops = encoder.tokenizer, stop_tokens(generation_config(blueprint.files, config))
     if not raw:

@@ -37,11 +37,15 @@ class PlannedJob:
     started: datetime
     encoder: Encoder
     data: Data
-    examples: Examples  # to train on
+    examples: Examples  # to train on, as the first epoch holds them
     held_out: Examples
-    eval_digest: str | None  # if the held-out examples have files of their own
+    eval_data: Data | None  # if the held-out examples have files of their own
     steps: list[Step]
     plan: Plan
+
+    @property
+    def eval_digest(self) -> str | None:
+        return self.eval_data.digest if self.eval_data else None
 
     @property
     def method(self) -> Method:
@@ -79,8 +83,10 @@ class PlannedJob:
         return number % every == 0 if isinstance(every, int) else self.steps[number - 1].ends_epoch
 
     def evaluates(self, number: int) -> bool:
+        if not number:
+            return self.recipe.train.eval_at_start
         is_last = number == len(self.steps)
-        return bool(self.held_out and number) and (is_last or self.is_due(self.recipe.train.eval_every, number))
+        return bool(self.held_out) and (is_last or self.is_due(self.recipe.train.eval_every, number))
 
 
 @dataclass(frozen=True)

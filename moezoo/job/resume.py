@@ -11,13 +11,14 @@ from moezoo.errors import ModelError, UsageError
 from moezoo.job.job import PlannedJob
 from moezoo.job.schedule import learning_rate, warmup_steps
 from moezoo.methods import method_for
-from moezoo.recipe import KEYS, Recipe, changed, value_of
+from moezoo.recipe import KEYS, Recipe, changed, data_files, value_of
 from moezoo.storage import DENSE
 from moezoo.weights.quantization import STORED
 
 # Any other key alters the result, and so will a new one unless it is listed.
 _SOURCES = (
     "model.name",
+    "model.revision",
     "data.train",
     "data.template",
     "data.template_options",
@@ -36,7 +37,7 @@ _FREE = (
         "parallel.",
     ),
     *("output.dir", "output.save_every", "output.keep", "output.trackers", "output.dtype"),
-    *("data.eval", "train.eval_every", "train.epochs", "train.steps"),
+    *("data.eval", "train.eval_every", "train.eval_at_start", "train.epochs", "train.steps"),
 )
 START_AFRESH = "or start a new run in another --output"
 
@@ -72,8 +73,8 @@ def check_still_there(earlier: Manifest, now: Recipe) -> None:
     is_folder = earlier.base.revision is None and Path(name).name == Path(earlier.base.name).name
     places = {"model.name": "--model", "data.train": "--data", "data.eval": "--set data.eval=FILE"}
     for key, flag in list(places.items())[not is_folder :]:
-        value = value_of(now, key) or ()
-        for each in (value,) if isinstance(value, str) else value:
+        value = value_of(now, key)
+        for each in (file.path for file in data_files(value)):
             is_plain = not re.search(r"://|[*?[]", each)
             if value == value_of(before, key) and is_plain and not Path(each).expanduser().exists():
                 raise UsageError(
@@ -128,4 +129,4 @@ def _value(recipe: Recipe, key: str) -> Any:
 
 
 def spell(value: Any) -> str:
-    return "not set" if value is None else json.dumps(value)
+    return "not set" if value is None else json.dumps(value, default=dict)

@@ -6,7 +6,11 @@ from moezoo.recipe import OptimizerSettings
 
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
-    return math.ceil(round(settings.warmup * steps, 9))  # 0.07 * 100 is just over 7
+    return _share_of(steps, settings.warmup)
+
+
+def _share_of(steps: int, share: float) -> int:
+    return math.ceil(round(share * steps, 9))  # 0.07 * 100 is just over 7
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -15,4 +19,6 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
         return settings.lr * step / warmup
     done = (step - warmup - 1) / (steps - warmup)
     shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * shares[settings.schedule]
+    decaying = min(_share_of(steps, settings.decay), steps - warmup)
+    shares["wsd"] = min(1, (steps - step + 1) / max(decaying, 1))
+    return settings.min_lr + (settings.lr - settings.min_lr) * shares[settings.schedule]

@@ -12,6 +12,7 @@ import torch
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import warn
 from moezoo.data.batching import plan_steps
+from moezoo.data.mixture import drawn
 from moezoo.data.result_files import files_after_training
 from moezoo.job import changed_data, choices, resume
 from moezoo.job.data_warnings import warn_of_untrained_end
@@ -54,7 +55,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
-    data, examples, held_out, eval_digest = read_datasets(recipe, encoder)
+    data, examples, held_out, eval_data = read_datasets(recipe, encoder)
     if earlier and (split := changed_data.original_split(earlier, data)):
         examples, held_out = split
     if not recipe.train.batch_examples:
@@ -63,7 +64,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
     for each in (examples, held_out):
         each.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens, shares)
     problem = replace(problem, longest_example=max(examples.longest(shares), held_out.longest(shares)))
-    steps = plan_steps(examples, recipe.train)
+    draw = partial(drawn, data, examples, recipe.train.seed)
+    steps = plan_steps(examples := draw(0), recipe.train, draw)
 
     job = PlannedJob(
         requested=requested,
@@ -76,7 +78,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         data=data,
         examples=examples,
         held_out=held_out,
-        eval_digest=eval_digest,
+        eval_data=eval_data,
         steps=steps,
         plan=placement.choose_plan(replace(problem, largest_step=max(step.tokens for step in steps)), earlier),
     )
@@ -130,8 +132,10 @@ def fetch_base(job: PlannedJob, earlier: Manifest | None) -> tuple[BaseWeights, 
 
 
 def _blueprint(recipe: Recipe, world: World, earlier: Manifest | None) -> tuple[Blueprint, Recipe]:
-    name = recipe.model.name or ""
-    source = Source(name, revision=earlier.base.revision if earlier and earlier.base.name == name else None)
+    name, revision = recipe.model.name or "", recipe.model.revision
+    if earlier and (earlier.base.name, earlier.recipe.model.revision) == (name, revision):
+        revision = earlier.base.revision  # the commit that the run began from, wherever the branch is now
+    source = Source(name, revision=revision)
     return trainable_blueprint(source, world.device, extended_vocabulary(source, recipe.model), recipe)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from moezoo.checkpoints.checkpoint import Checkpoint
 from moezoo.console import say, warn
 from moezoo.data.batching import epoch_steps
-from moezoo.data.overview import in_brief, on_sharing
+from moezoo.data.overview import in_brief, on_mixture, on_sharing
 from moezoo.errors import counted, some
 from moezoo.job.job import Job
 from moezoo.job.resume import say_how_schedule_changes
@@ -33,6 +33,8 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     tokens = sum(step.tokens for step in steps) / len(steps)
     say(f"model     {job.recipe.model.name}")
     say(f"data      {in_brief(job.data)}")
+    for line in on_mixture(job.data, job.examples):
+        say(f"          {line}")
     say(f"trained   {trained.total():,} of {everything:,} parameters ({job.method.NAME})")
     for group, count in trained.items():
         say(f"          {count:>{len(f'{trained.total():,}')},} {group}")

@@ -32,6 +32,10 @@ class Output:
     hidden_states: tuple[Tensor, ...] | None = None  # [B, L, D]: each layer's input, then the normed output
     router_logits: tuple[Tensor, ...] | None = None  # [B * L, E] for each MoE layer
 
+    def __getitem__(self, index: int | slice) -> Any:
+        """Indexes the loss or else the logits, as `transformers.Trainer` does."""
+        return (self.logits if self.loss is None else self.loss,)[index]
+
 
 torch.export.register_dataclass(Output)  # so that FSDP finds the tensors to hang its backward hooks on
 
@@ -45,6 +49,8 @@ class Trace(NamedTuple):
 
 class Decoder(nn.Module):
     metadata: Any  # a `weights.metadata.ModelMetadata`, which the model gets with its memory
+    # These have `transformers.Trainer` count a whole step's shifted labels, and pass that as `num_items_in_batch`.
+    accepts_loss_kwargs, loss_type = True, "ForCausalLM"
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -130,11 +136,13 @@ class Decoder(nn.Module):
         output_token_losses: bool = False,
         output_hidden_states: bool = False,
         output_router_logits: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Output:
         """Returns the logits, or with `labels` the loss. All arguments are [batch, tokens].
 
         Labels align with `input_ids`, and -100 is ignored. A run of equal `document_ids` is one document: attention,
-        positions and the label shift stop at its ends. Padding is dropped before the first layer.
+        positions and the label shift stop at its ends. Padding is dropped before the first layer. The loss is the
+        labels' mean, or their sum over `num_items_in_batch`.
         """
         if output_token_losses and labels is None:
             raise UsageError("output_token_losses needs labels.")
@@ -158,7 +166,9 @@ class Decoder(nn.Module):
             losses = self._cross_entropy(
                 cross_entropies if output_token_losses else cross_entropy_sum, hidden_TD, batch
             )
-            out.loss, out.label_tokens = losses.sum() / max(count, 1), torch.tensor(count, device=self.device)
+            out.label_tokens = torch.tensor(count, device=self.device)
+            divisor = out.label_tokens if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+            out.loss = losses.sum() / divisor.clamp(min=1)
             if output_token_losses:
                 out.token_losses = padded(
                     losses.new_zeros(len(hidden_TD)).index_copy(0, batch.predictors_N + 1, losses)

@@ -41,6 +41,5 @@ def from_config_alone(
         machine = replace(machine, host_memory=host, memory=machine.memory if machine.is_gpu else host)
     tokens = (*recipe.model.add_tokens, *recipe.model.add_special_tokens)
     vocabulary = Vocabulary(named=dict.fromkeys(tokens, 0))  # no tokenizer is read, and any row costs the same
-    return problem_for(
-        *trainable_blueprint(Source(recipe.model.name), torch.device("meta"), vocabulary, recipe), machine
-    )
+    source = Source(recipe.model.name, revision=recipe.model.revision)
+    return problem_for(*trainable_blueprint(source, torch.device("meta"), vocabulary, recipe), machine)

@@ -103,7 +103,7 @@ class RunFolder:
                         _set_aside(path, f"{path.name}.damaged")
                 recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._written(job), job.chosen)}"
                 replace_file(self.path / RECIPE_FILE, recipe)
-                lines = [line for line in read_metrics(self.path) if line["step"] <= start]
+                lines = [line for line in read_metrics(self.path) if start and line["step"] <= start]
                 replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
             return self._history(start)
 
@@ -152,7 +152,7 @@ class RunFolder:
         return changed(job.requested, {"output.dir": str(self.path)})
 
     def _history(self, last: float) -> History:
-        lines = (line for line in read_metrics(self.path) if "eval_loss" in line and line["step"] <= last)
+        lines = (line for line in read_metrics(self.path) if "eval_loss" in line and 0 < line["step"] <= last)
         return History({line["step"]: line["eval_loss"] for line in lines})
 
     def _last_step(self, start: int) -> int:

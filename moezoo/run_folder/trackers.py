@@ -37,7 +37,9 @@ def tracking(job: Job, folder: Path, start: int) -> Iterator[Log]:
 
 def _flat(line: Mapping[str, Any], job: Job) -> dict[str, Any]:
     by_layer = zip(job.model.moes, line.get("balance", ()), strict=False)
-    return {key: line[key] for key in line if key != "balance"} | {f"balance/{n}": value for n, value in by_layer}
+    flat = {key: line[key] for key in line if key not in ("balance", "eval_losses")}
+    flat |= {f"eval_losses/{name}": loss for name, loss in line.get("eval_losses", {}).items()}
+    return flat | {f"balance/{n}": value for n, value in by_layer}
 
 
 @contextmanager

@@ -3,9 +3,13 @@
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NoReturn
+
+import numpy as np
 
 from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
@@ -15,14 +19,16 @@ from moezoo.console import progress, say, size, warn
 from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import UsageError
 from moezoo.inference.evaluation import StoppedError
+from moezoo.job.datasets import by_name
 from moezoo.job.job import Job, PlannedJob
+from moezoo.job.records import Records, with_records
 from moezoo.job.setup import fetch_base, load, prepare
 from moezoo.job.summary import announce
 from moezoo.ops.marks import DATA, marked
 from moezoo.parallel.world import joined
 from moezoo.planning.advice import after_running_out
 from moezoo.ranks import barrier, exchange, on_first_rank
-from moezoo.recipe import Recipe
+from moezoo.recipe import Recipe, value_of
 from moezoo.run_folder.claim import claimed
 from moezoo.run_folder.final import write_final
 from moezoo.run_folder.folder import RunFolder
@@ -33,14 +39,29 @@ from moezoo.training.step import Trainer, check_finite
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.export import model_files
 
+OnStep = Callable[[dict[str, Any]], object]
 
-def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> Path:
+
+def finetune(
+    recipe: Recipe,
+    *,
+    resume: bool = False,
+    profile: bool = False,
+    data: Records | None = None,
+    eval_data: Records | None = None,
+    on_step: OnStep | None = None,
+) -> Path:
     """Runs a recipe and returns the run's folder, whose final/ holds the result. Under `torchrun`, every rank calls.
 
     With `resume`, it goes on from the newest whole checkpoint in `output.dir`, or starts there if there is none.
     With `profile`, it traces a few steps into profile/ and prints where their time went.
+    `data` and `eval_data` are records, in place of `data.train` and `data.eval`. `on_step` gets each line of
+    metrics.jsonl, and returns True to make that step the last.
     """
-    _check_request(recipe, resume)
+    if not isinstance(recipe, Recipe):
+        raise UsageError(f"finetune takes a recipe from moezoo.Recipe.load, not a {type(recipe).__name__}.")
+    recipe = with_records(recipe, data, eval_data)
+    _check_request(recipe, resume, on_step)
     with (
         joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
         claimed(recipe, resume) as path,
@@ -58,7 +79,7 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
             with _reporting_failure(planned, folder), explain_out_of_memory(partial(after_running_out, planned.plan)):
                 job = load(planned, earlier)
                 announce(job, checkpoint, resume)
-                step = _Loop(job, folder, checkpoint).run(profile)
+                step = _Loop(job, folder, checkpoint, on_step).run(profile)
                 write_final(job, folder.final, step)
             folder.report(job, f"finished, with step {step:,} of {len(job.steps):,} as its result")
     say(f"result    {folder.final}")
@@ -68,8 +89,9 @@ def finetune(recipe: Recipe, *, resume: bool = False, profile: bool = False) -> 
 class _Loop:
     """Takes a run's steps, with the evaluations and checkpoints between them."""
 
-    def __init__(self, job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, job: Job, folder: RunFolder, checkpoint: Checkpoint | None, on_step: OnStep | None) -> None:
         self._job, self._folder, self._interrupts = job, folder, Interrupts()
+        self._on_step, self._is_watched, self._is_ended = on_step, any(exchange(on_step is not None)), False
         self._trainer = Trainer(job, self._interrupts.received)
         self._done = self._saved = checkpoint.manifest.step if checkpoint else 0
         self._trainer.objective.begin(folder.path, resumes=checkpoint is not None)
@@ -103,7 +125,7 @@ class _Loop:
         job, trainer = self._job, self._trainer
         self._evaluate_if_due()  # the one that an interrupted run left out
         for number, step in enumerate(job.steps[self._done :], self._done + 1):
-            if self._history.has_stalled(job.recipe.train.patience):
+            if self._is_ended or self._history.has_stalled(job.recipe.train.patience):
                 return
             with profiler.step(number):
                 with marked(DATA):
@@ -121,22 +143,39 @@ class _Loop:
 
     def _evaluate_if_due(self) -> None:
         number = self._done
-        if not self._job.evaluates(number) or number in self._history:
+        is_due = self._job.evaluates(number) or (self._is_ended and self._job.held_out)
+        if not is_due or number in self._history:
             return
-        loss = self._trainer.objective.evaluate(self._interrupts.received)
-        check_finite(number, "evaluation loss", loss)
-        self._history[number] = loss
-        self._log({"step": number, "eval_loss": loss})
-        say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}")
+        line = self._evaluate()
+        check_finite(number, "evaluation loss", loss := line["eval_loss"])
+        if number:  # the start has no checkpoint, and decides nothing
+            self._history[number] = loss
+        self._log({"step": number, **line})
+        by_file = "".join(f"  {name} {each:.4f}" for name, each in line.get("eval_losses", {}).items())
+        say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}{by_file}")
         if number == self._history.choice and self._saved < number:
             self._save()
         elif number == self._history.choice:
             self._saver.prune(spare=number)
 
+    def _evaluate(self) -> dict[str, Any]:
+        data, evaluate = self._job.eval_data, self._trainer.objective.evaluate
+        if data is None or len(data.sources) == 1:
+            return {"eval_loss": evaluate(self._job.held_out, self._interrupts.received).loss}
+        results = {name: evaluate(examples, self._interrupts.received) for name, examples in by_name(data).items()}
+        return {
+            "eval_loss": fmean(*zip(*results.values(), strict=True)),
+            "eval_losses": {name: result.loss for name, result in results.items()},
+        }
+
     def _log(self, line: dict[str, Any]) -> None:
         self._folder.log(line)
         self._track(line)
         self._collapse.note(line)
+        if self._is_watched:
+            answer = self._on_step(deepcopy(line)) if self._on_step is not None else None
+            # Only True counts, as a lambda may pass on whatever it called, such as the count of a `write`.
+            self._is_ended |= any(exchange(answer is True or answer is np.True_))
 
     def _save(self, *, in_background: bool = True) -> None:
         manifest, state = self._job.manifest(self._done), self._trainer.state()
@@ -160,7 +199,10 @@ class _Loop:
     def _choose_result(self) -> int:
         done, history = self._done, self._history
         if done < len(self._job.steps):
-            say(f"stopped   after step {done:,}, as the evaluation loss has not fallen since step {history.best:,}")
+            cause = (
+                "on_step asked" if self._is_ended else f"the evaluation loss has not fallen since step {history.best:,}"
+            )
+            say(f"stopped   after step {done:,}, as {cause}")
         if not (self._job.recipe.output.best and (best := self._folder.best_checkpoint(history, done))):
             return done
         say(f"best      step {best.manifest.step:,}, with an evaluation loss of {history[best.manifest.step]:.4f}")
@@ -192,14 +234,14 @@ def _has_room_for_last(job: Job, folder: RunFolder) -> bool:
     return has_room
 
 
-def _check_request(recipe: Recipe, resume: bool) -> None:
-    if not isinstance(recipe, Recipe):
-        raise UsageError(f"finetune takes a recipe from moezoo.Recipe.load, not a {type(recipe).__name__}.")
+def _check_request(recipe: Recipe, resume: bool, on_step: object) -> None:
+    if not (on_step is None or callable(on_step)):
+        raise UsageError(f"on_step must be a function, not a {type(on_step).__name__}.")
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")
-    for key, is_set in (("train.patience", recipe.train.patience), ("output.best", recipe.output.best)):
-        if is_set and not (recipe.data.eval or recipe.data.eval_fraction):
+    for key in ("train.patience", "train.eval_at_start", "output.best"):
+        if value_of(recipe, key) and not (recipe.data.eval or recipe.data.eval_fraction):
             raise UsageError(f"{key} needs held-out data. Set data.eval or data.eval_fraction.")
     check_installed(recipe)
     if resume and recipe.output.dir is None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import huggingface_hub as hub
 
 from moezoo.console import warn
-from moezoo.recipe import Recipe, to_toml
+from moezoo.recipe import DataFile, Recipe, to_toml
 
 if TYPE_CHECKING:  # `moezoo data` imports this, and must start without torch
     from moezoo.weights.metadata import ModelMetadata
@@ -89,4 +89,6 @@ def _figures(step: int, metrics: list[dict[str, Any]]) -> Iterator[str]:
 def _without_folders(names: Any) -> Any:
     if isinstance(names, tuple):
         return tuple(map(_without_folders, names))
+    if isinstance(names, DataFile):
+        return names.model_copy(update={"path": _without_folders(names.path)})
     return names if names is None or names.startswith("hf://") else Path(names).name

@@ -12,6 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from moezoo.console import warn
 from moezoo.errors import ModelError, UsageError
 from moezoo.weights.card import CARD, licence_card
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, Repository, open_repository
@@ -107,14 +108,17 @@ def has_tower(config: Mapping[str, Any]) -> bool:
     return bool(config.get("vision_config") or config.get("audio_config"))
 
 
-def source_with_base(name: str, adapter: str | None, base: str | None) -> Source:
-    """Opens a source. If `name` is an adapter, `base` takes the place of the base that it names."""
-    source = Source(name, adapter=adapter)
+def source_with_base(name: str, adapter: str | None, base: str | None, revision: str | None = None) -> Source:
+    """Opens a source. If `name` is an adapter, `base` takes the place of the base that it names.
+
+    `revision` is of `base` if there is one, and else of `name`.
+    """
+    source = Source(name, adapter=adapter, revision=None if base else revision)
     if base is None:
         return source
     if adapter or source.adapter is None:
         raise needs_no_base(name)
-    return Source(base, adapter=name)
+    return Source(base, adapter=name, revision=revision)
 
 
 def needs_no_base(name: str) -> UsageError:
@@ -177,6 +181,8 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
     if not isinstance(name, str | os.PathLike):
         raise UsageError(f"A model is named by a hub id or a folder, not by a {type(name).__name__}.")
     folder = Path(name).expanduser()
+    if revision and folder.is_dir():
+        warn(f"The revision {revision} does not apply, as {name} is a folder and not a hub id.")
     if not ((folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()):
         if (folder / "final").is_dir():
             name = folder = folder / "final"

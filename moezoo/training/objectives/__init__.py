@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from moezoo.data.batching import Step
+from moezoo.data.examples import Examples
+from moezoo.inference.evaluation import Evaluation
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
@@ -29,8 +31,8 @@ class Objective(Protocol):
         The shares are added up over micro-batches and ranks, so each is divided by a count of the whole step.
         """
 
-    def evaluate(self, wants_to_stop: Callable[[], bool]) -> float:
-        """Returns the loss on the held-out examples."""
+    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool], /) -> Evaluation:
+        """Returns the mean loss on some of the held-out examples, and the count that it is divided by."""
 
 
 # By the recipe's table that asks for each. Every recipe has [train], so it comes last.

@@ -13,7 +13,7 @@ from torch import Tensor
 from moezoo.data import batching, prefixes
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
-from moezoo.inference.evaluation import evaluating, stop_if_wanted
+from moezoo.inference.evaluation import Evaluation, evaluating, stop_if_wanted
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
@@ -40,7 +40,8 @@ class Dpo:
 
     def begin(self, folder: Path, resumes: bool) -> None:
         job = self._job
-        planned = job.examples[np.isin(job.examples.starts_N, np.concatenate([s.examples.starts_N for s in job.steps]))]
+        pairs, starts_N = job.data.examples, np.concatenate([step.examples.starts_N for step in job.steps])
+        planned = pairs[np.isin(pairs.starts_N, starts_N)]
         self.references.keep([planned, job.held_out], self.log_probabilities, folder, resumes)
 
     def micro_batches(self, step: Step) -> list[PairBatch]:
@@ -50,13 +51,13 @@ class Dpo:
     def forward(self, step: Step, batch: PairBatch) -> tuple[list[Tensor], Balance | None]:
         return self._shares(batch, len(step.examples))
 
-    def evaluate(self, wants_to_stop: Callable[[], bool]) -> float:
-        pairs, total = self._job.held_out, torch.zeros((), dtype=torch.float64, device=self._world.device)
+    def evaluate(self, pairs: Examples, wants_to_stop: Callable[[], bool]) -> Evaluation:
+        total = torch.zeros((), dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model):
             for _, batch in self._passes(pairs, self.references.of(pairs), "evaluating"):
                 stop_if_wanted(wants_to_stop, self._world)
                 total += self._shares(batch, len(pairs))[0][0]
-        return self._world.sum(total).item()
+        return Evaluation(self._world.sum(total).item(), len(pairs))
 
     def log_probabilities(self, pairs: Examples) -> Tensor:
         """Returns those of each pair's answers under the model as it is, [N, 2]."""

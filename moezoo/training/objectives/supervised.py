@@ -6,7 +6,8 @@ from pathlib import Path
 from torch import Tensor
 
 from moezoo.data.batching import Step, micro_batches
-from moezoo.inference.evaluation import evaluate
+from moezoo.data.examples import Examples
+from moezoo.inference.evaluation import Evaluation, evaluate
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
@@ -29,6 +30,6 @@ class Supervised:
         summed, balance = self._job.model.loss_sums(batch.to(self._world.device))
         return [summed / step.label_tokens], balance
 
-    def evaluate(self, wants_to_stop: Callable[[], bool]) -> float:
+    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Evaluation:
         job, share = self._job, self._job.requested.train.share_prefixes  # as there is no dropout here
-        return evaluate(job.model, job.held_out, job.world, job.micro_batch_tokens, wants_to_stop, share).loss
+        return evaluate(job.model, examples, job.world, job.micro_batch_tokens, wants_to_stop, share)
