@@ -34,6 +34,10 @@ class OutputError(MoezooError):
     """A result cannot be written where it was asked for."""
 
 
+class RewardError(MoezooError):
+    """A reward function of the user's has failed."""
+
+
 class DivergenceError(MoezooError):
     """The loss or its gradient is no longer finite."""
 

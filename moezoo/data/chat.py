@@ -47,7 +47,7 @@ class Chat:
         self, messages: list[Message], tools: Any = None, options: Any = None, limit: float = math.inf
     ) -> Labelled:
         """Labels each token that touches an answer. Answers that start past `limit` tokens may be left unlabelled."""
-        dialect = self._dialect(bool(tools), json.dumps(options, default=str) if options else "{}")
+        dialect = self._dialect_for(tools, options)
         messages = dialect.with_call_ids(messages)
         text, notes = dialect.render(messages, tools), {"tools": ""} if tools and not dialect.shows_tools else {}
         frame = not tools and frames.is_plain(messages) and self._frame(dialect, *[each["role"] for each in messages])
@@ -55,6 +55,17 @@ class Chat:
             return Labelled([self._tokenize(text, spans)], notes)
         pieces = self._join(self._answers(dialect, messages, tools, text, limit, notes), text, notes)
         return Labelled([self._tokenize(*piece) for piece in pieces], notes)
+
+    def prompt(self, messages: list[Message], tools: Any, options: Any, notes: Notes) -> list[int]:
+        """Returns the ids from which the answer to these turns is generated."""
+        dialect = self._dialect_for(tools, options)
+        if tools and not dialect.shows_tools:
+            notes["tools"] = ""
+        text = dialect.prompt(dialect.with_call_ids(messages), tools)
+        return list(self._tokenizer._ids(check_unicode(text)))
+
+    def _dialect_for(self, tools: Any, options: Any) -> Dialect:
+        return self._dialect(bool(tools), json.dumps(options, default=str) if options else "{}")
 
     def _answers(
         self, dialect: Dialect, messages: list[Message], tools: Any, text: str, limit: float, notes: Notes

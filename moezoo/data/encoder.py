@@ -125,6 +125,7 @@ class Encoder:
                     tokens += ids + labels
                     hashed.update(ids)
                     length, labelled = length + len(ids), labelled + count
+                tokens += self._attached(record, line)
                 digest = int.from_bytes(hashed.digest()[:7])
                 index.extend((length, labelled, digest, piece if isinstance(record, Conversation) else 0))
         report.shapes.update({str(shape): count for shape, count in shapes.items()})
@@ -136,6 +137,10 @@ class Encoder:
     def _examples(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[list[Fitted]]:
         """Returns a record's examples, each as a list of its documents."""
         return [[document] for document in self._fit(record, self._label(record, fates, unused), fates)]
+
+    def _attached(self, record: Record, line: int) -> "array[int]":
+        """Returns what the store holds after each of a record's examples."""
+        return array("i")
 
     def _label(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[Pair]:
         if isinstance(record, Conversation):

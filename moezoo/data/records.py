@@ -92,6 +92,15 @@ class Shapes:
         """Returns a record's shape, its content, and the keys that hold something but play no part in the shape."""
         if isinstance(value, Document):
             return Shape("text", ("text",)), _document(value.text, "text"), []
+        shape, rest = self._shape_of(value)
+        record = self._record(shape, rest)
+        refuse_media(rest, "the record")
+        if "label" in rest and _is_verdict(rest["label"], shape) and is_off(rest.pop("label")):
+            record = Rejected('"label" is false.')
+        return shape, record, [key for key, item in rest.items() if item and key]
+
+    def _shape_of(self, value: Any) -> tuple[Shape, dict[str, Any]]:
+        """Returns a record's shape, and its values by their folded keys."""
         if are_messages(value):
             value = {self._bare: value}
         if not isinstance(value, dict):
@@ -104,12 +113,7 @@ class Shapes:
         if len(rest) < len(value):  # two keys differ only in their spelling, so the plain one wins
             rest |= {key: item for key, item in value.items() if key in rest}
         # Where shapes are mixed in a table, each row has every column.
-        shape = next((each for each in fitting if all(rest[key] is not None for key in each.keys)), fitting[0])
-        record = self._record(shape, rest)
-        refuse_media(rest, "the record")
-        if "label" in rest and _is_verdict(rest["label"], shape) and is_off(rest.pop("label")):
-            record = Rejected('"label" is false.')
-        return shape, record, [key for key, item in rest.items() if item and key]
+        return next((each for each in fitting if all(rest[key] is not None for key in each.keys)), fitting[0]), rest
 
     def _fit(self, keys: tuple[str, ...]) -> list[Shape]:
         present = set(map(fold, keys))

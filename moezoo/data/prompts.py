@@ -1,0 +1,170 @@
+"""Reads records as prompts to generate from. A last answer is held back, and other keys are kept for rewards."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moezoo.data.cache import load_data
+from moezoo.data.encoder import Encoder, Fitted
+from moezoo.data.examples import Examples
+from moezoo.data.messages import Message, are_messages, read_messages, split_thought
+from moezoo.data.records import Conversation, Document, Shape, Shapes, Tokens, read_pair
+from moezoo.data.values import check_unicode, fold, refuse_media, shown, structured, text_of
+from moezoo.errors import DataError
+from moezoo.recipe import DataSettings
+from moezoo.spec import IGNORE
+
+_CHATS = ("messages", "conversations", "conversation")
+_QUESTIONS = ("prompt", "question", "source", "instruction", "query", "problem", "input")
+_ANSWERS = ("answer", "completion", "target", "output", "response", "solution", "ground_truth")
+_STAND_IN = {"role": "assistant", "content": ""}
+
+
+class Prompt(NamedTuple):
+    ids: list[int]  # with the template's generation prompt
+    prompt: str | list[Message]  # a string if the record's is one, and otherwise its turns
+    answer: str | None
+    columns: dict[str, Any]  # the record's other keys
+    line: int
+
+    def __str__(self) -> str:
+        text = self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
+        return f"the record on line {self.line} ({shown(text)})"
+
+
+class Prompts(Examples):
+    """In the store, the rest of its `Prompt` follows each example: a count of ints, and JSON in that many."""
+
+    @classmethod
+    def in_order(cls, store: NDArray[np.int32], lengths_N: NDArray[np.int64], labelled_N: NDArray[np.int64]) -> Self:
+        starts, stop = [], 0
+        for length in lengths_N.tolist():
+            starts.append(stop + 1)
+            stop += 2 * length + 2 + int(store[stop + 2 * length + 1])
+        return cls(store, np.array(starts, np.int64), lengths_N, labelled_N)
+
+
+def prompts_in(examples: Examples) -> list[Prompt]:
+    """Unpacks examples that a `PromptEncoder` made."""
+    prompts, store = [], examples.store
+    for (ids, _), place in zip(examples, (examples.starts_N + 2 * examples.lengths_N).tolist(), strict=True):
+        prompts.append(Prompt(ids.tolist(), *json.loads(store[place + 1 : place + 1 + store[place]].tobytes())))
+    return prompts
+
+
+def read_prompts(names: Sequence[str], encoder: Encoder) -> list[Prompt]:
+    """Returns the records of some files in order, with the tokenizer and the settings of any encoder."""
+    reader = PromptEncoder(encoder.files, encoder.model, encoder.vocab_size, encoder.settings, encoder.now)
+    return prompts_in(load_data(names, reader).examples)
+
+
+class _Asked(NamedTuple):
+    context: Conversation | Document | Tokens
+    prompt: str | list[Message] | None  # None for tokens
+    answer: str | list[int] | None
+    columns: dict[str, Any]
+
+
+class PromptShapes(Shapes):
+    def __init__(self, settings: DataSettings) -> None:
+        super().__init__(settings)
+        columns = {"chat": settings.messages_column, "text": settings.text_column, "pair": settings.prompt_column}
+        named = [Shape(kind, (fold(name),)) for kind, name in columns.items() if name]
+        known = {"tokens": ["input_ids"], "chat": _CHATS, "pair": _QUESTIONS, "text": ["text"]}
+        self._shapes = named or [Shape(kind, (key,)) for kind, keys in known.items() for key in keys]
+        self._answers = [fold(settings.completion_column)] if settings.completion_column else _ANSWERS
+        if not named:
+            self.advice = "Use prompt, question or messages, or name your own with --set data.prompt_column=NAME."
+
+    def parse(self, value: Any) -> tuple[Shape, Any, list[str]]:
+        if isinstance(value, Document):
+            return Shape("text", ("text",)), _Asked(value, value.text, None, {}), []
+        shape, rest = self._shape_of(value)
+        key, given = shape.keys[0], value.items() if isinstance(value, dict) else ()
+        columns = {str(name): item for name, item in given if fold(name) != key}
+        answer = next((_text(rest[name], name) for name in self._answers if rest.get(name) not in (None, "")), None)
+        refuse_media({name: item for name, item in rest.items() if name != key}, "the record")
+        if shape.kind == "chat" or (shape.kind == "pair" and are_messages(structured(rest[key]))):
+            turns = read_messages(rest[key], key)
+            if turns and turns[-1]["role"] == "assistant":
+                answer = split_thought(turns.pop()["content"])[1]
+                columns.setdefault("answer", answer)
+            return shape, _Asked(self._chat(turns, rest, key), turns, answer, columns), []
+        if shape.kind == "pair":
+            turns = read_pair(rest | {"": ""}, key, "")[:-1]
+            return shape, _Asked(self._chat(turns, rest, key), turns[-1]["content"], answer, columns), []
+        has_labels, record = rest.get("labels") is not None, self._record(shape, rest)
+        if isinstance(record, Document):
+            return shape, _Asked(record, record.text, answer, columns), []
+        assert isinstance(record, Tokens)
+        context, held_back = _without_last_answer(record) if has_labels else (record, [])
+        return shape, _Asked(context, None, held_back or answer, columns), []
+
+    def _chat(self, turns: list[Message], rest: dict[str, Any], key: str) -> Conversation:
+        if not turns or turns[-1]["role"] not in ("user", "tool"):
+            raise DataError(f'"{key}" must end with a turn of the user or of a tool, or with one answer after that.')
+        whole = self._record(Shape("chat", (key,)), rest | {key: [*turns, _STAND_IN]})
+        assert isinstance(whole, Conversation)
+        return whole._replace(messages=whole.messages[:-1])
+
+
+def _text(answer: Any, key: str) -> str | None:
+    """Returns an answer's text. One that is neither text nor turns is left to a reward of the user's own."""
+    if are_messages(answer):
+        return split_thought(read_messages(answer, key)[-1]["content"])[1]
+    return None if isinstance(answer, list | dict) or answer != answer else text_of(answer, f'"{key}"')
+
+
+def _without_last_answer(tokens: Tokens) -> tuple[Tokens, list[int]]:
+    """Splits tokens at the start of their last run of labels, if anything comes before that."""
+    is_learned = np.array([False, *(label != IGNORE for label in tokens.labels), False])
+    *_, start, stop = 0, 0, *np.flatnonzero(np.diff(is_learned)).tolist()
+    if not start:
+        return tokens, []
+    return Tokens(tokens.input_ids[:start], tokens.labels[:start]), tokens.input_ids[start:stop]
+
+
+class PromptEncoder(Encoder):
+    EXAMPLES = Prompts
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return PromptShapes(self.settings)
+
+    def _is_chat(self, record: Any) -> bool:
+        return isinstance(record.context, Conversation)
+
+    def _examples(self, record: Any, fates: dict[str, str], unused: list[str]) -> list[list[Fitted]]:
+        if isinstance(context := record.context, Conversation):
+            ids = self.chat.prompt(*context, fates)
+        elif isinstance(context, Document):
+            ids = self.tokenizer.encode(check_unicode(context.text))
+        else:
+            ids = context.input_ids
+        self._check_range(ids)
+        if not ids:
+            raise DataError("the prompt is empty, so there is nothing to go on from.")
+        if len(ids) <= self.settings.max_length:
+            return [[(array("i", ids), array("i", [IGNORE]) * len(ids), 0)]]
+        if self.settings.on_long != "drop":
+            raise DataError(
+                f"the prompt has {len(ids):,} tokens, and a prompt is never cut. Raise data.max_length, or leave such "
+                "records out with --set data.on_long=drop."
+            )
+        fates["dropped"] = ""
+        return []
+
+    def _attached(self, record: Any, line: int) -> "array[int]":
+        context, prompt, answer, columns = record
+        if prompt is None:
+            prompt = self.tokenizer.decode(context.input_ids)
+        if isinstance(answer, list):
+            answer = self.tokenizer.decode(answer, skip_special_tokens=True)
+        text = json.dumps([prompt, answer, columns, line], default=str)
+        ints = array("i", (text + " " * (-len(text) % 4)).encode())
+        return array("i", [len(ints)]) + ints

@@ -1,0 +1,118 @@
+"""A record becomes the prompt that training would put before its last answer, and rewards score what follows."""
+
+from pathlib import Path
+
+import pytest
+
+from moezoo.data.prompts import Prompt, read_prompts
+from moezoo.errors import DataError, RewardError, UsageError
+from moezoo.inference.rewards import Answer, Rewards, number
+from tests import tiny
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+@pytest.fixture
+def read(encoder):
+    def run(*records, **settings):
+        return read_prompts([str(tiny.write_lines(Path("prompts.jsonl"), records))], encoder(**settings))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Q", "completion": "A"},
+        {"question": "Q", "answer": "A", "system": "S"},
+        {"instruction": "Q", "input": "I", "output": "A", "history": [["P", "R"]]},
+        {"messages": chat("P", "R", "Q", "A")},
+        {"prompt": chat("Q"), "completion": chat("", "A")[1:]},
+    ],
+)
+def test_a_prompt_is_the_training_example_up_to_its_last_answer(read, learned, encoder, record):
+    (prompt,), (example,) = read(record), learned([record])
+    assert encoder().tokenizer.decode(prompt.ids) == example.rpartition("[")[0].replace("[", "").replace("]", "")
+    assert prompt.answer == "A"
+
+
+def test_records_keep_their_order_their_form_and_their_other_keys(read):
+    records = [
+        {"prompt": "Qé", "tests": [1, {"a": None}]},
+        {"messages": chat("Q"), "answer": 0},
+        {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]},
+    ]
+    first, second, third = read(*records)
+    assert first[1:] == ("Qé", None, {"tests": [1, {"a": None}]}, 1)
+    assert second[1:] == (chat("Q"), "0", {"answer": 0}, 2)
+    assert (third.ids, third.line) == ([5, 6], 3)
+
+
+def test_a_prompt_is_never_cut(read):
+    records = [{"prompt": "Q"}, {"prompt": "long " * 100}]
+    with pytest.raises(DataError, match=r"line 2: the prompt has \d+ tokens"):
+        read(*records, max_length=50)
+    assert len(read(*records, max_length=50, on_long="drop")) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "is_right"),
+    [
+        ("So 3 + 4 = 7.", "3 and 4\n#### 7", True),
+        ("$1,200.00", "1200", True),
+        ("1, 200", "1200", False),
+        ("10-4", "4", True),
+        ("It is -4", "4", False),
+        ("about .5", "0.50", True),
+        ("none", "none", False),
+    ],
+)
+def test_number_compares_the_last_numbers(text, reference, is_right):
+    assert number(text, reference) is is_right
+
+
+FUNCTIONS = """
+def length(completions, size, **others):
+    return [None if limit is None else len(text) / limit for text, limit in zip(completions, size)]
+def chats(prompts, completions):
+    return [float(prompts[0][0]["content"] + completions[0][0]["content"])]
+def raises(size, **others):
+    return [1 / each for each in size]
+def short(**others):
+    return [0]
+def nan(size, **others):
+    return [each or float("nan") for each in size]
+"""
+
+
+def answers(*sizes):
+    Path("rewards.py").write_text(FUNCTIONS)
+    return [Answer(Prompt([1], "Q", size and "ab", {"size": size}, line), " ab") for line, size in enumerate(sizes, 1)]
+
+
+def test_rewards_are_summed_where_they_apply():
+    given = answers(2, None)
+    assert Rewards(["exact", "rewards.py:length"]).score(given) == [2.5, None]
+    assert Rewards("rewards.py:chats").score([Answer(Prompt([1], chat("1"), None, {}, 1), "2")]) == [12]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("raises", "ZeroDivisionError.*line 2"), ("short", "1 values for 2 answers"), ("nan", "NaN for .*line 2")],
+)
+def test_a_failing_reward_is_named_with_its_record(name, message):
+    given = answers(1, 0)
+    with pytest.raises(RewardError, match=f"(?i)rewards.py:{name} .*{message}"):
+        Rewards(f"rewards.py:{name}").score(given)
+
+
+def test_a_reward_that_cannot_be_used_is_refused():
+    given = answers(None, 1)
+    for name, message in {"numbers": "mean number", "no.py:f": "there is no", "rewards.py:lenght": "length"}.items():
+        with pytest.raises(UsageError, match=message):
+            Rewards(name)
+    for answer, message in zip(given, ["needs an answer", "compares numbers"], strict=True):
+        with pytest.raises(DataError, match=message):
+            Rewards("number").check([answer.prompt])
