@@ -48,8 +48,8 @@ def run(block, x, lengths, shared=(), decoding=None):
 def slowly(block, x):
     mixer, conv = block.mixer, block.mixer.conv1d
     mixed, gates, z = mixer.begin(block.norm(x))
-    mixed = F.silu(F.conv1d(F.pad(mixed.T, (conv.taps - 1, 0)), conv.weight, conv.bias, groups=conv.channels)).T
-    q, k, v = mixer.heads(lambda channels: mixed[:, channels])
+    mixed = F.conv1d(F.pad(mixed.T, (conv.taps - 1, 0)), conv.weight, conv.bias, groups=conv.channels).T
+    q, k, v = mixer.heads(mixed)
     v = v.unflatten(1, (gates.shape[2], -1))
     y = reference.recurrence(q, k, v, *gates.unbind(1), mixer.IS_DELTA)
     return x + mixer(y if mixer.IS_DELTA else y + mixer.D[:, None] * v, z)

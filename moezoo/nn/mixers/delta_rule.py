@@ -1,6 +1,7 @@
-"""The gated delta rule.  T tokens, D hidden size, H value heads, V value size, W channels."""
+"""The gated delta rule.
 
-from collections.abc import Callable
+T tokens, D hidden size, N chunks, C tokens in a chunk, H value heads, V value size, W channels.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +36,11 @@ class DeltaRule(Recurrent):
         decay_TH = -self.A_log.float().exp() * F.softplus(a_TH.float() + self.dt_bias.float())
         return qkv_TW, torch.stack([decay_TH, b_TH.float().sigmoid()], dim=1), z
 
-    def heads(self, convolve: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        def unit(start: int) -> Tensor:
-            x = convolve(slice(start, start + self.keys)).unflatten(-1, (self.spec.key_heads, -1))
-            return x * (x.square().sum(dim=-1, keepdim=True) + LENGTH_EPS).rsqrt()
-
-        return unit(0) * self.spec.key_size**-0.5, unit(self.keys), convolve(slice(2 * self.keys, None))
+    def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (F.silu(x.float()) for x in x_NCW.split([self.keys, self.keys, self.values], dim=-1))
+        q, k = (x.unflatten(-1, (self.spec.key_heads, -1)) for x in (q, k))
+        q, k = (x * (x.square().sum(dim=-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
+        return q * self.spec.key_size**-0.5, k, v
 
     def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
         normed_THV = F.rms_norm(y_THV.float(), y_THV.shape[-1:], self.norm.weight.float(), self.norm.eps)

@@ -3,8 +3,6 @@
 T tokens, D hidden size, N chunks, C tokens in a chunk, G groups, R heads in each, H = G * R, V head size, W channels.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -33,11 +31,9 @@ class Mamba(Recurrent):
         # Backward keeps z, and a view would keep the whole projection.
         return x_TW, torch.stack([-self.A_log.float().exp() * step_TH, step_TH], dim=1), z.contiguous()
 
-    def heads(self, convolve: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        def by_group(start: int) -> Tensor:
-            return convolve(slice(start, start + self.keys)).unflatten(-1, (self.spec.groups, -1))
-
-        return by_group(self.values + self.keys), by_group(self.values), convolve(slice(0, self.values))
+    def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        v, k, q = (F.silu(x) for x in x_NCW.split([self.values, self.keys, self.keys], dim=-1))
+        return q.unflatten(-1, (self.spec.groups, -1)), k.unflatten(-1, (self.spec.groups, -1)), v
 
     def with_skip(self, y_NCGRV: Tensor, v_NCGRV: Tensor) -> Tensor:
         return y_NCGRV.addcmul(v_NCGRV, self.D.to(y_NCGRV.dtype).view(self.spec.groups, -1, 1))

@@ -9,7 +9,7 @@ heads for each, H = G * R, K key size, V value size.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -43,14 +43,13 @@ class Convolution(nn.Module):
         """Returns the weights of the current token, then of the one before it, and so on."""
         return [tap.float().contiguous() for tap in reversed(self.weight[:, 0].unbind(1))]
 
-    def forward(self, x_NUW: Tensor, positions_NC: Tensor, weights: list[Tensor], channels: slice) -> Tensor:
-        """Convolves some of the channels, with zeros before each document."""
-        x_NUW, size = x_NUW[..., channels], positions_NC.shape[1]
-        y_NCW = x_NUW[:, -size:] * weights[0][channels]
+    def forward(self, x_NUW: Tensor, positions_NC: Tensor, weights: list[Tensor]) -> Tensor:
+        """Convolves with zeros before each document. It takes `by_lag()`, as a CPU is slow to read taps in place."""
+        size = positions_NC.shape[1]
+        y_NCW = x_NUW[:, -size:] * weights[0]
         for lag in range(1, self.taps):
-            seen_NCW = torch.where(positions_NC[..., None] >= lag, x_NUW[:, -size - lag : -lag], 0)
-            y_NCW = y_NCW + seen_NCW * weights[lag][channels]
-        return F.silu(y_NCW if self.bias is None else y_NCW + self.bias[channels])
+            y_NCW = y_NCW + torch.where(positions_NC[..., None] >= lag, x_NUW[:, -size - lag : -lag] * weights[lag], 0)
+        return (y_NCW if self.bias is None else y_NCW + self.bias).to(x_NUW.dtype)
 
 
 class Recurrent(Sublayer):
@@ -67,11 +66,12 @@ class Recurrent(Sublayer):
         self.dt_bias = nn.Parameter(torch.empty(heads))
         self.roles = dict.fromkeys(("A_log", "dt_bias"), Role.SCALAR)
         self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}  # so a state loses about 4% at each token
-        self._convolve: Callable[..., tuple[Tensor, ...]] = _convolve
+        self._convolve: Callable[..., Tensor] = Convolution.forward
+        self._activate: Callable[..., tuple[Tensor, ...]] = _activate
         self._kernels = recurrence.EAGER
 
-    def heads(self, convolve: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the queries and keys, as [N, C, G, K], and the values, as [N, C, H * V]."""
+    def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Activates the convolution's output. Returns queries and keys as [N, C, G, K], and values as [N, C, H * V]."""
         raise NotImplementedError
 
     def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class Recurrent(Sublayer):
         return Call(middle=lambda x, gates, z: ((mix(x, gates), z), None))
 
     def forward(self, y_THV: Tensor, z: Tensor) -> Tensor:
-        return self.out_proj(checkpoint(self.gated, y_THV, z, use_reentrant=False, preserve_rng_state=False))
+        return self.out_proj(_recomputed(self.gated, y_THV, z))
 
     def new_cache(self, room: Room) -> Cache:
         """Holds each row's last inputs to the convolution, and its state."""
@@ -102,18 +102,19 @@ class Recurrent(Sublayer):
         return Cache((history, history.new_zeros(room.rows, *self.state_shape, dtype=torch.float32)))
 
     def compile_middle(self, compiler: Compiler) -> None:
-        self._convolve = compiler.for_training(_convolve)
+        # As one region, backward would convolve again, and pass over more copies in float32.
+        self._convolve, self._activate = map(compiler.for_training, (Convolution.forward, _activate))
         self._kernels = recurrence.Kernels(*map(compiler.once, recurrence.EAGER))
 
     def memory(self, conditions: Conditions) -> Memory:
         size, chunk = conditions.itemsize, chunk_size(conditions.is_gpu)
         channels, heads, state = self.conv1d.channels, len(self.A_log), math.prod(self.state_shape)
-        convolution = channels * (2 + (self.conv1d.taps - 1) / chunk)  # its input and its output
+        convolution = channels * (2 + self.conv1d.weight.requires_grad * (1 + (self.conv1d.taps - 1) / chunk))
         in_chunks = state / chunk + self.IS_DELTA * heads * chunk
         saved = size * (convolution + in_chunks + self.values * (2 if conditions.compiled else 3)) + 6 * _FLOAT * heads
         saved += sum(each.dropout_bytes(size) for each in self.children() if isinstance(each, Linear))
         at_once = _FLOAT * 2 * state / chunk + size * (8 * self.values + 4 * heads * chunk)
-        in_convolution = channels * (2 * size + _FLOAT * (1 if conditions.compiled else 2 * self.conv1d.taps))
+        in_convolution = channels * (3 * size + _FLOAT * (0 if conditions.compiled else 3))
         return Memory(saved, max(in_convolution, conditions.is_gpu * at_once))
 
     def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
@@ -154,7 +155,7 @@ class Recurrent(Sublayer):
         return self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
-        q, k, v = self._convolve(self, x_NUW, positions_NC, self.conv1d.by_lag())
+        q, k, v = self._activate(self, self._convolve(self.conv1d, x_NUW, positions_NC, self.conv1d.by_lag()))
         decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
         # Beside a far larger decay, float32 would lose the later ones from the sum.
         return Inputs(q, k, v, decay.clamp(min=FORGOTTEN).cumsum(dim=-1).contiguous(), beta.contiguous(), positions_NC)
@@ -163,11 +164,12 @@ class Recurrent(Sublayer):
         return self.with_skip(y_NCGRV, x.v_NCGRV).flatten(2, 3).flatten(0, 1)
 
 
-def _convolve(mixer: Recurrent, x_NUW: Tensor, positions_NC: Tensor, weights: list[Tensor]) -> tuple[Tensor, ...]:
-    """Returns the queries, keys and values. Only the input is kept for backward."""
+def _activate(mixer: Recurrent, x_NCW: Tensor) -> tuple[Tensor, ...]:
+    """Returns the queries, keys and values, laid out as the recurrence takes them."""
+    q, k, v = (x.to(x_NCW.dtype) for x in _recomputed(mixer.heads, x_NCW))
+    return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v.unflatten(2, mixer.state_shape[:3])
 
-    def heads(x_NUW: Tensor) -> tuple[Tensor, ...]:
-        q, k, v = (x.to(x_NUW.dtype) for x in mixer.heads(partial(mixer.conv1d, x_NUW, positions_NC, weights)))
-        return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v.unflatten(2, mixer.state_shape[:3])
 
-    return checkpoint(heads, x_NUW, use_reentrant=False, preserve_rng_state=False)
+def _recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    """Calls a function of which backward keeps only the inputs, and not their copies in float32."""
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
