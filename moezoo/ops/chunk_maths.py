@@ -20,7 +20,7 @@ FORGOTTEN = -30.0  # a log decay that counts as total. Smaller factors would end
 class Inputs(NamedTuple):
     q_NGCK: Tensor
     k_NGCK: Tensor
-    v_NCGRV: Tensor
+    v_NGRVC: Tensor
     decay_NGRC: Tensor  # the log of the decay since the chunk's start, in float32
     beta_NGRC: Tensor  # in float32, and 0 for padding
     positions_NC: Tensor
@@ -30,7 +30,7 @@ class Maths:
     """Products take their operands in the compute dtype. All else is in float32."""
 
     def __init__(self, x: Inputs, is_delta: bool, inverse: Tensor | None = None) -> None:
-        self.q, self.k, self.v = x.q_NGCK, x.k_NGCK, _tokens_last(x.v_NCGRV)
+        self.q, self.k, self.v = x.q_NGCK, x.k_NGCK, x.v_NGRVC
         self.dtype, self.beta = gemm_dtype(self.q.dtype, self.q.device.type), x.beta_NGRC[..., None, :]
         index_C = torch.arange(x.positions_NC.shape[1], device=self.q.device)
         self.distance_CC, positions = index_C - index_C[:, None], x.positions_NC[:, None, None, None]
@@ -48,12 +48,11 @@ class Maths:
         state = state_NGRVK.to(self.dtype)
         u = self._solve(self.beta * self._residual(state))
         y = self.since * self._shared(state, self.q.mT) + self._mm(u, self.scores)
-        return self._tokens_first(y), self.since[..., -1:] * state_NGRVK + self._shared(u * self.until, self.k)
+        return y.to(self.v.dtype), self.since[..., -1:] * state_NGRVK + self._shared(u * self.until, self.k)
 
-    def backward(self, state: Tensor, dy_NCGRV: Tensor, d_last_NGRVK: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+    def backward(self, state: Tensor, dy: Tensor, d_last_NGRVK: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
         """Returns the gradients of the first five inputs, and that of the first state."""
-        dy, d_last = _tokens_last(dy_NCGRV).contiguous(), d_last_NGRVK.to(self.dtype)
-        residual = self._residual(state)
+        d_last, residual = d_last_NGRVK.to(self.dtype), self._residual(state)
         u = self._solve(self.beta * residual)
         d_kept = self.until * self._shared(d_last, self.k.mT)
         d_written = self._solve(self._mm(dy, self.scores.mT) + d_kept, transposed=True)
@@ -83,7 +82,7 @@ class Maths:
         d_whole = d_until.sum(dim=-1) + self.since[..., 0, -1] * (d_last_NGRVK * state).sum(dim=(-2, -1))
         d_decay = d_between.sum(dim=-2) - d_between.sum(dim=-1) + d_since - d_until
         d_decay = d_decay + d_whole[..., None] * (self.distance_CC[-1] == 0)
-        return (dq.to(self.q.dtype), dk.to(self.q.dtype), self._tokens_first(dv), d_decay, d_beta), d_first
+        return (*(x.to(self.v.dtype) for x in (dq, dk, dv)), d_decay, d_beta), d_first
 
     def transition(self) -> Tensor:
         """Returns the matrix that multiplies the first state in the last, which for Mamba-2 is one number."""
@@ -98,9 +97,8 @@ class Maths:
             return self._shared(self.v * self.beta * self.until, self.k).float()
         return self._mm(self.v * self.beta, self._spread()).float()
 
-    def first_from_outputs(self, dy_NCGRV: Tensor) -> Tensor:
+    def first_from_outputs(self, dy: Tensor) -> Tensor:
         """Returns the gradient of the first state if that of the last is zero."""
-        dy = _tokens_last(dy_NCGRV)
         d_first = self._shared(self.since * dy, self.q).float()
         if self.inverse is None:
             return d_first
@@ -111,7 +109,8 @@ class Maths:
         """Decay only scales the entries of the inverse, so the system is solved without it."""
         system = self._pairs(self.k) * self.beta
         identity = torch.eye(system.shape[-1], device=system.device)
-        inverse = torch.linalg.solve_triangular(system, identity, upper=True, left=False, unitriangular=True)
+        # LAPACK stores by columns, so the transposed system needs no copy, and gives the inverse by rows.
+        inverse = torch.linalg.solve_triangular(system.mT, identity, upper=False, unitriangular=True).mT
         return (inverse * self.between).to(self.q.dtype)
 
     def _residual(self, state: Tensor) -> Tensor:
@@ -137,13 +136,6 @@ class Maths:
     def _summed(self, left_NGRVC: Tensor, right_NGRVK: Tensor) -> Tensor:
         """Sums the products over the values of all the heads that share a key."""
         return self._mm(left_NGRVC.flatten(2, 3).mT, right_NGRVK.flatten(2, 3))
-
-    def _tokens_first(self, x_NGRVC: Tensor) -> Tensor:
-        return x_NGRVC.movedim(-1, 1).to(self.q.dtype).contiguous()
-
-
-def _tokens_last(x_NCGRV: Tensor) -> Tensor:
-    return x_NCGRV.movedim(1, -1).contiguous()
 
 
 def _exp(log: Tensor, where: Tensor) -> Tensor:

@@ -47,14 +47,14 @@ def extend(x: Inputs, is_delta: bool, chunks: Chunks, state_1GRVK: Tensor) -> Te
 
 def step(x: Inputs, is_delta: bool, state_NGRVK: Tensor) -> Tensor:
     """Returns the outputs of chunks of one token, each of which continues its own state, which is updated in place."""
-    q, k, u = x.q_NGCK.float()[:, :, None], x.k_NGCK.float()[:, :, None], x.v_NCGRV.movedim(1, -1).float()
+    q, k, v = (each.float() for each in x[:3])
 
     def read(key: Tensor) -> Tensor:
-        return (state_NGRVK.flatten(2, 3) @ key[:, :, 0].mT).view_as(u)
+        return (state_NGRVK.flatten(2, 3) @ key.mT).view_as(v)
 
     state_NGRVK.mul_(x.decay_NGRC.exp()[..., None])
-    state_NGRVK.addcmul_(x.beta_NGRC[..., None] * (u - read(k) if is_delta else u), k)
-    return read(q).movedim(-1, 1).to(x.v_NCGRV.dtype)
+    state_NGRVK.addcmul_(x.beta_NGRC[..., None] * (v - read(k) if is_delta else v), k[:, :, None])
+    return read(q).to(x.v_NGRVC.dtype)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -80,7 +80,7 @@ def _in_turn(
 ) -> tuple[Tensor, Tensor, Kept]:
     states = {ROOT: _zero_state(x) if first is None else first}
     last_child = {parent: n for n, parent in enumerate(chunks.parents)}
-    y, kept = torch.empty_like(x.v_NCGRV), []
+    y, kept = torch.empty_like(x.v_NGRVC), []
     for n, parent in enumerate(chunks.parents):
         state = states.pop(parent) if last_child[parent] == n else states[parent]
         y[n : n + 1], last, *for_backward = kernels.forward_one([*(each[n : n + 1] for each in x), state], is_delta)
@@ -134,7 +134,7 @@ def _carry(onto_NGRVK: Tensor, state_NGRVK: Tensor, transition: Tensor) -> None:
 
 
 def _zero_state(x: Inputs) -> Tensor:
-    return x.decay_NGRC.new_zeros(1, *x.v_NCGRV.shape[2:], x.k_NGCK.shape[-1])
+    return x.decay_NGRC.new_zeros(1, *x.v_NGRVC.shape[1:-1], x.k_NGCK.shape[-1])
 
 
 def _forward_one(tensors: list[Tensor], is_delta: bool) -> tuple[Tensor | None, ...]:

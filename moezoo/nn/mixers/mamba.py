@@ -35,8 +35,8 @@ class Mamba(Recurrent):
         v, k, q = (F.silu(x) for x in x_NCW.split([self.values, self.keys, self.keys], dim=-1))
         return q.unflatten(-1, (self.spec.groups, -1)), k.unflatten(-1, (self.spec.groups, -1)), v
 
-    def with_skip(self, y_NCGRV: Tensor, v_NCGRV: Tensor) -> Tensor:
-        return y_NCGRV.addcmul(v_NCGRV, self.D.to(y_NCGRV.dtype).view(self.spec.groups, -1, 1))
+    def with_skip(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
+        return y_NGRVC.addcmul(v_NGRVC, self.D.to(y_NGRVC.dtype).view(self.spec.groups, -1, 1, 1))
 
     def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
         gated = (y_THV.flatten(1).float() * F.silu(z.float())).unflatten(1, (self.spec.norm_groups, -1))

@@ -9,7 +9,7 @@ heads for each, H = G * R, K key size, V value size.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -66,9 +66,7 @@ class Recurrent(Sublayer):
         self.dt_bias = nn.Parameter(torch.empty(heads))
         self.roles = dict.fromkeys(("A_log", "dt_bias"), Role.SCALAR)
         self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}  # so a state loses about 4% at each token
-        self._convolve: Callable[..., Tensor] = Convolution.forward
-        self._activate: Callable[..., tuple[Tensor, ...]] = _activate
-        self._kernels = recurrence.EAGER
+        self._regions, self._kernels = EAGER, recurrence.EAGER
 
     def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Activates the convolution's output. Returns queries and keys as [N, C, G, K], and values as [N, C, H * V]."""
@@ -78,8 +76,8 @@ class Recurrent(Sublayer):
         """Norms and gates the heads' outputs."""
         raise NotImplementedError
 
-    def with_skip(self, y_NCGRV: Tensor, v_NCGRV: Tensor) -> Tensor:
-        return y_NCGRV
+    def with_skip(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
+        return y_NGRVC
 
     def prepare(self, context: Context) -> Call:
         decoding, taps = context.decoding, self.conv1d.taps
@@ -102,8 +100,7 @@ class Recurrent(Sublayer):
         return Cache((history, history.new_zeros(room.rows, *self.state_shape, dtype=torch.float32)))
 
     def compile_middle(self, compiler: Compiler) -> None:
-        # As one region, backward would convolve again, and pass over more copies in float32.
-        self._convolve, self._activate = map(compiler.for_training, (Convolution.forward, _activate))
+        self._regions = Regions(*map(compiler.for_training, EAGER))
         self._kernels = recurrence.Kernels(*map(compiler.once, recurrence.EAGER))
 
     def memory(self, conditions: Conditions) -> Memory:
@@ -155,21 +152,39 @@ class Recurrent(Sublayer):
         return self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
-        q, k, v = self._activate(self, self._convolve(self.conv1d, x_NUW, positions_NC, self.conv1d.by_lag()))
+        x_NCW = self._regions.convolve(self.conv1d, x_NUW, positions_NC, self.conv1d.by_lag())
+        q, k, v = self._regions.enter(self, x_NCW)
         decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
         # Beside a far larger decay, float32 would lose the later ones from the sum.
         return Inputs(q, k, v, decay.clamp(min=FORGOTTEN).cumsum(dim=-1).contiguous(), beta.contiguous(), positions_NC)
 
-    def _by_token(self, y_NCGRV: Tensor, x: Inputs) -> Tensor:
-        return self.with_skip(y_NCGRV, x.v_NCGRV).flatten(2, 3).flatten(0, 1)
+    def _by_token(self, y_NGRVC: Tensor, x: Inputs) -> Tensor:
+        return self._regions.leave(self, y_NGRVC, x.v_NGRVC).flatten(0, 1)
 
 
-def _activate(mixer: Recurrent, x_NCW: Tensor) -> tuple[Tensor, ...]:
+def _enter(mixer: Recurrent, x_NCW: Tensor) -> tuple[Tensor, ...]:
     """Returns the queries, keys and values, laid out as the recurrence takes them."""
     q, k, v = (x.to(x_NCW.dtype) for x in _recomputed(mixer.heads, x_NCW))
-    return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v.unflatten(2, mixer.state_shape[:3])
+    v_NGRVC = v.mT.contiguous().unflatten(1, mixer.state_shape[:3])
+    return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v_NGRVC
+
+
+def _leave(mixer: Recurrent, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
+    """Returns the outputs as [N, C, H, V]."""
+    return mixer.with_skip(y_NGRVC, v_NGRVC).flatten(1, 2).movedim(-1, 1).contiguous()
 
 
 def _recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
     """Calls a function of which backward keeps only the inputs, and not their copies in float32."""
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+class Regions(NamedTuple):
+    """What compiles around the recurrence. With the first two joined, backward would convolve again."""
+
+    convolve: Callable[..., Any]
+    enter: Callable[..., Any]
+    leave: Callable[..., Any]
+
+
+EAGER = Regions(Convolution.forward, _enter, _leave)
