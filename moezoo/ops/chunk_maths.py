@@ -88,14 +88,14 @@ class Maths:
         """Returns the matrix that multiplies the first state in the last, which for Mamba-2 is one number."""
         if self.inverse is None:
             return self.since[..., -1:].contiguous()
-        erased = self._mm((self.k[:, :, None] * (self.since * self.beta).mT).mT, self._spread())
+        erased = self._mm((self.k[:, :, None] * (self.since * self.beta).mT).mT, self._spread(self.inverse))
         return self.since[..., -1:] * torch.eye(self.k.shape[-1], device=self.k.device) - erased
 
     def last_from_values(self) -> Tensor:
         """Returns the last state if the first is zero."""
         if self.inverse is None:
             return self._shared(self.v * self.beta * self.until, self.k).float()
-        return self._mm(self.v * self.beta, self._spread()).float()
+        return self._mm(self.v * self.beta, self._spread(self.inverse)).float()
 
     def first_from_outputs(self, dy: Tensor) -> Tensor:
         """Returns the gradient of the first state if that of the last is zero."""
@@ -119,9 +119,9 @@ class Maths:
     def _solve(self, x: Tensor, transposed: bool = False) -> Tensor:
         return x if self.inverse is None else self._mm(x, self.inverse.mT if transposed else self.inverse)
 
-    def _spread(self) -> Tensor:
+    def _spread(self, inverse: Tensor) -> Tensor:
         """Returns the key under which what each token writes ends up in the last state."""
-        return self._shared(self.until * self.inverse, self.k)
+        return self._shared(self.until * inverse, self.k)
 
     def _pairs(self, x_NGCK: Tensor) -> Tensor:
         return self._mm(self.k, x_NGCK.mT)[:, :, None]
