@@ -33,10 +33,11 @@ def original_split(earlier: Manifest, data: Data) -> tuple[Examples, Examples] |
 
 def check_examples(earlier: Manifest, job: PlannedJob) -> bool:
     """Returns whether the training examples have changed, which only `train.check_data = false` allows."""
-    has_changed = job.data.digest != earlier.data_digest or earlier.split_digest not in (
-        None,
-        split_digest(job.examples),
-    )
+    if earlier.split_digest is None:  # of the first release, which had no weights
+        has_other_draw = any(source.weight != 1 for source in job.data.sources)
+    else:
+        has_other_draw = earlier.split_digest != split_digest(job.examples)
+    has_changed = job.data.digest != earlier.data_digest or has_other_draw
     if has_changed:
         told = ["the examples are not those of the run.", *_token_counts(earlier, job), *_causes(earlier, job)]
         if job.recipe.data.eval_fraction:

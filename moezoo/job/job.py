@@ -1,9 +1,12 @@
 """A run with everything checked and chosen: as a `PlannedJob` before its weights load, and as a `Job` after."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
+
+from torch import Tensor
 
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.data.batching import Step
@@ -20,6 +23,8 @@ from moezoo.parallel.world import World
 from moezoo.planning import memory
 from moezoo.planning.search import Plan
 from moezoo.recipe import Recipe
+
+Loss = Callable[[Tensor], Tensor]  # from the cross-entropies of label tokens to a value for each
 
 
 def split_digest(examples: Examples) -> str:
@@ -42,6 +47,7 @@ class PlannedJob:
     eval_data: Data | None  # if the held-out examples have files of their own
     steps: list[Step]
     plan: Plan
+    loss: Loss | None = field(default=None, kw_only=True)  # the caller's own
 
     @property
     def eval_digest(self) -> str | None:
@@ -107,6 +113,7 @@ class Job(PlannedJob):
             "ranks": self.world.size,
             "reduce_once": self.plan.settings.reduce_once,
             "experts": self.kernels.get("experts", ""),
+            **({} if self.loss is None else {"loss": getattr(self.loss, "__name__", type(self.loss).__name__)}),
         }
 
     @property

@@ -97,6 +97,17 @@ def check_length(earlier: Manifest, job: PlannedJob, *, has_other_examples: bool
         )
 
 
+def check_loss(earlier: Manifest | None, job: PlannedJob) -> None:
+    """A checkpoint knows only whether the run had a loss function of the caller's, and not what that computed."""
+    if earlier and (name := earlier.chosen.get("loss")) and job.loss is None:
+        raise UsageError(
+            f"Cannot resume: the run trains on a loss function of its own ({name}). Give it to moezoo.finetune "
+            f"again as loss=, with resume=True, {START_AFRESH}."
+        )
+    if earlier and "loss" not in earlier.chosen and job.loss is not None:
+        raise UsageError(f"Cannot resume: the run began with no loss function. Leave loss= out, {START_AFRESH}.")
+
+
 def check_base(before: Base, now: Base) -> None:
     if now.digest != before.digest:
         raise ModelError(

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -20,8 +21,9 @@ from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import UsageError
 from moezoo.inference.evaluation import StoppedError
 from moezoo.job.datasets import by_name
-from moezoo.job.job import Job, PlannedJob
+from moezoo.job.job import Job, Loss, PlannedJob
 from moezoo.job.records import Records, with_records
+from moezoo.job.resume import check_loss
 from moezoo.job.setup import fetch_base, load, prepare
 from moezoo.job.summary import announce
 from moezoo.ops.marks import DATA, marked
@@ -35,6 +37,7 @@ from moezoo.run_folder.folder import RunFolder
 from moezoo.run_folder.trackers import check_installed, tracking
 from moezoo.training.collapse import CollapseWatch
 from moezoo.training.interrupts import Interrupts
+from moezoo.training.objectives import objective_table
 from moezoo.training.step import Trainer, check_finite
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.export import model_files
@@ -50,18 +53,21 @@ def finetune(
     data: Records | None = None,
     eval_data: Records | None = None,
     on_step: OnStep | None = None,
+    loss: Loss | None = None,
 ) -> Path:
     """Runs a recipe and returns the run's folder, whose final/ holds the result. Under `torchrun`, every rank calls.
 
     With `resume`, it goes on from the newest whole checkpoint in `output.dir`, or starts there if there is none.
     With `profile`, it traces a few steps into profile/ and prints where their time went.
     `data` and `eval_data` are records, in place of `data.train` and `data.eval`. `on_step` gets each line of
-    metrics.jsonl, and returns True to make that step the last.
+    metrics.jsonl, and returns True to make that step the last. `loss` gets the cross-entropies of label tokens, and
+    returns a value for each, whose mean over a step is minimised.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError(f"finetune takes a recipe from moezoo.Recipe.load, not a {type(recipe).__name__}.")
     recipe = with_records(recipe, data, eval_data)
-    _check_request(recipe, resume, on_step)
+    _check_functions(recipe, on_step, loss)
+    _check_request(recipe, resume)
     with (
         joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
         claimed(recipe, resume) as path,
@@ -69,12 +75,13 @@ def finetune(
         folder = RunFolder(path)
         checkpoint = newest_whole(folder.checkpoints)
         earlier, start = (checkpoint.manifest, checkpoint.manifest.step) if checkpoint else (None, 0)
-        planned = prepare(recipe, world, earlier)
+        planned = replace(prepare(recipe, world, earlier), loss=loss)
         if folder.is_finished(planned, earlier):
             if earlier:
                 fetch_base(planned, earlier)
             say("finished  already")
         else:
+            check_loss(earlier, planned)
             folder.check_room(planned, start)
             with _reporting_failure(planned, folder), explain_out_of_memory(partial(after_running_out, planned.plan)):
                 job = load(planned, earlier)
@@ -234,9 +241,15 @@ def _has_room_for_last(job: Job, folder: RunFolder) -> bool:
     return has_room
 
 
-def _check_request(recipe: Recipe, resume: bool, on_step: object) -> None:
-    if not (on_step is None or callable(on_step)):
-        raise UsageError(f"on_step must be a function, not a {type(on_step).__name__}.")
+def _check_functions(recipe: Recipe, on_step: object, loss: object) -> None:
+    for name, function in (("on_step", on_step), ("loss", loss)):
+        if not (function is None or callable(function)):
+            raise UsageError(f"{name} must be a function, not a {type(function).__name__}.")
+    if loss is not None and (table := objective_table(recipe)) != "train":
+        raise UsageError(f"loss is for supervised tuning, and [{table}] has a loss of its own. Remove one of them.")
+
+
+def _check_request(recipe: Recipe, resume: bool) -> None:
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")

@@ -1,5 +1,6 @@
 """A mixture is the files that it stands for, repeated or cut."""
 
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -83,3 +84,20 @@ def test_a_mixture_resumes_from_the_runs_recipe_and_refuses_another_weight(train
 def test_a_bad_entry_is_named(setting, message):
     with pytest.raises(moezoo.MoezooError, match=message):
         moezoo.Recipe.load("full", overrides=read_overrides([setting]))
+
+
+def test_pairs_mix_as_other_examples_do(train, checkpoint):
+    """Later epochs draw pairs that the first lacks, and a pair may meet its own copy in a micro-batch."""
+    pairs = list(tiny.preference_records(6))
+    files = [tiny.write_lines(Path(name), part) for name, part in (("a.jsonl", pairs[:2]), ("b.jsonl", pairs[2:]))]
+    mixed = {"data__train": [{"path": files[0], "weight": 2}, {"path": files[1], "weight": 0.5}], "data__eval": files}
+    run = train("dpo", train__epochs=2, optimizer__lr=1e-9, **mixed)
+    first, _, second, last = tiny.read_lines(run / "metrics.jsonl")
+    assert first["tokens"] + second["tokens"] == sum(
+        len(s["input_ids"]) for p in pairs + pairs[:2] * 3 for s in p.values()
+    )
+    losses = [first["loss"], second["loss"], last["eval_loss"], *last["eval_losses"].values()]
+    assert losses == pytest.approx([math.log(2)] * 5, abs=1e-4)
+    overrides = {"model.name": checkpoint(), "model.dtype": "float32", "train.compile": False}
+    again = moezoo.finetune(moezoo.Recipe.load("dpo", overrides=overrides), data=pairs[:2] * 2)
+    assert tiny.read_lines(again / "metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)

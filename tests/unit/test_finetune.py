@@ -40,6 +40,36 @@ def test_records_train_as_their_file_does_and_the_command_line_resumes_them(reci
         moezoo.finetune(recipe(output__dir=run), data=RECORDS[::-1], resume=True)
 
 
+def focal(losses):
+    return (1 - (-losses).exp()) ** 2 * losses.square()
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_loss_function_gets_each_examples_labels_and_gives_the_gradient(checkpoint, share):
+    records = list(tiny.related_records(8))
+    model, losses = moezoo.from_pretrained(checkpoint()), []
+    for record in records:
+        ids, labels = (torch.tensor([record[key]]) for key in ("input_ids", "labels"))
+        losses.append(model(ids, labels=labels, output_token_losses=True).token_losses[:, 1:][labels[:, 1:] >= 0])
+    (expected := focal(torch.cat(losses)).mean()).backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
+    overrides = {"model.name": checkpoint(), "model.dtype": "float32", "train.compile": False}
+    overrides |= {"train.balance_weight": 0, "train.share_prefixes": share, "train.micro_batch_tokens": 64}
+    lines = []
+    moezoo.finetune(moezoo.Recipe.load("full", overrides=overrides), data=records, loss=focal, on_step=lines.append)
+    assert (lines[0]["loss"], lines[0]["grad_norm"]) == pytest.approx((expected.item(), norm.item()), rel=1e-4)
+    assert (lines[0]["computed_tokens"] < lines[0]["tokens"]) == share
+
+
+def test_a_run_with_a_loss_function_resumes_only_with_one(recipe, command):
+    asked = recipe(output__save_every=2, output__dir="run")
+    expected = tiny.outcome(run := moezoo.finetune(asked, data=RECORDS, loss=focal))
+    assert "of its own (focal)" in command("train", rewind(run, 2) / "recipe.toml", "--resume", status=2).err
+    tiny.assert_close(tiny.outcome(moezoo.finetune(asked, data=RECORDS, loss=focal, resume=True)), expected, 0)
+    with pytest.raises(moezoo.MoezooError, match=r"\[dpo\] has a loss of its own"):
+        moezoo.finetune(moezoo.Recipe.load("dpo"), data=RECORDS, loss=focal)
+
+
 def test_on_step_makes_a_step_the_last(recipe):
     given = {"data": RECORDS, "eval_data": HELD_OUT}
     settings = {"optimizer__schedule": "constant", "optimizer__warmup": 0}
@@ -62,6 +92,9 @@ def test_on_step_makes_a_step_the_last(recipe):
         ({"data": [{"text": b"a"}]}, "data, record 1: it holds a bytes"),
         ({"data": RECORDS, "eval_data": [RECORDS[0], {"a": 1}]}, "eval_data.jsonl, line 2"),
         ({"data": RECORDS, "on_step": 3}, "on_step must be a function"),
+        ({"data": RECORDS, "loss": "focal"}, "loss must be a function"),
+        ({"data": RECORDS, "loss": torch.mean}, r"the shape \[\] for .* with no sum or mean"),
+        ({"data": RECORDS, "loss": torch.Tensor.detach}, "no gradient"),
     ],
 )
 def test_a_bad_argument_is_named(recipe, given, message):

@@ -12,6 +12,7 @@ from moezoo.inference.evaluation import Evaluation
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
+from moezoo.recipe import Recipe
 from moezoo.training.objectives.dpo import Dpo
 from moezoo.training.objectives.supervised import Supervised
 
@@ -39,5 +40,9 @@ class Objective(Protocol):
 OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"dpo": Dpo, "train": Supervised}
 
 
+def objective_table(recipe: Recipe) -> str:
+    return next(table for table in OBJECTIVES if getattr(recipe, table))
+
+
 def objective_of(job: Job) -> Objective:
-    return next(make(job) for table, make in OBJECTIVES.items() if getattr(job.recipe, table))
+    return OBJECTIVES[objective_table(job.recipe)](job)

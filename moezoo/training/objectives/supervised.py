@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the mean cross-entropy of a step's label tokens."""
+"""Supervised fine-tuning: the mean cross-entropy of a step's label tokens, or of a function of it.  M labels."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +7,9 @@ from torch import Tensor
 
 from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
+from moezoo.errors import UsageError
 from moezoo.inference.evaluation import Evaluation, evaluate
-from moezoo.job.job import Job
+from moezoo.job.job import Job, Loss
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
 
@@ -27,9 +28,29 @@ class Supervised:
         return micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size, share)
 
     def forward(self, step: Step, batch: Batch) -> tuple[list[Tensor], Balance | None]:
-        summed, balance = self._job.model.loss_sums(batch.to(self._world.device))
+        model, batch = self._job.model, batch.to(self._world.device)
+        if self._job.loss is None:
+            summed, balance = model.loss_sums(batch)
+        else:
+            losses_M, balance = model.label_losses(batch)
+            summed = _applied(self._job.loss, losses_M).sum()
         return [summed / step.label_tokens], balance
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Evaluation:
         job, share = self._job, self._job.requested.train.share_prefixes  # as there is no dropout here
         return evaluate(job.model, examples, job.world, job.micro_batch_tokens, wants_to_stop, share)
+
+
+def _applied(loss: Loss, losses_M: Tensor) -> Tensor:
+    if not len(losses_M):  # this rank's share of the step is empty
+        return losses_M
+    values_M = loss(losses_M)
+    if not (isinstance(values_M, Tensor) and values_M.shape == losses_M.shape):
+        given = f"the shape {list(values_M.shape)}" if isinstance(values_M, Tensor) else f"a {type(values_M).__name__}"
+        raise UsageError(
+            f"loss returned {given} for {len(losses_M):,} label tokens. Return a tensor with one value for each, "
+            "with no sum or mean."
+        )
+    if not values_M.requires_grad:
+        raise UsageError("loss returned values with no gradient. Compute them from its argument, with torch.")
+    return values_M.float()
