@@ -92,15 +92,15 @@ class Dpo:
         self, pairs: Examples, reference_N2: Tensor, share: Share, chosen_labels: int = 0
     ) -> Iterator[tuple[list[int], PairBatch]]:
         """Yields this rank's micro-batches, each after the indices of its pairs."""
-        limit, chosen_share = self._job.micro_batch_tokens, 1 / (chosen_labels or _chosen_labels(pairs))
+        limit, part = self._job.micro_batch_tokens, 1 / (chosen_labels or _chosen_labels(pairs))
         groups, shares = batching.divided(pairs, limit, self._world.size, share)
         for group in groups[self._world.rank :: self._world.size]:
             documents = pairs[group].documents
             order = prefixes.tree_order(documents)
             batch = batching.pack(documents[order], limit, shares)
             bounds_P22 = torch.from_numpy(_bounds(documents.labelled_N, order)).view(-1, 2, 2)
-            own = {"bounds_P22": bounds_P22, "reference_P2": reference_N2[group], "chosen_share": chosen_share}
-            yield group, PairBatch(**vars(batch), **own)
+            reference_P2 = reference_N2[group]
+            yield group, PairBatch(**vars(batch), bounds_P22=bounds_P22, reference_P2=reference_P2, chosen_share=part)
 
 
 def _chosen_labels(pairs: Examples) -> int:
