@@ -1,15 +1,29 @@
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
 
-from moezoo.cli.options import adapter_option, set_option, settings
-from moezoo.console import printable
+from moezoo.cli.options import DATA_HELP, MEASURING_KEYS, adapter_option, batch_option, set_option, settings
+from moezoo.console import printable, say
+
+_STREAMING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize"]
+_STREAMING_KEYS += ["data.template", "data.template_options", "train.compile", "train.check_memory"]
+# The options that each way of asking has no use for.
+_REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--chat": ("--output", "--batch", "--raw")}
 
 
 @click.command("generate")
 @click.argument("model")
-@click.option("--prompt", metavar="TEXT", required=True, help="The user's turn.")
+@click.option("--prompt", metavar="TEXT", help="The user's turn.")
+@click.option("--chat", is_flag=True, help="Hold a conversation, one line a turn.")
+@click.option("--system", metavar="TEXT", help="The system prompt, for --prompt or --chat.")
+@click.option("--data", metavar="FILE", multiple=True, help=f"Answer each record. {DATA_HELP}")
+@click.option("--output", metavar="FILE", help="A new file of JSON Lines, for the answers to --data.")
+@batch_option
 @adapter_option
 @click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), default=256, show_default=True)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
@@ -19,23 +33,75 @@ from moezoo.console import printable
 @set_option
 def generate_command(
     model: str,
-    prompt: str,
+    prompt: str | None,
+    chat: bool,
+    system: str | None,
+    data: tuple[str, ...],
+    output: str | None,
+    batch: int | None,
     adapter: str | None,
     max_new_tokens: int,
     raw: bool,
     overrides: dict[str, Any],
-    **sampling: Any,
+    **drawing: Any,
 ) -> None:
-    """Answer a prompt.
+    """Answer a prompt or a file of them, or chat.
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
-    used = ("model.device", "model.dtype", "model.quantize", "data.template", "train.compile", "train.check_memory")
-    recipe = settings(overrides, "model.revision", *used)
+    flags: dict[str, object] = {
+        "--prompt": prompt,
+        "--data": data or None,
+        "--chat": chat or None,
+        "--raw": raw or None,
+    }
+    flags |= {"--system": system, "--output": output, "--batch": batch}
+    _check([flag for flag, value in flags.items() if value is not None])
+    if data and raw:
+        overrides |= {"data.template": "none"}
+    recipe = settings(overrides, *(MEASURING_KEYS if data else _STREAMING_KEYS))
     from moezoo.inference.generation import Sampling
-    from moezoo.job.inference import answer
+    from moezoo.job.answering import answer, converse
+    from moezoo.job.completing import Request, write_answers
 
-    for text in answer(model, adapter, prompt, recipe, Sampling(**sampling), max_new_tokens=max_new_tokens, raw=raw):
-        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
-        click.echo(printable(text) if sys.stdout.isatty() else text, nl=False, color=True)
-    click.echo()
+    sampling = Sampling(**drawing)
+    if output is not None:
+        write_answers(Request(model, adapter, data, recipe, max_new_tokens, batch), sampling, Path(output).expanduser())
+    elif prompt is None:
+        questions = _questions()
+        for text in converse(model, adapter, questions, recipe, sampling, max_new_tokens=max_new_tokens, system=system):
+            _show("\n" if text is None else text)
+    else:
+        for text in answer(
+            model, adapter, prompt, recipe, sampling, max_new_tokens=max_new_tokens, raw=raw, system=system
+        ):
+            _show(text)
+        click.echo()
+
+
+def _check(given: list[str]) -> None:
+    if len(ways := [flag for flag in _REFUSED if flag in given]) != 1:
+        raise click.UsageError("Give one of --prompt TEXT, --data FILE and --chat.")
+    if idle := [flag for flag in _REFUSED[ways[0]] if flag in given]:
+        fix = 'Give the records a "system" key.' if idle[0] == "--system" else "Leave it out."
+        raise click.UsageError(f"{idle[0]} does not go with {ways[0]}. {fix}")
+    if "--raw" in given and "--system" in given:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out. Give only one of them.")
+    if "--data" in given and "--output" not in given:
+        raise click.UsageError("--data needs --output, a new file for the answers.")
+
+
+def _questions() -> Iterator[str]:
+    if is_terminal := sys.stdin.isatty():
+        with suppress(ImportError):  # Windows has none
+            import_module("readline")  # which gives `input` editing, and lines of any length
+        say("Each line is a turn. Ctrl-D or Ctrl-C ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if is_terminal and sys.stdout.isatty() else "")).strip():
+                yield line
+
+
+def _show(text: str) -> None:
+    # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
+    click.echo(printable(text) if sys.stdout.isatty() else text, nl=False, color=True)

@@ -75,3 +75,6 @@ set_option = click.option(
 DATA_HELP = "JSON Lines, JSON, CSV, TSV, Parquet or text; a glob in quotes; an hf://datasets/ path. Repeatable."
 adapter_option = click.option("--adapter", metavar="DIR", help="A PEFT adapter, or a LoRA run, to put on the model.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON alone on standard output.")
+batch_option = click.option(
+    "--batch", metavar="N", type=click.IntRange(min=1), help="Answer at most N records at once; by default, by length."
+)

@@ -16,7 +16,7 @@ from moezoo.cli.options import DATA_HELP, set_option
 @click.option("--profile", is_flag=True, help="Trace a few steps, and print where their time went.")
 @set_option
 def train_command(
-    recipe: str, model: str | None, data: tuple[str, ...], output: str | None, overrides: dict[str, Any], **how: bool
+    recipe: str, model: str | None, data: tuple[str, ...], output: str | None, overrides: dict[str, Any], **how: Any
 ) -> None:
     """Fine-tune a model.
 

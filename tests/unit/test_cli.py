@@ -113,7 +113,7 @@ def test_raw_generation_continues_the_prompt(command, checkpoint):
 
 @pytest.mark.parametrize(("is_terminal", "shown"), [(True, "a\\x1b[2J\\x07\tb\n"), (False, "a\x1b[2J\x07\tb\n")])
 def test_a_terminal_never_gets_a_models_control_characters(command, monkeypatch, is_terminal, shown):
-    monkeypatch.setattr("moezoo.job.inference.answer", lambda *_, **__: ["a\x1b[2J", "\x07\tb"])
+    monkeypatch.setattr("moezoo.job.answering.answer", lambda *_, **__: ["a\x1b[2J", "\x07\tb"])
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
     assert command("generate", "any", "--prompt", "hi").out == shown
 
