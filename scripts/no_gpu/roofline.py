@@ -17,7 +17,8 @@ DOCUMENT = 512  # tokens, all with labels
 _THIN = 128  # a GEMM with a shorter side is LoRA's or a router's
 _FLEX_BLOCK = 128
 _ITEM_BYTES = {"c10::BFloat16": 2, "c10::Half": 2, "short int": 2, "long int": 8, "double": 8, "bool": 1}
-_ITEM_BYTES |= {"unsigned char": 1, "signed char": 1}
+_ITEM_BYTES |= {"unsigned char": 1, "signed char": 1, "c10::Float8_e4m3fn": 1}
+_IN_8_BITS = ("_int_mm", "_scaled_mm", "_scaled_grouped_mm")  # at twice the rate of bfloat16
 
 
 class Costs(NamedTuple):
@@ -50,11 +51,11 @@ def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> Costs:
 def _estimate(event: Any, card: Card) -> tuple[str, float]:
     name, (shapes, sizes) = event.name.removeprefix("aten::"), _arguments(event)
     kind, flops, moved = "eager", 0.0, sum(sizes) + max(event.device_memory_usage, 0)
-    if name in ("mm", "bmm", "_grouped_mm", "addmm", "addmm_", "baddbmm_"):
+    if name in ("mm", "bmm", "_grouped_mm", *_IN_8_BITS, "addmm", "addmm_", "baddbmm_"):
         left, right = shapes[1:3] if "add" in name else shapes[:2]
         moved += sizes[0] * name.endswith("_")  # it writes what it has read
         kind = "large GEMMs" if min(*left[-2:], *right[-2:]) >= _THIN else "thin GEMMs"
-        flops = 2 * math.prod(left) * right[-1]
+        flops = 2 * math.prod(left) * right[-1] / (2 if name in _IN_8_BITS else 1)
     elif re.match("triton_tem.*flex_attention", name):
         (*queries, size), value_size = shapes[0], shapes[2][-1]  # tokens and heads, in either order
         keys = (min(max(queries), DOCUMENT) + _FLEX_BLOCK) / 2  # blocks on the diagonal are computed whole
