@@ -202,6 +202,29 @@ def test_a_run_stored_in_format_1_goes_on_as_it_first_did(tmp_path):
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2", "step-4"]
 
 
+@pytest.mark.parametrize(("name", "number", "quantize"), [("format-1-nf4", 1, "nf4-all"), ("format-2", 2, "nf4")])
+def test_a_stored_nf4_run_goes_on_with_the_same_weights_packed(command, tmp_path, name, number, quantize):
+    """Both recipes say nf4. Their folders are never written again, and use the base and the data of format-1."""
+    stored = Path(__file__).parent
+    shutil.copytree(stored / "format-1", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    run = shutil.copytree(stored / name / "run", tmp_path / "run")
+    assert json.loads((run / "checkpoints/step-2/checkpoint.json").read_text())["format"] == number
+
+    def results():
+        lines = tiny.read_lines(run / "metrics.jsonl")
+        return [{key: line[key] for key in ("loss", "grad_norm", "eval_loss") if key in line} for line in lines]
+
+    expected, recipe = results(), moezoo.Recipe.load(run / "recipe.toml")
+    command("export", run / "checkpoints/step-2", "--merge", "--output=merged")
+    for _ in range(2):  # the second time from a checkpoint of today's format
+        moezoo.finetune(recipe, resume=True)
+        tiny.assert_close(results(), expected)
+    assert moezoo.Recipe.load(run / "recipe.toml").model.quantize == quantize
+    settings = ("--set=model.dtype=float32", f"--set=model.quantize={quantize}")
+    evaluated = json.loads(command("eval", run, "--data=train.jsonl", "--json", *settings).out)
+    assert evaluated["loss"] == pytest.approx(expected[-1]["eval_loss"], abs=1e-4)
+
+
 def test_other_examples_are_described_and_need_check_data_to_be_false(train, command, data, capsys):
     settings = {key: value for key, value in RUN.items() if key != "train__steps"} | {"train__epochs": 2}
     edit_manifest((run := rewind(train(**settings), 2)) / "checkpoints/step-2", {"split_digest": None})
