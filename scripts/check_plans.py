@@ -37,10 +37,10 @@ RUNS = {
     "granite-lora-2": Run(GRANITE, 4, "lora", "none", ranks=2),
     "granite-full-2": Run(GRANITE, 3, "full", "full", ranks=2, settings=("parallel.expert_degree=1",)),
     "deepseek-lora": Run(DEEPSEEK, 2, "lora", "full", passes=1),
-    "qwen-nf4": Run("qwen1.5-moe-a2.7b", 2, "lora", "none", passes=1, settings=("model.quantize=nf4",)),
+    "qwen-nf4": Run("qwen1.5-moe-a2.7b", 2, "lora", "none", passes=1, settings=("model.quantize=nf4-all",)),
     "olmoe-eager": Run("olmoe-1b-7b", 2, "lora", "none", passes=1, settings=("train.compile=false",)),
     # All of it, which takes 30 GiB of disk, so only if asked for by name.
-    "deepseek-whole": Run(DEEPSEEK, 27, "lora", "auto", 1, 512, 1, ("model.quantize=nf4", "lora.rank=8")),
+    "deepseek-whole": Run(DEEPSEEK, 27, "lora", "auto", 1, 512, 1, ("model.quantize=nf4-all", "lora.rank=8")),
 }
 
 
