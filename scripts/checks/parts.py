@@ -27,6 +27,8 @@ PARTS = {
     "esft": Part("a few experts learn", "runs:esft", round=2),
     "decode": Part("decoding with a cache picks the tokens of a plain forward pass", "decoding:decode", round=2),
     "doctor": Part("moezoo doctor finds no problem", "tools:doctor", round=2),
+    "mixers": Part("LoRA learns through the delta rule, Mamba-2 and attention sinks", "runs:mixers"),
+    "8-bit": Part("LoRA over int8 and FP8 weights has the losses of LoRA over plain ones", "runs:eight_bit"),
     "qwen-peer": Part("Qwen2-57B-A14B races transformers with PEFT", "races:peer", ("qwen",)),
     "deepseek-peer": Part("DeepSeek-V2-Lite races transformers with PEFT", "races:peer", ("deepseek",)),
     "ranks": Part("FSDP2 and expert parallelism on two ranks match one process", "runs:ranks"),

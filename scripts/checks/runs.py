@@ -21,6 +21,7 @@ STEPS = 8
 MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 128}
 LEARNING_RATES = {"lora": 2e-4, "esft": 2e-4, "full": 2e-5}
 LOSS_TOLERANCE = {"cuda": 1e-2, "cpu": 1e-4}  # relative; in bfloat16, and in float32
+ROUNDED_TOLERANCE = 2e-2  # with weights and activations in 8 bits
 MEMORY_AIM = 0.1
 HEADER = (
     "| run | ranks | paths | loss | first step, s | later steps, s: median, most | planned GiB | measured GiB | plan's error |\n"  # noqa: E501
@@ -61,6 +62,15 @@ def nf4(check: Check) -> None:
     _run_all(check, Run("nf4", "lora", ("model.quantize=nf4", "train.recompute=full")))
 
 
+def mixers(check: Check) -> None:
+    _run_all(check, *(Run(name, "lora", model=name) for name in ("delta-rule", "mamba", "sinks")))
+
+
+def eight_bit(check: Check) -> None:
+    packed = (Run(name, "lora", (f"model.quantize={name}",)) for name in ("int8", "fp8"))
+    _compare(check, Run("unquantized", "lora"), *packed, tolerance=ROUNDED_TOLERANCE)
+
+
 def esft(check: Check) -> None:
     _run_all(check, Run("esft", "esft"))
 
@@ -71,13 +81,13 @@ def ranks(check: Check) -> None:
     _compare(check, Run("alone", "lora"), *sharded)
 
 
-def _compare(check: Check, reference: Run, *others: Run) -> None:
+def _compare(check: Check, reference: Run, *others: Run, tolerance: float = 0) -> None:
     expected, *results = _run_all(check, reference, *others)
     for run, facts in zip(others, results, strict=True):
         if expected and facts:
             gap = max(abs(a / b - 1) for a, b in zip(facts["losses"], expected["losses"], strict=True))
             text = f"The losses of {run.name} and {reference.name} differ by at most {gap:.1e} of their size."
-            check.record(f"\n{text}", faults=[] if gap <= LOSS_TOLERANCE[check.device] else [text])
+            check.record(f"\n{text}", faults=[] if gap <= max(tolerance, LOSS_TOLERANCE[check.device]) else [text])
 
 
 def _run_all(check: Check, *runs: Run) -> list[Facts | None]:

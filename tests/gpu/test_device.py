@@ -11,8 +11,9 @@ from moezoo.ops import attention, kv_cache, loss, reference
 from moezoo.ops.compiled import Compiler
 from moezoo.parallel.pinning import HostCopies
 from moezoo.recipe import OptimizerSettings
+from moezoo.storage import MULTIPLIED
 from moezoo.training.optimizer import Optimizer
-from tests import tiny
+from tests import quantized, tiny
 
 # Heads wide enough for FlexAttention. Every token takes every expert, so that rounding cannot flip a choice.
 WIDE = {
@@ -48,6 +49,46 @@ def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lor
     actual, expected = gradients(device, torch.bfloat16, True), gradients(torch.device("cpu"), torch.float32, False)
     assert (actual - expected).norm() < 0.05 * expected.norm()
     assert "warning" not in capsys.readouterr().err
+
+
+def lora_gradients(folder, place, **options):
+    """Uses documents that end inside a chunk of the recurrent mixers, and span several."""
+    model = moezoo.from_pretrained(folder, device=place, dtype=torch.float32, **options).train()
+    model.may_compile = False
+    moezoo.add_lora(model, rank=6)
+    tiny.randomize_lora(model.cpu()).to(place)
+    ids = tiny.token_ids(1, 420).to(place)
+    model(ids, labels=ids, document_ids=torch.arange(420)[None] // 300).loss.backward()
+    return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "gpt_oss"])
+def test_the_recurrent_mixers_and_sinks_match_the_cpus(checkpoint, device, monkeypatch, family):
+    expected = lora_gradients(checkpoint(family), torch.device("cpu"))
+    monkeypatch.setattr("moezoo.ops.chunks.takes_all_at_once", lambda device: True)  # as on a GPU
+    assert (lora_gradients(checkpoint(family), device) - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"], ids=["block-fp8", "mxfp4"])
+def test_a_checkpoint_kept_packed_matches_its_values(checkpoint, device, tmp_path, family):
+    packed, twin = quantized.write(checkpoint(family, hidden_size=64, intermediate_size=96), tmp_path)
+    expected = lora_gradients(twin, torch.device("cpu"))
+    assert (lora_gradients(packed, device, quantize="stored") - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.03), ("fp8", 0.1)])
+@pytest.mark.parametrize("counts", [None, [40, 0, 3, 57]], ids=["projection", "experts"])
+def test_8_bit_gemms_match_plain_ones(device, quantize, tolerance, counts):
+    storage, draw = MULTIPLIED[quantize], torch.Generator().manual_seed(0)
+    weight, x, dy = (torch.randn(shape, generator=draw) for shape in ((4, 80, 192), (100, 192), (100, 80)))
+    by_row = weight.repeat_interleave(torch.tensor(counts or [100, 0, 0, 0]), dim=0)
+    expected = (by_row @ x[..., None])[..., 0], (dy[:, None] @ by_row)[:, 0]
+    weight, counts = (weight, torch.tensor(counts, device=device)) if counts else (weight[0], None)
+    storage.store(held := torch.empty_like(storage.empty(weight.shape, weight.dtype), device=device), weight)
+    x, dy = (each.to(device, torch.bfloat16) for each in (x, dy))
+    actual = storage.product(*storage.encode(x), held, x.dtype, counts), storage.input_grad(dy, held, 192, counts)
+    for found, plain in zip(actual, expected, strict=True):
+        assert (found.float().cpu() - plain).norm() < tolerance * plain.norm()
 
 
 @pytest.mark.full

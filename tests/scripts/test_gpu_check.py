@@ -40,6 +40,13 @@ def test_the_default_parts_run_on_a_cpu():
 
 
 @pytest.mark.full
+def test_the_mixers_and_the_8_bit_formats_run_on_a_cpu():
+    figures = rehearse("mixers", "8-bit")
+    assert figures["mixers"].keys() == {"delta-rule", "mamba", "sinks"}
+    assert len({facts["losses"][0] for facts in figures["8-bit"].values()}) == 3
+
+
+@pytest.mark.full
 def test_the_races_and_two_ranks_run_on_a_cpu():
     figures = rehearse("qwen-peer", "deepseek-peer", "qwen-twin", "deepseek-twin", "ranks")
     for model in ("qwen", "deepseek"):
