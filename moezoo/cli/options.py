@@ -55,13 +55,13 @@ def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def settings(overrides: dict[str, Any], *used: str) -> Recipe:
+def settings(overrides: dict[str, Any], *used: str, recipe: str = "full") -> Recipe:
     """Builds the recipe of a command that does not train, and warns of overrides beyond `used` and model.name."""
     of_methods = [key for key in KEYS if key.startswith(("lora.", "esft."))]
-    recipe = Recipe.load("full", overrides={key: value for key, value in overrides.items() if key not in of_methods})
+    loaded = Recipe.load(recipe, overrides={key: value for key, value in overrides.items() if key not in of_methods})
     if idle := {".".join(key.split(".")[:2]) for key in overrides} - {"model.name", *used}:
         warn(f"This command does not use {some(idle)}.")
-    return recipe
+    return loaded
 
 
 set_option = click.option(

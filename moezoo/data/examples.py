@@ -19,6 +19,7 @@ class Example(NamedTuple):
 @dataclass(frozen=True)
 class Examples:
     DOCUMENTS: ClassVar[int] = 1  # in an example
+    ROLES: ClassVar[tuple[str, ...]] = ("",)  # of those documents
 
     store: NDArray[np.int32]  # for each example: its length, its ids, its labels
     starts_N: NDArray[np.int64]  # of the ids
@@ -60,6 +61,10 @@ class Examples:
     def documents(self) -> "Examples":
         """The sequences that the model reads, those of each example in turn."""
         return self
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Yields each example as a tokenized record, which reads as the same example again."""
+        return ({"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in self)
 
     def trunks(self) -> tuple["Examples", NDArray[np.int64]]:
         """Returns the ids that each example's documents all start with, and its tokens if those count once."""

@@ -1,7 +1,7 @@
 """Shows what a model will learn from some data."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 from rich.text import Text
@@ -27,7 +27,7 @@ def in_brief(data: Data) -> str:
     split = sum(note.count for fate, note in data.report.notes.items() if fate.startswith("split_"))
     return (
         f"{len(examples):,} examples ({some(data.report.shapes)}), {examples.tokens:,} tokens, "
-        f"{examples.label_tokens / examples.tokens:.0%} of them learned; the longest has {examples.lengths_N.max():,}"
+        f"{examples.label_tokens / examples.tokens:.0%} of them learned; the longest has {examples.longest():,}"
     ) + (f"; {counted(split, 'chat')} split" if split else "")
 
 
@@ -74,13 +74,14 @@ def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_t
         f"full, and padding is {1 - real / computed:.1%} of the computed tokens"
     )
     yield f"sharing    {on_sharing(steps, micro_batch_tokens, 1, share)}"
-    yield f"lengths    median {np.median(examples.lengths_N):,.0f}"
-    yield from _histogram(examples.lengths_N)
+    lengths_N = examples.documents.lengths_N
+    yield f"lengths    median {np.median(lengths_N):,.0f}"
+    yield from _histogram(lengths_N)
 
     chosen = np.unique(np.linspace(0, len(examples) - 1, SHOWN_EXAMPLES).astype(int))
-    for index, example in zip(chosen, examples[chosen], strict=True):
-        yield f"\nexample {index + 1:,}, with what is learned in \u27e6 \u27e7:"
-        yield _highlighted(example, encoder)
+    for (index, role), document in zip(product(chosen, examples.ROLES), examples[chosen].documents, strict=True):
+        yield f"\nexample {index + 1:,}{role and f', {role}'}, with what is learned in \u27e6 \u27e7:"
+        yield _highlighted(document, encoder)
 
 
 def _histogram(lengths_N: np.ndarray) -> Iterator[str]:

@@ -1,12 +1,15 @@
 """Holds preference pairs, each as one example of two documents.  N pairs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moezoo.data.examples import Examples
 from moezoo.data.prefixes import shared_lengths
+from moezoo.data.records import ANSWERS
 from moezoo.spec import IGNORE
 
 
@@ -16,7 +19,7 @@ class Pairs(Examples):
     A pair's length and its labelled tokens are those of both.
     """
 
-    DOCUMENTS = 2
+    DOCUMENTS, ROLES = 2, ANSWERS
 
     @property
     def documents(self) -> Examples:
@@ -26,6 +29,10 @@ class Pairs(Examples):
         chosen = self.starts_N, lengths_N, labelled_N
         rejected = self.starts_N + 2 * lengths_N, self.lengths_N - lengths_N, self.labelled_N - labelled_N
         return Examples(self.store, *(np.column_stack(both).ravel() for both in zip(chosen, rejected, strict=True)))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        documents = self.documents.records()
+        return ({role: next(documents) for role in self.ROLES} for _ in range(len(self)))
 
     def trunks(self) -> tuple[Examples, NDArray[np.int64]]:
         documents = self.documents

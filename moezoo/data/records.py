@@ -107,7 +107,10 @@ class Shapes:
             raise DataError(f"a record must be a JSON object or a list of turns, not {shown(value)}.")
         if not (fitting := self.fit(tuple(value))):
             if set(map(fold, value)).issuperset(ANSWERS):
-                raise PairsError('"chosen" and "rejected" make a preference pair. Train on those with the recipe dpo.')
+                raise PairsError(
+                    '"chosen" and "rejected" make a preference pair, which only the recipe dpo reads. '
+                    "Use moezoo train dpo, with the file as --data, or as data.eval to score it."
+                )
             raise DataError(f"the keys {shown(list(value))} fit no known shape. {self.advice}")
         rest = {fold(key): item for key, item in value.items()}
         if len(rest) < len(value):  # two keys differ only in their spelling, so the plain one wins

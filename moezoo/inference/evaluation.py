@@ -19,6 +19,13 @@ class Evaluation(NamedTuple):
     label_tokens: int
 
 
+class Means(NamedTuple):
+    """Holds an objective's metrics on held-out examples."""
+
+    by_name: dict[str, float]  # "loss", and any others
+    weight: int  # how many tokens or examples they are means of
+
+
 class StoppedError(Exception):
     """An evaluation was given up, on every rank, because one of them wants to stop."""
 

@@ -1,7 +1,7 @@
 """The training loop: of any method, in one process or many, from the start or from a checkpoint."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -140,7 +140,7 @@ class _Loop:
                 self._log(metrics := trainer.step(number, step, batches))
             self._done = number
             self._folder.note_routing(job, trainer.load_LE, number)
-            advance(1, *_describe(metrics, len(job.steps)))
+            advance(1, *_describe(metrics, len(job.steps), trainer.objective.METRICS[1:]))
             self._saver.check()
             if trainer.must_stop:
                 return
@@ -159,7 +159,8 @@ class _Loop:
             self._history[number] = loss
         self._log({"step": number, **line})
         by_file = "".join(f"  {name} {each:.4f}" for name, each in line.get("eval_losses", {}).items())
-        say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}{by_file}")
+        others = _listed(line, self._trainer.objective.METRICS[1:], "eval_")
+        say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}{others}{by_file}")
         if number == self._history.choice and self._saved < number:
             self._save()
         elif number == self._history.choice:
@@ -168,11 +169,13 @@ class _Loop:
     def _evaluate(self) -> dict[str, Any]:
         data, evaluate = self._job.eval_data, self._trainer.objective.evaluate
         if data is None or len(data.sources) == 1:
-            return {"eval_loss": evaluate(self._job.held_out, self._interrupts.received).loss}
+            whole = evaluate(self._job.held_out, self._interrupts.received)
+            return {f"eval_{key}": value for key, value in whole.by_name.items()}
         results = {name: evaluate(examples, self._interrupts.received) for name, examples in by_name(data).items()}
+        means, weights = zip(*results.values(), strict=True)
         return {
-            "eval_loss": fmean(*zip(*results.values(), strict=True)),
-            "eval_losses": {name: result.loss for name, result in results.items()},
+            **{f"eval_{key}": fmean([each[key] for each in means], weights) for key in means[0]},
+            "eval_losses": {name: result.by_name["loss"] for name, result in results.items()},
         }
 
     def _log(self, line: dict[str, Any]) -> None:
@@ -218,10 +221,15 @@ class _Loop:
         return best.manifest.step
 
 
-def _describe(metrics: dict[str, Any], total: int) -> tuple[str, str]:
+def _describe(metrics: dict[str, Any], total: int, others: Sequence[str]) -> tuple[str, str]:
     """Returns a step's status for the progress bar, and the details for which only a log has room."""
     status = "step {step}/{total}  loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
-    return status.format(total=total, **metrics), "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics)
+    details = "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics) + _listed(metrics, others)
+    return status.format(total=total, **metrics), details
+
+
+def _listed(line: dict[str, Any], keys: Sequence[str], prefix: str = "") -> str:
+    return "".join(f"  {key.replace('_', ' ')} {line[prefix + key]:.3g}" for key in keys if prefix + key in line)
 
 
 @contextmanager

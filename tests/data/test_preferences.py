@@ -1,6 +1,7 @@
 """Each usual spelling of a preference pair gives the same two documents."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -108,3 +109,20 @@ def test_one_long_answer_drops_its_pair(read):
 def test_a_bad_pair_gets_its_line_and_its_cause(read, record, message):
     with pytest.raises(DataError, match=f"line 2: .*{message}"):
         read(ONE_TURN["strings"], record)
+
+
+def test_moezoo_data_shows_pairs_and_prints_records_that_read_the_same(command, checkpoint):
+    records = [ONE_TURN["strings"], {"prompt": "Q", "chosen": "a", "rejected": "a"}, TWO_TURNS["hh"]]
+    path, model = tiny.write_lines(Path("pairs.jsonl"), records), f"--model={checkpoint()}"
+    shown = command("data", path, model).out
+    assert "1 of 3 records left out, as the chosen" in shown and "examples   2," in shown
+    assert re.search(r"example 2, chosen,.*\u27e6good.*example 2, rejected,.*\u27e6bad", shown, re.DOTALL)
+    Path("tokens.jsonl").write_text(printed := command("data", path, model, "--json").out)
+    assert len(printed.splitlines()) == 2 and command("data", "tokens.jsonl", model, "--json").out == printed
+    assert "only the recipe dpo" in command("data", path, model, "--recipe=lora", status=2).err
+
+
+def test_a_recipe_says_how_a_file_with_chats_beside_its_pairs_is_read(command, checkpoint):
+    arguments = "data", tiny.write_lines(Path("both.jsonl"), [ONE_TURN["ultrafeedback"]]), f"--model={checkpoint()}"
+    assert list(json.loads(command(*arguments, "--json").out)) == ["input_ids", "labels"]
+    assert list(json.loads(command(*arguments, "--json", "--recipe=dpo").out)) == ["chosen", "rejected"]

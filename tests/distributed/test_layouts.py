@@ -192,3 +192,24 @@ def test_shared_prefixes_on_four_ranks_give_what_one_process_gives_without(runs,
         assert_same(name, f"plain-{name}")
         first = tiny.read_lines(Path(name, "metrics.jsonl"))[0]
         assert first["computed_tokens"] < first["tokens"]
+
+
+def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
+    tiny.write_lines(data, tiny.preference_records(10))
+    dpo = {"dpo.beta": 0.3, "dpo.sft_weight": 0.5}
+    methods = {
+        "full": ("full", "qwen2_moe", dpo),
+        "lora": ("lora", "deepseek_v2", dpo),
+        "esft": ("esft", "qwen2_moe", dpo | {"esft.gate_mass": 0.4}),
+    }
+    layouts = {
+        "full-0": layout(1, 2, train__recompute="full"),
+        "full-resumed": layout(2, 1, parallel__offload=True) | {"from": "full-0"},
+        "lora-0": layout(2, 2, parallel__reshard=False),
+        "esft-0": layout(1, 4),
+    }
+    cases = {name: methods[name.partition("-")[0]] for name in layouts}
+    runs({name: (recipe, family, more | layouts[name]) for name, (recipe, family, more) in cases.items()}, ranks=4)
+    runs(methods)
+    for name in layouts:
+        assert_same(name, name.partition("-")[0])

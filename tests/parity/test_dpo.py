@@ -1,5 +1,7 @@
 """DPO gives TRL's losses and gradients, however a step is split, and resumes."""
 
+import re
+
 import pytest
 import torch
 
@@ -76,10 +78,26 @@ def test_neither_micro_batches_nor_sharing_change_the_result(train, data):
     assert (first["tokens"], first["computed_tokens"]) == (sum(map(len, rows)), len(prefixes))
 
 
-def test_the_evaluation_loss_is_that_of_the_next_step_on_the_same_pairs(train, data):
+def test_an_evaluation_gives_the_metrics_of_the_next_step_on_the_same_pairs(train, data, capsys):
     run = train("dpo", data__eval=data, train__eval_every=2, dpo__sft_weight=0.5, **SETTINGS)
     *_, evaluated, third, _ = tiny.read_lines(run / "metrics.jsonl")
-    assert evaluated["eval_loss"] == pytest.approx(third["loss"], abs=1e-5)
+    tiny.assert_close(
+        *([line[f"{prefix}{key}"] for key in Dpo.METRICS] for line, prefix in ((evaluated, "eval_"), (third, "")))
+    )
+    assert "reward accuracy" in capsys.readouterr().err
+    assert re.search(r"Reward margin.*held out, at step 3", (run / "report.html").read_text(), re.DOTALL)
+
+
+def test_several_evaluation_files_count_by_their_pairs(train, data):
+    parts = [
+        tiny.write_lines(data.with_name(f"{n}.jsonl"), tiny.read_lines(data)[n:stop]) for n, stop in ((0, 2), (2, 7))
+    ]
+    settings = SETTINGS | {"train__steps": 1}
+    whole, split = (
+        tiny.read_lines(train("dpo", data__eval=files, **settings) / "metrics.jsonl")[-1] for files in (data, parts)
+    )
+    assert len(split.pop("eval_losses")) == 2
+    tiny.assert_close(split, whole)
 
 
 @pytest.mark.parametrize("recipe", ["dpo", "full", "esft"])
@@ -106,3 +124,11 @@ def test_the_starting_model_includes_an_adapter_that_the_run_goes_on_from(train)
 def test_a_pair_is_never_split(train):
     with pytest.raises(moezoo.MoezooError, match=r"micro_batch_tokens is 20, .* data\.max_length=10"):
         train("dpo", train__micro_batch_tokens=20)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_has_trls_losses(train, checkpoint, data, family):
+    _, expected = trl_steps(checkpoint(family), tiny.read_lines(data), 0.0)
+    lines = tiny.read_lines(train("full", family, **SETTINGS) / "metrics.jsonl")
+    tiny.assert_close([{key: line[key] for key in expected[0]} for line in lines], expected)

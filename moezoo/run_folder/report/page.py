@@ -12,6 +12,12 @@ from moezoo.console import printable, size
 from moezoo.run_folder.report import heat_map
 from moezoo.run_folder.report.charts import Chart, Points, chart, round_stride
 
+# The metrics that only some objectives have, each with its title and its note.
+_OF_OBJECTIVES = {
+    "reward_margin": ("Reward margin", "of the chosen answer over the rejected one"),
+    "reward_accuracy": ("Reward accuracy", "share of pairs with a margin above zero"),
+}
+
 
 def render(
     title: str,
@@ -59,6 +65,10 @@ def _figures(metrics: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str, s
         note = f"at step {evaluated[-1]['step']:,}"
         note += f"; best {best:.4f} at {step:,}" if step not in (None, evaluated[-1]["step"]) else ""
         yield "Evaluation loss", f"{evaluated[-1]['eval_loss']:.4f}", note
+    for key, (title, _) in _OF_OBJECTIVES.items():
+        held_out = _series(metrics, f"eval_{key}")
+        for step, value in (held_out or _series(metrics, key))[-1:]:
+            yield title, f"{value:.3f}", f"{'held out' if held_out else 'in training'}, at step {step:,}"
     if trained:
         tokens, seconds = (sum(line[key] for line in trained) for key in ("tokens", "seconds"))
         yield "Steps", f"{trained[-1]['step']:,}", f"{tokens:,} tokens in {_duration(seconds)}"
@@ -77,7 +87,10 @@ def _duration(seconds: float) -> str:
 
 
 def _charts(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
-    losses = {"training": _series(metrics, "loss"), "evaluation": _series(metrics, "eval_loss")}
+    def both(key: str) -> dict[str, Points]:
+        return {"training": _series(metrics, key), "evaluation": _series(metrics, f"eval_{key}")}
+
+    losses = both("loss")
     balance = {
         name: [(line["step"], 100 * pick(line["balance"])) for line in metrics if line.get("balance")]
         for name, pick in (("mean", fmean), ("worst layer", min))
@@ -85,6 +98,7 @@ def _charts(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
     last_step = max((line["step"] for line in metrics), default=0)
     for title, note, series in (
         ("Loss", "", losses),
+        *((title, note, both(key)) for key, (title, note) in _OF_OBJECTIVES.items()),
         ("Speed", "tokens a second" + ", after the first step" * (last_step > 1), {"speed": _speed(metrics)}),
         ("Memory", "peak so far, GiB", {"memory": _series(metrics, "peak_gib")}),
         ("Learning rate", "", {"rate": _series(metrics, "lr")}),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
-from moezoo.inference.evaluation import Evaluation
+from moezoo.inference.evaluation import Means
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
@@ -32,7 +32,7 @@ class Objective(Protocol):
         The shares are added up over micro-batches and ranks, so each is divided by a count of the whole step.
         """
 
-    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool], /) -> Evaluation:
+    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool], /) -> Means:
         """Returns the mean loss on some of the held-out examples, and the count that it is divided by."""
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from moezoo.data import batching, prefixes
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
-from moezoo.inference.evaluation import Evaluation, evaluating, stop_if_wanted
+from moezoo.inference.evaluation import Means, evaluating, stop_if_wanted
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
@@ -51,13 +51,13 @@ class Dpo:
     def forward(self, step: Step, batch: PairBatch) -> tuple[list[Tensor], Balance | None]:
         return self._shares(batch, len(step.examples))
 
-    def evaluate(self, pairs: Examples, wants_to_stop: Callable[[], bool]) -> Evaluation:
-        total = torch.zeros((), dtype=torch.float64, device=self._world.device)
+    def evaluate(self, pairs: Examples, wants_to_stop: Callable[[], bool]) -> Means:
+        totals = torch.zeros(len(self.METRICS), dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model):
             for _, batch in self._passes(pairs, self.references.of(pairs), "evaluating"):
                 stop_if_wanted(wants_to_stop, self._world)
-                total += self._shares(batch, len(pairs))[0][0]
-        return Evaluation(self._world.sum(total).item(), len(pairs))
+                totals += torch.stack(self._shares(batch, len(pairs))[0])
+        return Means(dict(zip(self.METRICS, self._world.sum(totals).tolist(), strict=True)), len(pairs))
 
     def log_probabilities(self, pairs: Examples) -> Tensor:
         """Returns those of each pair's answers under the model as it is, [N, 2]."""

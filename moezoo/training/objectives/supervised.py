@@ -8,7 +8,7 @@ from torch import Tensor
 from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
 from moezoo.errors import UsageError
-from moezoo.inference.evaluation import Evaluation, evaluate
+from moezoo.inference.evaluation import Means, evaluate
 from moezoo.job.job import Job, Loss
 from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
@@ -36,9 +36,10 @@ class Supervised:
             summed = _applied(self._job.loss, losses_M).sum()
         return [summed / step.label_tokens], balance
 
-    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Evaluation:
+    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         job, share = self._job, self._job.requested.train.share_prefixes  # as there is no dropout here
-        return evaluate(job.model, examples, job.world, job.micro_batch_tokens, wants_to_stop, share)
+        loss, label_tokens = evaluate(job.model, examples, job.world, job.micro_batch_tokens, wants_to_stop, share)
+        return Means({"loss": loss}, label_tokens)
 
 
 def _applied(loss: Loss, losses_M: Tensor) -> Tensor:
