@@ -170,6 +170,14 @@ class DpoSettings(Table):
     sft_weight: NotNegative = 0.0
 
 
+class GrpoSettings(Table):
+    reward: Annotated[tuple[Column, ...], Field(min_length=1), _AS_TUPLE] = ("number",)
+    group: Annotated[int, Field(ge=2, le=2**16)] = 8
+    max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] = 256
+    temperature: Positive = 1.0
+    beta: NotNegative = 0.0
+
+
 class OptimizerSettings(Table):
     lr: NotNegative = 1e-5  # 2e-4 with [lora]
     betas: Annotated[tuple[Fraction, Fraction], _AS_TUPLE] = (0.9, 0.999)
@@ -231,6 +239,7 @@ class Recipe(Table):
     lora: LoraSettings | None = None
     esft: EsftSettings | None = None
     dpo: DpoSettings | None = None
+    grpo: GrpoSettings | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
@@ -240,12 +249,14 @@ class Recipe(Table):
     def _one_method(self) -> Self:
         if self.lora and self.esft:
             raise ValueError("it has both [lora] and [esft]. Remove one")
+        if self.dpo and self.grpo:
+            raise ValueError("it has both [dpo] and [grpo]. Remove one, and run it afterwards on the result")
         return self
 
     @property
     def needs_starting_model(self) -> bool:
         """Whether the loss compares with the model that the run began from, which a resumed run must then load."""
-        return self.dpo is not None
+        return self.dpo is not None or bool(self.grpo and self.grpo.beta)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -300,7 +311,7 @@ def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
 def presets() -> dict[str, Path]:
     """Returns the bundled recipes by name, the general ones first."""
     paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
-    return {name: paths[name] for name in ("full", "lora", "esft", "dpo")} | paths
+    return {name: paths[name] for name in ("full", "lora", "esft", "dpo", "grpo")} | paths
 
 
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:

@@ -4,9 +4,10 @@ Which examples make a step depends on the data, the seed and the batch size alon
 """
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +28,14 @@ _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no s
 _WORTH_SHARING = 0.02  # of a step's tokens. Less would not pay for the costlier attention over a tree
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     examples: Examples
     ends_epoch: bool
+    # Where a model sampled the examples: more keys for the step's line, a few answers to keep, and the time it took.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    samples: Sequence[dict[str, Any]] = ()
+    seconds: float = 0.0
 
     @property
     def tokens(self) -> int:

@@ -2,9 +2,11 @@
 
 from moezoo.data.encoder import Encoder
 from moezoo.data.preferences import PairEncoder
+from moezoo.data.prompts import PromptEncoder
 from moezoo.recipe import Recipe
 
-ENCODERS: dict[str, type[Encoder]] = {"dpo": PairEncoder}  # by the recipe's table. With none, it is `Encoder`
+# By the recipe's table. With none, it is `Encoder`.
+ENCODERS: dict[str, type[Encoder]] = {"dpo": PairEncoder, "grpo": PromptEncoder}
 
 
 def encoder_for(recipe: Recipe) -> type[Encoder]:

@@ -34,9 +34,9 @@ class Examples:
     def of(cls, pairs: Iterable[tuple[Any, Any]]) -> Self:
         """Makes examples from ids and labels in memory."""
         listed = [Example(np.array(ids, np.int32), np.array(labels, np.int32)) for ids, labels in pairs]
-        store = np.concatenate([part for x in listed for part in ([len(x.input_ids)], *x)], dtype=np.int32)
-        counts = np.array([(len(x.input_ids), (x.labels[1:] != IGNORE).sum()) for x in listed])
-        return cls.in_order(store, *counts.T)
+        parts = [part for x in listed for part in ([len(x.input_ids)], *x)]
+        counts = np.array([(len(x.input_ids), (x.labels[1:] != IGNORE).sum()) for x in listed], np.int64)
+        return cls.in_order(np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32), *counts.reshape(-1, 2).T)
 
     def __len__(self) -> int:
         return len(self.starts_N)
@@ -74,8 +74,13 @@ class Examples:
         """Returns the most tokens that one example needs computed."""
         return int((self.trunks()[1] if shares else self.lengths_N).max(initial=0))
 
-    def check_fit(self, key: str, tokens: int | str, shares: bool = False) -> None:
-        """Refuses a batch size, given by its recipe key, that the longest example does not fit in."""
+    def check_fit(self, key: str, tokens: int | str, shares: bool = False, answer: int = 0) -> None:
+        """Refuses a batch size, given by its recipe key, that the longest example does not fit in with its `answer`."""
+        if answer and isinstance(tokens, int) and (longest := self.longest() + answer) > tokens:
+            raise UsageError(
+                f"{key} is {tokens}, but the longest prompt and its answer can have {longest} tokens. "
+                f"Raise it to {longest}, or lower grpo.max_new_tokens."
+            )
         if isinstance(tokens, int) and (longest := self.longest(shares)) > tokens:
             raise UsageError(
                 f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "

@@ -25,9 +25,10 @@ _SHARED_TOKENS = 2**21  # and these, how much is shared
 def in_brief(data: Data) -> str:
     examples = data.examples
     split = sum(note.count for fate, note in data.report.notes.items() if fate.startswith("split_"))
+    learned = f", {examples.label_tokens / examples.tokens:.0%} of them learned" if examples.label_tokens else ""
     return (
-        f"{len(examples):,} examples ({some(data.report.shapes)}), {examples.tokens:,} tokens, "
-        f"{examples.label_tokens / examples.tokens:.0%} of them learned; the longest has {examples.longest():,}"
+        f"{len(examples):,} examples ({some(data.report.shapes)}), {examples.tokens:,} tokens{learned}; "
+        f"the longest has {examples.longest():,}"
     ) + (f"; {counted(split, 'chat')} split" if split else "")
 
 
@@ -37,8 +38,8 @@ def on_mixture(data: Data, epoch: Examples) -> Iterator[str]:
         sources_N = data.sources_of(epoch)
         for number, source in enumerate(data.sources):
             own = epoch[sources_N == number]
-            share = own.label_tokens / epoch.label_tokens
-            yield f"{source.path}: {counted(len(own), 'example')} an epoch, with {share:.0%} of the learned tokens"
+            learned = epoch.label_tokens and f", with {own.label_tokens / epoch.label_tokens:.0%} of the learned tokens"
+            yield f"{source.path}: {counted(len(own), 'example')} an epoch{learned or ''}"
 
 
 def on_sharing(steps: Sequence[Step], limit: int, ranks: int, share: Share) -> str:

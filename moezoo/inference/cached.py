@@ -1,22 +1,25 @@
 """Runs a model over rows of tokens that grow, and computes each token once.
 
-R rows, T those in a step, D hidden size, V vocab.
+R rows, C tokens in each, T tokens in a pass, D hidden size, V vocab, L MoE layers, K experts per token.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
+from moezoo.inference.lockstep import Lockstep, gathered
 from moezoo.inference.prefixes import Part
 from moezoo.nn.batch import Batch
-from moezoo.nn.decoder import Decoder
-from moezoo.nn.sublayer import Decoding
+from moezoo.nn.decoder import Decoder, Trace
+from moezoo.nn.sublayer import Cache, Decoding, Sublayer
 from moezoo.ops.gemm import linear
 from moezoo.ops.loss import capped
+from moezoo.weights.shards import whole
 
 PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
 _SLOTS = 16  # a row's room and attention's reach are multiples of this, so that there are few shapes
@@ -25,14 +28,29 @@ _SLOTS = 16  # a row's room and attention's reach are multiples of this, so that
 class CachedModel:
     """Holds the caches of some rows. Those in use come first, and there is one of `lengths` for each."""
 
-    def __init__(self, model: Decoder, rows: int, length: int) -> None:
-        """The rows start with room for `length` tokens, and get more when they need it."""
-        self.model, self.lengths = model, list[int]()
-        self._head_VD, self._length = model.patched_head(), _rounded(length)
-        self._caches = model.new_caches(rows, self._length)
-        self._hidden_RD = torch.zeros(rows, model.spec.hidden_size, dtype=model.dtype_in_use(), device=model.device)
-        self._inputs_2R = torch.zeros(2, rows, dtype=torch.long, device=model.device)  # a step's ids and positions
+    def __init__(self, model: Decoder, rows: int, length: int, most: int, *, keeps_experts: bool = False) -> None:
+        """The rows start with room for `length` tokens, and get more when they need it, up to `most`."""
+        self.model, self.lengths, self._lockstep = model, list[int](), Lockstep(model)
+        # Making a cache may read weights, which the ranks of a sharded model can do only together.
+        self._length = _rounded(most if self._lockstep.is_sharded else length)
+        self._head_VD = whole(model.patched_head())
+        self._caches: dict[Sublayer, Cache] = {}
+        for block in model.layers:
+            with gathered(block):
+                self._caches |= model.new_caches(rows, self._length, block)
+        zeros, moes = partial(torch.zeros, device=model.device), model.spec.moes * keeps_experts
+        self._hidden_RD = zeros(rows, model.spec.hidden_size, dtype=model.dtype_in_use())
+        self._experts_RCLK = zeros(rows, most, len(moes), moes[0].router.top_k, dtype=torch.int16) if moes else None
+        self._inputs_2R = zeros(2, rows, dtype=torch.long)  # a step's ids and positions
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
+
+    def finish(self) -> None:
+        """Waits for the other ranks of a sharded model."""
+        self._lockstep.finish()
+
+    def experts(self, row: int) -> Tensor | None:
+        """Returns the experts that each of a row's tokens went to, [tokens, L, K], if they are kept."""
+        return None if self._experts_RCLK is None else self._experts_RCLK[row, : self.lengths[row]].to("cpu", copy=True)
 
     def logits(self, rows: Sequence[int]) -> Tensor:
         """Returns the logits of the token that comes next in each of these rows."""
@@ -67,7 +85,7 @@ class CachedModel:
             self._grow()
         self._inputs_2R[:, : len(ids)] = torch.tensor([ids, self.lengths])
         self.lengths = [length + 1 for length in self.lengths]
-        if self.model.device.type == "cuda" and self.model.stays_on_device:
+        if self.model.device.type == "cuda" and self.model.stays_on_device and not self._lockstep.is_sharded:
             # Up to the next power of two, free rows take the step too, and `add` clears what they leave.
             self._replay(min(1 << (len(ids) - 1).bit_length(), len(self._hidden_RD)))
         else:
@@ -77,7 +95,16 @@ class CachedModel:
         """Reads and writes the same tensors each time, and its arguments alone decide its shapes."""
         ids_T, positions_T = self._inputs_2R[:, :rows]
         batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
-        self._hidden_RD[:rows] = self.model.hidden_states(batch, Decoding(self._caches, reach=reach))[0]
+        rows_T = torch.arange(rows, device=ids_T.device)
+        self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, reach=reach), rows_T)
+
+    def _forward(self, batch: Batch, decoding: Decoding, rows_T: Tensor) -> Tensor:
+        self._lockstep.before_pass()
+        hidden_TD, _ = self.model.hidden_states(batch, decoding, trace := Trace(None, []))
+        if self._experts_RCLK is not None:
+            experts_TLK = torch.stack([routing.experts_TK for routing in trace.routings], dim=1)
+            self._experts_RCLK[rows_T, batch.positions_T] = experts_TLK.short()
+        return hidden_TD
 
     def _replay(self, rows: int) -> None:
         """Takes the first step of each size eagerly, which warms its kernels up. Recording it then runs nothing."""
@@ -97,8 +124,10 @@ class CachedModel:
         lengths_N = torch.tensor(lengths)
         batch = replace(batch, positions_T=batch.positions_T + torch.tensor(starts).repeat_interleave(lengths_N))
         decoding = Decoding(self._caches, tuple(rows), starts=starts)
-        hidden, _ = self.model.hidden_states(batch.to(self.model.device), decoding)
-        self._hidden_RD[rows] = hidden[lengths_N.cumsum(dim=0) - 1]
+        hidden_TD = self._forward(
+            batch.to(self.model.device), decoding, torch.tensor(rows).repeat_interleave(lengths_N)
+        )
+        self._hidden_RD[rows] = hidden_TD[lengths_N.cumsum(dim=0) - 1]
 
     def _hand_out(self, part: Part, rows: list[int]) -> None:
         """Copies a part to the rows that lack it, and keeps it for as long as other prompts wait for it."""
@@ -116,7 +145,8 @@ class CachedModel:
             _copy(cache.by_row, self._caches[sublayer].by_row)
 
     def _tensors(self) -> list[Tensor]:
-        return [self._hidden_RD, *(tensor for cache in self._caches.values() for tensor in cache.by_row)]
+        own = [tensor for tensor in (self._hidden_RD, self._experts_RCLK) if tensor is not None]
+        return own + [tensor for cache in self._caches.values() for tensor in cache.by_row]
 
     def _row(self, row: int) -> list[Tensor]:
         return [tensor[row] for tensor in self._tensors()]

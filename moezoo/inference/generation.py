@@ -1,12 +1,12 @@
 """Decoding many prompts at once.  R rows still growing, V vocab."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from moezoo.errors import UsageError
 from moezoo.experts import few
@@ -16,13 +16,15 @@ from moezoo.nn.batch import unpad
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.weights.stopping import generation_config, stop_tokens
 
-_FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
+FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
 _REFILL_SHARE = 8  # a pass over prompts costs more than a step, so it waits until one in this many rows is free
 
 
 class Token(NamedTuple):
     prompt: int  # the number of the prompt that it continues
     id: int
+    log_probability: float = math.nan  # at the temperature. This and the next are known only with `draws`
+    experts: Tensor | None = None  # with an MoE's last token: [tokens before it, layers, experts per token]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,14 @@ class Sampling:
             chances_RV.scatter_(1, order_RV, sorted_RV * (sorted_RV.cumsum(dim=-1) - sorted_RV < self.top_p))
         return chances_RV.multinomial(1, generator=generator).flatten()
 
+    def at(self, logits_RV: Tensor, draws_R: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the tokens at these quantiles of the whole distribution, and their log-probabilities."""
+        chances_RV = (logits_RV / self.temperature).softmax(dim=-1)
+        below_RV = chances_RV.cumsum(dim=-1, dtype=torch.float64)
+        wanted_R1 = draws_R.to(below_RV.device)[:, None] * below_RV[:, -1:]
+        ids_R1 = torch.searchsorted(below_RV, wanted_R1, right=True).clamp(max=below_RV.shape[1] - 1)
+        return ids_R1.flatten(), chances_RV.gather(1, ids_R1).log().flatten()
+
 
 @torch.no_grad()
 def generate(
@@ -63,13 +73,12 @@ def generate(
     """Returns the prompt and new tokens, greedy at temperature 0. A row ends at the checkpoint's stop tokens.
 
     Sampling draws from the likeliest tokens that together reach `top_p`, with torch's global generator unless given a
-    `seed`. Rows that end early are filled with the padding token.
+    `seed`. Rows that end early are filled with the padding token. Every rank of a sharded model calls it, with
+    prompts of its own.
     """
     decoder, sampling = unwrap(model), Sampling(temperature, top_p, seed)
     if not (isinstance(max_new_tokens, int) and max_new_tokens >= 0):
         raise UsageError("max_new_tokens must be a whole number that is not negative.")
-    if any(isinstance(module, FSDPModule) for module in decoder.modules()):
-        raise UsageError("A sharded model cannot generate. Save it, and load the result in one process.")
     settings = generation_config(decoder.metadata.files, decoder.metadata.config)
     prompts, stops = unpadded(decoder, input_ids, attention_mask), stop_tokens(settings)
     answers, was_training = [list[int]() for _ in prompts], decoder.training
@@ -92,7 +101,7 @@ def unpadded(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = 
     return [ids.tolist() for ids in batch.input_ids_T[: batch.tokens].split(list(batch.lengths))]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def decode(
     model: Decoder,
     prompts: Sequence[list[int]],
@@ -101,27 +110,40 @@ def decode(
     max_new_tokens: int,
     stops: Collection[int],
     rows: int = few.MOST_ON_GPU,
+    draws: Tensor | None = None,
 ) -> Iterator[Token]:
-    """Yields each new token as it is chosen. At most `rows` prompts grow at once, and others follow as those end."""
-    if not (prompts and max_new_tokens):
-        return
+    """Yields each new token as it is chosen. At most `rows` prompts grow at once, and others follow as those end.
+
+    `draws`, [prompts, max_new_tokens], are uniform numbers that decide the tokens in place of a generator, so that an
+    answer does not depend on the prompts beside it. Every rank of a sharded model takes this to its end.
+    """
     generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
     rows, parts = min(rows, len(prompts), few.MOST_ON_GPU), split_shared(prompts)
-    cached = CachedModel(model, rows, max(map(len, prompts)) + min(max_new_tokens, _FIRST_ROOM))
-    waiting = sorted(range(len(prompts)), key=prompts.__getitem__)  # so that a shared part is not kept for long
+    longest = max(map(len, prompts), default=1)
+    first_length, most = longest + min(max_new_tokens, FIRST_ROOM), longest + max_new_tokens
+    cached = CachedModel(model, rows, first_length, most, keeps_experts=draws is not None)
+    # Sorted, so that a shared part is not kept for long.
+    waiting = sorted(range(len(prompts)), key=prompts.__getitem__) if max_new_tokens else []
     growing: list[int] = []  # the prompt in each row
     while waiting or growing:
         if waiting and (free := rows - len(growing)) * _REFILL_SHARE >= rows:
             cached.add([parts[prompt] for prompt in waiting[:free]])
             growing, waiting = growing + waiting[:free], waiting[free:]
         in_order = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
-        ids = sampling.choose(cached.logits(in_order), generator).tolist()
-        chosen = dict(zip(sorted(growing), ids, strict=True))
-        yield from map(Token._make, chosen.items())
+        logits_RV, numbers = cached.logits(in_order), sorted(growing)
+        if draws is None:
+            columns = [sampling.choose(logits_RV, generator).tolist()]
+        else:
+            places = [cached.lengths[row] - len(prompts[growing[row]]) for row in in_order]
+            columns = [each.tolist() for each in sampling.at(logits_RV, draws[numbers, places])]
+        tokens = {values[0]: Token(*values) for values in zip(numbers, *columns, strict=True)}
         for row, prompt in reversed(list(enumerate(growing))):
-            if chosen[prompt] in stops or cached.lengths[row] + 1 == len(prompts[prompt]) + max_new_tokens:
+            if tokens[prompt].id in stops or cached.lengths[row] + 1 == len(prompts[prompt]) + max_new_tokens:
+                tokens[prompt] = tokens[prompt]._replace(experts=cached.experts(row))
                 cached.remove(row)
                 growing[row] = growing[-1]
                 growing.pop()
+        yield from tokens.values()
         if growing:
-            cached.append([chosen[prompt] for prompt in growing])
+            cached.append([tokens[prompt].id for prompt in growing])
+    cached.finish()

@@ -13,6 +13,7 @@ from moezoo.data.batching import Step
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
+from moezoo.inference.rewards import Rewards
 from moezoo.loading.blueprint import Blueprint
 from moezoo.methods import method_for
 from moezoo.methods.method import Method
@@ -47,6 +48,7 @@ class PlannedJob:
     eval_data: Data | None  # if the held-out examples have files of their own
     steps: list[Step]
     plan: Plan
+    rewards: Rewards | None
     loss: Loss | None = field(default=None, kw_only=True)  # the caller's own
 
     @property

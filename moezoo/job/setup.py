@@ -13,7 +13,9 @@ from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import warn
 from moezoo.data.batching import plan_steps
 from moezoo.data.mixture import drawn
+from moezoo.data.prompts import prompts_in
 from moezoo.data.result_files import files_after_training
+from moezoo.inference.rewards import Rewards
 from moezoo.job import changed_data, choices, resume
 from moezoo.job.data_warnings import warn_of_untrained_end
 from moezoo.job.datasets import read_datasets
@@ -40,6 +42,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         warn(
             "output.dtype is for a whole model. An adapter is written in float32; merge it with moezoo export --dtype."
         )
+    rewards = Rewards(recipe.grpo.reward) if recipe.grpo else None
     if earlier:
         resume.check_still_there(earlier, recipe)
         recipe = resume.with_same_packing(earlier.recipe, recipe)
@@ -58,14 +61,17 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
     data, examples, held_out, eval_data = read_datasets(recipe, encoder)
     if earlier and (split := changed_data.original_split(earlier, data)):
         examples, held_out = split
+    if rewards:
+        rewards.check(prompts_in(examples) + prompts_in(held_out))
     if not recipe.train.batch_examples:
         examples.check_fit("train.batch_tokens", recipe.train.batch_tokens)
-    shares = bool(recipe.train.share_prefixes)
+    shares, answer = bool(recipe.train.share_prefixes), problem.answer_tokens
     for each in (examples, held_out):
-        each.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens, shares)
-    problem = replace(problem, longest_example=max(examples.longest(shares), held_out.longest(shares)))
+        each.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens, shares, answer)
+    problem = replace(problem, longest_example=max(examples.longest(shares), held_out.longest(shares)) + answer)
     draw = partial(drawn, data, examples, recipe.train.seed)
     steps = plan_steps(examples := draw(0), recipe.train, draw)
+    largest = max(problem.with_answers(step.tokens, len(step.examples)) for step in steps)
 
     job = PlannedJob(
         requested=requested,
@@ -80,7 +86,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         held_out=held_out,
         eval_data=eval_data,
         steps=steps,
-        plan=placement.choose_plan(replace(problem, largest_step=max(step.tokens for step in steps)), earlier),
+        plan=placement.choose_plan(replace(problem, largest_step=largest), earlier),
+        rewards=rewards,
     )
     if earlier:
         resume.check_length(earlier, job, has_other_examples=changed_data.check_examples(earlier, job))

@@ -46,12 +46,16 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     say(
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
+    if grpo := job.recipe.grpo:
+        answers = f"{grpo.group} answers to each, of up to {grpo.max_new_tokens:,} tokens"
+        say(f"sampling  {answers}, {job.plan.decoding_rows} at a time; scored by {' + '.join(grpo.reward)}")
     epoch = epoch_steps(job.examples, job.recipe.train, 0)
     say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
     say(f"plan      micro-batches of up to {job.micro_batch_tokens:,} tokens, and a peak of {usage(job.plan)}")
     share = job.recipe.train.share_prefixes
     sharing = on_sharing(steps, job.micro_batch_tokens, world.size, share)
+    sharing = "a group's prompt is computed once" if grpo and share else sharing
     say(f"sharing   {sharing}{', because of lora.dropout' * (share != job.requested.train.share_prefixes)}")
     if job.sharding.uses_fsdp:
         say(f"layout    {job.sharding}{', gradients reduced once a step' * job.plan.settings.reduce_once}")

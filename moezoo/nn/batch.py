@@ -40,6 +40,7 @@ class Batch:
     targets_N: Tensor
     lengths: tuple[int, ...]  # of the documents, whole; any tokens after theirs are filler
     sharing: Sharing | None = None  # without it, the documents lie end to end
+    experts_LTK: Tensor | None = None  # for each MoE layer, the experts to use in place of the router's, or -1
 
     @classmethod
     def pack(

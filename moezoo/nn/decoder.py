@@ -98,7 +98,7 @@ class Decoder(nn.Module):
     @property
     def stays_on_device(self) -> bool:
         """Whether a decoding step runs with no transfer to or from the host, as a CUDA graph must."""
-        return not (self.patches or self.compute_device or any(moe.waits_for_sizes for moe in self.moes.values()))
+        return not (self.patches or any(moe.waits_for_sizes for moe in self.moes.values()))
 
     @property
     def device(self) -> torch.device:
@@ -186,10 +186,11 @@ class Decoder(nn.Module):
         summed = partial(cross_entropy_sum, softmax=self.fused_softmax, weights_N=weights_N)
         return self._cross_entropy(summed, hidden_TD, batch), sums
 
-    def label_losses(self, batch: Batch) -> tuple[Tensor, Balance | None]:
+    def label_losses(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Balance | None]:
         """Returns the cross-entropy of each document's labels in turn, and the sums of the balance loss."""
         hidden_TD, sums = self.hidden_states(batch)
-        losses_N = self._cross_entropy(partial(cross_entropies, softmax=self.fused_softmax), hidden_TD, batch)
+        each = partial(cross_entropies, softmax=self.fused_softmax)
+        losses_N = self._cross_entropy(each, hidden_TD, batch, temperature)
         return losses_N if batch.sharing is None else losses_N.index_select(0, batch.sharing.labels_M), sums
 
     def routings(self, batch: Batch) -> list[Routing]:
@@ -216,10 +217,11 @@ class Decoder(nn.Module):
                 states.append(x_TD)
             return x_TD * self.spec.logit_scale, None if decoding else self._measure(routings, batch)
 
-    def new_caches(self, rows: int, length: int) -> dict[Sublayer, Cache]:
+    def new_caches(self, rows: int, length: int, within: nn.Module | None = None) -> dict[Sublayer, Cache]:
+        """Makes the caches of all the sublayers, or of those `within` one block."""
         room = Room(rows, length, self.dtype_in_use(), self.device)
         with _no_autocast(self.device):
-            return {sublayer: sublayer.new_cache(room) for sublayer in self.sublayers.values()}
+            return {each: each.new_cache(room) for each in (within or self).modules() if isinstance(each, Sublayer)}
 
     def paths(self, dtype: torch.dtype, tokens: int) -> dict[str, str]:
         """Names the kernels for "attention" and "experts" on this device, in micro-batches of this many tokens."""
@@ -237,7 +239,8 @@ class Decoder(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Call]]:
-        context = Context(batch, self.device, dtype, self.may_compile, self.strategy, decoding)
+        replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
+        context = Context(batch, self.device, dtype, self.may_compile, self.strategy, decoding, replayed)
         return [block.prepare(context) for block in self.blocks]
 
     def _embed(self, input_ids_T: Tensor) -> Tensor:
@@ -248,12 +251,14 @@ class Decoder(nn.Module):
             return x_TD * x_TD.new_full((), self.spec.embedding_scale)
         return x_TD * self.spec.embedding_scale
 
-    def _cross_entropy(self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch) -> Tensor:
-        head_VD = self.patched_head()
+    def _cross_entropy(
+        self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch, temperature: float = 1.0
+    ) -> Tensor:
+        head_VD, hidden_ND, cap = self.patched_head(), hidden_TD.index_select(0, batch.predictors_N), self.spec.logit_cap
+        if temperature != 1:  # which divides the logits after their cap
+            hidden_ND, cap = hidden_ND / temperature, None if cap is None else cap / temperature
         with _no_autocast(self.device):
-            return function(
-                hidden_TD.index_select(0, batch.predictors_N), head_VD, batch.targets_N, cap=self.spec.logit_cap
-            )
+            return function(hidden_ND, head_VD, batch.targets_N, cap=cap)
 
     def dtype_in_use(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):

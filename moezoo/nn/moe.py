@@ -76,15 +76,16 @@ class Moe(Sublayer):
 
     def prepare(self, context: Context) -> Call:
         strategy = context.shared(self.spec, partial(self.paths, context))["experts"]
-        return Call(middle=partial(self._middle, strategy), choose=self._choose)
+        return Call(middle=partial(self._middle, strategy), choose=partial(self._choose, context.replayed.get(self)))
 
     def begin(self, x_TD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits_TE = self.router(x_TD)
         return x_TD, logits_TE, self.router.score(logits_TE)
 
-    def _choose(self, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor) -> Route:
+    def _choose(self, given_TK: Tensor | None, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor) -> Route:
         """Chooses the experts. Recomputed scores could break a tie another way."""
-        return self.dispatch(self.router.choose(scores_TE))
+        experts_TK = self.router.choose(scores_TE)
+        return self.dispatch(experts_TK if given_TK is None else experts_TK.where(given_TK < 0, given_TK))
 
     def _middle(
         self, strategy: str, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor, route: Route

@@ -69,6 +69,7 @@ class Context:
     may_compile: bool = False
     strategy: str = ""  # for the experts, if a timing has already chosen one
     decoding: Decoding | None = None
+    replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, its part of `batch.experts_LTK`
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], Value]) -> Value:

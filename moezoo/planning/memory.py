@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from moezoo.inference.cached import PASS_TOKENS
+from moezoo.inference.generation import FIRST_ROOM
 from moezoo.ops.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
 from moezoo.planning.machine import CUDA_CONTEXT, Machine
 from moezoo.planning.work import Settings, Unit, Weight, Work, computed_values, state_bytes
@@ -57,6 +59,17 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
     return Peak(weights, gradients, optimizer, activations, buffers, overhead)
 
 
+def with_sampling(step: Peak, work: Work, settings: Settings, machine: Machine, rows: int, length: int) -> Peak:
+    """Adds what sampling takes beyond a step's peak. It runs while there are no gradients and no activations."""
+    in_layer = max(block.working + block.saved for block, _ in work.memory_of_blocks(settings, machine.is_gpu))
+    grows = work.recipe.grpo and work.recipe.grpo.max_new_tokens > FIRST_ROOM
+    # A cache that grows is held twice for a moment. A draw has a row's logits three times, and their float64 sums.
+    caches = rows * work.cache_bytes(length) * (2 if grows else 1)
+    working = max(20 * rows * work.spec.vocab_size, min(rows * length, max(length, PASS_TOKENS)) * in_layer)
+    beyond = max(0, caches + working - step.gradients - step.activations)
+    return step._replace(buffers=step.buffers + beyond)
+
+
 def host_bytes(work: Work, settings: Settings, machine: Machine, on_device: Peak) -> float:
     """Estimates the memory of the node that writes the result, one parameter and one file at a time."""
     if not machine.is_gpu:
@@ -79,7 +92,8 @@ def checkpoint_bytes(trained_values: int, settings: Settings) -> int:
 def _state(work: Work, settings: Settings) -> tuple[float, float, float]:
     shares = {w: n * work.held(w, settings) * w.share(settings.sharding.shards) for w, n in work.weights.items()}
     trained = sum(share for weight, share in shares.items() if weight.trained)
-    return sum(shares.values()), trained, 2 * trained
+    keeps_start = bool(work.recipe.grpo and work.recipe.grpo.beta)
+    return sum(shares.values()) + keeps_start * trained, trained, 2 * trained
 
 
 def _gathered(work: Work, settings: Settings) -> float:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS
 from moezoo.errors import UsageError
+from moezoo.experts import few
 from moezoo.parallel.sharding import shardings
 from moezoo.planning import memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
@@ -28,6 +29,7 @@ _EXACT = (
 )
 _MOST_DEVICES = 2048
 _LARGE_MICRO_BATCHES = (8192, 16384)
+_CACHED_MICRO_BATCHES = 16  # sampling holds the keys and values of as many tokens as these have
 _PACKING = 0.98  # how full micro-batches get, when a step is divided among several
 
 
@@ -103,12 +105,26 @@ class Problem:
     def longest(self) -> int:
         """The tokens that a micro-batch must have room for. A preference pair is never split."""
         length = self.recipe.data.max_length
-        return max(length, self.longest_example or (2 * length if self.recipe.dpo else 0))
+        return max(length, self.longest_example or (2 * length if self.recipe.dpo else length + self.answer_tokens))
+
+    @property
+    def answer_tokens(self) -> int:
+        """The most tokens that the run samples after an example."""
+        return self.recipe.grpo.max_new_tokens if self.recipe.grpo else 0
+
+    @property
+    def group(self) -> int:
+        return self.recipe.grpo.group if self.recipe.grpo else 1
+
+    def with_answers(self, tokens: int, examples: int) -> int:
+        """Returns the most tokens that a step trains on, for examples with this many in all."""
+        return self.group * (tokens + examples * self.answer_tokens)
 
     @property
     def step_tokens(self) -> int:
-        train, longest = self.recipe.train, self.longest
-        return self.largest_step or (train.batch_examples * longest if train.batch_examples else train.batch_tokens)
+        train, length = self.recipe.train, self.longest - self.answer_tokens
+        tokens = train.batch_examples * length if train.batch_examples else train.batch_tokens
+        return self.largest_step or self.with_answers(tokens, -(-tokens // length))
 
     @property
     def tokens_a_rank(self) -> float:
@@ -158,7 +174,20 @@ class Plan:
     @cached_property
     def peak(self) -> memory.Peak:
         problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
-        return memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
+        peak = memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
+        if not problem.answer_tokens:
+            return peak
+        length = problem.longest_example or problem.longest
+        return memory.with_sampling(peak, problem.work, self.settings, problem.machine, self.decoding_rows, length)
+
+    @property
+    def decoding_rows(self) -> int:
+        """How many answers a rank samples at once. It follows the micro-batch, which a resumed run keeps."""
+        problem, length = self.problem, self.problem.longest_example or self.problem.longest
+        most = few.MOST_ON_GPU
+        if examples := problem.recipe.train.batch_examples:
+            most = min(most, -(-examples // problem.machine.ranks) * problem.group)
+        return max(1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // length))
 
     @cached_property
     def time(self) -> StepTime:

@@ -13,8 +13,9 @@ import torch
 
 from moezoo.loading.blueprint import Blueprint
 from moezoo.methods import method_for
+from moezoo.nn.block import Block
 from moezoo.nn.roles import Role, Slot, slots
-from moezoo.nn.sublayer import Conditions, Memory
+from moezoo.nn.sublayer import Conditions, Memory, Room
 from moezoo.parallel.sharding import Sharding
 from moezoo.recipe import Recipe
 from moezoo.spec import Recompute
@@ -22,6 +23,7 @@ from moezoo.storage import STORAGES
 from moezoo.weights.quantization import STORED
 
 _LOSSY_FORMATS = ("nf4", "nf4-all")  # the values of model.quantize that a plan may need
+_CACHE_LENGTHS = [2**power for power in range(4, 23)]
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,10 @@ class Work:
             (way, recompute): [(kinds[unit].memory(way, recompute), n) for unit, n in self.blocks.items()]
             for way, recompute in product(ways, get_args(Recompute))
         }
+        self._cache_bytes = [
+            sum(n * _cache_bytes(kinds[unit], Room(1, length, dtype, model.device)) for unit, n in self.blocks.items())
+            for length in (_CACHE_LENGTHS if recipe.grpo else ())
+        ]
         lengths_N = np.array([recipe.data.max_length])
         self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
             each.weight_flops() + each.mixing_flops(lengths_N) / recipe.data.max_length
@@ -121,6 +127,10 @@ class Work:
         conditions = Conditions(self.compute_bytes, is_gpu, self.compiled, settings.sharding.expert_degree > 1)
         return self._memory[conditions, settings.recompute]
 
+    def cache_bytes(self, length: int) -> float:
+        """Returns what sampling keeps for one row of this many tokens."""
+        return float(np.interp(length, _CACHE_LENGTHS, self._cache_bytes))
+
     def held(self, weight: Weight, settings: Settings) -> int:
         """Returns the bytes of a weight before it is sharded."""
         if weight.trained:
@@ -133,6 +143,10 @@ class Work:
         """Returns the bytes of a weight that a rank computes with, after the all-gather."""
         whole = weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
         return whole * weight.in_group(settings.sharding)
+
+
+def _cache_bytes(block: Block, room: Room) -> int:
+    return sum(tensor.nbytes for each in block.sublayers.values() for tensor in each.new_cache(room).by_row)
 
 
 @cache

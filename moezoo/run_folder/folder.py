@@ -1,7 +1,7 @@
 """Keeps a run's folder: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, listed
-from moezoo.checkpoints.metrics import METRICS_FILE, read_metrics
+from moezoo.checkpoints.metrics import METRICS_FILE, SAMPLES_FILE, read_metrics
 from moezoo.console import say, size, warn
 from moezoo.errors import OutputError, counted
 from moezoo.job import resume
@@ -29,7 +29,6 @@ from moezoo.weights.source import ADAPTER_FILES, RECIPE_FILE, fault_in_result
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
-        self._metrics = path / METRICS_FILE
         self._has_begun = self._is_final_damaged = False
         self._load: tuple[Tensor, int] | None = None  # of the experts at the last step, and its number
 
@@ -103,17 +102,22 @@ class RunFolder:
                         _set_aside(path, f"{path.name}.damaged")
                 recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._written(job), job.chosen)}"
                 replace_file(self.path / RECIPE_FILE, recipe)
-                lines = [line for line in read_metrics(self.path) if start and line["step"] <= start]
-                replace_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
+                for name in (METRICS_FILE, *[SAMPLES_FILE] * (self.path / SAMPLES_FILE).exists()):
+                    lines = [line for line in read_metrics(self.path, name) if start and line["step"] <= start]
+                    replace_file(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
             return self._history(start)
 
         history, self._has_begun = on_first_rank(write), True
         return history
 
-    def log(self, line: Mapping[str, Any]) -> None:
+    def log(self, line: Mapping[str, Any], name: str = METRICS_FILE) -> None:
         if is_first():
-            with self._writing(), self._metrics.open("a") as file:
+            with self._writing(), (self.path / name).open("a") as file:
                 print(json.dumps(line), file=file)
+
+    def keep_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        for sample in samples:
+            self.log({"step": step, **sample}, SAMPLES_FILE)
 
     def note_routing(self, job: PlannedJob, load_LE: Tensor, step: int) -> None:
         """Remembers the experts' load for the report. Only the first step's is read from the device at once."""

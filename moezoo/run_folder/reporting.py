@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moezoo.checkpoints.metrics import read_metrics
+from moezoo.checkpoints.metrics import SAMPLES_FILE, read_metrics
 from moezoo.data.overview import in_brief
 from moezoo.job.job import PlannedJob
 from moezoo.nn.parts import tuned_experts
@@ -40,7 +40,8 @@ def write_report(run: Path, job: PlannedJob, state: str) -> None:
         "state": state,
     }
     recipe, routing = (run / RECIPE_FILE).read_text(encoding="utf-8"), _read_routing(run)
-    page = render(run.resolve().name, facts, recipe, read_metrics(run), routing if "start" in routing else None)
+    metrics, samples = read_metrics(run), read_metrics(run, SAMPLES_FILE)
+    page = render(run.resolve().name, facts, recipe, metrics, routing if "start" in routing else None, samples)
     replace_file(run / REPORT_FILE, page)
 
 

@@ -1,7 +1,7 @@
 """The training loop: of any method, in one process or many, from the start or from a checkpoint."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -18,7 +18,7 @@ from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
 from moezoo.console import progress, say, size, warn
 from moezoo.diagnosis.profiling import Profiler
-from moezoo.errors import UsageError
+from moezoo.errors import RewardError, UsageError
 from moezoo.inference.evaluation import StoppedError
 from moezoo.job.datasets import by_name
 from moezoo.job.job import Job, Loss, PlannedJob
@@ -121,8 +121,13 @@ class _Loop:
             progress("training", len(job.steps) - self._done) as advance,
             Profiler(job, path, self._done, lambda: self._trainer.must_stop, enabled=profile) as profiler,
         ):
-            with suppress(StoppedError):
-                self._take_steps(profiler, advance)
+            try:
+                with suppress(StoppedError):
+                    self._take_steps(profiler, advance)
+            except RewardError as error:  # on all ranks, and between two updates
+                self._save_last_step()
+                go_on = f" Step {self._saved:,} is saved. Put that right, then go on with --resume."
+                raise RewardError(f"{error}{go_on * bool(self._saved)}") from error.__cause__
             self._save_last_step()
             if self._is_interrupted():
                 self._stop()
@@ -131,12 +136,14 @@ class _Loop:
     def _take_steps(self, profiler: Profiler, advance: Callable[..., None]) -> None:
         job, trainer = self._job, self._trainer
         self._evaluate_if_due()  # the one that an interrupted run left out
-        for number, step in enumerate(job.steps[self._done :], self._done + 1):
+        for number, planned in enumerate(job.steps[self._done :], self._done + 1):
             if self._is_ended or self._history.has_stalled(job.recipe.train.patience):
                 return
             with profiler.step(number):
+                step = trainer.objective.sample(number, planned)
                 with marked(DATA):
                     batches = trainer.objective.micro_batches(step)
+                self._folder.keep_samples(number, step.samples)
                 self._log(metrics := trainer.step(number, step, batches))
             self._done = number
             self._folder.note_routing(job, trainer.load_LE, number)
@@ -159,7 +166,7 @@ class _Loop:
             self._history[number] = loss
         self._log({"step": number, **line})
         by_file = "".join(f"  {name} {each:.4f}" for name, each in line.get("eval_losses", {}).items())
-        others = _listed(line, self._trainer.objective.METRICS[1:], "eval_")
+        others = _listed(line, [key for key in line if key not in ("eval_loss", "eval_losses")])
         say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}{others}{by_file}")
         if number == self._history.choice and self._saved < number:
             self._save()
@@ -221,15 +228,16 @@ class _Loop:
         return best.manifest.step
 
 
-def _describe(metrics: dict[str, Any], total: int, others: Sequence[str]) -> tuple[str, str]:
+def _describe(metrics: dict[str, Any], total: int, others: Iterable[str]) -> tuple[str, str]:
     """Returns a step's status for the progress bar, and the details for which only a log has room."""
-    status = "step {step}/{total}  loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
+    figure = "reward {reward:.4f}" if "reward" in metrics else "loss {loss:.4f}"
+    status = "step {step}/{total}  " + figure + "  {tokens_per_second:,.0f} tokens/s"
     details = "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics) + _listed(metrics, others)
     return status.format(total=total, **metrics), details
 
 
-def _listed(line: dict[str, Any], keys: Sequence[str], prefix: str = "") -> str:
-    return "".join(f"  {key.replace('_', ' ')} {line[prefix + key]:.3g}" for key in keys if prefix + key in line)
+def _listed(line: dict[str, Any], keys: Iterable[str]) -> str:
+    return "".join(f"  {key.removeprefix('eval_').replace('_', ' ')} {line[key]:.3g}" for key in keys)
 
 
 @contextmanager

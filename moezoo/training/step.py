@@ -49,7 +49,7 @@ class Trainer:
 
     def step(self, number: int, step: Step, batches: Sequence[Batch]) -> dict[str, Any]:
         """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl."""
-        started, job = time.perf_counter(), self.job
+        started, job = time.perf_counter() - step.seconds, self.job
         self._seed("dropout", number, job.world.rank)
         totals, balances = self._read(self._accumulate(step, batches), batches)
         saved_tokens, saved_flops = round(totals.pop("saved_tokens")), totals.pop("saved_flops")
@@ -64,12 +64,13 @@ class Trainer:
         return {
             "step": number,
             **totals,
+            **step.metrics,
             "lr": lr,
             "grad_norm": grad_norm,
             "seconds": (seconds := time.perf_counter() - started),
             "tokens": step.tokens,
             "label_tokens": step.label_tokens,
-            "computed_tokens": step.tokens - saved_tokens,
+            "computed_tokens": step.examples.tokens - saved_tokens,
             **self.utilization.read(step, seconds, saved_flops),
             **({"balance": [round(each, 4) for each in balances]} if balances else {}),
         }
@@ -78,18 +79,21 @@ class Trainer:
         """Leaves the step's gradients on the model, and returns this rank's share of its losses."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
         totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
-        documents = len(step.examples) * step.examples.DOCUMENTS
+        tokens, documents = step.examples.tokens, len(step.examples) * step.examples.DOCUMENTS
         for index, batch in enumerate(batches, 1):
             before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
             (loss, *others), routed = self.objective.forward(step, batch)
             aux_loss = torch.zeros_like(loss)
             if routed is not None:
-                aux_loss = routed.loss(model.spec.balance, self.load_LE, step.tokens, documents)
+                aux_loss = routed.loss(model.spec.balance, self.load_LE, tokens, documents)
                 counts_LE += routed.counts_LE
             (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
             totals += torch.stack([loss, *others, aux_loss]).detach()
-        if model.spec.moes:
-            self.load_LE = job.world.sum(counts_LE) / step.tokens
+        if not batches:  # the gradient is zero, and the moments still take their step
+            for weight in self.optimizer.weights.values():
+                weight.grad = torch.zeros_like(weight)
+        elif model.spec.moes:
+            self.load_LE = job.world.sum(counts_LE) / tokens
         return dict(zip(names, totals, strict=True))
 
     def _read(self, losses: dict[str, Tensor], batches: Sequence[Batch]) -> tuple[dict[str, float], list[float]]:

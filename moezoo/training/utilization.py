@@ -31,7 +31,7 @@ class Utilization:
 
     def flops(self, step: Step) -> float:
         """Counts a step's FLOPs, forward and backward. Recomputation and padding do not count."""
-        return self._flops(step.examples.documents.lengths_N, step.label_tokens)
+        return self._flops(step.examples.documents.lengths_N, step.examples.label_tokens)
 
     def saved_flops(self, batches: Sequence[Batch]) -> float:
         """Counts the FLOPs that shared prefixes spare, which are no use of the device."""

@@ -43,6 +43,15 @@ for name, mesh in meshes.items():
             moezoo.merge_lora(model)
         moezoo.save_pretrained(model, f"{'merged' if lora else 'full'}-{name}")
 
+# The ranks have other prompts and end at other times, and the last has nothing to add.
+prompts, limit = torch.arange(5 * rank, 5 * rank + (2 + rank) * 6).view(-1, 6), 6 - 2 * rank
+expected = moezoo.generate(moezoo.from_pretrained(small), prompts, max_new_tokens=limit)
+for mesh in (meshes["sharded"], meshes["replicated"]):
+    moezoo.add_lora(model := moezoo.from_pretrained(small, mesh=mesh), rank=3)
+    for _ in range(2):
+        assert torch.equal(moezoo.generate(model, prompts, max_new_tokens=limit), expected)
+        model(ids, labels=ids).loss.backward()
+
 narrow = moezoo.from_pretrained(small, dtype=torch.bfloat16, mesh=meshes["sharded"])  # its routers stay in float32
 narrow(ids, labels=ids).loss.backward()
 assert {parameter.grad.dtype for parameter in narrow.parameters()} == {torch.bfloat16, torch.float32}

@@ -111,8 +111,8 @@ class Operators(TorchDispatchMode):
 def test_a_step_needs_no_values_and_its_operators_do_not_grow_with_the_rows(checkpoint, family):
     """The meta device has no values to read, and so no shape can depend on them."""
     model, counts = moezoo.from_config(checkpoint(family), device="meta"), []
-    with torch.inference_mode():
-        rows = CachedModel(model, 32, 64)
+    with torch.no_grad():
+        rows = CachedModel(model, 32, 64, 64, keeps_experts=True)
         for size in (8, 16):
             with Operators() as operators:
                 rows._step(size, 64)

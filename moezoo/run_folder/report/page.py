@@ -14,9 +14,11 @@ from moezoo.run_folder.report.charts import Chart, Points, chart, round_stride
 
 # The metrics that only some objectives have, each with its title and its note.
 _OF_OBJECTIVES = {
+    "reward": ("Reward", "of sampled answers in training, and of greedy ones in evaluation"),
     "reward_margin": ("Reward margin", "of the chosen answer over the rejected one"),
     "reward_accuracy": ("Reward accuracy", "share of pairs with a margin above zero"),
 }
+_SAMPLED_STEPS, _SAMPLE_CHARACTERS = 4, 4000  # that the page shows
 
 
 def render(
@@ -25,6 +27,7 @@ def render(
     recipe: str,
     metrics: Sequence[Mapping[str, Any]],
     routing: Mapping[str, Any] | None,
+    samples: Sequence[Mapping[str, Any]] = (),
 ) -> str:
     """Returns the page for the lines of metrics.jsonl. `routing` is None for a dense model.
 
@@ -38,6 +41,7 @@ def render(
         recipe=recipe.replace("\r\n", "\n").strip(),
         figures=list(_figures(metrics)),
         charts=list(_charts(metrics)),
+        samples=list(_samples(samples)),
         routing=routing and _routing(routing),
     )
     return printable(page)
@@ -106,7 +110,21 @@ def _charts(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
         ("Balance", "effective share of experts in use, %", balance),
     ):
         if any(series.values()):
-            yield chart(title, note, series, last_step, from_zero=series is not losses)
+            yield chart(title, note, series, last_step, from_zero=title not in ("Loss", "Reward"))
+
+
+def _samples(samples: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Gives the answers of a few steps, from the first to the last. Of a chat, the prompt is its last turn."""
+    steps = sorted({sample["step"] for sample in samples})
+    shown = {steps[(len(steps) - 1) * n // (_SAMPLED_STEPS - 1)] for n in range(_SAMPLED_STEPS) if steps}
+    for sample in (sample for sample in samples if sample["step"] in shown):
+        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+        yield {**sample, "prompt": _shortened(prompt), "completion": _shortened(sample["completion"])}
+
+
+def _shortened(text: str) -> str:
+    half = _SAMPLE_CHARACTERS // 2
+    return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
 
 
 def _routing(routing: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from moezoo.nn.batch import Batch
 from moezoo.ops.balance import Balance
 from moezoo.recipe import Recipe
 from moezoo.training.objectives.dpo import Dpo
+from moezoo.training.objectives.grpo import Grpo
 from moezoo.training.objectives.supervised import Supervised
 
 
@@ -22,6 +23,9 @@ class Objective(Protocol):
 
     def begin(self, folder: Path, resumes: bool) -> None:
         """Is called with the run's folder while the model is still the starting one, before any checkpoint is read."""
+
+    def sample(self, number: int, step: Step) -> Step:
+        """Returns a step with the examples that train, which the model may have to write first."""
 
     def micro_batches(self, step: Step) -> Sequence[Batch]:
         """Returns this rank's share of a step. Every rank must get as many. A subclass may carry more fields."""
@@ -37,7 +41,7 @@ class Objective(Protocol):
 
 
 # By the recipe's table that asks for each. Every recipe has [train], so it comes last.
-OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"dpo": Dpo, "train": Supervised}
+OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"dpo": Dpo, "grpo": Grpo, "train": Supervised}
 
 
 def objective_table(recipe: Recipe) -> str:

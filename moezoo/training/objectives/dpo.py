@@ -44,6 +44,9 @@ class Dpo:
         planned = pairs[np.isin(pairs.starts_N, starts_N)]
         self.references.keep([planned, job.held_out], self.log_probabilities, folder, resumes)
 
+    def sample(self, number: int, step: Step) -> Step:
+        return step
+
     def micro_batches(self, step: Step) -> list[PairBatch]:
         reference_N2 = self.references.of(step.examples)
         return [batch for _, batch in self._batches(step.examples, reference_N2, self._job.recipe.train.share_prefixes)]

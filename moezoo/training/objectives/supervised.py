@@ -23,6 +23,9 @@ class Supervised:
     def begin(self, folder: Path, resumes: bool) -> None:
         pass
 
+    def sample(self, number: int, step: Step) -> Step:
+        return step
+
     def micro_batches(self, step: Step) -> list[Batch]:
         job, world, share = self._job, self._world, self._job.recipe.train.share_prefixes
         return micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size, share)

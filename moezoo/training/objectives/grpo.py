@@ -1,0 +1,208 @@
+"""Group relative policy optimization (Shao et al. 2024), with one update for each sampling.
+
+N answers, P prompts, G answers to each, M labels and T tokens of a micro-batch, L MoE layers, K experts per token.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moezoo.console import progress, warn
+from moezoo.data import batching
+from moezoo.data.batching import Step
+from moezoo.data.examples import Examples
+from moezoo.data.prompts import prompts_in
+from moezoo.errors import RewardError
+from moezoo.inference.evaluation import Means, evaluating, stop_if_wanted
+from moezoo.job.job import Job
+from moezoo.nn.batch import Batch
+from moezoo.ops.balance import Balance
+from moezoo.ranks import exchange
+from moezoo.spec import IGNORE
+from moezoo.training.rollouts import Rollout, Sampler
+from moezoo.weights.shards import local, reshard
+
+_SAMPLES = 2  # prompts of a step whose best and worst answers are kept
+_FUTILE_STEPS = 5  # in a row with nothing to learn from, after which there is a warning
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledStep(Step):
+    """Its examples are the answers that train. Its counts of tokens are of all that were sampled."""
+
+    rollouts: list[Rollout]
+    advantages_N: NDArray[np.float64]
+    trained_N: NDArray[np.bool_]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(each.prompt.ids) for each in self.rollouts) + self.label_tokens
+
+    @property
+    def label_tokens(self) -> int:
+        return self.metrics["completion_tokens"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerBatch(Batch):
+    advantages_M: Tensor
+    sampled_M: Tensor  # the log-probabilities that sampling saw
+    reference_M: Tensor | None = None  # and those of the starting model
+
+
+class Grpo:
+    def __init__(self, job: Job) -> None:
+        assert job.recipe.grpo is not None
+        self._job, self._world, self._settings, self._sampler = job, job.world, job.recipe.grpo, Sampler(job)
+        self.METRICS: tuple[str, ...] = ("loss", "log_prob_gap", *["kl"] * bool(self._settings.beta))
+        self._start: dict[Tensor, Tensor] = {}  # this rank's part of each trained parameter, for the KL term
+        self._futile = 0
+
+    def begin(self, folder: Path, resumes: bool) -> None:
+        if self._settings.beta:
+            reshard(model := self._job.model)
+            self._start = {each: local(each.detach()).clone() for each in model.parameters() if each.requires_grad}
+
+    def sample(self, number: int, step: Step) -> SampledStep:
+        started, group = time.perf_counter(), self._settings.group
+        rollouts = self._sampler.groups(prompts_in(step.examples), number)
+        rewards_N = np.array([each.reward for each in rollouts], np.float64)
+        advantages_PG = advantages(rewards_N.reshape(-1, group))
+        trained_N = (advantages_PG.any(axis=1) | bool(self._settings.beta)).repeat(group)
+        scored = rewards_N[~np.isnan(rewards_N)]
+        metrics = {
+            **({"reward": scored.mean().item()} if len(scored) else {}),
+            **({"reward_std": scored.std(ddof=1).item()} if len(scored) > 1 else {}),
+            "completion_tokens": sum(len(each.ids) for each in rollouts),
+            "cut_answers": sum(map(self._sampler.is_cut, rollouts)),
+            "unscored_answers": len(rollouts) - len(scored),
+            "equal_groups": int((~advantages_PG.any(axis=1)).sum()),
+        }
+        self._futile = 0 if advantages_PG.any() else self._futile + 1
+        if self._futile == _FUTILE_STEPS:
+            warn(
+                f"For {_FUTILE_STEPS} steps each group's rewards have been equal, so they teach nothing. See "
+                f"samples.jsonl: the task may be too hard or too easy, or grpo.max_new_tokens too low "
+                f"({metrics['cut_answers']} of this step's {len(rollouts)} answers were cut)."
+            )
+        return SampledStep(
+            _examples([each for each, trains in zip(rollouts, trained_N, strict=True) if trains]),
+            step.ends_epoch,
+            metrics=metrics,
+            samples=list(self._samples(rollouts, advantages_PG)),
+            seconds=time.perf_counter() - started,
+            rollouts=rollouts,
+            advantages_N=advantages_PG.ravel(),
+            trained_N=trained_N,
+        )
+
+    def micro_batches(self, step: Any) -> list[AnswerBatch]:
+        """Each rank trains on the answers that it sampled, so that their experts need not travel."""
+        job, limit = self._job, self._job.micro_batch_tokens
+        own_N = np.flatnonzero(step.trained_N & [each.rank == self._world.rank for each in step.rollouts])
+        rollouts = [step.rollouts[index] for index in own_N]
+        examples, share = _examples(rollouts), job.recipe.train.share_prefixes
+        groups, shares = batching.divided(examples, limit, 1, share) if rollouts else ([], False)
+        groups += [[]] * (max(exchange(len(groups))) - len(groups))
+        batches = [
+            _with_answers(
+                batching.pack(examples[group], limit, shares),
+                [rollouts[index] for index in group],
+                step.advantages_N[own_N[group]],
+            )
+            for group in groups
+        ]
+        if not self._settings.beta:
+            return batches
+        with self._starting_model(), evaluating(job.model):  # which chooses its own experts
+            return [replace(b, reference_M=self._log_probabilities(replace(b, experts_LTK=None))[0]) for b in batches]
+
+    def forward(self, step: Step, batch: AnswerBatch) -> tuple[list[Tensor], Balance | None]:
+        batch = batch.to(self._world.device)
+        now_M, balance = self._log_probabilities(batch)
+        ratios_M = (now_M - now_M.detach()).exp()  # ones, with the gradient of the log-probabilities
+        loss = -(ratios_M * batch.advantages_M).sum() / step.label_tokens
+        gap = (now_M.detach() - batch.sampled_M).abs().sum() / step.examples.label_tokens
+        if batch.reference_M is None:
+            return [loss, gap], balance
+        behind_M = batch.reference_M - now_M
+        kl = (ratios_M * (behind_M.expm1() - behind_M)).sum() / step.label_tokens
+        return [loss + self._settings.beta * kl, gap, kl], balance
+
+    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
+        """The loss is minus the mean reward of the greedy answers, so that lower is better as for the others."""
+        rewards, size = list[float](), 4 * self._job.plan.decoding_rows * self._world.size
+        with progress("evaluating", len(examples)) as advance:
+            for start in range(0, len(examples), size):
+                stop_if_wanted(wants_to_stop, self._world)
+                rollouts = self._sampler.greedy(prompts_in(examples[start : start + size]))
+                rewards += [each.reward for each in rollouts if each.reward is not None]
+                advance(len(rollouts))
+        if not rewards:
+            raise RewardError(f"No reward applies to any of {len(examples):,} held-out records. Change data.eval.")
+        return Means({"loss": -fmean(rewards), "reward": fmean(rewards)}, len(rewards))
+
+    def _log_probabilities(self, batch: AnswerBatch) -> tuple[Tensor, Balance | None]:
+        losses_M, balance = self._job.model.label_losses(batch.to(self._world.device), self._settings.temperature)
+        return -losses_M, balance
+
+    @contextmanager
+    def _starting_model(self) -> Iterator[None]:
+        self._swap_with_start()
+        try:
+            yield
+        finally:
+            self._swap_with_start()
+
+    def _swap_with_start(self) -> None:
+        for parameter, other in self._start.items():
+            self._start[parameter] = (held := local(parameter.detach())).clone()
+            held.copy_(other)
+
+    def _samples(self, rollouts: list[Rollout], advantages_PG: NDArray[np.float64]) -> Iterator[dict[str, Any]]:
+        """Yields the best and the worst answer to a few prompts, and prefers those whose answers differ."""
+        for group in np.argsort(~advantages_PG.any(axis=1), kind="stable")[:_SAMPLES]:
+            for place in np.argsort(advantages_PG[group], kind="stable")[[-1, 0]]:
+                rollout = rollouts[group * self._settings.group + place]
+                texts = {"prompt": rollout.prompt.prompt, "completion": self._sampler.text(rollout)}
+                yield texts | {"reward": rollout.reward, "cut": self._sampler.is_cut(rollout)}
+
+
+def advantages(rewards_PG: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Standardises each group's rewards. A NaN stands for no reward: it is left out, and gets no advantage."""
+    advantages_PG = np.zeros_like(rewards_PG)
+    for rewards_G, advantages_G in zip(rewards_PG, advantages_PG, strict=True):
+        if len(set(scored := rewards_G[has_G := ~np.isnan(rewards_G)])) > 1:
+            advantages_G[has_G] = (scored - scored.mean()) / (scored.std(ddof=1) + 1e-4)
+    return advantages_PG
+
+
+def _examples(rollouts: Sequence[Rollout]) -> Examples:
+    return Examples.of((each.prompt.ids + each.ids, [IGNORE] * len(each.prompt.ids) + each.ids) for each in rollouts)
+
+
+def _with_answers(batch: Batch, rollouts: list[Rollout], advantages_N: NDArray[np.float64]) -> AnswerBatch:
+    shared = batch.sharing.shared if batch.sharing is not None else [0] * len(rollouts)
+    experts = [  # a last token was never fed to the model, so it keeps the router's choice, as the filler does
+        F.pad(each.experts.transpose(0, 1), (0, 0, 0, 1), value=-1)[:, start:]
+        for each, start in zip(rollouts, shared, strict=True)
+        if each.experts is not None
+    ]
+    if experts:
+        filler = len(batch.input_ids_T) - batch.computed_tokens
+        batch = replace(batch, experts_LTK=F.pad(torch.cat(experts, dim=1), (0, 0, 0, filler), value=-1))
+    return AnswerBatch(
+        **vars(batch),
+        advantages_M=torch.from_numpy(advantages_N.repeat([len(each.ids) for each in rollouts])).float(),
+        sampled_M=torch.tensor([value for each in rollouts for value in each.log_probabilities]),
+    )

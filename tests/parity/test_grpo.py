@@ -1,0 +1,180 @@
+"""GRPO gives TRL's losses and gradients on the tokens that it sampled, however a step is split, and resumes."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import moezoo
+from moezoo.errors import RewardError
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.router import Router
+from moezoo.training.objectives.grpo import Grpo
+from tests import tiny
+from tests.runs import rewind
+
+GROUP, LR, EPS = 4, 3e-3, 1e-4
+SETTINGS = {"grpo__reward": "rewards.py:even", "grpo__group": GROUP, "grpo__max_new_tokens": 6, "train__steps": 3}
+SETTINGS |= {"optimizer__lr": LR, "optimizer__eps": EPS, "optimizer__schedule": "constant", "optimizer__warmup": 0}
+SETTINGS |= {"train__batch_examples": 3, "train__balance_weight": 0}
+REWARDS = """
+def even(completion_ids, kind, **others):
+    shares = [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+    return [1 if k == "same" else None if k == "some" and s > 0.6 else s for k, s in zip(kind, shares)]
+def constant(completions):
+    return [0.1] * len(completions)
+calls = iter([0, 0, float("nan")])
+def third_fails(completion_ids, kind):
+    return even(completion_ids, kind) if next(calls) == 0 else [float("nan")] * len(kind)
+"""
+
+
+@pytest.fixture
+def data(tmp_path):
+    Path("rewards.py").write_text(REWARDS)
+    kinds = ["all", "same", "some", "all", "all", "some"]
+    records = [{"prompt": f"Question {'ab' * n}?", "kind": kind} for n, kind in enumerate(kinds)]
+    return tiny.write_lines(tmp_path / "prompts.jsonl", records)
+
+
+@pytest.fixture
+def stopping(own_checkpoint):
+    """Makes a checkpoint with so many stop tokens that answers differ in length."""
+
+    def make(*family):
+        folder = own_checkpoint(*family)
+        (folder / "generation_config.json").write_text(f'{{"eos_token_id": {list(range(3, tiny.VOCAB, 6))}}}')
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Collects the steps that a run samples."""
+    found, sample = [], Grpo.sample
+    monkeypatch.setattr(Grpo, "sample", lambda *arguments: found.append(sample(*arguments)) or found[-1])
+    return found
+
+
+def trl_steps(folder, steps, **options):
+    """Takes plain AdamW steps with TRL's own advantages and loss, on the answers and rewards that are given."""
+    import datasets
+    import transformers
+    import trl
+
+    def rollout(*_):
+        prompts, answers = [each.prompt.ids for each in step.rollouts], [each.ids for each in step.rollouts]
+        return {"prompt_ids": prompts, "completion_ids": answers, "logprobs": None}
+
+    def reward(**_):
+        return [each.reward for each in step.rollouts]
+
+    rows, model = [{"prompt": "Q"}] * 3 * GROUP, tiny.peer(folder)
+    options |= {"num_generations": GROUP, "per_device_train_batch_size": len(rows), "router_aux_loss_coef": 0}
+    config = trl.GRPOConfig("trl", use_cpu=True, bf16=False, gradient_checkpointing=False, **options)
+    tokenizer, dataset = transformers.AutoTokenizer.from_pretrained(folder), datasets.Dataset.from_list(rows)
+    trainer = trl.GRPOTrainer(model, reward, config, dataset, processing_class=tokenizer, rollout_func=rollout)
+    trainer.current_gradient_accumulation_steps = 1
+    optimizer, lines = torch.optim.AdamW(model.train().parameters(), LR, eps=EPS, weight_decay=0), []
+    for step in steps:  # noqa: B007
+        (loss := trainer.compute_loss(model, trainer._generate_and_score_completions(rows))).backward()
+        norm, logged = torch.nn.utils.clip_grad_norm_(model.parameters(), 1), trainer._metrics["train"]
+        optimizer.step()
+        optimizer.zero_grad()
+        others = {key: logged[key][-1] for key in ("reward", "reward_std", "kl") if key in logged}
+        lines.append({"loss": loss.item(), "grad_norm": norm.item(), **others})
+    return model, lines
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("family", "beta", "temperature"), [("qwen2_moe", 0.0, 1.0), ("llama", 0.5, 0.7)])
+def test_losses_and_weights_are_trls(train, stopping, steps, family, beta, temperature):
+    folder, own = stopping(family), {"grpo__beta": beta, "grpo__temperature": temperature}
+    run = train("full", model__name=folder, train__micro_batch_tokens=64, **own, **SETTINGS)
+    model, expected = trl_steps(folder, steps, beta=beta, temperature=temperature)
+    lines = tiny.read_lines(run / "metrics.jsonl")
+    tiny.assert_close([{key: line[key] for key in expected[0]} for line in lines], expected)
+    tiny.assert_close(tiny.peer(run / "final").state_dict(), model.state_dict())
+    for line, step in zip(lines, steps, strict=True):
+        assert line["log_prob_gap"] < 1e-4
+        assert line["completion_tokens"] == sum(len(each.ids) for each in step.rollouts)
+        assert line["cut_answers"] == sum(each.ids[-1] % 6 != 3 for each in step.rollouts)
+    for key in ("cut_answers", "unscored_answers", "equal_groups"):
+        assert 0 < sum(line[key] for line in lines) < 3 * 3 * GROUP
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "gemma4"])
+def test_neither_micro_batches_nor_sharing_change_the_result(train, stopping, steps, family):
+    settings = SETTINGS | {"model__name": stopping(family), "train__balance_weight": 1, "grpo__temperature": 2.0}
+    settings |= {"lora__also_train": "routers", "train__steps": 2}
+    one, many = train("grpo", **settings), train("grpo", train__share_prefixes=False, train__micro_batch_tokens=64, **settings)
+    tiny.assert_close(tiny.outcome(one), tiny.outcome(many))
+    rows = [example.input_ids.tolist() for example in steps[0].examples]
+    first = tiny.read_lines(one / "metrics.jsonl")[0]
+    assert first["computed_tokens"] == len({tuple(row[:stop]) for row in rows for stop in range(1, len(row) + 1)})
+    assert first["log_prob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_training_takes_the_experts_that_sampling_chose(train, monkeypatch, recompute):
+    settings = SETTINGS | {"train__recompute": recompute, "train__steps": 2}
+    expected, choose = tiny.outcome(train("grpo", **settings))[1], Router.choose
+    monkeypatch.setattr(Router, "choose", lambda router, x: choose(router, 1 - x if router.training else x))
+    tiny.assert_close(tiny.outcome(train("grpo", **settings))[1], expected)
+
+
+@pytest.mark.parametrize(("beta", "passes"), [(0.0, 0), (0.1, 10)])
+def test_equal_rewards_cost_no_pass_unless_the_kl_term_needs_it(train, monkeypatch, capsys, beta, passes):
+    calls, losses = [], Decoder.label_losses
+    monkeypatch.setattr(Decoder, "label_losses", lambda *arguments: calls.append(1) or losses(*arguments))
+    own = {"grpo__reward": "rewards.py:constant", "grpo__beta": beta, "grpo__max_new_tokens": 2, "train__steps": 5}
+    last = tiny.read_lines(train("grpo", **SETTINGS | own) / "metrics.jsonl")[-1]
+    assert (len(calls), last["equal_groups"], last["grad_norm"]) == (passes, 3, 0)
+    assert "teach nothing" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("recipe", ["grpo", "full", "esft"])
+def test_a_run_resumes_with_its_starting_model(train, data, recipe):
+    settings = SETTINGS | {"grpo__beta": 0.5, "output__save_every": 1, "output__keep": 3, "data__eval": data}
+    run = train(recipe, **settings)
+    expected = tiny.outcome(run), (run / "samples.jsonl").read_text()
+    train(recipe, resume=True, output__dir=rewind(run, 1), **settings)
+    tiny.assert_close(tiny.outcome(run), expected[0], rtol=0, atol=0)
+    assert (run / "samples.jsonl").read_text() == expected[1]
+
+
+def test_a_failing_reward_stops_the_run_after_a_save(train):
+    settings = SETTINGS | {"grpo__reward": "rewards.py:third_fails", "output__dir": "run"}
+    with pytest.raises(RewardError, match=r"third_fails returned NaN for the record on line \d.* Step 2 is saved"):
+        train("grpo", **settings)
+    assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
+    tiny.assert_close(tiny.outcome(train("grpo", resume=True, **settings)), tiny.outcome(train("grpo", **SETTINGS)))
+
+
+def test_the_starting_model_includes_an_adapter_that_the_run_goes_on_from(train):
+    first = train("grpo", grpo__beta=0.1, **SETTINGS)
+    second = train("grpo", model__name=first, grpo__beta=0.1, **SETTINGS)
+    lines = [tiny.read_lines(run / "metrics.jsonl") for run in (first, second)]
+    assert lines[0][-1]["kl"] > 1e-3 and lines[1][0]["kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_held_out_reward_rises(train, data):
+    own = {"train__steps": 12, "grpo__max_new_tokens": 2, "grpo__group": 16, "optimizer__lr": 0.01, "data__eval": data}
+    run = train("grpo", train__eval_at_start=True, train__eval_every=12, **SETTINGS | own)
+    first, *_, last = tiny.read_lines(run / "metrics.jsonl")
+    assert -last["eval_loss"] == last["eval_reward"] > first["eval_reward"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train__micro_batch_tokens": 64, "grpo__max_new_tokens": 60}, r"longest prompt and its answer"),
+        ({"grpo__reward": "number"}, "needs an answer"),
+        ({"dpo__beta": 0.1}, r"both \[dpo\] and \[grpo\]"),
+        ({"grpo__group": 1}, "grpo.group cannot be 1"),
+    ],
+)
+def test_a_mistake_is_refused(train, settings, message):
+    with pytest.raises(moezoo.MoezooError, match=message):
+        train("grpo", **SETTINGS | settings)
