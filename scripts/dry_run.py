@@ -70,6 +70,7 @@ def parse() -> argparse.Namespace:
     add("--skew", type=float, default=1, help="the busiest expert's rows over the mean")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a recipe key")
     add("--cache", type=Path, default=CACHE, metavar="DIR", help="where compiled code is kept")
+    add("--kernels", action="store_true", help="also list each kernel's time and launches, on stderr")
     add("--json", action="store_true", help="print the main figures as one line of JSON, and the rest to stderr")
     options = parser.parse_args()
     if min([options.tokens, *options.also]) < 2:
@@ -88,6 +89,9 @@ def main() -> None:
         except (MoezooError, OSError) as error:
             print_error(UsageError(str(error).replace(folder, str(options.model))))  # which holds a copy of its config
             sys.exit(2)
+    kernels = found.pop("kernels")
+    if options.kernels:
+        print(kernels, file=sys.stderr)
     for key, value in found.items():
         print(f"{key:<18}{json.dumps(value)}", file=sys.stderr if options.json else sys.stdout)
     if options.json:

@@ -11,7 +11,7 @@ from torch._dynamo import utils
 from moezoo.planning import memory
 from no_gpu.cards import Card
 from no_gpu.driver import Driver
-from no_gpu.roofline import costs_of
+from no_gpu.roofline import Cost, costs_of, totals
 from no_gpu.run import Run
 
 
@@ -46,18 +46,26 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
         run.step(tokens)
         waits.append(driver.waits - before)
 
-    (launches, ms), plan = costs_of(step, driver, card), run.job.plan
+    costs, plan = costs_of(step, driver, card), run.job.plan
+    launches, ms = totals(costs, lambda cost: cost.kind)
     planned = memory.peak(plan.problem.work, plan.settings, plan.problem.machine, tokens, accumulates=run.passes > 1)
     launches += Counter(collectives=run.links.collectives)
     return {
         "host_waits": waits[0],
         "launches": launches.total(),
         "step_ms": round(sum(ms.values()), 1),
-        "gemm_ms": round(ms["large GEMMs"], 1),
+        "gemm_ms": round(ms.get("large GEMMs", 0), 1),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
         "planned_gib": round((planned.total - planned.overhead) / 2**30, 2),
         "sent_gib": round(run.links.sent_bytes / 2**30, 2),
         "pinned_gib": round(driver.pinned_bytes / 2**30, 2),
         "launches_by_kind": dict(launches.most_common()),
-        "ms_by_kind": {kind: round(ms[kind], 1) for kind in sorted(ms, key=ms.__getitem__, reverse=True)},
+        "ms_by_kind": {kind: round(each, 1) for kind, each in ms.items()},
+        "kernels": _table(costs),
     }
+
+
+def _table(costs: list[Cost]) -> str:
+    launches, ms = totals(costs, lambda cost: f"{cost.kind:<12} {cost.kernel}")
+    lines = (f"{each:8.2f} {launches[kernel]:8}  {kernel}" for kernel, each in ms.items())
+    return "\n".join([f"{'ms':>8} launches  {'kind':<12} kernel and shapes", *lines])

@@ -21,14 +21,16 @@ _ITEM_BYTES |= {"unsigned char": 1, "signed char": 1, "c10::Float8_e4m3fn": 1}
 _IN_8_BITS = ("_int_mm", "_scaled_mm", "_scaled_grouped_mm")  # at twice the rate of bfloat16
 
 
-class Costs(NamedTuple):
-    """By kind of kernel."""
+class Cost(NamedTuple):
+    """One call of an operator or a compiled kernel."""
 
-    launches: Counter[str]
-    ms: dict[str, float]
+    kind: str
+    kernel: str  # its name and the shapes of its arguments
+    launches: int
+    ms: float
 
 
-def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> Costs:
+def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> list[Cost]:
     """Each launch leaves a mark in the profile, under the operator that made it."""
 
     def mark() -> None:
@@ -39,13 +41,23 @@ def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> Costs:
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as trace:
         step()
     driver.on_launch = before
-    costs = Costs(Counter(), defaultdict(float))
+    costs = []
     for event in trace.events() or ():
         if count := sum(child.name == "launch" for child in event.cpu_children):
             kind, ms = _estimate(event, card)
-            costs.launches[kind] += count
-            costs.ms[kind] += ms
+            shapes = " ".join("x".join(map(str, shape)) for shape in event.input_shapes if shape)
+            costs.append(Cost(kind, f"{event.name.removeprefix('aten::')} {shapes}", count, ms))
     return costs
+
+
+def totals(costs: list[Cost], key: Callable[[Cost], str]) -> tuple[Counter[str], dict[str, float]]:
+    """Sums the launches and the milliseconds by a key. The milliseconds come slowest first."""
+    launches: Counter[str] = Counter()
+    ms: dict[str, float] = defaultdict(float)
+    for cost in costs:
+        launches[key(cost)] += cost.launches
+        ms[key(cost)] += cost.ms
+    return launches, dict(sorted(ms.items(), key=lambda item: -item[1]))
 
 
 def _estimate(event: Any, card: Card) -> tuple[str, float]:
