@@ -7,6 +7,7 @@ anything, and nothing reads them. N blocks of overflow; the other shapes are tho
 import torch
 from torch import Tensor
 
+from moezoo.experts.room import filled
 from moezoo.experts.slots import Slots, choose_sizes, row_of_each_slot, slot_count, slots_of
 from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
 from moezoo.ops.gemm import gemm_dtype
@@ -29,8 +30,16 @@ def _(order_R: Tensor, counts_E: Tensor, storage: str) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("moezoo::bmm_experts_matmul", mutates_args=["y_SO"])
 def _matmul(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds: bool, is_output: bool) -> None:
-    if is_output and not IS_OUTPUT_WANTED.get():
-        return
+    if not is_output or IS_OUTPUT_WANTED.get():
+        _multiply(y_SO, x_SI, weight_EIO, sizes, adds)
+
+
+@torch.library.custom_op("moezoo::bmm_experts_folded", mutates_args=["y_SO"])
+def _folded(y_SO: Tensor, x_SJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, sizes: Tensor) -> None:
+    _multiply(y_SO, x_SJ, filled(weight_EIO, factor_EAO), sizes, adds=False)
+
+
+def _multiply(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds: bool) -> None:
     slots, weight_EIO = _slots(sizes, x_SI), weight_EIO.to(x_SI.dtype)
     products = [(slots.common, weight_EIO)] * bool(slots.capacity)
     if _by_blocks(slots, *weight_EIO.shape[1:]):
@@ -78,6 +87,11 @@ class _Batched:
         y_SO = wide_SI.new_empty(x_SI.shape[0], weight_EIO.shape[-1]) if onto_SO is None else _widened(onto_SO)
         _matmul(y_SO, wide_SI, weight_EIO, self._sizes, onto_SO is not None, self._is_output)
         return y_SO.to(x_SI.dtype)
+
+    def folded(self, x_SJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
+        y_SO = x_SJ.new_empty(x_SJ.shape[0], weight_EIO.shape[-1])
+        _folded(y_SO, x_SJ, weight_EIO, factor_EAO, self._sizes)
+        return y_SO
 
     def outer(self, dy_SO: Tensor, x_SI: Tensor) -> Tensor:
         return _outer(_widened(dy_SO), _widened(x_SI), self._sizes)

@@ -48,6 +48,7 @@ def around(
     inner = Stack(Projection(up, None, up_b, up_bias), Projection(down, down_a, None, down_bias), *stack[2:])
     y_TD, thin_RA = run(inner, _Pick.apply(linear(x_TD, a_EAD.flatten(0, 1)).view(-1, rank), cell_R, row_C))
     thin_CA = _Pick.apply(thin_RA, row_C, cell_R)
+    b_EDA = b_EDA.flatten().view_as(b_EDA)  # for a contiguous gradient, which autograd need not copy
     return linear(thin_CA.view(x_TD.shape[0], -1), b_EDA.transpose(0, 1).flatten(1)) + y_TD
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.experts.room import filled
 from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
 from moezoo.ops.gemm import gemm_dtype
 
@@ -28,6 +29,9 @@ class _Grouped:
         y_RO = y_RO[:, : weight_EIO.shape[-1]].to(x_RI.dtype)
         return y_RO if onto_RO is None else y_RO + onto_RO
 
+    def folded(self, x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
+        return _folded(x_RJ, weight_EIO, factor_EAO, self.ends_E)
+
     def outer(self, dy_RO: Tensor, x_RI: Tensor) -> Tensor:
         dtype = gemm_dtype(x_RI.dtype, x_RI.device.type)
         grad_EOI = F.grouped_mm(_aligned(dy_RO, dtype, 1).T, _aligned(x_RI, dtype, 1), offs=self.ends_E)
@@ -40,6 +44,11 @@ def _if_wanted(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
     return _multiply(x_RI, weight_EIO, ends_E) if IS_OUTPUT_WANTED.get() else _undefined(x_RI, weight_EIO, ends_E)
 
 
+@torch.library.custom_op("moezoo::grouped_folded", mutates_args=())
+def _folded(x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, ends_E: Tensor) -> Tensor:
+    return _multiply(x_RJ, filled(weight_EIO, factor_EAO), ends_E)
+
+
 def _multiply(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
     return F.grouped_mm(x_RI, weight_EIO, offs=ends_E)
 
@@ -49,5 +58,6 @@ def _undefined(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
 
 
 _if_wanted.register_fake(_undefined)
+_folded.register_fake(lambda x, weight, factor, ends: _undefined(x, weight, ends))
 
 GROUPED = traced(_Grouped, reads_counts=False)

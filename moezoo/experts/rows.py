@@ -3,16 +3,19 @@
 The routing weight is applied before the down projection, so backward never needs that projection's output. It keeps
 the gate/up output and LoRA's thin product `x @ A.T`, and recomputes the activation.
 
-R rows, D hidden size, F expert width, G the gate/up output's width, E experts, I inputs, O outputs, A LoRA's rank.
+R rows, D hidden size, F expert width, G the gate/up output's width, E experts, I inputs, O outputs, A LoRA's rank,
+J = I + A.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 
+from moezoo.experts.room import has_room
 from moezoo.ops.activations import ACTIVATIONS, Derivative
+from moezoo.ops.gemm import gemm_dtype
 from moezoo.storage import DENSE, MULTIPLIED, STORAGES
 
 
@@ -67,6 +70,11 @@ class Matmul(Protocol):
 class Gemm(Matmul, Protocol):
     def outer(self, dy_RO: Tensor, x_RI: Tensor, /) -> Tensor:
         """Returns `dy.T @ x` over each expert's rows, and zero for an expert with none."""
+
+
+class Folding(Protocol):
+    def folded(self, x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, /) -> Tensor:
+        """Multiplies by a weight with a factor in its `room`."""
 
 
 def encoded(x_TD: Tensor, stack: Stack) -> Sequence[Tensor]:
@@ -151,20 +159,31 @@ def _is_multiplied(gemm: Matmul, of: Projection, storage: str) -> bool:
     return storage in MULTIPLIED and (of.weight_EOI.ndim == 2 or gemm.counts_E is not None)
 
 
+def _folds(gemm: Matmul, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Folding]:
+    is_native = gemm_dtype(factor_EAO.dtype, factor_EAO.device.type) == factor_EAO.dtype
+    return hasattr(gemm, "folded") and is_native and has_room(weight_EIO, factor_EAO)
+
+
 def _project(gemm: Matmul, inputs: _Inputs, of: Projection, storage: str, codes: Sequence[Tensor] = ()) -> Tensor:
-    if _is_multiplied(gemm, of, storage):
+    b_EOA = of.b_EOA
+    if b_EOA is not None and _folds(gemm, of.weight_EOI.mT, b_EOA.mT):
+        y_RO, b_EOA = gemm.folded(torch.cat([inputs.x_RI, inputs.thin_RA], dim=1), of.weight_EOI.mT, b_EOA.mT), None
+    elif _is_multiplied(gemm, of, storage):
         codes_RI, scales_R1 = codes if len(codes) > 0 else MULTIPLIED[storage].encode(inputs.x_RI)
         y_RO = MULTIPLIED[storage].product(codes_RI, scales_R1, of.weight_EOI, inputs.x_RI.dtype, gemm.counts_E)
     else:
         y_RO = gemm.matmul(inputs.x_RI, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
     if of.bias_EO1 is not None:
         y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
-    return y_RO if of.b_EOA is None else gemm.matmul(inputs.thin_RA, of.b_EOA.mT, y_RO)
+    return y_RO if b_EOA is None else gemm.matmul(inputs.thin_RA, b_EOA.mT, y_RO)
 
 
 def _input_grad(
     gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, of: Projection, storage: str
 ) -> Tensor:
+    a_EAI = of.a_EAI if inputs.keep_RI is None else None
+    if a_EAI is not None and d_thin_RA is not None and _folds(gemm, of.weight_EOI, a_EAI):
+        return gemm.folded(torch.cat([dy_RO, d_thin_RA], dim=1), of.weight_EOI, a_EAI)
     if _is_multiplied(gemm, of, storage):
         dx_RI = MULTIPLIED[storage].input_grad(dy_RO, of.weight_EOI, inputs.x_RI.shape[1], gemm.counts_E)
     else:

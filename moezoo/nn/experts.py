@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.experts import on_rows, routed_experts
+from moezoo.experts import by_token, on_rows, routed_experts
+from moezoo.experts.room import ALIGNMENT, with_room
 from moezoo.experts.rows import Projection, Stack
 from moezoo.nn.linear import Lora
 from moezoo.nn.roles import Role
@@ -46,16 +47,17 @@ def make_stack(options: Options, parameters: Sequence[Any], dtype: torch.dtype) 
 
     def projection(weight: Tensor, bias_EO: Tensor | None, a: Tensor | None, b: Tensor | None) -> Projection:
         bias_EO1 = None if bias_EO is None else bias_EO[..., None].to(dtype)
-        if a is None or b is None:
-            return Projection(weight, bias_EO1=bias_EO1)
-        scale = options.lora_scale / (1 - options.lora_dropout)
-        return Projection(weight, a.to(dtype), (b * scale).to(dtype), bias_EO1)
+        return Projection(weight, bias_EO1=bias_EO1) if a is None or b is None else Projection(weight, a, b, bias_EO1)
 
-    first = join_gate_up(*parameters[4:8]) if ACTIVATIONS[options.activation].inputs == 2 else parameters[6:8]
+    def cast(a: Tensor | None, b: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        scale = options.lora_scale / (1 - options.lora_dropout)
+        return None if a is None else a.to(dtype), None if b is None else (b * scale).to(dtype)
+
+    # Cast before they are joined, so that each gets a gradient of its own and not a slice, which autograd would copy.
+    gate, up, down = cast(*parameters[4:6]), cast(*parameters[6:8]), cast(*parameters[8:])
+    first = join_gate_up(*gate, *up) if ACTIVATIONS[options.activation].inputs == 2 else up
     gate_up = projection(parameters[0], parameters[2], *first)
-    return Stack(
-        gate_up, projection(parameters[1], parameters[3], *parameters[8:]), options.activation, options.storage
-    )
+    return Stack(gate_up, projection(parameters[1], parameters[3], *down), options.activation, options.storage)
 
 
 Run = Callable[..., Tensor]  # `run_experts`, or what stands in for it
@@ -108,6 +110,19 @@ class Experts(nn.Module):
         return run(
             x_TD, weights_TK, experts_TK, Options(strategy, self.activation, self.storage, scale, dropout), parameters
         )
+
+    @torch.no_grad()
+    def make_room(self, top_k: int, dtype: torch.dtype) -> None:
+        """Lays frozen stacks out so that their GEMMs also apply a factor of LoRA, if that pays."""
+        (first, down), last = self.stacks.values(), self.down_proj
+        a_EAD = join_gate_up(*factors(self.gate_proj), *factors(self.up_proj))[0]
+        if a_EAD is None or last is None or last.dropout or down.requires_grad or down.dtype != dtype:
+            return
+        experts, rank, hidden = a_EAD.shape
+        is_aligned = all(size % ALIGNMENT == 0 for size in (last.rank, hidden, self.width))
+        if is_aligned and by_token.pays(experts, rank, top_k, dtype.itemsize):  # or the rows would be copied to join it
+            first.data = with_room(first, -1, rank)
+            down.data = with_room(down, -2, last.rank)
 
     def extra_repr(self) -> str:
         return f"{self.down.shape[0]} of width {self.width}"

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moezoo.nn.linear import Linear
+from moezoo.nn.linear import Linear, project_all
 from moezoo.nn.sublayer import Conditions, Memory, Sublayer
 from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.compiled import not_kept
@@ -28,7 +28,7 @@ class Mlp(Sublayer):
         return [getattr(self, name) for name in self._first_names]
 
     def forward(self, x_TD: Tensor) -> Tensor:
-        inputs = [projection(x_TD) for projection in self._first]
+        inputs = project_all(x_TD, *self._first)
         return self.down_proj(not_kept(_activate, self.spec.activation, *inputs))
 
     def memory(self, conditions: Conditions) -> Memory:

@@ -14,6 +14,7 @@ from moezoo.console import warn
 from moezoo.errors import ResourceError
 from moezoo.experts import reference as slow_experts
 from moezoo.experts import routed_experts
+from moezoo.experts.room import with_room
 from moezoo.experts.rows import Projection, Stack
 from moezoo.ops import attention, reference
 from moezoo.ops.activations import ACTIVATIONS
@@ -55,18 +56,20 @@ def pick_experts(
 
 
 @cache
-def experts_work(strategy: str, device: torch.device, dtype: torch.dtype) -> bool:
-    draw = torch.Generator().manual_seed(0)
-    shapes = [(75, 64), (75, 2), (5, 48, 64), (5, 4, 64), (5, 48, 4), (5, 64, 24), (5, 4, 24), (5, 64, 4)]
+def experts_work(strategy: str, device: torch.device, dtype: torch.dtype, *, folded: bool = False) -> bool:
+    """If `folded`, the stacks have room for LoRA's factors. If not, the rank is one that needs padding."""
+    draw, rank = torch.Generator().manual_seed(0), 8 if folded else 4
+    shapes = [(75, 64), (75, 2), (5, 48, 64), (5, rank, 64), (5, 48, rank), (5, 64, 24), (5, rank, 24), (5, 64, rank)]
     experts_TK = 1 + torch.rand(75, 4, generator=draw, device="cpu").topk(2).indices  # the first expert stays idle
 
-    def through(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda x, weights, *stack: function(
-            x, weights, experts_TK.to(x.device), Stack(Projection(*stack[:3]), Projection(*stack[3:]))
-        )
+    def run(function: Callable[..., Tensor], x: Tensor, weights: Tensor, *stack: Tensor) -> Tensor:
+        first, down = (with_room(stack[0], -1, rank), with_room(stack[3], -2, rank)) if folded else stack[::3]
+        projections = Projection(first, *stack[1:3]), Projection(down, *stack[4:])
+        return function(x, weights, experts_TK.to(x.device), Stack(*projections))
 
-    fast, slow = through(partial(routed_experts, strategy=strategy)), through(slow_experts.routed_experts)
-    return _agrees(f"The {strategy} strategy for experts", fast, slow, shapes, device, dtype)
+    fast, slow = partial(run, partial(routed_experts, strategy=strategy)), partial(run, slow_experts.routed_experts)
+    name = f"The {strategy} strategy for experts" + " with LoRA folded into its GEMMs" * folded
+    return _agrees(name, fast, slow, shapes, device, dtype)
 
 
 def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float, sinks: bool = False) -> bool:

@@ -18,6 +18,15 @@ from torch.utils.checkpoint import checkpoint
 
 from moezoo.console import warn
 
+_OPTIONS = {
+    "triton.mix_order_reduction": False,  # it guards on the number of rows, and so would compile again as they vary
+    "combo_kernels": True,  # on a GPU, independent kernels share a launch, as the casts of LoRA's factors do
+    # On a GPU, each part of a concatenation is written by the kernel that makes it. The alternative is a kernel of the
+    # whole's shape, which reads the parts' inputs again.
+    "max_pointwise_cat_inputs": 0,
+    "max_complex_pointwise_cat_inputs": 0,
+}
+
 
 @cache
 def missing_compiler(device_type: str) -> str | None:
@@ -57,10 +66,11 @@ _opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
 def compile_apart(function: Callable[..., Any], *, dynamic: bool | None) -> Callable[..., Any]:
     """Compiles a copy of a function, whole. Graphs are cached on the code object, so each caller needs its own."""
     from torch._functorch import config
+    from torch._inductor import list_options
 
     copy = FunctionType(function.__code__.replace(), function.__globals__)
-    # Mix-order reductions guard on the number of rows, and so would compile again as micro-batches vary.
-    compiled = torch.compile(copy, fullgraph=True, dynamic=dynamic, options={"triton.mix_order_reduction": False})
+    options: dict[str, Any] = {name: _OPTIONS[name] for name in _OPTIONS.keys() & list_options()}  # by torch's version
+    compiled = torch.compile(copy, fullgraph=True, dynamic=dynamic, options=options)
 
     @wraps(copy)
     def call(*arguments: Any) -> Any:

@@ -1,10 +1,15 @@
 """Compiles a run's model, and goes on eagerly if the compiler fails under `train.compile = "auto"`."""
 
+import torch
+
 from moezoo.console import warn
 from moezoo.errors import ResourceError
+from moezoo.experts import STRATEGIES
 from moezoo.job.job import Job
 from moezoo.loading.blueprint import set_recompute
+from moezoo.nn import paths
 from moezoo.nn.block import compile_blocks
+from moezoo.nn.decoder import Decoder
 from moezoo.ops import loss
 from moezoo.ops.compiled import Compiler, cause_of
 
@@ -29,7 +34,19 @@ def compile_model(job: Job) -> Compiler | None:
     compile_blocks(job.model.blocks, compiler := Compiler(on_failure))
     if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
         job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
+        if not job.sharding.uses_fsdp:  # which lays the weights out itself
+            fold_lora(job.model)
     return compiler
+
+
+def fold_lora(model: Decoder) -> None:
+    """Has the experts' large GEMMs take two of LoRA's products with them, where the strategy can."""
+    adapted, dtype = [moe for moe in model.moes.values() if moe.experts.any_lora], model.dtype_in_use()
+    can_fold = adapted and STRATEGIES[model.strategy].is_traced
+    if can_fold and paths.experts_work(model.strategy, model.device, dtype, folded=True):
+        for moe in adapted:
+            moe.experts.make_room(moe.spec.router.top_k, dtype)
+            torch.cuda.empty_cache()  # the old stacks are a little too small to hold the next layer's
 
 
 def stop_compiling(job: Job, compiler: Compiler) -> None:

@@ -25,6 +25,7 @@ WIDE = {
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_strategy_matches_the_reference(device, strategy):
     assert paths.experts_work(strategy, device, torch.bfloat16)
+    assert paths.experts_work(strategy, device, torch.bfloat16, folded=True)
 
 
 @pytest.mark.full

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moezoo.experts import STRATEGIES, bmm, fused, reference, routed_experts, slots, threads
+from moezoo.experts.room import with_room
 from moezoo.experts.rows import Projection, Stack, stack_of
 from moezoo.experts.strategy import output_unwanted
 from moezoo.ops.activations import ACTIVATIONS
@@ -19,6 +20,7 @@ every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 def problem(
     *,
     tokens=37,
+    hidden=44,
     experts=5,
     top_k=2,
     width=20,
@@ -31,7 +33,7 @@ def problem(
 ):
     """Routing is uneven. Only the experts in `busy` are ever chosen."""
     torch.manual_seed(0)
-    hidden, busy = 44, torch.tensor(busy or range(experts))
+    busy = torch.tensor(busy or range(experts))
 
     def leaf(*shape, trained=True):
         return (torch.randn(shape) * 0.3).to(dtype).requires_grad_(trained)
@@ -97,6 +99,19 @@ def empty_memory_is_nan():
 def test_idle_experts_get_zero_gradient_whatever_memory_held(empty_memory_is_nan, strategy, busy, top_k):
     assert torch.empty(1).isnan()
     assert_matches_reference(strategy, problem(busy=busy, top_k=top_k, rank=4))
+
+
+@every_strategy
+@pytest.mark.parametrize(("width", "bias"), [(24, True), (40, False)])
+def test_a_stack_with_room_multiplies_its_factor_in_the_same_gemm(empty_memory_is_nan, strategy, width, bias):
+    *inputs, stack = problem(hidden=40, width=width, top_k=3, rank=8, frozen=True, bias=bias)
+    expected = output_and_gradients(reference.routed_experts, *inputs, stack)
+    first, down = with_room(stack.gate_up.weight_EOI, -1, 8), with_room(stack.down.weight_EOI, -2, 8)
+    roomy = Stack(stack.gate_up._replace(weight_EOI=first), stack.down._replace(weight_EOI=down))
+    assert_close(output_and_gradients(routed_experts, *inputs, roomy, strategy=strategy), expected)
+    assert torch.equal(first, stack.gate_up.weight_EOI) and torch.equal(down, stack.down.weight_EOI)
+    assert torch.equal(first._base[..., 40:], stack.gate_up.b_EOA) == STRATEGIES[strategy].is_traced
+    assert torch.equal(down._base[:, 40:], stack.down.a_EAI) == STRATEGIES[strategy].is_traced
 
 
 @every_strategy

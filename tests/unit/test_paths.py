@@ -50,6 +50,7 @@ def test_sound_strategies_pass_in_any_mode_and_draw_no_random_numbers(strategy, 
     state = torch.get_rng_state()
     with torch.inference_mode():
         assert paths.experts_work(strategy, CPU, dtype)
+        assert paths.experts_work(strategy, CPU, dtype, folded=True)
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.nn.linear import Linear, RMSNorm, project_all
 from moezoo.nn.mixers.attention import Attention
 from moezoo.nn.roles import Role
 from moezoo.nn.sublayer import Conditions, Memory
@@ -30,8 +30,9 @@ class GroupedQueryAttention(Attention):
         self.roles = {"sinks": Role.SCALAR}
 
     def begin(self, x_TD: Tensor, *tables: Tensor) -> tuple[Tensor, ...]:
-        spec, q, k, gates = self.spec, self.q_proj(x_TD), self.k_proj(x_TD), []
-        v = k if spec.keys_are_values else self.v_proj(x_TD)
+        spec, gates = self.spec, []
+        projected = project_all(x_TD, self.q_proj, self.k_proj, *(() if spec.keys_are_values else (self.v_proj,)))
+        q, k, v = projected[0], projected[1], projected[-1]
         if spec.output_gate:
             q, *gates = (x.flatten(1) for x in q.unflatten(-1, (spec.heads, 2, -1)).unbind(2))
         if spec.qk_norm == "all":

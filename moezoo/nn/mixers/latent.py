@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.nn.linear import Linear, RMSNorm, project_all
 from moezoo.nn.mixers.attention import Attention
 from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Memory, Room
 from moezoo.ops.attention import Attend
@@ -44,9 +44,10 @@ class LatentAttention(Attention):
 
     def begin(self, x_TD: Tensor, cos: Tensor, sin: Tensor, expand: bool = True) -> tuple[Tensor, ...]:
         spec = self.spec
-        q = self.q_proj(x_TD) if spec.query_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x_TD)))
+        q, kv = project_all(x_TD, self.q_proj if spec.query_rank is None else self.q_a_proj, self.kv_a_proj_with_mqa)
+        q = q if spec.query_rank is None else self.q_b_proj(self.q_a_layernorm(q))
         q_plain, q_rotary = q.unflatten(-1, (spec.heads, -1)).split([spec.plain_size, spec.rotary_size], dim=-1)
-        latent_TC, k_rotary = self.kv_a_proj_with_mqa(x_TD).split([spec.kv_rank, spec.rotary_size], dim=-1)
+        latent_TC, k_rotary = kv.split([spec.kv_rank, spec.rotary_size], dim=-1)
         q_rotary, k_rotary = (rotate(x, cos, sin, adjacent=True) for x in (q_rotary, k_rotary[:, None]))
         latent_TC = self.kv_a_layernorm(latent_TC)
         if not expand:
