@@ -20,7 +20,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.roles import Role
+from moezoo.nn.roles import Role, slots
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.pinning import pin
 from moezoo.parallel.sharding import Sharding
@@ -88,7 +88,13 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
                 dist.broadcast(parameter.detach(), group=mesh.get_group(0), group_src=0)  # replicas must start equal
         _fully_shard(module, mesh=mesh, ignored_params=cast(Any, held))
 
-    for slot in model.slots().values():  # the trained parameters of a group must share a dtype
+    # The trained parameters of a group must share a dtype. A router or a norm that differs gets a group of its own,
+    # but a mixer with scalars reads those and its norm's weight directly, so they are cast.
+    for mixer in {slot.module for slot in model.slots().values() if slot.role is Role.SCALAR}:
+        for slot in slots(mixer):
+            if slot.role in (Role.SCALAR, Role.NORM) and slot.tensor.requires_grad:
+                slot.tensor.data = slot.tensor.data.to(model.head_VD.dtype)
+    for slot in model.slots().values():
         may_differ = slot.role in (Role.ROUTER, Role.NORM) and slot.tensor.requires_grad
         if may_differ and slot.tensor.dtype != model.head_VD.dtype:
             # A router's scales are read after its forward pass.

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.weights import export, weight_files
+from moezoo.weights import export, stored_tensors
 
-small, deep = sys.argv[1:]
+small, deep, hybrid = sys.argv[1:]
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 rank, meshes = dist.get_rank(), {"plain": None, "sharded": init_device_mesh("cpu", (4,))}
 meshes["replicated"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
@@ -56,7 +56,9 @@ narrow = moezoo.from_pretrained(small, dtype=torch.bfloat16, mesh=meshes["sharde
 narrow(ids, labels=ids).loss.backward()
 assert {parameter.grad.dtype for parameter in narrow.parameters()} == {torch.bfloat16, torch.float32}
 
-download, downloads = weight_files._download, []
+moezoo.from_pretrained(hybrid, mesh=meshes["sharded"])(ids, labels=ids).loss.backward()
+
+download, downloads = stored_tensors._download, []
 
 
 def timed_download(*arguments):
@@ -88,7 +90,7 @@ def peak(action):
         return action(), live.peak
 
 
-weight_files._download, export.SHARD_BYTES = timed_download, 100_000
+stored_tensors._download, export.SHARD_BYTES = timed_download, 100_000
 model, loading = peak(lambda: moezoo.from_pretrained(deep, mesh=meshes["sharded"]))
 _, saving = peak(lambda: moezoo.save_pretrained(model, "deep"))
 Path(f"rank-{rank}.json").write_text(json.dumps({"loading": loading, "saving": saving, "download": downloads}))
