@@ -254,7 +254,11 @@ class Decoder(nn.Module):
     def _cross_entropy(
         self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch, temperature: float = 1.0
     ) -> Tensor:
-        head_VD, hidden_ND, cap = self.patched_head(), hidden_TD.index_select(0, batch.predictors_N), self.spec.logit_cap
+        head_VD, hidden_ND, cap = (
+            self.patched_head(),
+            hidden_TD.index_select(0, batch.predictors_N),
+            self.spec.logit_cap,
+        )
         if temperature != 1:  # which divides the logits after their cap
             hidden_ND, cap = hidden_ND / temperature, None if cap is None else cap / temperature
         with _no_autocast(self.device):

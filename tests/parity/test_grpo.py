@@ -108,7 +108,10 @@ def test_losses_and_weights_are_trls(train, stopping, steps, family, beta, tempe
 def test_neither_micro_batches_nor_sharing_change_the_result(train, stopping, steps, family):
     settings = SETTINGS | {"model__name": stopping(family), "train__balance_weight": 1, "grpo__temperature": 2.0}
     settings |= {"lora__also_train": "routers", "train__steps": 2}
-    one, many = train("grpo", **settings), train("grpo", train__share_prefixes=False, train__micro_batch_tokens=64, **settings)
+    one, many = (
+        train("grpo", **settings),
+        train("grpo", train__share_prefixes=False, train__micro_batch_tokens=64, **settings),
+    )
     tiny.assert_close(tiny.outcome(one), tiny.outcome(many))
     rows = [example.input_ids.tolist() for example in steps[0].examples]
     first = tiny.read_lines(one / "metrics.jsonl")[0]

@@ -94,21 +94,21 @@ def _charts(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
     def both(key: str) -> dict[str, Points]:
         return {"training": _series(metrics, key), "evaluation": _series(metrics, f"eval_{key}")}
 
-    losses = both("loss")
     balance = {
         name: [(line["step"], 100 * pick(line["balance"])) for line in metrics if line.get("balance")]
         for name, pick in (("mean", fmean), ("worst layer", min))
     }
     last_step = max((line["step"] for line in metrics), default=0)
-    for title, note, series in (
-        ("Loss", "", losses),
+    charts: tuple[tuple[str, str, Mapping[str, Points]], ...] = (
+        ("Loss", "", both("loss")),
         *((title, note, both(key)) for key, (title, note) in _OF_OBJECTIVES.items()),
         ("Speed", "tokens a second" + ", after the first step" * (last_step > 1), {"speed": _speed(metrics)}),
         ("Memory", "peak so far, GiB", {"memory": _series(metrics, "peak_gib")}),
         ("Learning rate", "", {"rate": _series(metrics, "lr")}),
         ("Gradient norm", "before clipping", {"norm": _series(metrics, "grad_norm")}),
         ("Balance", "effective share of experts in use, %", balance),
-    ):
+    )
+    for title, note, series in charts:
         if any(series.values()):
             yield chart(title, note, series, last_step, from_zero=title not in ("Loss", "Reward"))
 
