@@ -1,6 +1,6 @@
 """Races an objective of moezoo against TRL's trainer with PEFT, each side in a process of its own.
 
-It needs Linux, and a machine that is doing nothing else. The objective's page under docs/ gives the method.
+It needs Linux, and a machine that is doing nothing else. docs/performance.md gives the method.
 """
 
 import argparse
@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmark import dpo, worker
+from benchmark import dpo, grpo, worker
 from benchmark.cases import CASES
 from benchmark.objectives import Race, Run, Setup
 
-RACES = {"dpo": dpo.RACE}
+RACES = {"dpo": dpo.RACE, "grpo": grpo.RACE}
 TOLERANCE = 0.02  # relative. A trained model amplifies rounding
 
 
