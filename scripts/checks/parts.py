@@ -29,6 +29,8 @@ PARTS = {
     "doctor": Part("moezoo doctor finds no problem", "tools:doctor", round=2),
     "mixers": Part("LoRA learns through the delta rule, Mamba-2 and attention sinks", "runs:mixers"),
     "8-bit": Part("LoRA over int8 and FP8 weights has the losses of LoRA over plain ones", "runs:eight_bit"),
+    "dpo": Part("DPO learns to prefer the chosen answers", "runs:dpo"),
+    "grpo": Part("GRPO raises its reward, and trains on the probabilities that it sampled from", "runs:grpo"),
     "qwen-peer": Part("Qwen2-57B-A14B races transformers with PEFT", "races:peer", ("qwen",)),
     "deepseek-peer": Part("DeepSeek-V2-Lite races transformers with PEFT", "races:peer", ("deepseek",)),
     "ranks": Part("FSDP2 and expert parallelism on two ranks match one process", "runs:ranks"),

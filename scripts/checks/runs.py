@@ -19,10 +19,11 @@ Facts = dict[str, Any]
 
 STEPS = 8
 MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 128}
-LEARNING_RATES = {"lora": 2e-4, "esft": 2e-4, "full": 2e-5}
+LEARNING_RATES = {"lora": 2e-4, "esft": 2e-4, "full": 2e-5, "dpo": 2e-4, "grpo": 2e-3}
 LOSS_TOLERANCE = {"cuda": 1e-2, "cpu": 1e-4}  # relative; in bfloat16, and in float32
 ROUNDED_TOLERANCE = 2e-2  # with weights and activations in 8 bits
 MEMORY_AIM = 0.1
+LOG_PROB_GAP = {"cuda": 5e-2, "cpu": 1e-4}  # between sampling and training, a token
 HEADER = (
     "| run | ranks | paths | loss | first step, s | later steps, s: median, most | planned GiB | measured GiB | plan's error |\n"  # noqa: E501
     + "| --- " * 9
@@ -75,6 +76,22 @@ def esft(check: Check) -> None:
     _run_all(check, Run("esft", "esft"))
 
 
+def dpo(check: Check) -> None:
+    _compare(check, Run("dpo", "dpo"), Run("dpo-unshared", "dpo", ("train.share_prefixes=false",)))
+
+
+def grpo(check: Check) -> None:
+    (facts,) = _run_all(check, Run("grpo", "grpo", (f"grpo.reward={__file__}:low_ids", "grpo.max_new_tokens=16")))
+    if facts:
+        text = f"The log-probabilities of sampling and training differ by at most {facts['log_prob_gap']:.1e} a token."
+        check.record(f"\n{text}", faults=[] if facts["log_prob_gap"] <= LOG_PROB_GAP[check.device] else [text])
+
+
+def low_ids(completion_ids: list[list[int]]) -> list[float]:
+    """Is a reward that a model with random weights can raise."""
+    return [-median(ids) for ids in completion_ids]
+
+
 def ranks(check: Check) -> None:
     layouts = {"fsdp": 1, "divided-experts": 2}
     sharded = (Run(name, "lora", (f"parallel.expert_degree={n}",), ranks=2) for name, n in layouts.items())
@@ -110,7 +127,8 @@ def _run(check: Check, run: Run) -> Facts | None:
         return None
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     facts = json.loads(Path(f"{run.name}.json").read_text()) | {
-        "losses": [step["loss"] for step in steps],
+        "losses": [-step["reward"] if "reward" in step else step["loss"] for step in steps],
+        "log_prob_gap": max(step.get("log_prob_gap", 0) for step in steps),
         "seconds": [step["seconds"] for step in steps],
         "measured_gib": max(step["peak_gib"] for step in steps),
         "has_result": any(folder.glob("final/*.safetensors")),
@@ -153,8 +171,8 @@ def _row(run: Run, facts: Facts) -> str:
 
 def _launch(check: Check, run: Run) -> int:
     tokens, data = MICRO_BATCH_TOKENS[check.device], Path(f"{run.name}.jsonl")
-    examples = list(_examples(tokens))
-    data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
+    examples = [_record(run.recipe, ids) for ids in _examples(tokens)]
+    data.write_text("".join(json.dumps(record) + "\n" for record in examples))
     settings = [f"model.device={check.device}", f"train.steps={STEPS}", f"train.batch_examples={len(examples)}"]
     settings += [f"train.micro_batch_tokens={tokens}", f"optimizer.lr={LEARNING_RATES[run.recipe]}"]
     settings += [] if check.on_gpu else ["train.compile=false", "model.dtype=float32"]
@@ -170,6 +188,14 @@ def _launch(check: Check, run: Run) -> int:
     command += [f"--output={run.name}", *(f"--set={each}" for each in (*settings, *run.settings))]
     with Path(f"{run.name}{'-killed' * bool(run.killed_at)}.log").open("w") as log:
         return subprocess.run([sys.executable, *torchrun, *rank, *command], stdout=log, stderr=log).returncode
+
+
+def _record(recipe: str, ids: list[int]) -> dict[str, Any]:
+    if recipe != "dpo":
+        return {"input_ids": ids}
+    prompt, answer = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+    answers = {"chosen": answer, "rejected": [token ^ 1 for token in answer]}
+    return {key: {"input_ids": prompt + each, "labels": [-100] * len(prompt) + each} for key, each in answers.items()}
 
 
 def _examples(tokens: int) -> Iterator[list[int]]:

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 import moezoo
-from moezoo.data.batching import Step, micro_batches
-from moezoo.data.examples import Examples
+from moezoo.data.batching import Step
+from moezoo.data.cache import load_data
+from moezoo.errors import UsageError
+from moezoo.inference.cached import CachedModel
+from moezoo.inference.generation import Sampling
 from moezoo.job.job import PlannedJob
 from moezoo.job.setup import load, prepare
 from moezoo.nn import patch as tuned
@@ -24,20 +27,22 @@ from moezoo.nn.parts import tune_experts, tuned_experts
 from moezoo.parallel.experts import AllToAllRoute
 from moezoo.parallel.world import World
 from moezoo.planning.machine import published
+from moezoo.recipe import Recipe, changed
 from moezoo.training.optimizer import Optimizer
+from moezoo.training.references import References
+from moezoo.training.rollouts import Sampler
 from moezoo.training.step import Trainer
 from no_gpu.cards import Card
 from no_gpu.driver import Driver
 from no_gpu.ranks import Links
-from no_gpu.roofline import DOCUMENT
+from no_gpu.records import ANSWER, records
 
 
 class Run:
     def __init__(self, options: Any, config: dict[str, Any], card: Card, driver: Driver, folder: Path) -> None:
-        self._ranks, self.passes = options.ranks, options.passes
+        self._ranks, self.passes, self._folder = options.ranks, options.passes, folder
+        self._steps: dict[int, Step] = {}
         (folder / "config.json").write_text(json.dumps(config))
-        records = (json.dumps({"input_ids": ids, "labels": ids}) for ids in self._documents(options.tokens))
-        (folder / "data.jsonl").write_text("\n".join(records))
         overrides = {
             "model.name": folder,
             "model.device": "cuda",
@@ -47,11 +52,17 @@ class Run:
             "train.check_memory": False,
         }
         recipe = moezoo.Recipe.load(options.recipe, overrides=overrides | options.set)
+        if recipe.grpo and options.ranks > 1:
+            raise UsageError("A dry run of GRPO takes one rank, as the ranks exchange their answers.")
+        recipe = changed(recipe, {"grpo.max_new_tokens": ANSWER}) if recipe.grpo else recipe
+        self._write(recipe, options.tokens)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
         patch("moezoo.planning.placement.of_world", lambda *_, **__: machine).start()
         patch("moezoo.job.setup.fetch_base", _no_weights).start()
         patch("moezoo.methods.esft.Esft.before_loading", _spread_tuned_experts).start()
         patch("moezoo.nn.paths._agrees", _runs).start()
+        patch.object(References, "of", lambda _, pairs: torch.zeros(len(pairs), 2).double()).start()
+        patch.object(Sampler, "_scored", lambda _, own: [(each.ids, place) for place, each in enumerate(own)]).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._routing = _Routing(driver, job, options.skew)
         self._routing.expect(options.tokens)
@@ -61,15 +72,25 @@ class Run:
                 stack.enter_context(patch("torch.zeros_like", torch.empty_like))
                 patch.object(Optimizer, "_parts", lambda _: iter(())).start()
             self._trainer = Trainer(self.job)
+        if recipe.grpo:
+            self._trainer.objective.begin(folder, resumes=False)
 
     def step(self, tokens: int) -> None:
-        """Takes a step on micro-batches of this many tokens."""
-        examples = Examples.of((ids, ids) for ids in self._documents(tokens))
+        """Takes a step on micro-batches of this many tokens. GRPO samples for only the first step of each size."""
+        objective = self._trainer.objective
         self._routing.expect(tokens)
-        self._trainer.step(1, Step(examples, ends_epoch=False), micro_batches(examples, tokens, 0, self._ranks))
+        if tokens not in self._steps:
+            examples = load_data([self._write(self.job.recipe, tokens)], self.job.encoder).examples
+            with self._routing.distinct_tokens():
+                self._steps[tokens] = objective.sample(1, Step(examples, ends_epoch=False))
+        with patch.object(PlannedJob, "micro_batch_tokens", tokens):
+            batches = objective.micro_batches(self._steps[tokens])
+        self._trainer.step(1, self._steps[tokens], batches)
 
-    def _documents(self, tokens: int) -> list[list[int]]:
-        return [[1] * min(DOCUMENT, tokens - start) for start in range(0, tokens, DOCUMENT)] * self._ranks * self.passes
+    def _write(self, recipe: Recipe, tokens: int) -> str:
+        path = self._folder / "data.jsonl"
+        path.write_text("\n".join(map(json.dumps, records(recipe, tokens, self._ranks * self.passes))))
+        return str(path)
 
 
 class _Routing:
@@ -104,6 +125,18 @@ class _Routing:
         self._rows = tokens * self._top_k
 
     @contextmanager
+    def distinct_tokens(self) -> Iterator[None]:
+        """Has each row sample a token of its own, which is no stop token."""
+        at = Sampling.at
+
+        def chosen(sampling: Sampling, logits_RV: Tensor, draws_R: Tensor) -> tuple[Tensor, Tensor]:
+            at(sampling, logits_RV, draws_R)
+            return 1000 + torch.arange(len(draws_R)), torch.zeros(len(draws_R))
+
+        with patch.object(Sampling, "at", chosen), patch.object(CachedModel, "experts", _no_experts):
+            yield
+
+    @contextmanager
     def _answering(self, values: list[int]) -> Iterator[None]:
         with patch.object(self._driver, "answer", lambda count: values):
             yield
@@ -113,6 +146,11 @@ class _Routing:
         """The first part gets about `skew` times the mean."""
         ends = [round(rows * (1 - (1 - part / parts) ** skew)) for part in range(parts)]
         return [stop - start for start, stop in pairwise([*ends, rows])]
+
+
+def _no_experts(cached: Any, row: int) -> Tensor | None:
+    kept = cached._experts_RCLK
+    return None if kept is None else torch.zeros(cached.lengths[row], *kept.shape[2:], dtype=kept.dtype)
 
 
 def _no_weights(job: PlannedJob, earlier: None) -> tuple[Any, None]:

@@ -213,3 +213,26 @@ def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, 
     runs(methods)
     for name in layouts:
         assert_same(name, name.partition("-")[0])
+
+
+def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
+    """A step has three prompts and then two, so that groups are divided and some ranks have nothing to train on."""
+    tiny.write_lines(data, [{"prompt": "ab" * n + "?"} for n in range(5)])
+    Path("rewards.py").write_text("def odd(completion_ids): return [sum(t % 2 for t in ids) for ids in completion_ids]")
+    grpo = {"grpo.reward": "rewards.py:odd", "grpo.group": 3, "grpo.max_new_tokens": 3, "train.batch_examples": 3}
+    methods = {
+        "full": ("full", "qwen2_moe", grpo | {"grpo.beta": 0.5}),
+        "lora": ("lora", "deepseek_v2", grpo),
+        "esft": ("esft", "qwen2_moe", grpo | {"esft.gate_mass": 0.4}),
+    }
+    layouts = {
+        "full-0": layout(1, 2, train__recompute="full"),
+        "full-resumed": layout(2, 1, parallel__offload=True) | {"from": "full-0"},
+        "lora-0": layout(2, 2, parallel__reshard=False),
+        "esft-0": layout(1, 4),
+    }
+    cases = {name: methods[name.partition("-")[0]] for name in layouts}
+    runs({name: (recipe, family, more | layouts[name]) for name, (recipe, family, more) in cases.items()}, ranks=4)
+    runs(methods)
+    for name in layouts:
+        assert_same(name, name.partition("-")[0])

@@ -47,6 +47,13 @@ def test_the_mixers_and_the_8_bit_formats_run_on_a_cpu():
 
 
 @pytest.mark.full
+def test_both_objectives_run_on_a_cpu():
+    figures = rehearse("dpo", "grpo")
+    assert figures["dpo"]["dpo"]["losses"][0] == pytest.approx(0.6931, abs=1e-4)  # with no margin yet
+    assert 0 < figures["grpo"]["grpo"]["log_prob_gap"] < 1e-4
+
+
+@pytest.mark.full
 def test_the_races_and_two_ranks_run_on_a_cpu():
     figures = rehearse("qwen-peer", "deepseek-peer", "qwen-twin", "deepseek-twin", "ranks")
     for model in ("qwen", "deepseek"):
