@@ -21,7 +21,7 @@ GROUP, NEW_TOKENS = 8, 32  # few enough that nearly every answer has them all, s
 SAMPLING, TRAINING, CHECK = "sampling", "training", "sampled tokens"
 
 
-def by_place(completions: list[Any], **_: Any) -> list[float]:
+def by_place(completions: list[Any], **_: Any) -> list[float | None]:
     """Gives no group equal rewards, as moezoo would skip that group's pass."""
     return [place % GROUP for place in range(len(completions))]
 
@@ -48,7 +48,8 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
         sampled, line = now(setup.device), trainer.step(number, step, grpo.micro_batches(step))
         rows.append((sampled - started, now(setup.device) - sampled, line["computed_tokens"], step.label_tokens))
     sampling, training, computed, tokens = map(sum, zip(*rows[1:], strict=True))
-    seconds, peak = {SAMPLING: sampling, TRAINING: training}, worker._peak(setup.device)
+    seconds: dict[str, float] = {SAMPLING: sampling, TRAINING: training}
+    peak = worker._peak(setup.device)
     return Run(seconds, peak, job.trained_values, computed, our_settings(job), {CHECK: tokens})
 
 
