@@ -58,7 +58,7 @@ def on_rows(
         keeps = [None if keep is None else keep[source_R % rows] for keep in keeps]
     row_TK = inverse(order_R, experts_TK)
 
-    def run(stack: Stack, thin_RA: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def run(stack: Stack, thin_RA: Tensor | None = None) -> tuple[Tensor, ...]:
         trained = tuple(x is not None and x.requires_grad for x in stack.tensors())
         options = strategy, stack.activation, stack.storage, trained, bool(rows < choices)
         tensors = x_TD, weights_TK.to(x_TD.dtype), thin_RA, order_R, row_TK, counts_E, *keeps, *stack.tensors()
@@ -115,7 +115,7 @@ def combine(y_RD: Tensor, row_TK: Tensor, is_partial: bool = False) -> Tensor:
 class _RoutedExperts(torch.autograd.Function):
     """Saves the tokens before they are gathered, which takes K times less memory than after.
 
-    It returns the output, and the down projection's thin product, which has a gradient if a thin product was given.
+    It returns the output, and if a thin product was given, the down projection's. Dynamo fails on a None in its place.
     """
 
     @staticmethod
@@ -131,16 +131,17 @@ class _RoutedExperts(torch.autograd.Function):
         keep_RD: Tensor | None,
         keep_RF: Tensor | None,
         *tensors: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         strategy, activation, storage, _, is_partial = ctx.options = options
         weight_R1 = F.pad(weights_TK.flatten(), (1, 0))[1 + order_R, None]
         rows = Rows(order_R.clamp(min=0) // weights_TK.shape[1], weight_R1, keep_RD, keep_RF, thin_RA)
         y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack_of(tensors, activation, storage), counts_E)
         ctx.save_for_backward(x_TD, row_TK, counts_E, *rows[:4], *saved, *tensors)
-        return combine(y_RD, row_TK, is_partial), None if thin_RA is None else saved[-1]
+        y_TD = combine(y_RD, row_TK, is_partial)
+        return (y_TD,) if thin_RA is None else (y_TD, saved[-1])
 
     @staticmethod
-    def backward(ctx: Any, dy_TD: Tensor, d_thin_RA: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy_TD: Tensor, d_thin_RA: Tensor | None = None) -> tuple[Tensor | None, ...]:
         strategy, activation, storage, trained, is_partial = ctx.options
         x_TD, row_TK, counts_E, token_R, weight_R1, keep_RD, keep_RF, *rest = ctx.saved_tensors
         rows = Rows(token_R, weight_R1, keep_RD, keep_RF, d_thin_RA)

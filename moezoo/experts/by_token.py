@@ -31,7 +31,7 @@ def suits(stack: Stack, top_k: int) -> bool:
 
 
 def around(
-    run: Callable[[Stack, Tensor], tuple[Tensor, Tensor]],
+    run: Callable[[Stack, Tensor], tuple[Tensor, ...]],
     x_TD: Tensor,
     stack: Stack,
     experts_TK: Tensor,

@@ -72,7 +72,7 @@ def test_duplicates_and_the_pieces_of_a_chat_stay_on_one_side(encoder, seed):
 
 
 def test_examples_that_are_each_their_own_group_are_held_out_in_the_seeds_order():
-    assert set(np.flatnonzero(batching.held_out_mask(np.arange(20), 0.2, 7))) == set(batching._shuffled(20, 7)[:4])
+    assert set(np.flatnonzero(batching.held_out_mask(np.arange(20), 0.2, 7))) == set(batching.shuffled(20, 7)[:4])
     assert batching.held_out_mask(np.array([0, 0, 0, 3, 3]), 0.1, 7).tolist() == [False] * 3 + [True] * 2
     with pytest.raises(DataError, match="holds out all 3 examples"):
         batching.held_out_mask(np.zeros(3, int), 0.5, 7)

@@ -42,7 +42,8 @@ def test_a_run_equals_the_plain_loop(train, checkpoint, data, monkeypatch, famil
         mass_E, order_E = experts_TK.flatten().bincount(weights_TK.flatten()).sort(descending=True)
         count = next(n for n in range(1, 7) if mass_E[:n].sum() >= 0.45 * mass_E.sum())
         assert tuned(run)[layer] == sorted(order_E[:count].tolist())
-        for stack in (p for p in theirs.model.layers[layer].parameters() if p.ndim == 3):
+        parameters = theirs.get_decoder().layers[layer].named_parameters()
+        for stack in (p for name, p in parameters if "experts." in name and p.ndim == 3):
             is_chosen = torch.isin(torch.arange(len(stack)), order_E[:count])[:, None, None]
             stack.requires_grad_().register_hook(is_chosen.mul)
     expected = plain_loop.train(theirs, tiny.read_lines(data))

@@ -143,13 +143,13 @@ def test_a_run_resumes_with_its_starting_model(train, data, recipe):
     run = train(recipe, **settings)
     expected = tiny.outcome(run), (run / "samples.jsonl").read_text()
     train(recipe, resume=True, output__dir=rewind(run, 1), **settings)
-    tiny.assert_close(tiny.outcome(run), expected[0], rtol=0, atol=0)
+    tiny.assert_close(tiny.outcome(run), expected[0], 0)
     assert (run / "samples.jsonl").read_text() == expected[1]
 
 
 def test_a_failing_reward_stops_the_run_after_a_save(train):
     settings = SETTINGS | {"grpo__reward": "rewards.py:third_fails", "output__dir": "run"}
-    with pytest.raises(RewardError, match=r"third_fails returned NaN for the record on line \d.* Step 2 is saved"):
+    with pytest.raises(RewardError, match=r"third_fails returned nan for the record on line \d.* Step 2 is saved"):
         train("grpo", **settings)
     assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
     tiny.assert_close(tiny.outcome(train("grpo", resume=True, **settings)), tiny.outcome(train("grpo", **SETTINGS)))

@@ -7,6 +7,8 @@ from moezoo import catalogue
 from moezoo.families import FAMILIES
 from tests import tiny
 
+GENERAL = ("full", "lora", "esft", "dpo", "grpo")  # recipes that name no model
+
 
 def test_every_family_has_a_tiny_model():
     assert (tiny.FAMILIES | tiny.VARIANTS).keys() == FAMILIES.keys()
@@ -18,7 +20,7 @@ def test_the_lists(command):
     assert [line.split()[0] for line in command("recipes").out.splitlines()] == list(catalogue.recipes())
 
 
-@pytest.mark.parametrize("name", [name for name in catalogue.recipes() if name not in ("full", "lora", "esft")])
+@pytest.mark.parametrize("name", [name for name in catalogue.recipes() if name not in GENERAL])
 def test_a_preset_runs_on_a_tiny_model_of_its_family(command, checkpoint, tmp_path, name):
     recipe = moezoo.Recipe.load(name)
     (family,) = (entry["figures"]["model_type"] for entry in catalogue.models() if entry["id"] == recipe.model.name)

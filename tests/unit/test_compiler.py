@@ -51,13 +51,13 @@ def test_three_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, stra
     assert counter.frame_count == 3
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2"])
-def test_the_gpu_path_traces_a_block_whole(checkpoint, monkeypatch, family):
+@pytest.mark.parametrize(("family", "rank"), [("qwen2_moe", 16), ("deepseek_v2", 6)])
+def test_the_gpu_path_traces_a_block_whole(checkpoint, monkeypatch, family, rank):
     """With grouped GEMMs and FlexAttention, forward and backward."""
     monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     model = moezoo.from_pretrained(checkpoint(family), dtype=torch.bfloat16)
-    moezoo.add_lora(model, rank=6)
+    moezoo.add_lora(model, rank=rank)
     block, x = tiny.randomize_lora(model).layers[1], torch.randn(140, 48, dtype=torch.bfloat16, requires_grad=True)
 
     def calls(flex, strategy):

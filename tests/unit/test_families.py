@@ -139,7 +139,7 @@ def test_moe_layer_freq_is_honoured(own_checkpoint):
 )
 def test_balance_losses(scope, expected):
     scores, settings = torch.tensor([[[0.8, 0.2], [0.6, 0.4], [0.1, 0.9]]] * 2), BalanceSpec(scope)
-    sums = balance.measure(settings, scores, scores.topk(1).indices, torch.tensor([0, 1, 0]), 2)
+    sums = balance.measure(settings, scores, scores.topk(1).indices, 2, torch.tensor([0, 0, 1]))
     assert sums.counts_LE.tolist() == [[2, 1], [2, 1]]
     assert sums.loss(settings, sums.counts_LE / 3, 3, 2).item() == pytest.approx(expected)
 

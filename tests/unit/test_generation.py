@@ -66,7 +66,7 @@ def test_caches_grow_and_rings_wrap_under_windows_and_sinks(checkpoint, monkeypa
     model = Decoder(replace(spec, layers=tuple(usual_layer(each, spec.layers[0].sublayers[1].body) for each in mixers)))
     for parameter in model.eval().parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.3)
-    monkeypatch.setattr(generation, "_FIRST_ROOM", 1)
+    monkeypatch.setattr(generation, "FIRST_ROOM", 1)
     monkeypatch.setattr(cached, "_SLOTS", 4)
     prompts = [SYSTEM[:18] + own[:3] for own in OWN]
     assert_greedy(model, prompts, answers(model, prompts, max_new_tokens=20, stops=(), rows=2))
