@@ -11,6 +11,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from torch import Tensor
 
 import moezoo
@@ -54,7 +56,9 @@ class Run:
         recipe = moezoo.Recipe.load(options.recipe, overrides=overrides | options.set)
         if recipe.grpo and options.ranks > 1:
             raise UsageError("A dry run of GRPO takes one rank, as the ranks exchange their answers.")
-        recipe = changed(recipe, {"grpo.max_new_tokens": ANSWER}) if recipe.grpo else recipe
+        if recipe.grpo:
+            recipe = changed(recipe, {"grpo.max_new_tokens": ANSWER})
+            Tokenizer(BPE()).save(str(folder / "tokenizer.json"))  # rewards take text
         self._write(recipe, options.tokens)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
         patch("moezoo.planning.placement.of_world", lambda *_, **__: machine).start()
@@ -63,6 +67,7 @@ class Run:
         patch("moezoo.nn.paths._agrees", _runs).start()
         patch.object(References, "of", lambda _, pairs: torch.zeros(len(pairs), 2).double()).start()
         patch.object(Sampler, "_scored", lambda _, own: [(each.ids, place) for place, each in enumerate(own)]).start()
+        patch.object(CachedModel, "_replay", lambda cached, rows: cached._step(rows, cached._length)).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._routing = _Routing(driver, job, options.skew)
         self._routing.expect(options.tokens)

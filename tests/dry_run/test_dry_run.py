@@ -54,6 +54,13 @@ def test_no_size_of_micro_batch_compiles_another_graph():
     assert found["settings"][:3] == ["compiled", "FlexAttention", "grouped experts"]
 
 
+@pytest.mark.parametrize("recipe", ["dpo", "grpo"])
+def test_an_objective_compiles_once_and_waits_once(recipe):
+    found = dry_run("granite-3.1-1b-a400m", f"--recipe={recipe}", "--layers=4", "--also", "1024")
+    assert (len(set(found["graphs"].values())), found["host_waits"]) == (1, 1)
+    assert found["settings"][:3] == ["compiled", "FlexAttention", "grouped experts"]
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_sdpa_takes_neither_cudnn_nor_the_quadratic_kernel(dtype):
     """cuDNN has no stand-in, so it would end the run. The quadratic kernel would be made of batched GEMMs."""
