@@ -78,7 +78,8 @@ class OnHost(TorchDispatchMode):
         if not any(isinstance(value, torch.Tensor) for value in tree_leaves(values)):
             return values
         results = operator(*args, **kwargs)
-        for result, value in zip(tree_leaves(results), tree_leaves(values), strict=True):
+        used = 1 if "embedding_bag" in name else None  # its other results serve backward, and differ by device
+        for result, value in zip(tree_leaves(results)[:used], tree_leaves(values)[:used], strict=True):
             if result is not None:
                 on_host(result).copy_(value)
         return results
