@@ -104,10 +104,10 @@ def _logger(total: int) -> Callable[..., None]:
     def advance(amount: int, status: str = "", details: str = "") -> None:
         nonlocal done
         done, now = done + amount, time.monotonic()
-        done_then, then = marks[-1]
-        if len(marks) == 1:  # later estimates leave out the first advance, which may have compiled
-            marks.append((done, now))
         if status:
+            done_then, then = marks[-1]
+            if len(marks) == 1:  # later estimates leave out the first line's work, which may have compiled
+                marks.append((done, now))
             left = timedelta(seconds=round((now - then) * max(total - done, 0) / max(done - done_then, 1)))
             say("  ".join(filter(None, (status, details, f"{left} left"))))
 

@@ -1,23 +1,21 @@
 """Writes a task that is small enough for a CPU, with a file for each stage of tuning and one to score them on.
 
-The task is to answer with the median of three numbers, and nothing else. No two records have the same three.
+The task is to answer with the tens digit of a number, and nothing else. No two records have the same number.
 """
 
 import argparse
 import json
 import random
-from itertools import combinations
+from itertools import permutations
 from pathlib import Path
 
-SIZES = {"sft": 32, "pairs": 128, "problems": 256, "test": 200}
+SIZES = {"sft": 16, "pairs": 64, "problems": 160, "test": 200}
 
 
-def record(numbers: tuple[int, ...], is_pair: bool, draws: random.Random) -> dict[str, str]:
-    low, median, high = map(str, numbers)
-    prompt = f"What is the median of {', '.join(draws.sample([low, median, high], 3))}?"
-    if is_pair:
-        return {"prompt": prompt, "chosen": median, "rejected": draws.choice([low, high])}
-    return {"prompt": prompt, "completion": median}
+def record(digits: tuple[str, ...], is_pair: bool, draws: random.Random) -> dict[str, str]:
+    *higher, tens, ones = digits
+    answers = {"chosen": tens, "rejected": draws.choice([*higher, ones])} if is_pair else {"completion": tens}
+    return {"prompt": f"What is the tens digit of {''.join(digits)}?"} | answers
 
 
 def main() -> None:
@@ -27,7 +25,7 @@ def main() -> None:
     if folder.exists():
         parser.error(f"{folder} is already there")
     folder.mkdir(parents=True)
-    unused = draws.sample(list(combinations(range(10, 100), 3)), sum(SIZES.values()))
+    unused = draws.sample(list(permutations("123456789", 5)), sum(SIZES.values()))
     for name, size in SIZES.items():
         records = (record(unused.pop(), name == "pairs", draws) for _ in range(size))
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in records))
