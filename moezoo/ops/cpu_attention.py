@@ -50,7 +50,7 @@ class BlockwiseAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out_THV: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks_H, out_THV, log_totals_TH = ctx.saved_tensors
         dq, dk, dv = torch.empty_like(q), *(x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
-        by_gemms = partial(_gradients_by_gemms, has_sinks=sinks_H is not None)
+        by_gemms = partial(_gradients_by_gemms, sinks_H=sinks_H)
         for block in ctx.blocks:
             *inputs, mask_QU = _gathered(block, q, k, v)
             out, d_out = (x[block.rows].to(mask_QU.dtype) for x in (out_THV, d_out_THV))
@@ -96,27 +96,28 @@ def _gradients_by_flash(
 
 
 def _gradients_by_gemms(
-    d_out_QHV: Tensor, saved: Sequence[Tensor], log_totals_QH: Tensor, mask_QU: Tensor, scale: float, *, has_sinks: bool
+    d_out_QHV: Tensor,
+    saved: Sequence[Tensor],
+    log_totals_QH: Tensor,
+    mask_QU: Tensor,
+    scale: float,
+    *,
+    sinks_H: Tensor | None,
 ) -> list[Tensor]:
     """Does the same for bfloat16, for whose GEMMs the flash kernel's tiles are too small."""
-    q_QHS, k_UGS, v_UGV, out_QHV = saved
+    q_QHS, k_UGS, v_UGV, _ = saved
     groups, repeats = k_UGS.shape[1], q_QHS.shape[1] // k_UGS.shape[1]
 
     def by_group(x: Tensor) -> Tensor:
         """Makes the heads that share a key the rows of one matrix."""
-        return x.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).to(q_QHS.dtype).contiguous()
+        return x.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).contiguous()
 
-    # Large scores would lose too much to rounding, so the GEMM itself takes the log of the total from them. That too is
-    # rounded, which leaves a factor on each row of probabilities. The output's gradient makes up for it.
-    rounded_QH = log_totals_QH.to(q_QHS.dtype)
-    d_out_QHV = (d_out_QHV * (rounded_QH - log_totals_QH).exp()[..., None]).to(q_QHS.dtype)
-    means_QH1 = (d_out_QHV.float() * out_QHV).sum(dim=-1, keepdim=True)
     q, k, v, d_out = map(by_group, (q_QHS, k_UGS, v_UGV, d_out_QHV))
-    shifts_GRU = mask_QU.repeat_interleave(repeats, dim=0) - by_group(rounded_QH[..., None])
-    probs_GRU = shifts_GRU.baddbmm_(q, k.mT, alpha=scale).exp_()
-    centred_GRU = by_group(-scale * means_QH1).baddbmm(d_out, v.mT, alpha=scale)
-    # Rounding leaves a little of each row's mean, which a part common to the keys would magnify. The softmax's backward
-    # pass takes it out, but needs probabilities that sum to 1.
-    d_scores_GRU = centred_GRU.mul_(probs_GRU) if has_sinks else _softmax_backward(centred_GRU, probs_GRU, -1, q.dtype)
+    # A trained model's scores reach the thousands, so they and their softmax stay in float32.
+    scores_GRU = mask_QU.float().repeat_interleave(repeats, dim=0).baddbmm(q.float(), k.float().mT, alpha=scale)
+    probs_GRU = scores_GRU.softmax(dim=-1)
+    if sinks_H is not None:
+        probs_GRU *= by_group(-(sinks_H - log_totals_QH).expm1()[..., None])
+    d_scores_GRU = _softmax_backward((d_out @ v.mT).float(), probs_GRU, -1, torch.float32).mul_(scale).to(q.dtype)
     dq_QHS = (d_scores_GRU @ k).unflatten(1, (-1, repeats)).transpose(0, 1).flatten(1, 2)
-    return [dq_QHS, (d_scores_GRU.mT @ q).transpose(0, 1), (probs_GRU.mT @ d_out).transpose(0, 1)]
+    return [dq_QHS, (d_scores_GRU.mT @ q).transpose(0, 1), (probs_GRU.to(q.dtype).mT @ d_out).transpose(0, 1)]

@@ -90,6 +90,16 @@ def test_bfloat16_gradients_hold_with_large_scores(monkeypatch, is_native, tree,
     assert all((a - e).norm() < 0.06 * e.norm() for a, e in zip(actual, expected, strict=True))
 
 
+@pytest.mark.parametrize("sinks", [None, SINKS], ids=["plain", "sinks"])
+def test_bfloat16_gradients_hold_with_scores_in_the_thousands(monkeypatch, sinks):
+    """Granite's first layer has such scores."""
+    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
+    tree, (q, k, v) = Tree.flat([90]), inputs(2, 16, 90)
+    arguments = [x.bfloat16() for x in (30 * q + 30, k + 10, v)], 0.5, sinks
+    actual, expected = results(attend_by("cpu", tree, None), *arguments), expected_results(tree, None, *arguments)
+    assert all((a - e).norm() < 0.06 * e.norm() for a, e in zip(actual[:4], expected[:4], strict=True))
+
+
 def test_a_query_may_see_none_of_its_blocks_first_keys():
     """The CPU's kernel takes 512 keys at a time."""
     tree, arguments = Tree.flat([600, 40]), (inputs(tokens=640), 0.3, SINKS)
