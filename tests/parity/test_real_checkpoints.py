@@ -48,6 +48,24 @@ def test_loss_and_greedy_tokens(name):
     assert torch.equal(moezoo.generate(ours, prompt, max_new_tokens=24), expected)
 
 
+@pytest.mark.parametrize(("dtype", "quantize"), [(torch.bfloat16, "none"), (torch.float32, "int8")], ids=str)
+def test_fewer_bits_keep_granites_gradient(dtype, quantize):
+    """Its scores and a few of its activations are huge, as no tiny model's are."""
+    [example] = Chat(moezoo.load_tokenizer(GRANITE)).encode(CHAT * 2).examples
+    ids, labels = (torch.tensor([list(each)]) for each in example)
+
+    def gradient(dtype, quantize):
+        model = moezoo.from_pretrained(GRANITE, quantize=quantize)
+        torch.manual_seed(0)
+        moezoo.add_lora(model)
+        model.compute_dtype = dtype
+        model.train()(ids, labels=labels).loss.backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]).double()
+
+    actual, expected = gradient(dtype, quantize), gradient(torch.float32, "none")
+    assert (actual - expected).norm() < 0.4 * expected.norm()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_holds_little_more_than_the_model():
     code = f"""
