@@ -76,6 +76,7 @@ def test_layouts_on_four_ranks_of_two_nodes(runs):
     assert_like_one_process(runs, cases, ranks=4, nodes=2)
 
 
+@pytest.mark.full
 def test_4_bits_tuned_experts_and_parts_beside_lora_on_four_ranks(runs):
     tokens = {"model.add_tokens": [f"<{number}>" for number in range(12)]}
     methods = {

@@ -15,7 +15,8 @@ def test_eager_full_fine_tune(command, checkpoint, data, tmp_path, family, recom
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.full] * (index >= 4)) for index, name in enumerate(tiny.FAMILIES)]
+    "family",
+    [pytest.param(n, marks=[pytest.mark.full] * (n not in ("deepseek_v2", "granitemoe"))) for n in tiny.FAMILIES],
 )
 def test_compiled_full_fine_tune(command, checkpoint, data, tmp_path, family):
     flags = plain_loop.flags(compile="true", recompute="full")
