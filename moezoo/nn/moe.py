@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from moezoo.experts import by_token
@@ -24,6 +25,7 @@ from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import EXPERTS
 from moezoo.spec import ModelSpec, MoeSpec
+from moezoo.storage import MULTIPLIED
 
 _FLOAT, _INDEX = 4, 8  # bytes
 RECEIVED_SHARE = 0.75  # tokens that arrive for each row. 8 ranks and top 6 give this; fewer ranks or a larger K less
@@ -131,6 +133,9 @@ class Moe(Sublayer):
         return nullcontext() if is_hooked else output_unwanted()
 
     def paths(self, context: Context) -> dict[str, str]:
+        compiles = context.may_compile and torch.is_grad_enabled()
+        if compiles and context.device.type == "cpu" and self.experts.storage in MULTIPLIED:
+            return {"experts": "bmm"}  # the compiler fuses its rounding and scaling, which cost `fused` all its gain
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
         return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.strategy)}
@@ -149,8 +154,9 @@ class Moe(Sublayer):
             if conditions.is_gpu and not lora.dropout and by_token.pays(router.experts, lora.rank, router.top_k, size):
                 row += size * router.experts * lora.rank / router.top_k * (not conditions.all_to_all)
         shared = (self.shared.memory(conditions).saved if self.shared else 0) + size * hidden * self.spec.shared_gate
-        # A GPU's backward pass has all rows' inputs, outputs and gradients at once. A CPU takes an expert at a time.
-        working = size * (3 * hidden + 2 * projected + 3 * width if conditions.is_gpu else hidden) + 2 * received
+        # A backward pass has all rows' inputs, outputs and gradients at once, unless it takes an expert at a time.
+        at_once = conditions.is_gpu or self.experts.storage in MULTIPLIED
+        working = size * (3 * hidden + 2 * projected + 3 * width if at_once else hidden) + 2 * received
         for_balance_loss = 3 * _FLOAT * router.experts + 2 * _INDEX * router.top_k
         return Memory(router.top_k * row + shared, max(router.top_k * working, 1.5 * shared), for_balance_loss)
 

@@ -1,5 +1,7 @@
 """A product in 8 bits = the plain product of operands that are rounded the slow way."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,7 +154,7 @@ def test_every_strategy_equals_one_linear_layer_after_another(name, strategy):
 
 
 @BOTH
-def test_a_compiled_run_equals_an_eager_one_and_is_near_the_unquantized_one(train, monkeypatch, name):
+def test_a_compiled_run_equals_an_eager_one_and_is_near_the_unquantized_one(train, monkeypatch, capsys, name):
     monkeypatch.setattr("moezoo.storage.gains", lambda *_: True)
     tiny.compile_with(monkeypatch, "aot_eager")
     settings = {"train__steps": 2, "optimizer__lr": 0.01, "optimizer__eps": 1e-3}
@@ -164,3 +166,4 @@ def test_a_compiled_run_equals_an_eager_one_and_is_near_the_unquantized_one(trai
     tiny.assert_close(compiled, eager, 5e-3)  # the order of a sum can move a value to the next code
     tiny.assert_close(eager, plain, 0.1)
     assert eager != plain
+    assert re.findall(r"(\w+) experts\n(?=plan)", capsys.readouterr().err) == ["bmm", "fused", "fused"]
