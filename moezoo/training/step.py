@@ -72,7 +72,7 @@ class Trainer:
             "label_tokens": step.label_tokens,
             "computed_tokens": step.examples.tokens - saved_tokens,
             **self.utilization.read(step, seconds, saved_flops),
-            **({"balance": [round(each, 4) for each in balances]} if balances else {}),
+            **({"balance": [round(each, 4) for each in balances]} if balances and batches else {}),
         }
 
     def _accumulate(self, step: Step, batches: Sequence[Batch]) -> dict[str, Tensor]:

@@ -134,6 +134,7 @@ def test_equal_rewards_cost_no_pass_unless_the_kl_term_needs_it(train, monkeypat
     own = {"grpo__reward": "rewards.py:constant", "grpo__beta": beta, "grpo__max_new_tokens": 2, "train__steps": 5}
     last = tiny.read_lines(train("grpo", **SETTINGS | own) / "metrics.jsonl")[-1]
     assert (len(calls), last["equal_groups"], last["grad_norm"]) == (passes, 3, 0)
+    assert ("balance" in last) == bool(passes)
     assert "teach nothing" in "".join(capsys.readouterr())
 
 
