@@ -56,6 +56,7 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
 def peer(setup: Setup, variant: str) -> Run:
     """`GRPOTrainer`. A variant may add the answers in a micro-batch, "recompute", "flex" and "compile"."""
     import datasets
+    import torch
     import trl
 
     answers = setup.records * GROUP
@@ -66,7 +67,8 @@ def peer(setup: Setup, variant: str) -> Run:
 
     class Trainer(trl.GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
-            started, found = now(setup.device), super()._generate_and_score_completions(inputs)
+            with torch.autocast(setup.device, torch.bfloat16, enabled=setup.dtype == "bfloat16"):  # as in training
+                started, found = now(setup.device), super()._generate_and_score_completions(inputs)
             computed = found["prompt_ids"].numel() + found["completion_ids"].numel()
             rows.append((now(setup.device) - started, computed, int(found["completion_mask"].sum())))
             return found
