@@ -37,7 +37,7 @@ def _against(ratio: float, target: float | None, higher_is_better: bool) -> str:
 
 
 def _title(result: dict[str, Any]) -> str:
-    return ", cut to ".join([result["case"]["title"], *result["case"]["cuts"]])
+    return ", cut to ".join([result["case"]["title"], *result["case"]["cuts"][-1:]])
 
 
 def _ratios(cases: list[dict[str, Any]], twin_target: float) -> str:
