@@ -17,10 +17,16 @@ def settings(base, data, output, **more):
     return plain_loop.SETTINGS | {"model.name": str(base), "data.train": str(data), "output.dir": output} | more
 
 
-def test_every_family_matches_the_plain_loop_on_two_ranks(forked, checkpoint, data, tmp_path):
-    bases = {family: checkpoint(family) for family in tiny.FAMILIES} | {
-        "llama": checkpoint("llama", tie_word_embeddings=True)
-    }
+@pytest.mark.parametrize(
+    "families",
+    [
+        pytest.param(["qwen2_moe", "deepseek_v2", "qwen3_5_moe", "gpt_oss", "nemotron_h"], id="each mixer"),
+        pytest.param(tiny.FAMILIES, marks=pytest.mark.full, id="all"),
+    ],
+)
+def test_families_match_the_plain_loop_on_two_ranks(forked, checkpoint, data, tmp_path, families):
+    bases = {family: checkpoint(family) for family in families}
+    bases["llama"] = checkpoint("llama", tie_word_embeddings=True)
     runs = [["full", settings(base, data, family, **{"train.compile": False})] for family, base in bases.items()]
     forked(HERE / "run_recipes.py", json.dumps(runs))
     for family, base in bases.items():

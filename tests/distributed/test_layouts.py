@@ -195,6 +195,7 @@ def test_shared_prefixes_on_four_ranks_give_what_one_process_gives_without(runs,
         assert first["computed_tokens"] < first["tokens"]
 
 
+@pytest.mark.full
 def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
     tiny.write_lines(data, tiny.preference_records(10))
     dpo = {"dpo.beta": 0.3, "dpo.sft_weight": 0.5}
@@ -216,6 +217,7 @@ def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, 
         assert_same(name, name.partition("-")[0])
 
 
+@pytest.mark.full
 def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
     """A step has three prompts and then two, so that groups are divided and some ranks have nothing to train on."""
     tiny.write_lines(data, [{"prompt": "ab" * n + "?"} for n in range(5)])
