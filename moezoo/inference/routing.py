@@ -8,6 +8,7 @@ from torch import Tensor
 from moezoo.data.batching import in_passes
 from moezoo.data.examples import Examples
 from moezoo.errors import DivergenceError
+from moezoo.inference.lockstep import gathered
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
 from moezoo.recipe import Share
@@ -40,8 +41,9 @@ def measure(
         routings, real = model.routings(batch.to(world.device)), slice(batch.computed_tokens)
         copies_T = torch.ones(batch.tokens, dtype=torch.long) if batch.sharing is None else batch.sharing.copies_T[real]
         factors_T = copies_T.to(sums_2LE)
-        for layer, (router, (_, scores_TE, experts_TK)) in enumerate(zip(routers, routings, strict=True)):
-            weights_TK, zeros_TE = router.weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)
+        for layer, (number, (_, scores_TE, experts_TK)) in enumerate(zip(model.moes, routings, strict=True)):
+            with gathered(model.layers[number]):  # a router may weigh with parameters of its own
+                weights_TK, zeros_TE = routers[layer].weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)
             for sums_LE, values_TK in zip(sums_2LE, (torch.ones_like(weights_TK), weights_TK), strict=True):
                 sums_LE[layer] += factors_T @ zeros_TE.scatter(1, experts_TK, values_TK)[real].double()
         if choices:
