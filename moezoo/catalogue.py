@@ -4,7 +4,7 @@ import tomllib
 from typing import Any
 
 from moezoo.bundled import bundled
-from moezoo.recipe import presets
+from moezoo.recipe_file import presets
 
 
 def models() -> list[dict[str, Any]]:

@@ -1,12 +1,7 @@
 """A run's settings, validated once. docs/recipes.md explains each key."""
 
-import json
 import os
-import re
-import reprlib
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -22,19 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from moezoo.bundled import bundled
 from moezoo.errors import UsageError, suggest
+from moezoo.recipe_file import SHORT, as_toml, parse_toml, read_tables
 from moezoo.recipe_keys import advice
 from moezoo.spec import Recompute
 
 MOST_STEPS = 1_000_000
 MOST_RANK = 8192
-_MOST_BYTES, _MOST_DEPTH = 2**22, 32
-_LONG_KEY = re.compile(
-    rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{_MOST_DEPTH}}}""", re.MULTILINE
-)
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 200
 
 Auto = Literal["auto"]
 Quantize = Literal["none", "nf4", "nf4-all", "int8", "fp8", "stored"]
@@ -129,7 +118,7 @@ class DataSettings(Table):
         if taken := options.keys() & {"messages", "tools", "add_generation_prompt"}:
             raise ValueError(f"Each record gives the template its {min(taken)}. Remove that key")
         try:
-            return parse_toml(f"options = {_as_toml(options)}")["options"]
+            return parse_toml(f"options = {as_toml(options)}")["options"]
         except (TypeError, ValueError, RecursionError):
             raise ValueError("Its values must be strings, finite numbers, booleans, lists or tables") from None
 
@@ -261,7 +250,7 @@ class Recipe(Table):
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> Self:
         """Reads a TOML file or a bundled recipe. `overrides` maps keys such as "optimizer.lr" to values."""
-        tables = _read(os.fspath(source))
+        tables = read_tables(os.fspath(source))
         for table, keys in tables.items():
             if table not in _TABLES or not isinstance(keys, dict):
                 fix = suggest(table, _TABLES) if isinstance(keys, dict) else advice(table, KEYS)
@@ -308,12 +297,6 @@ def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
-def presets() -> dict[str, Path]:
-    """Returns the bundled recipes by name, the general ones first."""
-    paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
-    return {name: paths[name] for name in ("full", "lora", "esft", "dpo", "grpo")} | paths
-
-
 def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
     """Writes every key. The value that each `auto` resolved to is taken from `choices`, and goes in a comment."""
 
@@ -323,61 +306,14 @@ def to_toml(recipe: Recipe, choices: Mapping[str, Any]) -> str:
                 yield f"[{table}]"
                 for key, value in settings:
                     comment = (
-                        f"  # chose {_as_toml(choices[f'{table}.{key}'])}"
+                        f"  # chose {as_toml(choices[f'{table}.{key}'])}"
                         if value == "auto" and f"{table}.{key}" in choices
                         else ""
                     )
-                    yield f"# {key} is not set" if value is None else f"{key} = {_as_toml(value)}{comment}"
+                    yield f"# {key} is not set" if value is None else f"{key} = {as_toml(value)}{comment}"
                 yield ""
 
     return "\n".join(lines())
-
-
-def _as_toml(value: Any) -> str:
-    if isinstance(value, DataFile):
-        return _as_toml(value.model_dump(exclude_defaults=True))
-    if isinstance(value, dict):
-        keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _as_toml(key) for key in value)
-        pairs = ", ".join(f"{key} = {_as_toml(item)}" for key, item in zip(keys, value.values(), strict=True))
-        return f"{{ {pairs} }}" if pairs else "{}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_toml, value))}]"
-    # JSON spells the other types as TOML does, except that TOML forbids a raw DEL.
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", r"\u007f")
-
-
-def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError for bad TOML, and for nesting that would exhaust the parser's stack or memory."""
-    with suppress(RecursionError):
-        if not _LONG_KEY.search(text) and _depth(tables := tomllib.loads(text)) <= _MOST_DEPTH:
-            return tables
-    raise ValueError(f"it is nested over {_MOST_DEPTH} deep")
-
-
-def _depth(value: Any) -> int:
-    items = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(_depth, items), default=0) if isinstance(value, dict | list) else 0
-
-
-def _read(source: str) -> dict[str, Any]:
-    path = Path(source).expanduser()
-    if not path.is_file():
-        if source not in (named := presets()):
-            raise UsageError(f"{source} is neither a file nor a bundled recipe. {suggest(source, named)}")
-        path = named[source]
-    try:
-        with path.open("rb") as file:
-            if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-                raise UsageError(f"{source} has over 4 MiB, too much for a recipe. If it is data, give it as --data.")
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return parse_toml(text)
-    except OSError as error:
-        raise UsageError(f"Cannot read {source}: {error.strerror}.") from error
-    except ValueError as error:
-        # The line is shown with escapes, as the cause may be a character that cannot be seen.
-        at = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-        line = " The line is " + _SHORT.repr(text.split("\n")[int(at[1]) - 1]) + "." if at else ""
-        raise UsageError(f"{source} is not valid TOML in UTF-8: {error}.{line}") from error
 
 
 def _check_key(key: str, place: str) -> None:
@@ -394,4 +330,4 @@ def _explain(error: ValidationError) -> str:
     ]
     wanted = ", or ".join(dict.fromkeys(fault.removeprefix("Input should be ") for fault in faults))
     lead = "It should be " if faults[0].startswith("Input should be") else ""
-    return f"{first['loc'][0]}.{first['loc'][1]} cannot be {_SHORT.repr(first['input'])}. {lead}{wanted}."
+    return f"{first['loc'][0]}.{first['loc'][1]} cannot be {SHORT.repr(first['input'])}. {lead}{wanted}."

@@ -9,7 +9,8 @@ import click
 
 from moezoo.console import warn
 from moezoo.errors import UsageError, some
-from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, parse_toml
+from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe
+from moezoo.recipe_file import parse_toml
 
 _TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding"]
 _TEXT_KEYS += ["model.revision"]
