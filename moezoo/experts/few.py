@@ -1,6 +1,6 @@
 """Routed experts for the few tokens of decoding, whose time goes into reading the weights. It has no backward pass.
 
-The shapes are those of `rows`, with T tokens, K experts per token, and N experts that are read.
+The shapes are those of `rows`, with T tokens, K experts per token, N experts that are read, and S slots.
 """
 
 import torch
@@ -8,26 +8,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.experts import rows as maths
+from moezoo.experts.bmm import THIN
 from moezoo.experts.rows import Rows, Stack, stack_of
 from moezoo.ops.gemm import FEW_ROWS_STEP, few_rows, matmul
 from moezoo.storage import DENSE, MULTIPLIED
 
 MOST_ON_CPU, MOST_ON_GPU = 64, 256  # tokens
+_CALL_IN_EXPERTS = 4  # one more call costs about as much as this many more experts in a thin `bmm`
 
 
 class _Chosen:
-    """Multiplies sorted rows, one expert at a time."""
+    """Multiplies sorted rows, one expert at a time. LoRA's thin factors take one `bmm` for all the experts."""
 
     counts_E = None
 
     def __init__(self, experts_R: Tensor) -> None:
         experts_N, counts_N = experts_R.unique_consecutive(return_counts=True)
-        self._groups = torch.stack([experts_N, counts_N.cumsum(dim=0) - counts_N, counts_N], dim=1).tolist()
+        starts_N, self._capacity = counts_N.cumsum(dim=0) - counts_N, int(counts_N.max())
+        self._groups = torch.stack([experts_N, starts_N, counts_N], dim=1).tolist()
+        self._slot_R = experts_R * self._capacity + torch.arange(len(experts_R)) - starts_N.repeat_interleave(counts_N)
 
     def matmul(self, x_RI: Tensor, weight_EIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
-        x_RI, weight_EOI = F.pad(x_RI, (0, 0, 0, FEW_ROWS_STEP)).contiguous(), weight_EIO.mT
-        y_RO = torch.cat([few_rows(x_RI[start:], count, weight_EOI[expert]) for expert, start, count in self._groups])
+        is_thin = min(weight_EIO.shape[1:]) <= THIN and len(self._groups) * _CALL_IN_EXPERTS >= len(weight_EIO)
+        y_RO = (self._at_capacity if is_thin else self._in_turn)(x_RI, weight_EIO)
         return y_RO if onto_RO is None else onto_RO.add_(y_RO)
+
+    def _in_turn(self, x_RI: Tensor, weight_EIO: Tensor) -> Tensor:
+        x_RI, weight_EOI = F.pad(x_RI, (0, 0, 0, FEW_ROWS_STEP)).contiguous(), weight_EIO.mT
+        return torch.cat([few_rows(x_RI[start:], count, weight_EOI[expert]) for expert, start, count in self._groups])
+
+    def _at_capacity(self, x_RI: Tensor, weight_EIO: Tensor) -> Tensor:
+        x_SI = x_RI.new_zeros(len(weight_EIO) * self._capacity, x_RI.shape[1]).index_copy_(0, self._slot_R, x_RI)
+        return _Batched().matmul(x_SI, weight_EIO).index_select(0, self._slot_R)
 
 
 class _Batched:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import zip_longest
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from moezoo.inference.lockstep import Lockstep, gathered
@@ -19,10 +20,13 @@ from moezoo.nn.decoder import Decoder, Trace
 from moezoo.nn.sublayer import Cache, Decoding, Sublayer
 from moezoo.ops.gemm import linear
 from moezoo.ops.loss import capped
+from moezoo.ops.packing import Packer
+from moezoo.weights.capacity import free_memory
 from moezoo.weights.shards import whole
 
 PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
 _SLOTS = 16  # a row's room and attention's reach are multiples of this, so that there are few shapes
+_PACKED_SHARE = 0.25  # of a host's free memory, for packed copies of the weights
 
 
 class CachedModel:
@@ -43,6 +47,10 @@ class CachedModel:
         self._experts_RCLK = zeros(rows, most, len(moes), moes[0].router.top_k, dtype=torch.int16) if moes else None
         self._inputs_2R = zeros(2, rows, dtype=torch.long)  # a step's ids and positions
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
+        self._packer = Packer((), 0)
+        if model.device.type == "cpu" and not self._lockstep.is_sharded:
+            ranks = dist.get_world_size() if dist.is_initialized() else 1
+            self._packer = Packer(model.parameters(), int(_PACKED_SHARE * free_memory(model.device) / ranks))
 
     def finish(self) -> None:
         """Waits for the other ranks of a sharded model."""
@@ -54,7 +62,8 @@ class CachedModel:
 
     def logits(self, rows: Sequence[int]) -> Tensor:
         """Returns the logits of the token that comes next in each of these rows."""
-        return capped(linear(self._hidden_RD[list(rows)], self._head_VD).float(), self.model.spec.logit_cap)
+        with self._packer.in_use():
+            return capped(linear(self._hidden_RD[list(rows)], self._head_VD).float(), self.model.spec.logit_cap)
 
     def add(self, prompts: Sequence[Sequence[Part]]) -> None:
         """Gives each prompt the next free row. A part is computed in one row, and copied to others that have it."""
@@ -89,7 +98,8 @@ class CachedModel:
             # Up to the next power of two, free rows take the step too, and `add` clears what they leave.
             self._replay(min(1 << (len(ids) - 1).bit_length(), len(self._hidden_RD)))
         else:
-            self._step(len(ids), _rounded(max(self.lengths)))
+            with self._packer.in_use():
+                self._step(len(ids), _rounded(max(self.lengths)))
 
     def _step(self, rows: int, reach: int) -> None:
         """Reads and writes the same tensors each time, and its arguments alone decide its shapes."""

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.ops import packing
+
 FEW_ROWS_STEP, _MOST_FEW_ROWS = 8, 32
 
 
@@ -55,11 +57,13 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 def few_rows(x_TI: Tensor, count: int, weight_OI: Tensor) -> Tensor:
     """Returns `x[:count] @ weight.T` on a CPU, in the time that it takes to read the weight.
 
-    The CPU's GEMMs repack their right operand, so the weight goes on the left. `x` must have further rows, up to a
-    multiple of `FEW_ROWS_STEP`.
+    The CPU's GEMMs repack their right operand, so in float32 the weight goes on the left. For that, `x` must have
+    further rows, up to a multiple of `FEW_ROWS_STEP`.
     """
     dtype = gemm_dtype(x_TI.dtype, "cpu")
-    if not x_TI.dtype == weight_OI.dtype == dtype or (dtype == torch.float32 and count <= FEW_ROWS_STEP // 2):
+    if x_TI.dtype == weight_OI.dtype == dtype == torch.bfloat16:
+        return packing.linear(x_TI[:count], weight_OI)
+    if not x_TI.dtype == weight_OI.dtype == dtype or count <= FEW_ROWS_STEP // 2:
         return matmul(x_TI[:count], weight_OI.T)
     return torch.mm(weight_OI, x_TI[: count + -count % FEW_ROWS_STEP].T).T[:count]
 

@@ -15,6 +15,8 @@ from moezoo.inference.cached import CachedModel
 from moezoo.inference.generation import Sampling, decode
 from moezoo.inference.prefixes import split_shared
 from moezoo.nn.decoder import Decoder
+from moezoo.ops import packing
+from moezoo.ops.gemm import cpu_has_native
 from moezoo.spec import GroupedQuerySpec, usual_layer
 from tests import tiny
 
@@ -90,6 +92,41 @@ def test_the_experts_of_a_gpu_step_equal_those_of_training(checkpoint, monkeypat
     monkeypatch.setattr(few, "routed_experts", few.with_static_shapes)
     with torch.no_grad():
         tiny.assert_close(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 30], ids=["in turn", "at a capacity"])
+def test_the_experts_of_a_cpu_step_equal_those_of_training(checkpoint, monkeypatch, tokens):
+    monkeypatch.setattr(few, "_CALL_IN_EXPERTS", tokens)
+    moezoo.add_lora(model := moezoo.from_pretrained(checkpoint("gpt_oss")))
+    expected = tiny.randomize_lora(model)(ids := tiny.token_ids(1, tokens)).logits
+    with torch.no_grad():
+        tiny.assert_close(model(ids).logits, expected)
+
+
+needs_bfloat16 = pytest.mark.skipif(not cpu_has_native(torch.bfloat16), reason="only native bfloat16 is packed")
+
+
+@needs_bfloat16
+def test_a_packer_keeps_to_its_room_and_to_the_matrices_that_it_was_given():
+    stack, x = torch.randn(3, 512, 512).bfloat16(), torch.randn(5, 512).bfloat16()
+    matrices = stack[0].T, stack[0].clone(), *stack
+    with (packer := packing.Packer([stack], 2 * stack[0].nbytes)).in_use():
+        for matrix in matrices * (packing.USES_BEFORE_PACKING + 1):
+            assert torch.equal(packing.linear(x, matrix), torch.nn.functional.linear(x, matrix))
+    assert [packer.find(matrix) is not None for matrix in matrices] == [False, False, True, True, False]
+
+
+@needs_bfloat16
+def test_packed_weights_give_the_same_tokens_and_follow_an_update(checkpoint, monkeypatch):
+    model = moezoo.from_pretrained(checkpoint(), dtype=torch.bfloat16)
+    for _ in range(2):
+        outputs = []
+        for least in (0, 2**30):
+            monkeypatch.setattr(packing, "LEAST_VALUES", least)
+            outputs.append(moezoo.generate(model, IDS, max_new_tokens=24))
+        assert torch.equal(*outputs)
+        for weight in model.parameters():
+            weight.detach().neg_()
 
 
 class Operators(TorchDispatchMode):
