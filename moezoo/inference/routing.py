@@ -8,11 +8,10 @@ from torch import Tensor
 from moezoo.data.batching import in_passes
 from moezoo.data.examples import Examples
 from moezoo.errors import DivergenceError
-from moezoo.inference.lockstep import gathered
 from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
 from moezoo.recipe import Share
-from moezoo.weights.shards import reshard
+from moezoo.weights.shards import reshard, whole
 
 
 class Usage(NamedTuple):
@@ -41,15 +40,17 @@ def measure(
         routings, real = model.routings(batch.to(world.device)), slice(batch.computed_tokens)
         copies_T = torch.ones(batch.tokens, dtype=torch.long) if batch.sharing is None else batch.sharing.copies_T[real]
         factors_T = copies_T.to(sums_2LE)
-        for layer, (number, (_, scores_TE, experts_TK)) in enumerate(zip(model.moes, routings, strict=True)):
-            with gathered(model.layers[number]):  # a router may weigh with parameters of its own
-                weights_TK, zeros_TE = routers[layer].weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)
+        for layer, (_, scores_TE, experts_TK) in enumerate(routings):
+            weights_TK, zeros_TE = routers[layer].weigh_by_score(scores_TE, experts_TK), torch.zeros_like(scores_TE)
             for sums_LE, values_TK in zip(sums_2LE, (torch.ones_like(weights_TK), weights_TK), strict=True):
                 sums_LE[layer] += factors_T @ zeros_TE.scatter(1, experts_TK, values_TK)[real].double()
         if choices:
             keys_LT = torch.stack([keys_E[each.experts_TK[real].cpu()].sum(dim=1).int() for each in routings])
             kept.append(keys_LT.repeat_interleave(copies_T, dim=1))
     reshard(model)
+    for router, mass_E in zip(routers, sums_2LE[1], strict=True):
+        if router.per_expert_scale is not None:
+            mass_E *= whole(router.per_expert_scale).to(mass_E)
     if not world.sum(sums_2LE).isfinite().all():
         raise DivergenceError("The routing weights are not finite. The model's weights may be damaged.")
     load_LE, mass_LE = (sums_2LE / sums_2LE.sum(dim=-1, keepdim=True)).cpu()

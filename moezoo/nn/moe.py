@@ -133,12 +133,10 @@ class Moe(Sublayer):
         return nullcontext() if is_hooked else output_unwanted()
 
     def paths(self, context: Context) -> dict[str, str]:
-        compiles = context.may_compile and torch.is_grad_enabled()
-        if compiles and context.device.type == "cpu" and self.experts.storage in MULTIPLIED:
-            return {"experts": "bmm"}  # the compiler fuses its rounding and scaling, which cost `fused` all its gain
+        rounds = context.may_compile and torch.is_grad_enabled() and self.experts.storage in MULTIPLIED
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
-        return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.strategy)}
+        return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.strategy, rounds)}
 
     def compile_middle(self, compiler: Compiler) -> None:
         self._run_experts = compiler.for_training(run_experts)

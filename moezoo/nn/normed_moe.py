@@ -30,11 +30,6 @@ class NormedRouter(Router):
         gain_D = self.scale.float() * x_TD.shape[1] ** -0.5
         return super().forward(F.rms_norm(x_TD.float(), gain_D.shape, gain_D, self.eps))
 
-    def weigh(self, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
-        # An index's gradient would add with atomics, and so not be repeatable. This gather reads no place twice.
-        scales_TK = self.per_expert_scale.float().expand_as(scores_TE).gather(1, experts_TK)
-        return super().weigh(scores_TE, experts_TK) * scales_TK
-
 
 class NormedMoe(Moe):
     def __init__(self, model: ModelSpec, spec: NormedMoeSpec) -> None:

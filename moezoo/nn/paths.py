@@ -34,16 +34,26 @@ def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 
 
 def pick_experts(
-    device: torch.device, dtype: torch.dtype, hidden: int, spec: MoeSpec, tokens: int, rank: int, kept: str = ""
+    device: torch.device,
+    dtype: torch.dtype,
+    hidden: int,
+    spec: MoeSpec,
+    tokens: int,
+    rank: int,
+    kept: str = "",
+    compiles_rounding: bool = False,
 ) -> str:
     """Returns the best strategy that works. If that is bmm, the first training pass times it against `fused`.
 
     `rank` is that of the experts' LoRA, or 0: it triples the GEMMs that the loop launches. `kept` is the winner
-    of an earlier timing, which stands in for a new one.
+    of an earlier timing, which stands in for a new one. Rounding to 8 bits pays on a CPU only if it is compiled,
+    which it cannot be inside `fused`.
     """
     candidates = strategies(device, dtype)
     if device.type == "meta":
         return candidates[0]
+    if compiles_rounding and device.type == "cpu" and experts_work("bmm", device, dtype):
+        return "bmm"
     best = next((name for name in candidates if experts_work(name, device, dtype)), None)
     if best is None:
         raise ResourceError(f"No way to run experts works on {device} in {dtype}. Update torch and the driver.")

@@ -21,6 +21,7 @@ class Router(nn.Module):
         self.bias = nn.Buffer(torch.empty(spec.experts)) if spec.sigmoid else None
         self.logit_bias = nn.Parameter(torch.empty(spec.experts)) if spec.logit_bias else None
         self.roles = {"weight": Role.ROUTER, "bias": Role.STATE, "logit_bias": Role.BIAS}
+        self.per_expert_scale: nn.Parameter | None = None
         self.lora: Lora | None = None
 
     def forward(self, x_TD: Tensor) -> Tensor:
@@ -47,6 +48,13 @@ class Router(nn.Module):
         return scores_TE.topk(self.spec.top_k).indices
 
     def weigh(self, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
+        weights_TK = self.weigh_by_score(scores_TE, experts_TK)
+        if self.per_expert_scale is None:
+            return weights_TK
+        # An index's gradient would add with atomics, and so not be repeatable. This gather reads no place twice.
+        return weights_TK * self.per_expert_scale.float().expand_as(scores_TE).gather(1, experts_TK)
+
+    def weigh_by_score(self, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
         weights_TK = scores_TE.gather(1, experts_TK)
         if self.spec.normalize:
             weights_TK = weights_TK / weights_TK.sum(dim=-1, keepdim=True).clamp(min=1e-20)  # sigmoids can all be 0

@@ -4,7 +4,6 @@ T tokens, H query heads, G key-value heads, S head size, V value size, Q queries
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -50,12 +49,13 @@ class BlockwiseAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out_THV: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks_H, out_THV, log_totals_TH = ctx.saved_tensors
         dq, dk, dv = torch.empty_like(q), *(x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
-        by_gemms = partial(_gradients_by_gemms, sinks_H=sinks_H)
         for block in ctx.blocks:
             *inputs, mask_QU = _gathered(block, q, k, v)
-            out, d_out = (x[block.rows].to(mask_QU.dtype) for x in (out_THV, d_out_THV))
-            gradients = by_gemms if out.dtype == torch.bfloat16 else _gradients_by_flash
-            dq[block.rows], *parts = gradients(d_out, (*inputs, out), log_totals_TH[block.rows], mask_QU, ctx.scale)
+            d_out, softmax = d_out_THV[block.rows].to(mask_QU.dtype), (log_totals_TH[block.rows], mask_QU, ctx.scale)
+            if d_out.dtype == torch.bfloat16:
+                dq[block.rows], *parts = _gradients_by_gemms(d_out, inputs, *softmax, sinks_H)
+            else:
+                dq[block.rows], *parts = _gradients_by_flash(d_out, [*inputs, out_THV[block.rows].to(d_out)], *softmax)
             for total, part in zip((dk, dv), parts, strict=True):
                 total.index_add_(0, block.keys_U, part.to(total.dtype, memory_format=torch.contiguous_format))
         d_sinks_H = None
@@ -97,15 +97,14 @@ def _gradients_by_flash(
 
 def _gradients_by_gemms(
     d_out_QHV: Tensor,
-    saved: Sequence[Tensor],
+    inputs: Sequence[Tensor],
     log_totals_QH: Tensor,
     mask_QU: Tensor,
     scale: float,
-    *,
     sinks_H: Tensor | None,
 ) -> list[Tensor]:
     """Does the same for bfloat16, for whose GEMMs the flash kernel's tiles are too small."""
-    q_QHS, k_UGS, v_UGV, _ = saved
+    q_QHS, k_UGS, v_UGV = inputs
     groups, repeats = k_UGS.shape[1], q_QHS.shape[1] // k_UGS.shape[1]
 
     def by_group(x: Tensor) -> Tensor:

@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer, models
 
 from moezoo.loading.blueprint import Blueprint
 from moezoo.weights.export import ExportOptions, write_model
 from moezoo.weights.source import Source
 
 _DRAWN = 2**24 + 43  # values, which are then repeated; a prime, so that no two rows are alike
+
+
+def write_empty_tokenizer(folder: Path) -> None:
+    """Lets a model with no vocabulary run GRPO, which gives its rewards text."""
+    Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
 
 
 def write_random_model(config: dict[str, Any], folder: Path) -> None:

@@ -35,14 +35,12 @@ def small(case: Case) -> Case:
 
 def model_folder(check: Check, name: str) -> Path:
     """Writes the checkpoint, unless another part already has."""
-    from tokenizers import Tokenizer, models
-
-    from benchmark.random_model import write_random_model
+    from benchmark.random_model import write_empty_tokenizer, write_random_model
 
     folder = Path.cwd().with_name(f"{name}-model")
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             write_random_model((MODELS[name] if check.on_gpu else small(MODELS[name])).config, Path(folder.name))
-            Tokenizer(models.BPE()).save(f"{folder.name}/tokenizer.json")  # GRPO gives its rewards text
+            write_empty_tokenizer(Path(folder.name))
             Path(folder.name).rename(folder)
     return folder

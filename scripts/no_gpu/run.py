@@ -11,11 +11,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import BPE
 from torch import Tensor
 
 import moezoo
+from benchmark.random_model import write_empty_tokenizer
 from moezoo.data.batching import Step
 from moezoo.data.cache import load_data
 from moezoo.errors import UsageError
@@ -58,7 +57,7 @@ class Run:
             raise UsageError("A dry run of GRPO takes one rank, as the ranks exchange their answers.")
         if recipe.grpo:
             recipe = changed(recipe, {"grpo.max_new_tokens": ANSWER})
-            Tokenizer(BPE()).save(str(folder / "tokenizer.json"))  # rewards take text
+            write_empty_tokenizer(folder)
         self._write(recipe, options.tokens)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
         patch("moezoo.planning.placement.of_world", lambda *_, **__: machine).start()
