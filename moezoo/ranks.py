@@ -23,6 +23,7 @@ from moezoo.errors import MoezooError, ResourceError
 
 Value = TypeVar("Value")
 
+_MOST_BYTES = 2**22  # in one message to the store, which refuses 8 MiB
 HEAD_START = 2  # seconds for the first rank to report an error that others have too
 GRACE = 10  # seconds for a rank to notice another's error, before it counts as stuck
 SILENCE = 120  # seconds without a rank's heartbeat, after which it counts as dead
@@ -49,11 +50,14 @@ class _Meeting:
     def exchange(self, value: Value) -> list[Value]:
         number = next(self.rounds)
         keys = [f"{number}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], pickle.dumps(value))  # type: ignore[arg-type]
+        pickled = pickle.dumps(value)
+        for start in range(0, len(pickled), _MOST_BYTES):
+            self.store.append(f"{keys[self.rank]}/value", pickled[start : start + _MOST_BYTES])  # type: ignore[arg-type]
+        self.store.set(keys[self.rank], "whole")
         _wait(lambda: self.store.check(keys) or self.has_failed())
         if not self.store.check(keys):
             raise self._failure()
-        return [pickle.loads(each) for each in self.store.multi_get(keys)]
+        return [pickle.loads(each) for each in self.store.multi_get([f"{key}/value" for key in keys])]
 
     def has_failed(self) -> bool:
         return self.store.check(["failure"])

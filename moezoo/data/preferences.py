@@ -54,6 +54,9 @@ class PreferenceShapes(Shapes):
         sides, prompt = [_turns(value, key) for key, value in zip(ANSWERS, given, strict=True)], []
         if has_prompt := len(shape.keys) > len(ANSWERS):
             asked = shape.keys[0]
+            if _is_transcript(rest[asked]):  # which ends with the speaker, so that each answer starts with its space
+                rest[asked] = _turns(rest[asked].rstrip().removesuffix("\n\nAssistant:"), asked)
+                sides = [[first | {"content": first["content"].removeprefix(" ")}, *more] for first, *more in sides]
             rest |= {asked: _parsed(rest[asked]), "chosen": ""}
             prompt = read_pair(rest, asked, "chosen")[:-1]
         if all(side[0]["role"] != "assistant" for side in sides):
@@ -70,8 +73,12 @@ def _parsed(value: Any) -> Any:
     return next((turns for turns in (inner, [inner]) if are_messages(turns)), value)
 
 
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and (speaker := _SPEAKER.match(value)) is not None and speaker[1] == "Human"
+
+
 def _turns(value: Any, key: str) -> list[Message]:
-    if isinstance(value, str) and (speaker := _SPEAKER.match(value)) and speaker[1] == "Human":
+    if _is_transcript(value):
         parts = _SPEAKER.split(value)[1:]
         return read_messages([{"role": r, "content": t} for r, t in zip(parts[::2], parts[1::2], strict=True)], key)
     return read_turns(_parsed(value), key, "assistant")

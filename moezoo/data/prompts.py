@@ -12,15 +12,22 @@ from numpy.typing import NDArray
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder, Fitted
 from moezoo.data.examples import Examples
-from moezoo.data.messages import Message, are_messages, read_messages, split_thought
-from moezoo.data.records import Conversation, Document, Shape, Shapes, Tokens, read_pair
+from moezoo.data.messages import Message, are_messages, is_learned, read_messages, split_thought
+from moezoo.data.records import Conversation, Document, Shape, Shapes, Tokens, is_marked_bad, read_pair
 from moezoo.data.values import check_unicode, fold, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
 
-_CHATS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("prompt", "question", "source", "instruction", "query", "problem", "input")
+_KNOWN = (  # the first that fits is taken
+    Shape("tokens", ("input_ids",)),
+    *(Shape("chat", (key,)) for key in ("messages", "conversations", "conversation")),
+    *(Shape("pair", (key,)) for key in ("prompt", "question")),
+    Shape("pair", ("source", "target")),
+    *(Shape("pair", (key,)) for key in ("instruction", "query", "problem", "input")),
+    Shape("text", ("text",)),
+    Shape("pair", ("source",)),  # beside any of those, it says where the record comes from
+)
 _ANSWERS = ("answer", "completion", "target", "output", "response", "solution", "ground_truth")
 _STAND_IN = {"role": "assistant", "content": ""}
 
@@ -75,8 +82,7 @@ class PromptShapes(Shapes):
         super().__init__(settings)
         columns = {"chat": settings.messages_column, "text": settings.text_column, "pair": settings.prompt_column}
         named = [Shape(kind, (fold(name),)) for kind, name in columns.items() if name]
-        known = {"tokens": ["input_ids"], "chat": _CHATS, "pair": _QUESTIONS, "text": ["text"]}
-        self._shapes = named or [Shape(kind, (key,)) for kind, keys in known.items() for key in keys]
+        self._shapes, self._is_answer_named = named or list(_KNOWN), bool(settings.completion_column)
         self._answers = [fold(settings.completion_column)] if settings.completion_column else _ANSWERS
         if not named:
             self.advice = "Use prompt, question or messages, or name your own with --set data.prompt_column=NAME."
@@ -87,13 +93,17 @@ class PromptShapes(Shapes):
         shape, rest = self._shape_of(value)
         key, given = shape.keys[0], value.items() if isinstance(value, dict) else ()
         columns = {str(name): item for name, item in given if fold(name) != key}
-        answer = next((_text(rest[name], name) for name in self._answers if rest.get(name) not in (None, "")), None)
+        answered = next((name for name in self._answers if rest.get(name) not in (None, "")), "")
+        is_bad = is_marked_bad(rest, Shape(shape.kind, (key, answered)))
+        answer = _text(rest[answered], answered) if answered and not is_bad else None
         refuse_media({name: item for name, item in rest.items() if name != key}, "the record")
         if shape.kind == "chat" or (shape.kind == "pair" and are_messages(structured(rest[key]))):
             turns = read_messages(rest[key], key)
             if turns and turns[-1]["role"] == "assistant":
-                answer = split_thought(turns.pop()["content"])[1]
-                columns.setdefault("answer", answer)
+                if (last := turns.pop()).get("tool_calls"):
+                    columns.setdefault("tool_calls", last["tool_calls"])
+                if not (self._is_answer_named or is_bad):
+                    answer = _reference(last)
             return shape, _Asked(self._chat(turns, rest, key), turns, answer, columns), []
         if shape.kind == "pair":
             turns = read_pair(rest | {"": ""}, key, "")[:-1]
@@ -116,8 +126,13 @@ class PromptShapes(Shapes):
 def _text(answer: Any, key: str) -> str | None:
     """Returns an answer's text. One that is neither text nor turns is left to a reward of the user's own."""
     if are_messages(answer):
-        return split_thought(read_messages(answer, key)[-1]["content"])[1]
+        return _reference(read_messages(answer, key)[-1])
     return None if isinstance(answer, list | dict) or answer != answer else text_of(answer, f'"{key}"')
+
+
+def _reference(turn: Message) -> str | None:
+    """Returns what an answer says after its reasoning, unless it is switched off or says nothing, as a call may."""
+    return (split_thought(turn["content"])[1] or None) if is_learned(turn) else None
 
 
 def _without_last_answer(tokens: Tokens) -> tuple[Tokens, list[int]]:

@@ -95,7 +95,7 @@ class Shapes:
         shape, rest = self._shape_of(value)
         record = self._record(shape, rest)
         refuse_media(rest, "the record")
-        if "label" in rest and _is_verdict(rest["label"], shape) and is_off(rest.pop("label")):
+        if is_marked_bad(rest, shape):
             record = Rejected('"label" is false.')
         return shape, record, [key for key, item in rest.items() if item and key]
 
@@ -145,10 +145,10 @@ class Shapes:
         return chat if any(map(is_learned, messages)) else Rejected("each answer is in the prompt or switched off.")
 
 
-def _is_verdict(label: Any, shape: Shape) -> bool:
-    """Tells whether a `label` marks the record good or bad. Outside KTO's shape, 0 and 1 are more likely classes."""
-    is_ktos = shape.keys == ("prompt", "completion")
-    return fold(str(label)) in (("true", "false", "0", "1") if is_ktos else ("true", "false"))
+def is_marked_bad(rest: dict[str, Any], shape: Shape) -> bool:
+    """Takes a `label` that says good or bad out of `rest`. Outside KTO's shape, 0 and 1 are more likely classes."""
+    verdicts = ("true", "false", "0", "1") if shape.keys == ("prompt", "completion") else ("true", "false")
+    return fold(str(rest.get("label"))) in verdicts and is_off(rest.pop("label"))
 
 
 def _options(value: Any) -> dict[str, Any] | None:

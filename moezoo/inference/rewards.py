@@ -7,16 +7,20 @@ import sys
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from decimal import Decimal
+from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moezoo.console import warn
+from moezoo.data.messages import split_thought
 from moezoo.data.prompts import Prompt
 from moezoo.data.values import shown
 from moezoo.errors import DataError, RewardError, UsageError, suggest
 
 # A minus after a digit or a word is no sign, and a comma counts only between thousands.
-_NUMBER = re.compile(r"((?<![\w)])-)?\$?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\da-z.])\.\d+"
+_NUMBER = re.compile(rf"((?<![\da-z)])-)?\$?({_DIGITS})(e[-+]?\d{{1,3}}\b)?", re.IGNORECASE)
 
 
 class Answer(NamedTuple):
@@ -34,7 +38,7 @@ def number(text: str, reference: str) -> bool:
 
 
 def last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text.replace("\u2212", "-"))
+    found = _NUMBER.findall(text.replace("\u2212", "-").replace("{,}", ","))
     return Decimal("".join(found[-1]).replace(",", "")) if found else None
 
 
@@ -48,13 +52,24 @@ class Rewards:
         self._names = [names] if isinstance(names, str) else list(names)
         files: dict[Path, Any] = {}
         self._functions = {name: _load(name, files) for name in self._names if name not in BUILT_IN}
+        self._keys: set[str] = set()
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuses a record that none of the rewards can score."""
-        for prompt in () if self._functions else prompts:
+        """Refuses a record that no reward can score, or a built-in one that scores none. It also notes the columns."""
+        self._keys.update(key for prompt in prompts for key in prompt.columns)
+        if not (built_in := [name for name in self._names if name in BUILT_IN]):
+            return
+        unanswered = sum(prompt.answer is None for prompt in prompts)
+        if self._functions and unanswered < len(prompts):
+            if unanswered:
+                warn(
+                    f"{built_in[0]} does not apply to {unanswered:,} of {len(prompts):,} records, which have no answer."
+                )
+            return
+        for prompt in prompts:
             if prompt.answer is None:
                 raise DataError(
-                    f'{self._names[0]} needs an answer to compare with, and {prompt} has none. Give it an "answer", '
+                    f'{built_in[0]} needs an answer to compare with, and {prompt} has none. Give it an "answer", '
                     "or name its column with --set data.completion_column=NAME."
                 )
             if "exact" not in self._names and last_number(prompt.answer) is None:
@@ -71,13 +86,12 @@ class Rewards:
 
     def _score(self, name: str, answers: Sequence[Answer]) -> list[float | None]:
         if compare := BUILT_IN.get(name):
-            references = (answer.prompt.answer for answer in answers)
-            return [None if r is None else float(compare(a.text, r)) for a, r in zip(answers, references, strict=True)]
-        function = self._functions[name]
+            return [_after_thought(compare, answer.text, answer.prompt.answer) for answer in answers]
+        call = partial(_call, self._functions[name], self._keys)
         try:
-            values = _call(function, answers)
+            values = call(answers)
         except Exception as error:
-            where = next((str(a.prompt) for a in answers if _raises(function, a)), _all_of(answers))
+            where = next((str(a.prompt) for a in answers if _raises(call, a)), _all_of(answers))
             raise RewardError(f"The reward {name} raised {type(error).__name__}: {error}, on {where}.") from error
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(answers):
@@ -92,6 +106,10 @@ class Rewards:
         return [None if value is None else float(value) for value in values]
 
 
+def _after_thought(compare: Callable[[str, str], bool], text: str, reference: str | None) -> float | None:
+    return None if reference is None else float(compare(split_thought(text)[1], split_thought(reference)[1]))
+
+
 def _all_of(answers: Sequence[Answer]) -> str:
     return f"{len(answers)} answers, the first of them to {answers[0].prompt}"
 
@@ -103,11 +121,12 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _call(function: Callable[..., Any], answers: Sequence[Answer]) -> Any:
+def _call(function: Callable[..., Any], known: set[str], answers: Sequence[Answer]) -> Any:
     """Calls by keyword, with copies that the function may change, and only with the keywords that it takes."""
     prompts = [answer.prompt for answer in answers]
-    keys = dict.fromkeys(key for each in prompts for key in each.columns)
+    keys = sorted(known.union(*(each.columns for each in prompts)))
     given: dict[str, Any] = {key: [each.columns.get(key) for each in prompts] for key in keys}
+    given["answer"] = [each.answer if (own := each.columns.get("answer")) is None else own for each in prompts]
     given["prompts"] = [each.prompt for each in prompts]
     given["completions"] = [
         text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}] for each, text, _ in answers
@@ -119,9 +138,9 @@ def _call(function: Callable[..., Any], answers: Sequence[Answer]) -> Any:
     return function(**{key: list(map(deepcopy, each)) for key, each in given.items() if takes_all or key in parameters})
 
 
-def _raises(function: Callable[..., Any], answer: Answer) -> bool:
+def _raises(call: Callable[[Sequence[Answer]], Any], answer: Answer) -> bool:
     try:
-        _call(function, [answer])
+        call([answer])
     except Exception:
         return True
     return False

@@ -58,6 +58,7 @@ def check_examples(earlier: Manifest, job: PlannedJob) -> bool:
 
 def _token_counts(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
     lines = read_metrics(Path(job.recipe.output.dir or "").expanduser())
+    lines = [line for line in lines if "completion_tokens" not in line]  # sampled tokens say nothing of the data
     logged = {line["step"]: (line.get("tokens"), line["label_tokens"]) for line in lines if "label_tokens" in line}
     for number, step in enumerate(job.steps[: earlier.step], 1):
         if (before := logged.get(number)) and before != (step.tokens, step.label_tokens):

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from moezoo.console import progress, say, warn
 from moezoo.data.cache import load_data
+from moezoo.data.encoder import Encoder
+from moezoo.data.examples import Examples
 from moezoo.data.prompts import PromptEncoder, prompts_in
 from moezoo.errors import DataError, RewardError, counted
 from moezoo.experts import few
@@ -20,7 +22,7 @@ from moezoo.inference.rewards import Answer, Rewards
 from moezoo.job.answer_file import AnswerFile
 from moezoo.job.answering import stops_of
 from moezoo.job.inference import loss_of
-from moezoo.job.stored import load, open_model, plan_for, read_examples
+from moezoo.job.stored import load, open_model, plan_for, read_on_this_rank
 from moezoo.loading.blueprint import Blueprint
 from moezoo.loading.building import make_encoder
 from moezoo.nn.decoder import Decoder
@@ -71,11 +73,7 @@ def score_answers(request: Request, metric: str) -> Score:
         blueprint = open_model(request.name, request.adapter, recipe, world)
         questions = _Questions(request, blueprint, world)
         rewards.check(questions.prompts)
-        try:
-            examples = read_examples(blueprint, request.files, recipe)
-        except DataError as error:
-            examples = None
-            say(f"No loss is measured, as training would refuse these records: {str(error).splitlines()[0]}")
+        examples = leaders_first(partial(_examples_if_any, make_encoder(blueprint, recipe), request))
         plan = plan_for(blueprint, recipe, world, max(questions.tokens, examples.tokens if examples else 0))
         with _explaining():
             model = load(blueprint, recipe, world, plan)
@@ -87,6 +85,14 @@ def score_answers(request: Request, metric: str) -> Score:
     if missing := len(values) - len(scored):
         warn(f"{metric} returned None for {missing:,} of {len(values):,} records, which the score leaves out.")
     return Score(fmean(scored), len(scored), evaluation)
+
+
+def _examples_if_any(encoder: Encoder, request: Request) -> Examples | None:
+    try:
+        return read_on_this_rank(encoder, request.files, request.recipe)
+    except DataError as error:
+        say(f"No loss is measured, as training would refuse these records: {str(error).splitlines()[0]}")
+        return None
 
 
 class _Questions:

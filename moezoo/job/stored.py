@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from moezoo.data.cache import load_data
+from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.loading.base_weights import fetch_weights
 from moezoo.loading.blueprint import Blueprint
@@ -33,8 +34,11 @@ def plan_for(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *,
 
 
 def read_examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:
-    encoder = make_encoder(blueprint, recipe)
-    examples = leaders_first(partial(load_data, files, encoder)).examples
+    return leaders_first(partial(read_on_this_rank, make_encoder(blueprint, recipe), files, recipe))
+
+
+def read_on_this_rank(encoder: Encoder, files: Sequence[str], recipe: Recipe) -> Examples:
+    examples = load_data(files, encoder).examples
     encoder.warn_past_context(examples)
     examples.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens)
     return examples

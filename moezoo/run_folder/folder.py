@@ -30,7 +30,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
         self._has_begun = self._is_final_damaged = False
-        self._load: tuple[Tensor, int] | None = None  # of the experts at the last step, and its number
+        self._load: tuple[Tensor, bool] | None = None  # of the experts at the last step, and whether that is the first
 
     def is_finished(self, job: PlannedJob, earlier: Manifest | None) -> bool:
         """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
@@ -119,12 +119,13 @@ class RunFolder:
         for sample in samples:
             self.log({"step": step, **sample}, SAMPLES_FILE)
 
-    def note_routing(self, job: PlannedJob, load_LE: Tensor, step: int) -> None:
-        """Remembers the experts' load for the report. Only the first step's is read from the device at once."""
-        self._load = load_LE.clone(), step  # going back to the best step fills it anew
-        if step == 1 and is_first():
+    def note_routing(self, job: PlannedJob, load_LE: Tensor, *, is_resumed: bool) -> None:
+        """Remembers the experts' load for the report. Only the first is read from the device at once."""
+        is_start = self._load is None and not is_resumed
+        self._load = load_LE.clone(), is_start  # going back to the best step fills it anew
+        if is_start and is_first():
             with self._writing():
-                reporting.write_routing(self.path, job, load_LE, step)
+                reporting.write_routing(self.path, job, load_LE, is_start)
 
     def report(self, job: PlannedJob, state: str) -> None:
         """Writes report.html, if the run has begun. A failure to write it is only a warning."""

@@ -20,13 +20,13 @@ ROUTING_FILE = "routing.json"
 REPORT_FILE = "report.html"
 
 
-def write_routing(run: Path, job: PlannedJob, load_LE: Tensor, step: int) -> None:
-    """Records the experts' load: at step 1 as the start of the run, and at any later step as its end."""
+def write_routing(run: Path, job: PlannedJob, load_LE: Tensor, is_start: bool) -> None:
+    """Records the experts' load, as the start of the run or as its end."""
     if not job.model.moes:
         return
     shares = [[round(share, 6) for share in row] for row in (load_LE / load_LE.sum(dim=-1, keepdim=True)).tolist()]
     routing: dict[str, Any] = {"layers": list(job.model.moes)}
-    routing |= {"start": shares} if step == 1 else _read_routing(run) | {"end": shares}
+    routing |= {"start": shares} if is_start else _read_routing(run) | {"end": shares}
     routing |= {"tuned": list(tuned.values())} if (tuned := tuned_experts(job.model)) else {}
     replace_file(run / ROUTING_FILE, json.dumps(routing) + "\n")
 

@@ -101,7 +101,9 @@ class _Loop:
         self._on_step, self._is_watched, self._is_ended = on_step, any(exchange(on_step is not None)), False
         self._trainer = Trainer(job, self._interrupts.received)
         self._done = self._saved = checkpoint.manifest.step if checkpoint else 0
-        self._trainer.objective.begin(folder.path, resumes=checkpoint is not None)
+        self._is_resumed = checkpoint is not None
+        self._on_step_error: Exception | None = None
+        self._trainer.objective.begin(folder.path, resumes=self._is_resumed)
         if checkpoint:
             Reader(checkpoint.path).fill(self._trainer.state())
         barrier()
@@ -129,6 +131,8 @@ class _Loop:
                 go_on = f" Step {self._saved:,} is saved. Put that right, then go on with --resume."
                 raise RewardError(f"{error}{go_on * bool(self._saved)}") from error.__cause__
             self._save_last_step()
+            if self._on_step_error:
+                raise self._on_step_error
             if self._is_interrupted():
                 self._stop()
         return self._choose_result()
@@ -144,9 +148,10 @@ class _Loop:
                 with marked(DATA):
                     batches = trainer.objective.micro_batches(step)
                 self._folder.keep_samples(number, step.samples)
-                self._log(metrics := trainer.step(number, step, batches))
-            self._done = number
-            self._folder.note_routing(job, trainer.load_LE, number)
+                metrics, self._done = trainer.step(number, step, batches), number
+                self._log(metrics)
+            if batches:
+                self._folder.note_routing(job, trainer.load_LE, is_resumed=self._is_resumed)
             advance(1, *_describe(metrics, len(job.steps), trainer.objective.METRICS[1:]))
             self._saver.check()
             if trainer.must_stop:
@@ -190,9 +195,19 @@ class _Loop:
         self._track(line)
         self._collapse.note(line)
         if self._is_watched:
+            self._call_on_step(line)
+
+    def _call_on_step(self, line: dict[str, Any]) -> None:
+        """If it raises on any rank, all stop, so that they can save before the error ends the run."""
+        try:
             answer = self._on_step(deepcopy(line)) if self._on_step is not None else None
-            # Only True counts, as a lambda may pass on whatever it called, such as the count of a `write`.
-            self._is_ended |= any(exchange(answer is True or answer is np.True_))
+        except Exception as error:
+            answer, self._on_step_error = None, error
+        # Only True counts, as a lambda may pass on whatever it called, such as the count of a `write`.
+        ends, errors = zip(*exchange((answer is True or answer is np.True_, bool(self._on_step_error))), strict=True)
+        if any(errors):
+            raise StoppedError
+        self._is_ended |= any(ends)
 
     def _save(self, *, in_background: bool = True) -> None:
         manifest, state = self._job.manifest(self._done), self._trainer.state()

@@ -50,6 +50,25 @@ def test_records_keep_their_order_their_form_and_their_other_keys(read):
     assert (third.ids, third.line) == ([5, 6], 3)
 
 
+@pytest.mark.parametrize("asked", ["problem", "instruction", "text"])
+def test_a_source_beside_a_question_is_only_a_column(read, asked):
+    tagged, translated = read({"source": "amc", asked: "Q"}, {"source": "Q", "target": "A"})
+    assert (tagged.prompt, tagged.columns, translated.prompt) == ("Q", {"source": "amc"}, "Q")
+
+
+def test_a_bad_answer_or_a_bare_call_is_no_reference(read):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {}}}]
+    turns = {"role": "assistant", "content": "A", "weight": 0}, {"role": "assistant", "tool_calls": calls}
+    marked = {"prompt": "Q", "completion": "A", "label": 0}, {"messages": chat("Q", "A"), "label": False}
+    prompts = read(*marked, *({"messages": [*chat("Q"), turn]} for turn in turns))
+    assert [prompt.answer for prompt in prompts] == [None] * 4
+    assert prompts[-1].columns == {"tool_calls": calls}
+
+
+def test_a_named_column_is_the_reference_even_after_a_chats_answer(read):
+    assert read({"messages": chat("Q", "long"), "final": "42"}, completion_column="final")[0].answer == "42"
+
+
 def test_a_prompt_is_never_cut(read):
     records = [{"prompt": "Q"}, {"prompt": "long " * 100}]
     with pytest.raises(DataError, match=r"line 2: the prompt has \d+ tokens"):
@@ -67,6 +86,10 @@ def test_a_prompt_is_never_cut(read):
         ("It is -4", "4", False),
         ("about .5", "0.50", True),
         ("none", "none", False),
+        ("答案是-5", "-5", True),
+        (r"\boxed{70{,}000}", "70000", True),
+        ("0.00001", "1e-05", True),
+        ("x-5", "5", True),
     ],
 )
 def test_number_compares_the_last_numbers(text, reference, is_right):
@@ -78,6 +101,8 @@ def length(completions, size, **others):
     return [None if limit is None else len(text) / limit for text, limit in zip(completions, size)]
 def chats(prompts, completions):
     return [float(prompts[0][0]["content"] + completions[0][0]["content"])]
+def answered(answer, size):
+    return [len(each) for each in answer]
 def raises(size, **others):
     return [1 / each for each in size]
 def short(**others):
@@ -96,6 +121,25 @@ def test_rewards_are_summed_where_they_apply():
     given = answers(2, None)
     assert Rewards(["exact", "rewards.py:length"]).score(given) == [2.5, None]
     assert Rewards("rewards.py:chats").score([Answer(Prompt([1], chat("1"), None, {}, 1), "2")]) == [12]
+
+
+def test_built_in_rewards_skip_the_reasoning():
+    texts = "<think>\n\n</think>\n\n7", "<think>Is it 7"
+    assert Rewards(["exact", "number"]).score([Answer(Prompt([1], "Q", "7", {}, 1), text) for text in texts]) == [2, 0]
+
+
+def test_a_function_gets_the_reference_and_the_columns_of_records_in_other_steps():
+    given, plain = answers(1), Prompt([1], "Q", "abc", {}, 2)
+    (rewards := Rewards("rewards.py:answered")).check([given[0].prompt, plain])
+    assert rewards.score([Answer(plain, "")]) == [3]
+
+
+def test_a_built_in_reward_beside_a_function_must_apply_to_some_record(capsys):
+    prompts, rewards = [each.prompt for each in answers(None, 1)], Rewards(["rewards.py:length", "exact"])
+    rewards.check(prompts)
+    assert "exact does not apply to 1 of 2 records" in capsys.readouterr().err
+    with pytest.raises(DataError, match="exact needs an answer"):
+        rewards.check(prompts[:1])
 
 
 @pytest.mark.parametrize(

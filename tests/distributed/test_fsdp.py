@@ -100,6 +100,23 @@ def test_eval_prints_the_one_process_result_once(forked, command, checkpoint, da
     )
 
 
+def test_eval_scores_prompts_that_have_no_loss(forked, checkpoint):
+    tiny.write_lines(Path("asked.jsonl"), [{"prompt": "Q"}] * 3)
+    Path("score.py").write_text("def one(completions):\n    return [1] * len(completions)\n")
+    arguments = "--data", "asked.jsonl", "--json", "--metric", "score.py:one", "--max-new-tokens", "2"
+    printed = json.loads(forked("-m", "moezoo", "eval", checkpoint(), *arguments).stdout)
+    assert (printed["score"], printed["loss"]) == (1, None)
+
+
+def test_ranks_exchange_more_than_the_store_takes_at_once(forked):
+    Path("large.py").write_text(
+        "import torch, moezoo.ranks\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "print(sum(map(len, moezoo.ranks.exchange(bytes(9_000_000)))))\n"
+    )
+    assert forked("large.py").stdout.count("18000000") == 2
+
+
 def test_a_mistake_is_one_message(torchrun, checkpoint, data):
     ran = torchrun(
         "-m", "moezoo", "train", "full", "--model", checkpoint(), "--data", data, "--output", ".", succeeds=False

@@ -81,6 +81,12 @@ def test_on_step_makes_a_step_the_last(recipe):
     assert (at_once / "report.html").exists()
 
 
+def test_a_step_is_saved_before_an_error_in_on_step_ends_the_run(recipe):
+    with pytest.raises(ZeroDivisionError):
+        moezoo.finetune(recipe(output__dir="run"), data=RECORDS, on_step=lambda line: 1 / (2 - line["step"]))
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
