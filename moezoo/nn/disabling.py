@@ -1,7 +1,7 @@
 """Runs a model without its adapter: its LoRA, and the patches of added tokens and of ESFT's experts."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 
@@ -32,11 +32,24 @@ def disable_adapter(model: nn.Module) -> Iterator[None]:
         )
     _disabled.append(decoder)
     try:
+        with _without(parts):
+            yield
+    finally:
+        _disabled.remove(decoder)
+
+
+def without_lora(model: nn.Module) -> AbstractContextManager[None]:
+    """Leaves out LoRA's factors alone, which changes no result while every B is zero."""
+    return _without([each for each in _adapter_parts(model) if isinstance(each[-1], Lora)])
+
+
+@contextmanager
+def _without(parts: list[tuple[nn.Module, str, nn.Module]]) -> Iterator[None]:
+    try:
         for owner, name, _ in parts:
             setattr(owner, name, None)
         yield
     finally:
-        _disabled.remove(decoder)
         for owner, name, part in parts:
             setattr(owner, name, part.train(owner.training))
 

@@ -1,6 +1,7 @@
 """Direct preference optimization (Rafailov et al. 2023).  N pairs, P of them in a micro-batch, M their labels."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +17,13 @@ from moezoo.data.examples import Examples
 from moezoo.inference.evaluation import Means, evaluating, stop_if_wanted
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
+from moezoo.nn.disabling import without_lora
+from moezoo.nn.linear import Lora
 from moezoo.ops.balance import Balance
+from moezoo.ranks import exchange
 from moezoo.recipe import Share
 from moezoo.training.references import References
+from moezoo.weights.shards import local
 
 _ROUNDING = 2e-6  # of a summed log-probability. A margin within it, as all are at the first step, is a tie
 
@@ -65,10 +70,14 @@ class Dpo:
     def log_probabilities(self, pairs: Examples) -> Tensor:
         """Returns those of each pair's answers under the model as it is, [N, 2]."""
         found_N2 = torch.zeros(len(pairs), 2, dtype=torch.float64, device=self._world.device)
-        with evaluating(self._job.model):
+        with evaluating(self._job.model), nullcontext() if self._has_lora_learned() else without_lora(self._job.model):
             for places_P, batch in self._passes(pairs, found_N2.cpu(), "starting model"):
                 found_N2[places_P] = self._scores(batch.to(self._world.device))[0]
         return self._world.sum(found_N2).cpu()
+
+    def _has_lora_learned(self) -> bool:
+        factors = [local(each.b.detach()) for each in self._job.model.modules() if isinstance(each, Lora)]
+        return any(exchange(any(b.any() for b in factors)))
 
     def _scores(self, batch: PairBatch) -> tuple[Tensor, Balance | None]:
         losses_M, balance = self._job.model.label_losses(batch)
