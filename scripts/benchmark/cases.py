@@ -38,6 +38,11 @@ class Case:
     others: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
+    def warm_up_steps(self) -> int:
+        """Enough for two of the peer's micro-batches."""
+        return 2 if self.micro_batches == 1 else 1
+
+    @property
     def published(self) -> dict[str, Any]:
         return tomllib.loads((bundled("models") / f"{self.entry}.toml").read_text())
 
@@ -97,6 +102,8 @@ CASES = {
         "Granite 1B-A400M, LoRA",
         GRANITE,
         tokens=1024,
+        micro_batches=2,
+        own_tokens=2048,
         speed_target=2.0,
         memory_target=0.4,
         others={

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmark import worker
 from benchmark.cases import CASES, GRANITE, Case
-from benchmark.worker import WARM_UP_STEPS, Run, apart
+from benchmark.worker import Run, apart
 
 # Its batched_mm copies an expert's weights for every row, which no training batch can afford.
 EXPERTS_IMPLEMENTATIONS = ("grouped_mm", "eager")
@@ -134,7 +134,7 @@ class Track:
         return {name: _summary(entrants[name][1], runs[name]) for name in entrants}
 
     def _inputs(self, case: Case, folder: Path, tokens_of: dict[str, Any] | None = None) -> dict[str, Any]:
-        inputs = apart(worker.write_inputs, case, folder, WARM_UP_STEPS + self.steps, self.data, self.device)
+        inputs = apart(worker.write_inputs, case, folder, case.warm_up_steps + self.steps, self.data, self.device)
         return inputs | ({"folder": tokens_of["folder"]} if tokens_of else {})
 
     def _run(self, entrant: Entrant, profile: bool = False, patience: float | None = None) -> Run:

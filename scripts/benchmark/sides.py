@@ -55,7 +55,7 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
     def step(batches: list[list[Record]]) -> tuple[float, int]:
         groups = [[(record["input_ids"], record["labels"]) for record in batch] for batch in batches]
         whole = Step(Examples.of(pair for group in groups for pair in group), ends_epoch=False)
-        if case.shares:
+        if case.own_tokens or case.shares:
             packed = trainer.objective.micro_batches(whole)
         else:  # the peer's own micro-batches, which are exactly full
             packed = [batch for group in groups for batch in micro_batches(Examples.of(group), case.tokens)]

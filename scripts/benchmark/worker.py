@@ -24,8 +24,6 @@ from moezoo.cli.process import tune
 
 Result = TypeVar("Result")
 
-WARM_UP_STEPS = 2
-
 
 @dataclass
 class Run:
@@ -115,13 +113,13 @@ def run(
 
     batches = json.loads(Path(inputs["folder"], "batches.json").read_text())
     work = [batches[start : start + case.micro_batches] for start in range(0, len(batches), case.micro_batches)]
-    outcomes, seconds = [], []
+    outcomes, seconds, untimed = [], [], case.warm_up_steps
     try:
         build = sides.ours if side == "moezoo" else lambda *arguments: sides.peer(*arguments, side)  # type: ignore[call-arg]
         step, model, settings = build(case, inputs, device, dtype)
         ready = time.time() - psutil.Process().create_time()
         _reset_peak(device)
-        for micro_batches in work[: WARM_UP_STEPS + steps]:
+        for micro_batches in work[: untimed + steps]:
             before = time.perf_counter()
             signal.alarm(math.ceil(patience or 0))
             outcomes.append(step(micro_batches))
@@ -143,9 +141,9 @@ def run(
                 event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
             ):
                 by_operator["compiled regions" if "CompiledFxGraph" in event.key else event.key] += microseconds / 1e6
-    computed = sum(tokens for _, tokens in outcomes[WARM_UP_STEPS:]) / (steps * case.tokens * case.micro_batches)
+    computed = sum(tokens for _, tokens in outcomes[untimed:]) / (steps * case.tokens * case.micro_batches)
     costliest: dict[str, float] = dict(by_operator.most_common())
-    return Run(outcomes[0][0], computed, trained, settings, warm_up, seconds[WARM_UP_STEPS:], peak, costliest)
+    return Run(outcomes[0][0], computed, trained, settings, warm_up, seconds[untimed:], peak, costliest)
 
 
 def _reset_peak(device: str) -> None:

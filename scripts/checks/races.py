@@ -26,6 +26,8 @@ def twin(check: Check, name: str) -> None:
 
 def _set_up(check: Check, name: str) -> tuple[Track, Case, dict[str, str]]:
     machine = worker.apart(worker.describe, check.device)
-    case = replace(CASES[name], speed_target=PEER_AIM, memory_target=None, tokens=8192, micro_batches=2)
+    case = replace(
+        CASES[name], speed_target=PEER_AIM, memory_target=None, tokens=8192, micro_batches=2, own_tokens=None
+    )
     track = Track(check.device, machine["dtype"], rounds=1, steps=5, peers=check.peers)
     return track, case if check.on_gpu else small(case), machine
