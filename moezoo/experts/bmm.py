@@ -9,8 +9,9 @@ from torch import Tensor
 
 from moezoo.experts.room import filled
 from moezoo.experts.slots import Slots, choose_sizes, row_of_each_slot, slot_count, slots_of
-from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
+from moezoo.experts.strategy import traced
 from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.recomputing import IS_OUTPUT_WANTED
 from moezoo.storage import MULTIPLIED
 
 THIN = 64  # a matrix with a side this short is cheap to copy for each block, so that all overflow takes one launch

@@ -11,6 +11,7 @@ from moezoo.experts import rows as maths
 from moezoo.experts.bmm import THIN
 from moezoo.experts.rows import Rows, Stack, stack_of
 from moezoo.ops.gemm import FEW_ROWS_STEP, few_rows, matmul
+from moezoo.ops.gemm8 import has_grouped
 from moezoo.storage import DENSE, MULTIPLIED
 
 MOST_ON_CPU, MOST_ON_GPU = 64, 256  # tokens
@@ -62,7 +63,8 @@ def suits(x_TD: Tensor, stack: Stack, strategy: str) -> bool:
         return False
     if x_TD.is_cpu:
         return 0 < len(x_TD) <= MOST_ON_CPU and strategy == "fused" and stack.storage == DENSE
-    return 0 < len(x_TD) <= MOST_ON_GPU and (strategy != "grouped" or stack.storage not in (DENSE, *MULTIPLIED))
+    is_8_bit_grouped = stack.storage in MULTIPLIED and has_grouped(MULTIPLIED[stack.storage].dtype, x_TD.device)
+    return 0 < len(x_TD) <= MOST_ON_GPU and not (strategy == "grouped" and (stack.storage == DENSE or is_8_bit_grouped))
 
 
 def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:

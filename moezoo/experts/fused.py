@@ -11,9 +11,10 @@ from torch import Tensor
 
 from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Rows, Stack, stack_of
-from moezoo.experts.strategy import IS_OUTPUT_WANTED, Pass, Strategy
+from moezoo.experts.strategy import Pass, Strategy
 from moezoo.experts.threads import run_all
 from moezoo.ops.gemm import gemm_dtype, matmul, padded_count
+from moezoo.ops.recomputing import IS_OUTPUT_WANTED
 from moezoo.storage import MULTIPLIED
 
 _INPUTS = "Tensor x, Tensor?[] rows, Tensor?[] stack, str activation, str storage, Tensor counts"

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.experts.room import filled
-from moezoo.experts.strategy import IS_OUTPUT_WANTED, traced
+from moezoo.experts.strategy import traced
 from moezoo.ops.gemm import gemm_dtype
+from moezoo.ops.recomputing import IS_OUTPUT_WANTED
 
 
 def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moezoo.experts.room import has_room
 from moezoo.ops.activations import ACTIVATIONS, Derivative
+from moezoo.ops.compiled import kept_as_it_is
 from moezoo.ops.gemm import gemm_dtype
 from moezoo.storage import DENSE, MULTIPLIED, STORAGES
 
@@ -94,13 +95,15 @@ def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: S
     thin_in_RA = _thin(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.thin_RA is None else rows.thin_RA
     codes = [each.index_select(0, rows.token_R) for each in codes]
     h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.storage, codes)
+    h_RG = kept_as_it_is(h_RG) if stack.storage in MULTIPLIED else h_RG  # not the sums, in 32 bits
     del x_RD, codes
     weighted_RF = _activate(h_RG, stack)[0] * rows.weight_R1
     return [weighted_RF, h_RG, thin_in_RA, _thin(gemm, weighted_RF, rows.keep_RF, stack.down)]
 
 
 def output(gemm: Matmul, weighted_RF: Tensor, thin_RA: Tensor, rows: Rows, stack: Stack) -> Tensor:
-    return _project(gemm, _Inputs(weighted_RF, thin_RA, rows.keep_RF, rows.weight_R1), stack.down, stack.storage)
+    inputs = _Inputs(weighted_RF, thin_RA, rows.keep_RF, rows.weight_R1)
+    return _project(gemm, inputs, stack.down, stack.storage, is_output=True)
 
 
 def backward(
@@ -164,13 +167,23 @@ def _folds(gemm: Matmul, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Fo
     return hasattr(gemm, "folded") and is_native and has_room(weight_EIO, factor_EAO)
 
 
-def _project(gemm: Matmul, inputs: _Inputs, of: Projection, storage: str, codes: Sequence[Tensor] = ()) -> Tensor:
+def _project(
+    gemm: Matmul,
+    inputs: _Inputs,
+    of: Projection,
+    storage: str,
+    codes: Sequence[Tensor] = (),
+    *,
+    is_output: bool = False,
+) -> Tensor:
     b_EOA = of.b_EOA
     if b_EOA is not None and _folds(gemm, of.weight_EOI.mT, b_EOA.mT):
         y_RO, b_EOA = gemm.folded(torch.cat([inputs.x_RI, inputs.thin_RA], dim=1), of.weight_EOI.mT, b_EOA.mT), None
     elif _is_multiplied(gemm, of, storage):
         codes_RI, scales_R1 = codes if len(codes) > 0 else MULTIPLIED[storage].encode(inputs.x_RI)
-        y_RO = MULTIPLIED[storage].product(codes_RI, scales_R1, of.weight_EOI, inputs.x_RI.dtype, gemm.counts_E)
+        y_RO = MULTIPLIED[storage].product(
+            codes_RI, scales_R1, of.weight_EOI, inputs.x_RI.dtype, gemm.counts_E, is_output=is_output
+        )
     else:
         y_RO = gemm.matmul(inputs.x_RI, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
     if of.bias_EO1 is not None:

@@ -3,9 +3,7 @@
 The shapes are those of `rows`.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,8 +17,6 @@ Pass = Callable[..., list[Tensor]]
 # after the last, and the counts that the passes take.
 Arrange = Callable[[Tensor, Tensor, str], tuple[Tensor, Tensor]]  # the string names the weights' storage
 
-IS_OUTPUT_WANTED = ContextVar("is_output_wanted", default=True)  # read inside operators, so no graph depends on it
-
 
 class Strategy(NamedTuple):
     forward: Pass  # (x, rows, stack, counts)
@@ -28,16 +24,6 @@ class Strategy(NamedTuple):
     reads_counts: bool  # on the host
     is_traced: bool = False  # the compiler sees all but the GEMMs
     arrange: Arrange | None = None
-
-
-@contextmanager
-def output_unwanted() -> Iterator[None]:
-    """Skips the down projection and leaves the experts' output undefined, for a pass that only serves backward."""
-    token = IS_OUTPUT_WANTED.set(False)
-    try:
-        yield
-    finally:
-        IS_OUTPUT_WANTED.reset(token)
 
 
 def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange: Arrange | None = None) -> Strategy:

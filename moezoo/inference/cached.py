@@ -6,7 +6,7 @@ R rows, C tokens in each, T tokens in a pass, D hidden size, V vocab, L MoE laye
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import zip_longest
 
 import torch
@@ -46,6 +46,7 @@ class CachedModel:
         self._hidden_RD = zeros(rows, model.spec.hidden_size, dtype=model.dtype_in_use())
         self._experts_RCLK = zeros(rows, most, len(moes), moes[0].router.top_k, dtype=torch.int16) if moes else None
         self._inputs_2R = zeros(2, rows, dtype=torch.long)  # a step's ids and positions
+        self._takes_graphs = model.device.type == "cuda" and model.stays_on_device and not self._lockstep.is_sharded
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
         self._packer = Packer((), 0)
         if model.device.type == "cpu" and not self._lockstep.is_sharded:
@@ -94,7 +95,7 @@ class CachedModel:
             self._grow()
         self._inputs_2R[:, : len(ids)] = torch.tensor([ids, self.lengths])
         self.lengths = [length + 1 for length in self.lengths]
-        if self.model.device.type == "cuda" and self.model.stays_on_device and not self._lockstep.is_sharded:
+        if self._takes_graphs:
             # Up to the next power of two, free rows take the step too, and `add` clears what they leave.
             self._replay(min(1 << (len(ids) - 1).bit_length(), len(self._hidden_RD)))
         else:
@@ -124,8 +125,8 @@ class CachedModel:
                 return
             self._step(rows, self._length)
             pool = next((graph.pool() for graph in self._graphs.values()), None)
-            self._graphs[rows] = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graphs[rows], pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            self._graphs[rows], stream = torch.cuda.CUDAGraph(), _recording_stream(self.model.device)
+            with torch.cuda.graph(self._graphs[rows], pool, stream, capture_error_mode="thread_local"):
                 self._step(rows, self._length)
 
     def _read(self, parts: Sequence[Part], rows: list[int]) -> None:
@@ -151,15 +152,21 @@ class CachedModel:
         self._graphs.clear()
         self._length, old = _rounded(self._length * 3 // 2), self._caches
         self._caches = self.model.new_caches(len(self._hidden_RD), self._length)
-        for sublayer, cache in old.items():
-            _copy(cache.by_row, self._caches[sublayer].by_row)
+        for sublayer, kept in old.items():
+            _copy(kept.by_row, self._caches[sublayer].by_row)
 
     def _tensors(self) -> list[Tensor]:
         own = [tensor for tensor in (self._hidden_RD, self._experts_RCLK) if tensor is not None]
-        return own + [tensor for cache in self._caches.values() for tensor in cache.by_row]
+        return own + [tensor for kept in self._caches.values() for tensor in kept.by_row]
 
     def _row(self, row: int) -> list[Tensor]:
         return [tensor[row] for tensor in self._tensors()]
+
+
+@cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs reuse each other's memory only if they are recorded on the same stream."""
+    return torch.cuda.Stream(device)
 
 
 def _rounded(length: int) -> int:

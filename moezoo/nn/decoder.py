@@ -97,8 +97,9 @@ class Decoder(nn.Module):
 
     @property
     def stays_on_device(self) -> bool:
-        """Whether a decoding step runs with no transfer to or from the host, as a CUDA graph must."""
-        return not (self.patches or any(moe.waits_for_sizes for moe in self.moes.values()))
+        """Whether a decoding step runs with no transfer to or from the host and no hook, as a CUDA graph must."""
+        is_hooked = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
+        return not (is_hooked or self.patches or any(moe.waits_for_sizes for moe in self.moes.values()))
 
     @property
     def device(self) -> torch.device:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from moezoo.experts import by_token
-from moezoo.experts.strategy import output_unwanted
 from moezoo.nn import paths
 from moezoo.nn.experts import Experts, Run, run_experts
 from moezoo.nn.linear import Linear
@@ -24,6 +23,7 @@ from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Subla
 from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import EXPERTS
+from moezoo.ops.recomputing import output_unwanted
 from moezoo.spec import ModelSpec, MoeSpec
 from moezoo.storage import MULTIPLIED
 

@@ -63,6 +63,18 @@ def _opaque_copy(x: Tensor, after: Tensor) -> Tensor:
 _opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
 
 
+def kept_as_it_is(x: Tensor) -> Tensor:
+    """Makes the compiler save this intermediate itself, and not something larger to compute it from."""
+    if torch.compiler.is_compiling():
+        _opaque_write(x)
+    return x
+
+
+@torch.library.custom_op("moezoo::opaque_write", mutates_args=["x"])
+def _opaque_write(x: Tensor) -> None:
+    """Does nothing, which the compiler cannot know."""
+
+
 def compile_apart(function: Callable[..., Any], *, dynamic: bool | None) -> Callable[..., Any]:
     """Compiles a copy of a function, whole. Graphs are cached on the code object, so each caller needs its own."""
     from torch._functorch import config

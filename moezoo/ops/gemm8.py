@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.ops.gemm import padded_count
+from moezoo.ops.recomputing import IS_OUTPUT_WANTED
 
 INT8, FP8 = torch.int8, torch.float8_e4m3fn
 ALIGNMENT = 16  # of I and O, for CUDA's kernels
@@ -28,10 +29,10 @@ def has_gemm(dtype: torch.dtype, device: torch.device) -> bool:
 def gains(dtype: torch.dtype, device: torch.device, is_stack: bool) -> bool:
     """Tells whether to multiply in these codes. A loop over the experts cannot beat bfloat16's grouped GEMM."""
     groups_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return has_gemm(dtype, device) and (not (is_stack and groups_bfloat16) or _has_grouped(dtype, device))
+    return has_gemm(dtype, device) and (not (is_stack and groups_bfloat16) or has_grouped(dtype, device))
 
 
-def _has_grouped(dtype: torch.dtype, device: torch.device) -> bool:
+def has_grouped(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == FP8 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
@@ -41,13 +42,15 @@ def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 # As an operator, it reads the counts and pads the rows out of the compiler's sight, so one graph serves any length.
 @torch.library.custom_op("moezoo::matmul8", mutates_args=())
-def matmul8(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None) -> Tensor:
+def matmul8(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None, is_output: bool) -> Tensor:
     """Returns `left @ right`, whose bytes are read in the dtype of `left`. On a GPU, `right` must be column-major."""
+    if is_output and not IS_OUTPUT_WANTED.get():
+        return _empty_sums(left_RI, right_EIO)
     right_EIO = right_EIO.view(left_RI.dtype)
-    if counts_E is not None and len(left_RI) and _has_grouped(left_RI.dtype, left_RI.device):
+    if counts_E is not None and len(left_RI) and has_grouped(left_RI.dtype, left_RI.device):
         return _grouped(left_RI, right_EIO, counts_E)
     rows, start = len(left_RI), 0
-    sums_RO = _empty_sums(left_RI, right_EIO, counts_E)
+    sums_RO = _empty_sums(left_RI, right_EIO)
     groups = [(right_EIO, rows)] if counts_E is None else zip(right_EIO, counts_E.tolist(), strict=True)
     for right_IO, count in groups:
         # Rows computed as padding belong to the next experts, which overwrite them.
@@ -56,13 +59,13 @@ def matmul8(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None) -> Tens
             _multiply(left_RI[start:stop], right_IO, sums_RO[start:stop])
         elif count:
             padded_RI = F.pad(left_RI[start:].view(INT8), (0, 0, 0, stop - rows)).view(left_RI.dtype)
-            padded_RO = _multiply(padded_RI, right_IO, _empty_sums(padded_RI, right_IO, None))
+            padded_RO = _multiply(padded_RI, right_IO, _empty_sums(padded_RI, right_IO))
             sums_RO[start:] = padded_RO[: rows - start]
         start += count
     return sums_RO
 
 
-def _empty_sums(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None) -> Tensor:
+def _empty_sums(left_RI: Tensor, right_EIO: Tensor, *_: object) -> Tensor:
     return left_RI.new_empty(left_RI.shape[0], right_EIO.shape[-1], dtype=_sum_dtype(left_RI.dtype))
 
 

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.ops.compiled import not_before
 from moezoo.ops.gemm import gemm_dtype, matmul
 from moezoo.ops.gemm8 import ALIGNMENT, FP8, INT8, matmul8
 from moezoo.storage import unpacking
@@ -23,6 +24,7 @@ from moezoo.storage import unpacking
 BLOCK = 64
 _LARGEST = {INT8: 127.0, FP8: 448.0}
 _PACKED_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
+_UNPACKED_AT_ONCE = 2**25  # values of a stack, outside compiled code, where each step writes a copy
 
 
 class EightBit:
@@ -46,7 +48,13 @@ class EightBit:
             part.copy_(torch.cat([codes_OI.view(INT8), F.pad(scales_O1.view(INT8), (0, ALIGNMENT - 4))], dim=1))
 
     def unpack(self, held: Tensor, x_RI: Tensor, after: Tensor | None = None) -> Tensor:
-        return self._unpack(held, x_RI.shape[-1], gemm_dtype(x_RI.dtype, x_RI.device.type), after)
+        inputs, dtype = x_RI.shape[-1], gemm_dtype(x_RI.dtype, x_RI.device.type)
+        if torch.compiler.is_compiling() or held.ndim == 2 or held.numel() <= _UNPACKED_AT_ONCE:
+            return self._unpack(held, inputs, dtype, after)
+        weight_EOI, experts = held.new_empty(*held.shape[:2], inputs, dtype=dtype), _UNPACKED_AT_ONCE // held[0].numel()
+        for part, source in zip(weight_EOI.split(experts or 1), held.split(experts or 1), strict=True):
+            part.copy_(self._unpack(source, inputs, dtype, None))
+        return weight_EOI
 
     def _unpack(self, held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
         codes_EOI, scales_EO1 = unpacking.read_after(held[..., :-ALIGNMENT], after), _scales(held)[..., None]
@@ -61,20 +69,29 @@ class EightBit:
         return self._rounded(self._turned(_padded(x_RI, BLOCK)))
 
     def product(
-        self, codes_RI: Tensor, scales_R1: Tensor, held: Tensor, dtype: torch.dtype, counts_E: Tensor | None = None
+        self,
+        codes_RI: Tensor,
+        scales_R1: Tensor,
+        held: Tensor,
+        dtype: torch.dtype,
+        counts_E: Tensor | None = None,
+        *,
+        is_output: bool = False,
     ) -> Tensor:
-        """Returns `x @ weight.T` from the encoded `x`."""
-        sums_RO = matmul8(codes_RI, _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2).mT, counts_E)
+        """Returns `x @ weight.T` from the encoded `x`. Recomputation skips the GEMM that `is_output` of the experts."""
+        sums_RO = matmul8(codes_RI, _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2).mT, counts_E, is_output)
         scales_RO = _by_row(_scales(held), counts_E, codes_RI)
         return sums_RO[:, : held.shape[-2]].float().mul_(scales_R1).mul_(scales_RO).to(dtype)
 
     def input_grad(self, dy_RO: Tensor, held: Tensor, inputs: int, counts_E: Tensor | None = None) -> Tensor:
         """Returns `dy @ weight`."""
-        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * _by_row(_scales(held), counts_E, dy_RO), ALIGNMENT))
+        # Or the compiler would save forward's scales of every row, in float32.
+        scales_EO = _scales(held) if counts_E is None else not_before(_scales(held), dy_RO)
+        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * _by_row(scales_EO, counts_E, dy_RO), ALIGNMENT))
         codes_EOI = _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2)
         if not held.is_cpu:  # its kernels need both operands to be contiguous along the sum
             codes_EOI = unpacking.read_after(codes_EOI, dy_RO).mT.contiguous().mT
-        turned_RI = matmul8(codes_RO, codes_EOI, counts_E).float().mul_(scales_R1).to(dy_RO.dtype)
+        turned_RI = matmul8(codes_RO, codes_EOI, counts_E, False).float().mul_(scales_R1).to(dy_RO.dtype)
         return self._turned(turned_RI)[:, :inputs]
 
     def _rounded(self, x_RI: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import moezoo
 from moezoo.experts import routed_experts
 from moezoo.experts.rows import Projection, Stack
 from moezoo.ops import gemm8
+from moezoo.ops.recomputing import output_unwanted
 from moezoo.storage import STORAGES
 from tests import tiny
 
@@ -72,6 +73,36 @@ def test_sorted_rows_meet_their_own_experts(name, counts):
     with torch.no_grad():
         tiny.assert_close(storage.product(*storage.encode(x), held, x.dtype, counts_E), torch.cat(each))
     tiny.assert_close(storage.input_grad(dy, held, 70, counts_E), torch.autograd.grad(torch.cat(each), x, dy)[0])
+
+
+def test_recomputation_skips_the_gemm_of_the_experts_output_alone(monkeypatch):
+    storage, calls = STORAGES["int8"], []
+    monkeypatch.setattr(gemm8, "_multiply", lambda *operands: calls.append(is_output))
+    inputs = *storage.encode(drawn(16, 64)), held_as("int8", drawn(16, 64)), torch.float32
+    with output_unwanted():
+        for is_output in (False, True):
+            storage.product(*inputs, is_output=is_output)
+    assert calls == [False]
+
+
+@BOTH
+@pytest.mark.parametrize("at_once", [1, 7000])
+def test_a_large_stack_is_unpacked_in_pieces_to_the_same_values(monkeypatch, name, at_once):
+    x, held = drawn(1, 70), held_as(name, drawn(5, 24, 70))
+    expected = STORAGES[name].unpack(held, x)
+    monkeypatch.setattr("moezoo.storage.eight_bit._UNPACKED_AT_ONCE", at_once)
+    tiny.assert_close(STORAGES[name].unpack(held, x), expected)
+
+
+@pytest.mark.parametrize("strategy", ["bmm", "grouped"])
+def test_compiled_experts_save_nothing_wide_but_the_gate_up_output(strategy):
+    stack = Stack(*(Projection(held_as("int8", drawn(4, *shape))) for shape in ((128, 192), (192, 64))), storage="int8")
+    x, weights, experts = drawn(40, 192).bfloat16().requires_grad_(), drawn(40, 2), drawn(40, 4).topk(2).indices
+    compiled, saved = torch.compile(routed_experts, backend="aot_eager_decomp_partition", fullgraph=True), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, print):
+        compiled(x, weights, experts, stack, strategy=strategy)
+    by_row = [each for each in saved if each.ndim == 2 and len(each) in (80, 100)]
+    assert 2 * 128 <= sum(each[0].nbytes for each in by_row) < 2 * 128 + 32
 
 
 def test_a_huge_activation_leaves_the_others_their_precision():

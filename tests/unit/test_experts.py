@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from moezoo.experts import STRATEGIES, bmm, fused, reference, routed_experts, slots, threads
 from moezoo.experts.room import with_room
 from moezoo.experts.rows import Projection, Stack, stack_of
-from moezoo.experts.strategy import output_unwanted
 from moezoo.ops.activations import ACTIVATIONS
+from moezoo.ops.recomputing import output_unwanted
 from tests.tiny import assert_close
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)

@@ -155,6 +155,8 @@ def test_a_step_needs_no_values_and_its_operators_do_not_grow_with_the_rows(chec
                 rows._step(size, 64)
             counts.append(operators.count)
     assert model.stays_on_device and counts[0] == counts[1]
+    model.layers[0].register_forward_hook(print)
+    assert not model.stays_on_device
 
 
 def test_the_command_stops_at_the_end_of_a_turn_if_the_model_has_no_generation_settings(
