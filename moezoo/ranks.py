@@ -52,7 +52,7 @@ class _Meeting:
         keys = [f"{number}/{rank}" for rank in range(self.size)]
         pickled = pickle.dumps(value)
         for start in range(0, len(pickled), _MOST_BYTES):
-            self.store.append(f"{keys[self.rank]}/value", pickled[start : start + _MOST_BYTES])  # type: ignore[arg-type]
+            self.store.append(f"{keys[self.rank]}/value", pickled[start : start + _MOST_BYTES])  # type: ignore[attr-defined]
         self.store.set(keys[self.rank], "whole")
         _wait(lambda: self.store.check(keys) or self.has_failed())
         if not self.store.check(keys):

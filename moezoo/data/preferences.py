@@ -54,9 +54,11 @@ class PreferenceShapes(Shapes):
         sides, prompt = [_turns(value, key) for key, value in zip(ANSWERS, given, strict=True)], []
         if has_prompt := len(shape.keys) > len(ANSWERS):
             asked = shape.keys[0]
-            if _is_transcript(rest[asked]):  # which ends with the speaker, so that each answer starts with its space
-                rest[asked] = _turns(rest[asked].rstrip().removesuffix("\n\nAssistant:"), asked)
-                sides = [[first | {"content": first["content"].removeprefix(" ")}, *more] for first, *more in sides]
+            if _is_transcript(rest[asked]) and all(isinstance(each, str) for each in given):
+                # It may stop anywhere in the last answer, as where a pair was split at its common start.
+                opening = rest.pop(asked)
+                opening += "\n\nAssistant:" * (_SPEAKER.findall(opening)[-1] == "Human")
+                return [_turns(each if _is_transcript(each) else opening + each, asked) for each in given]
             rest |= {asked: _parsed(rest[asked]), "chosen": ""}
             prompt = read_pair(rest, asked, "chosen")[:-1]
         if all(side[0]["role"] != "assistant" for side in sides):

@@ -22,9 +22,8 @@ from moezoo.spec import IGNORE
 _KNOWN = (  # the first that fits is taken
     Shape("tokens", ("input_ids",)),
     *(Shape("chat", (key,)) for key in ("messages", "conversations", "conversation")),
-    *(Shape("pair", (key,)) for key in ("prompt", "question")),
+    *(Shape("pair", (key,)) for key in ("prompt", "question", "instruction", "query", "problem", "input")),
     Shape("pair", ("source", "target")),
-    *(Shape("pair", (key,)) for key in ("instruction", "query", "problem", "input")),
     Shape("text", ("text",)),
     Shape("pair", ("source",)),  # beside any of those, it says where the record comes from
 )
@@ -94,7 +93,7 @@ class PromptShapes(Shapes):
         key, given = shape.keys[0], value.items() if isinstance(value, dict) else ()
         columns = {str(name): item for name, item in given if fold(name) != key}
         answered = next((name for name in self._answers if rest.get(name) not in (None, "")), "")
-        is_bad = is_marked_bad(rest, Shape(shape.kind, (key, answered)))
+        is_bad = answered != "label" and is_marked_bad(rest, Shape(shape.kind, (key, answered)))
         answer = _text(rest[answered], answered) if answered and not is_bad else None
         refuse_media({name: item for name, item in rest.items() if name != key}, "the record")
         if shape.kind == "chat" or (shape.kind == "pair" and are_messages(structured(rest[key]))):
@@ -103,7 +102,7 @@ class PromptShapes(Shapes):
                 if (last := turns.pop()).get("tool_calls"):
                     columns.setdefault("tool_calls", last["tool_calls"])
                 if not (self._is_answer_named or is_bad):
-                    answer = _reference(last)
+                    answer = _reference(last) or answer
             return shape, _Asked(self._chat(turns, rest, key), turns, answer, columns), []
         if shape.kind == "pair":
             turns = read_pair(rest | {"": ""}, key, "")[:-1]

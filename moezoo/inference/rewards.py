@@ -10,13 +10,14 @@ from decimal import Decimal
 from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from moezoo.console import warn
 from moezoo.data.messages import split_thought
 from moezoo.data.prompts import Prompt
 from moezoo.data.values import shown
 from moezoo.errors import DataError, RewardError, UsageError, suggest
+from moezoo.tokenizer.tokenizer import Tokenizer
 
 # A minus after a digit or a word is no sign, and a comma counts only between thousands.
 _DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\da-z.])\.\d+"
@@ -27,6 +28,12 @@ class Answer(NamedTuple):
     prompt: Prompt
     text: str
     ids: Sequence[int] = ()
+    opening: str = ""  # the tag of a think block that the prompt leaves open
+
+    @classmethod
+    def of(cls, prompt: Prompt, text: str, ids: Sequence[int], tokenizer: Tokenizer) -> Self:
+        is_open = tokenizer.decode(prompt.ids[-16:], skip_special_tokens=True).rstrip().endswith("<think>")
+        return cls(prompt, text, ids, "<think>" * is_open)
 
 
 def exact(text: str, reference: str) -> bool:
@@ -86,7 +93,7 @@ class Rewards:
 
     def _score(self, name: str, answers: Sequence[Answer]) -> list[float | None]:
         if compare := BUILT_IN.get(name):
-            return [_after_thought(compare, answer.text, answer.prompt.answer) for answer in answers]
+            return [_after_thought(compare, each.opening + each.text, each.prompt.answer) for each in answers]
         call = partial(_call, self._functions[name], self._keys)
         try:
             values = call(answers)
@@ -129,7 +136,7 @@ def _call(function: Callable[..., Any], known: set[str], answers: Sequence[Answe
     given["answer"] = [each.answer if (own := each.columns.get("answer")) is None else own for each in prompts]
     given["prompts"] = [each.prompt for each in prompts]
     given["completions"] = [
-        text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}] for each, text, _ in answers
+        text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}] for each, text, *_ in answers
     ]
     parameters = inspect.signature(function).parameters
     if "completion_ids" in parameters:

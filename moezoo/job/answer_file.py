@@ -29,7 +29,7 @@ class AnswerFile:
             raise OutputError(f"Cannot write {path}: {error.strerror}. Give --output another file.") from error
 
     def write(self, answers: Sequence[Answer]) -> None:
-        for prompt, text, _ in answers:
+        for prompt, text, *_ in answers:
             line = json.dumps({"prompt": prompt.prompt, "completion": text}, ensure_ascii=False)
             left = (_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n").encode()
             try:

@@ -13,7 +13,7 @@ from moezoo.console import progress, say, warn
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
-from moezoo.data.prompts import PromptEncoder, prompts_in
+from moezoo.data.prompts import Prompt, PromptEncoder, prompts_in
 from moezoo.errors import DataError, RewardError, counted
 from moezoo.experts import few
 from moezoo.inference.evaluation import Evaluation
@@ -127,12 +127,13 @@ class _Questions:
                 by_rank = exchange(answers)
                 in_order = [by_rank[number % ranks][number // ranks] for number in range(len(prompts))]
                 cut += sum(ids[-1] not in self._stops for ids in in_order)
-                yield [Answer(prompt, self._text(ids), ids) for prompt, ids in zip(prompts, in_order, strict=True)]
+                yield list(map(self._answer, prompts, in_order))
         if cut:
             warn(f"{cut:,} of {total:,} answers were cut at {self._limit:,} tokens. Raise --max-new-tokens.")
 
-    def _text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self._stops], skip_special_tokens=True)
+    def _answer(self, prompt: Prompt, ids: list[int]) -> Answer:
+        text = self._tokenizer.decode([token for token in ids if token not in self._stops], skip_special_tokens=True)
+        return Answer.of(prompt, text, ids, self._tokenizer)
 
 
 def _explaining() -> AbstractContextManager[None]:

@@ -149,9 +149,9 @@ class _Loop:
                     batches = trainer.objective.micro_batches(step)
                 self._folder.keep_samples(number, step.samples)
                 metrics, self._done = trainer.step(number, step, batches), number
-                self._log(metrics)
             if batches:
                 self._folder.note_routing(job, trainer.load_LE, is_resumed=self._is_resumed)
+            self._log(metrics)
             advance(1, *_describe(metrics, len(job.steps), trainer.objective.METRICS[1:]))
             self._saver.check()
             if trainer.must_stop:

@@ -82,7 +82,8 @@ class Sampler:
         return rollouts
 
     def _scored(self, own: list[Rollout]) -> "_Scored":
-        rewards = self._rewards.score([Answer(each.prompt, self.text(each), each.ids) for each in own])
+        tokenizer = self._job.encoder.tokenizer
+        rewards = self._rewards.score([Answer.of(each.prompt, self.text(each), each.ids, tokenizer) for each in own])
         return [(each.ids, reward) for each, reward in zip(own, rewards, strict=True)]
 
 

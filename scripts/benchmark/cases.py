@@ -39,8 +39,8 @@ class Case:
 
     @property
     def warm_up_steps(self) -> int:
-        """Enough for two of the peer's micro-batches."""
-        return 2 if self.micro_batches == 1 else 1
+        """Enough for the heap to stop growing, which takes the peer a few micro-batches."""
+        return 2 if self.micro_batches < 4 else 1
 
     @property
     def published(self) -> dict[str, Any]:

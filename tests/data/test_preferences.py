@@ -49,6 +49,7 @@ TWO_TURNS = {
     "whole chats": {"chosen": GOOD, "rejected": BAD},
     "cells of a table": {"chosen": json.dumps(GOOD), "rejected": json.dumps(BAD)},
     "hh": {"chosen": HH + "good", "rejected": HH + "bad"},
+    "hh with a prompt of whole turns": {"prompt": HH.rpartition("\n\n")[0], "chosen": "good", "rejected": "bad"},
     "hh with a prompt": {"prompt": HH.rstrip(), "chosen": " good", "rejected": " bad"},
     "sharegpt": {
         "conversations": [{"from": "human", "value": "P"}, gpt("A"), {"from": "human", "value": "Q"}],

@@ -52,8 +52,8 @@ def test_records_keep_their_order_their_form_and_their_other_keys(read):
 
 @pytest.mark.parametrize("asked", ["problem", "instruction", "text"])
 def test_a_source_beside_a_question_is_only_a_column(read, asked):
-    tagged, translated = read({"source": "amc", asked: "Q"}, {"source": "Q", "target": "A"})
-    assert (tagged.prompt, tagged.columns, translated.prompt) == ("Q", {"source": "amc"}, "Q")
+    tagged, translated = read({"source": "amc", asked: "Q", "target": None}, {"source": "Q", "target": "A"})
+    assert (tagged.prompt, tagged.columns, translated.prompt) == ("Q", {"source": "amc", "target": None}, "Q")
 
 
 def test_a_bad_answer_or_a_bare_call_is_no_reference(read):
@@ -63,6 +63,11 @@ def test_a_bad_answer_or_a_bare_call_is_no_reference(read):
     prompts = read(*marked, *({"messages": [*chat("Q"), turn]} for turn in turns))
     assert [prompt.answer for prompt in prompts] == [None] * 4
     assert prompts[-1].columns == {"tool_calls": calls}
+
+
+def test_a_column_is_the_reference_if_it_is_a_label_or_the_chat_has_none(read):
+    assert read({"question": "Q", "label": False}, completion_column="label")[0].answer.lower() == "false"
+    assert read({"messages": [*chat("Q"), {"role": "assistant", "content": ""}], "answer": "42"})[0].answer == "42"
 
 
 def test_a_named_column_is_the_reference_even_after_a_chats_answer(read):
@@ -126,6 +131,13 @@ def test_rewards_are_summed_where_they_apply():
 def test_built_in_rewards_skip_the_reasoning():
     texts = "<think>\n\n</think>\n\n7", "<think>Is it 7"
     assert Rewards(["exact", "number"]).score([Answer(Prompt([1], "Q", "7", {}, 1), text) for text in texts]) == [2, 0]
+
+
+def test_a_think_block_that_the_prompt_opens_must_be_closed(encoder):
+    tokenizer = encoder().tokenizer
+    prompt = Prompt(tokenizer.encode("Q<think>\n"), "Q", "7", {}, 1)
+    given = [Answer.of(prompt, text, (), tokenizer) for text in ("Is it 7", "Is it 8</think>7")]
+    assert Rewards("number").score(given) == [0, 1]
 
 
 def test_a_function_gets_the_reference_and_the_columns_of_records_in_other_steps():
