@@ -50,4 +50,4 @@ def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterat
 
 def _size(keys_seen: float) -> int:
     """Half of a block's own keys are hidden from a query, so larger blocks pay only where many more are seen."""
-    return 64 if keys_seen < 256 else 128 if keys_seen < 512 else 256
+    return 96 if keys_seen < 256 else 128 if keys_seen < 512 else 256
