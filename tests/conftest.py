@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -23,6 +24,13 @@ collect_ignore = ["dry_run"]  # it needs a CUDA build of torch, and runs in `mak
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collection():
+    """Spares the garbage collector the millions of objects that imports and earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

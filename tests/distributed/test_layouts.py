@@ -195,15 +195,7 @@ def test_shared_prefixes_on_four_ranks_give_what_one_process_gives_without(runs,
         assert first["computed_tokens"] < first["tokens"]
 
 
-@pytest.mark.full
-def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
-    tiny.write_lines(data, tiny.preference_records(10))
-    dpo = {"dpo.beta": 0.3, "dpo.sft_weight": 0.5}
-    methods = {
-        "full": ("full", "qwen2_moe", dpo),
-        "lora": ("lora", "deepseek_v2", dpo),
-        "esft": ("esft", "qwen2_moe", dpo | {"esft.gate_mass": 0.4}),
-    }
+def assert_same_on_four_ranks(runs, methods):
     layouts = {
         "full-0": layout(1, 2, train__recompute="full"),
         "full-resumed": layout(2, 1, parallel__offload=True) | {"from": "full-0"},
@@ -215,6 +207,18 @@ def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, 
     runs(methods)
     for name in layouts:
         assert_same(name, name.partition("-")[0])
+
+
+@pytest.mark.full
+def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
+    tiny.write_lines(data, tiny.preference_records(10))
+    dpo = {"dpo.beta": 0.3, "dpo.sft_weight": 0.5}
+    methods = {
+        "full": ("full", "qwen2_moe", dpo),
+        "lora": ("lora", "deepseek_v2", dpo),
+        "esft": ("esft", "qwen2_moe", dpo | {"esft.gate_mass": 0.4}),
+    }
+    assert_same_on_four_ranks(runs, methods)
 
 
 @pytest.mark.full
@@ -228,14 +232,4 @@ def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs,
         "lora": ("lora", "deepseek_v2", grpo),
         "esft": ("esft", "qwen2_moe", grpo | {"esft.gate_mass": 0.4}),
     }
-    layouts = {
-        "full-0": layout(1, 2, train__recompute="full"),
-        "full-resumed": layout(2, 1, parallel__offload=True) | {"from": "full-0"},
-        "lora-0": layout(2, 2, parallel__reshard=False),
-        "esft-0": layout(1, 4),
-    }
-    cases = {name: methods[name.partition("-")[0]] for name in layouts}
-    runs({name: (recipe, family, more | layouts[name]) for name, (recipe, family, more) in cases.items()}, ranks=4)
-    runs(methods)
-    for name in layouts:
-        assert_same(name, name.partition("-")[0])
+    assert_same_on_four_ranks(runs, methods)
