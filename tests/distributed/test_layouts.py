@@ -63,6 +63,15 @@ def assert_like_one_process(runs, cases, ranks, **launch):
         assert_same(f"case-{index}", f"{recipe}-{family}")
 
 
+def assert_same_on_four_ranks(runs, methods, layouts):
+    """Compares each layout with one process. A layout's name starts with its method's, as in "lora-0"."""
+    cases = {name: methods[name.partition("-")[0]] for name in layouts}
+    runs({name: (recipe, family, more | layouts[name]) for name, (recipe, family, more) in cases.items()}, ranks=4)
+    runs(methods)
+    for name in layouts:
+        assert_same(name, name.partition("-")[0])
+
+
 def test_layouts_on_four_ranks_of_two_nodes(runs):
     cases = [
         ("full", "qwen2_moe", layout(1, 4, train__recompute="selective")),
@@ -85,20 +94,15 @@ def test_4_bits_tuned_experts_and_parts_beside_lora_on_four_ranks(runs):
         "tables": ("lora", "qwen2_moe", {"lora.also_train": "embeddings"} | tokens),
     }
     layouts = {
-        "nf4": [layout(1, 2, train__recompute="full"), layout(2, 1, parallel__offload=True)],
-        "esft": [layout(1, 4, train__recompute="full"), layout(2, 2, parallel__reshard=False), layout()],
-        "tables": [layout(1, 2)],
+        "nf4-0": layout(1, 2, train__recompute="full"),
+        "nf4-1": layout(2, 1, parallel__offload=True),
+        "esft-0": layout(1, 4, train__recompute="full"),
+        "esft-1": layout(2, 2, parallel__reshard=False),
+        "esft-2": layout(),
+        "tables-0": layout(1, 2),
+        "esft-resumed": layout(1, 2) | {"from": "esft-0"},
     }
-    cases = {
-        f"{name}-{index}": (*methods[name][:2], methods[name][2] | each)
-        for name in methods
-        for index, each in enumerate(layouts[name])
-    }
-    cases["esft-resumed"] = (*methods["esft"][:2], methods["esft"][2] | layout(1, 2) | {"from": "esft-0"})
-    runs(cases, ranks=4)
-    runs(methods)
-    for name in cases:
-        assert_same(name, name.partition("-")[0])
+    assert_same_on_four_ranks(runs, methods, layouts)
 
 
 def test_experts_with_biases_norms_or_no_gate_are_divided_too(runs):
@@ -195,18 +199,12 @@ def test_shared_prefixes_on_four_ranks_give_what_one_process_gives_without(runs,
         assert first["computed_tokens"] < first["tokens"]
 
 
-def assert_same_on_four_ranks(runs, methods):
-    layouts = {
-        "full-0": layout(1, 2, train__recompute="full"),
-        "full-resumed": layout(2, 1, parallel__offload=True) | {"from": "full-0"},
-        "lora-0": layout(2, 2, parallel__reshard=False),
-        "esft-0": layout(1, 4),
-    }
-    cases = {name: methods[name.partition("-")[0]] for name in layouts}
-    runs({name: (recipe, family, more | layouts[name]) for name, (recipe, family, more) in cases.items()}, ranks=4)
-    runs(methods)
-    for name in layouts:
-        assert_same(name, name.partition("-")[0])
+OBJECTIVE_LAYOUTS = {
+    "full-0": layout(1, 2, train__recompute="full"),
+    "full-resumed": layout(2, 1, parallel__offload=True) | {"from": "full-0"},
+    "lora-0": layout(2, 2, parallel__reshard=False),
+    "esft-0": layout(1, 4),
+}
 
 
 @pytest.mark.full
@@ -218,7 +216,7 @@ def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, 
         "lora": ("lora", "deepseek_v2", dpo),
         "esft": ("esft", "qwen2_moe", dpo | {"esft.gate_mass": 0.4}),
     }
-    assert_same_on_four_ranks(runs, methods)
+    assert_same_on_four_ranks(runs, methods, OBJECTIVE_LAYOUTS)
 
 
 @pytest.mark.full
@@ -232,4 +230,4 @@ def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs,
         "lora": ("lora", "deepseek_v2", grpo),
         "esft": ("esft", "qwen2_moe", grpo | {"esft.gate_mass": 0.4}),
     }
-    assert_same_on_four_ranks(runs, methods)
+    assert_same_on_four_ranks(runs, methods, OBJECTIVE_LAYOUTS)
