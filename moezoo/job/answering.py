@@ -23,6 +23,8 @@ from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_t
 
 Turn = dict[str, str]
 
+_CHAT_TOKENS = 2048  # that memory is planned for. A conversation may grow past them
+
 
 def answer(
     name: str,
@@ -54,7 +56,7 @@ def converse(
     """Yields each answer a piece at a time, and then None. It takes a question only when it is ready for one."""
     speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=True)
     turns = speaker.opening(system)
-    model = speaker.load(max(recipe.data.max_length, len(speaker.encode(speaker.render([*turns, _asked("Hello")])))))
+    model = speaker.load(max(_CHAT_TOKENS, len(speaker.encode(speaker.render([*turns, _asked("Hello")])))))
     for question in questions:
         turns.append(_asked(question))
         text = ""
