@@ -24,6 +24,7 @@ from moezoo.spec import Recompute
 
 MOST_STEPS = 1_000_000
 MOST_RANK = 8192
+USUAL_LENGTH, USUAL_BATCH = 2048, 16384  # in tokens
 
 Auto = Literal["auto"]
 Quantize = Literal["none", "nf4", "nf4-all", "int8", "fp8", "stored"]
@@ -99,8 +100,8 @@ class DataSettings(Table):
     eval_fraction: Fraction = 0.0
     template: Location = "auto"
     template_options: dict[str, Any] = {}
-    max_length: Annotated[int, Field(ge=2, lt=2**63)] = 2048
-    on_long: Literal["cut", "drop"] = "cut"
+    max_length: Annotated[int, Field(ge=2, lt=2**63)] | Auto = 2048
+    on_long: Literal["stop", "cut", "drop"] = "cut"
     on_error: Literal["stop", "skip"] = "stop"
     encoding: str = "auto"
     prompt_column: Column | None = None
@@ -111,6 +112,11 @@ class DataSettings(Table):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json(exclude={"template_options"}))
+
+    @property
+    def planned_length(self) -> int:
+        """The length of example to plan for while the data is unknown."""
+        return USUAL_LENGTH if self.max_length == "auto" else self.max_length
 
     @field_validator("template_options")
     @classmethod
@@ -189,7 +195,7 @@ class OptimizerSettings(Table):
 class TrainSettings(Table):
     epochs: Steps = 1
     steps: Steps | None = None
-    batch_tokens: Count = 16384
+    batch_tokens: Count | Auto = 16384
     batch_examples: Count | None = None
     micro_batch_tokens: Count | Auto = "auto"
     share_prefixes: Share = "auto"
@@ -203,6 +209,12 @@ class TrainSettings(Table):
     check_memory: bool = True
     check_data: bool = True
 
+    def planned_tokens(self, longest: int) -> int:
+        """Returns the most tokens that a step can have, given those of the longest example."""
+        if self.batch_examples:
+            return self.batch_examples * longest
+        return max(USUAL_BATCH, longest) if self.batch_tokens == "auto" else self.batch_tokens
+
 
 class ParallelSettings(Table):
     replicas: Count | Auto = "auto"
@@ -214,7 +226,7 @@ class ParallelSettings(Table):
 class OutputSettings(Table):
     dir: Location | None = None
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    save_every: Count | Literal["epoch"] = 500
+    save_every: Count | Literal["auto", "epoch"] = 500
     keep: Count = 2
     best: bool = False
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _AS_TUPLE] = ()
