@@ -27,7 +27,7 @@ from moezoo.data.examples import Examples
 from moezoo.data.files import File, locate
 from moezoo.data.reader import Raw, Reader
 from moezoo.data.records import Document
-from moezoo.data.report import Report
+from moezoo.data.report import Report, place
 from moezoo.data.workers import encode_all
 from moezoo.errors import DataError, ResourceError, some
 from moezoo.recipe import DataFile, data_files
@@ -58,6 +58,12 @@ class Data:
         """Returns the number of the source of each of these, which are some of the data's examples."""
         return self.sources_N[self.examples.starts_N.searchsorted(examples.starts_N)]
 
+    def longest_record(self, examples: Examples, shares: bool = False) -> str:
+        """Names the file and the line of the longest of these, which are some of the data's examples."""
+        start = examples.starts_N[(examples.trunks()[1] if shares else examples.lengths_N).argmax()]
+        entry = self.entries[self.examples.starts_N.searchsorted(start)]
+        return place(self.names[entry["file"]], self.report.formats[entry["file"]], int(entry["line"]))
+
     @property
     def hashes_N(self) -> NDArray[np.int64]:
         """Examples with the same ids have the same hash."""
@@ -84,7 +90,9 @@ def load_data(names: str | Sequence[str | DataFile], encoder: Encoder) -> Data:
             with suppress(NotImplementedError):  # with no locks, the work may be done twice
                 stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
             summary = _intact(folder) or _build(sources, encoder, folder)
-        shown, report, limit = [file.name for file in _files(sources)], summary.report, encoder.settings.max_length
+        shown, report, limit = [file.name for file in _files(sources)], summary.report, encoder.limit
+        if "long" in report.notes:
+            raise DataError(f"{report.told('long', shown, limit)}\n{encoder.advice_on_long()}")
         entries = np.fromfile(folder / "index", ENTRY)
         if not len(entries):
             reasons = [report.told(fate, shown, limit) for fate in report.notes] or ["it is empty."]
@@ -138,9 +146,8 @@ def _key(sources: list[_Source], encoder: Encoder) -> str:
     dates = [encoder.now.strftime(form.decode(errors="replace")) if form else str(encoder.now) for form in asked]
     options = settings.model_dump_json(exclude={"train", "eval", "eval_fraction", "template"})
     parts = [
-        repr(
-            (type(encoder), options, dates, encoder.vocab_size, sorted(encoder.files), version("tokenizers"))
-        ).encode(),
+        repr((type(encoder), options, dates, encoder.vocab_size, encoder.limit, sorted(encoder.files))).encode(),
+        version("tokenizers").encode(),
         template,
         repr([(len(source.files), source.limit) for source in sources]).encode(),
     ]

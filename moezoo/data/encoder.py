@@ -1,8 +1,8 @@
 """Turns records into examples: token ids with their labels. It imports no torch, so that a worker starts quickly."""
 
 import hashlib
-import math
 import re
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Mapping
@@ -28,8 +28,10 @@ from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
 from moezoo.tokenizer.tokenizer import Tokenizer
 
-# An example's row of the index: its tokens, its labels, a hash of its ids, and its place among the pieces of its chat.
-ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash", "piece")])
+# An example's row of the index: its tokens, its labels, a hash of its ids, its place among the pieces of its chat, and
+# the file and the line of its record.
+ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash", "piece", "file", "line")])
+TEXT_TOKENS = 2048  # in a part of plain text, unless data.max_length is a number
 _READ_KEYS = KNOWN_KEYS | {"instruction", "input"}  # of a message
 Fitted = tuple["array[int]", "array[int]", int]  # a document's ids, its labels, and how many are learned
 
@@ -60,10 +62,15 @@ class Encoder:
     vocab_size: int
     settings: DataSettings
     now: datetime
-    context: float = math.inf  # the positions that the model was made for
+    context: int = sys.maxsize  # the positions that the model was made for
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.files, self.model, self.vocab_size, self.settings, self.now)
+        return type(self), (self.files, self.model, self.vocab_size, self.settings, self.now, self.context)
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that a document may have."""
+        return self.settings.max_length if isinstance(self.settings.max_length, int) else self.context
 
     def checked(self) -> Self:
         """Tries a template that was asked for by name, even if no record needs it."""
@@ -72,15 +79,23 @@ class Encoder:
         return self
 
     def warn_past_context(self, examples: Examples) -> None:
-        """Warns if `max_length` is past the model's context. The default is warned of only if an example is too."""
+        """Warns if `max_length` is past the model's context. 2,048 is warned of only if an example is too."""
         examples = examples.documents
-        limit, longer = self.settings.max_length, int((examples.lengths_N > self.context).sum())
-        if longer or self.context < limit != DataSettings().max_length:
+        longer = int((examples.lengths_N > self.context).sum())
+        if longer or self.context < self.limit != TEXT_TOKENS:
             warn(
-                f"data.max_length ({limit:,}) is past the context of {self.model} ({self.context:,} tokens), and "
+                f"data.max_length ({self.limit:,}) is past the context of {self.model} ({self.context:,} tokens), and "
                 f"{longer:,} of {len(examples):,} examples are longer than that. "
                 f"Unless you mean to extend it, use --set data.max_length={self.context}."
             )
+
+    def advice_on_long(self) -> str:
+        """Lists the choices for records that are longer than the limit."""
+        if self.limit < self.context:
+            allow = 'Raise data.max_length, or set it to "auto".'
+        else:
+            allow = f"Shorten or split them, or go past the context of {self.model} with --set data.max_length=N."
+        return f"{allow} To leave them out, use --set data.on_long=drop. To cut off their ends, --set data.on_long=cut."
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -127,7 +142,8 @@ class Encoder:
                     length, labelled = length + len(ids), labelled + count
                 tokens += self._attached(record, line)
                 digest = int.from_bytes(hashed.digest()[:7])
-                index.extend((length, labelled, digest, piece if isinstance(record, Conversation) else 0))
+                number = piece if isinstance(record, Conversation) else 0
+                index.extend((length, labelled, digest, number, chunk.file, line))
         report.shapes.update({str(shape): count for shape, count in shapes.items()})
         return EncodedChunk(tokens.tobytes(), index.tobytes(), report)
 
@@ -144,7 +160,7 @@ class Encoder:
 
     def _label(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[Pair]:
         if isinstance(record, Conversation):
-            examples, notes = self.chat.encode(*record, self.settings.max_length)
+            examples, notes = self.chat.encode(*record, self.limit)
             fates |= notes
             texts = [message["content"] for message in record.messages]
             if not all(texts) and any(map(_is_empty, record.messages)):
@@ -174,12 +190,17 @@ class Encoder:
 
     def _fit(self, record: Record, examples: list[Pair], fates: dict[str, str]) -> list[Fitted]:
         """Returns a record's examples within `max_length`, each with its number of labels."""
-        limit, fitted = self.settings.max_length, []
-        is_long = any(len(ids) > limit for ids, _ in examples)
-        if is_long and isinstance(record, Document):
+        limit, fitted = self.limit, []
+        if isinstance(record, Document) and not isinstance(self.settings.max_length, int):
+            limit = min(limit, TEXT_TOKENS)
+        longest = max((len(ids) for ids, _ in examples), default=0)
+        if (is_long := longest > limit) and isinstance(record, Document):
             # Each part starts at the last token of the one before, so every token is predicted once.
             ids, is_long, fates["split"] = examples[0][0], False, ""
             examples = [(part := ids[start : start + limit], part) for start in range(0, len(ids) - 1, limit - 1)]
+        elif is_long and self.settings.on_long not in ("cut", "drop"):
+            fates["long"] = f"it has at least {longest:,} tokens."  # a chat is not read far past the limit
+            return []
         elif is_long and self.settings.on_long == "drop":
             examples, is_long = [pair for pair in examples if len(pair[0]) <= limit], False
             fates["dropped"] = "only the longer of its examples." if examples else ""

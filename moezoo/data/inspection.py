@@ -41,5 +41,5 @@ def describe(data: Data, encoder: Encoder, recipe: Recipe) -> Iterator[Text | st
     """Describes the data, in the batches that one GPU would get."""
     tokens, shares = recipe.train.micro_batch_tokens, bool(recipe.train.share_prefixes)
     data.examples.check_fit("train.micro_batch_tokens", tokens, shares)
-    usual = max(recipe.data.max_length, GPU_TOKENS, data.examples.longest(shares))
+    usual = max(GPU_TOKENS, data.examples.longest(shares))
     return in_full(data, encoder, recipe.train, usual if tokens == "auto" else tokens)

@@ -10,6 +10,7 @@ from moezoo.errors import some
 # What can happen to a record, worded to follow "3 of 100 records".
 FATES = {
     "skipped": "skipped as not valid",
+    "long": "are longer than data.max_length ({limit} tokens)",
     "cut": "cut at data.max_length ({limit} tokens)",
     "dropped": "dropped as longer than data.max_length ({limit} tokens)",
     "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",

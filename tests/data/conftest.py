@@ -12,10 +12,10 @@ from tests import tiny
 
 @pytest.fixture
 def encoder(tmp_path):
-    def make(*, own=tiny.CHATML, now=datetime(2031, 4, 5), **settings):
+    def make(*, own=tiny.CHATML, now=datetime(2031, 4, 5), context=2**20, **settings):
         (folder := tmp_path / "tokenizer").mkdir(exist_ok=True)
         tiny.write_tokenizer(folder, own)
-        return Encoder(Source(folder).files, "tiny", tiny.VOCAB, DataSettings(**settings), now)
+        return Encoder(Source(folder).files, "tiny", tiny.VOCAB, DataSettings(**settings), now, context)
 
     return make
 
