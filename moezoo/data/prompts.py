@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -65,8 +66,7 @@ def prompts_in(examples: Examples) -> list[Prompt]:
 
 def read_prompts(names: Sequence[str], encoder: Encoder) -> list[Prompt]:
     """Returns the records of some files in order, with the tokenizer and the settings of any encoder."""
-    reader = PromptEncoder(encoder.files, encoder.model, encoder.vocab_size, encoder.settings, encoder.now)
-    return prompts_in(load_data(names, reader).examples)
+    return prompts_in(load_data(names, PromptEncoder.like(encoder)).examples)
 
 
 class _Asked(NamedTuple):
@@ -146,6 +146,10 @@ def _without_last_answer(tokens: Tokens) -> tuple[Tokens, list[int]]:
 class PromptEncoder(Encoder):
     EXAMPLES = Prompts
 
+    @classmethod
+    def like(cls, other: Encoder) -> Self:
+        return cls(**{field.name: getattr(other, field.name) for field in fields(other)})
+
     @cached_property
     def shapes(self) -> Shapes:
         return PromptShapes(self.settings)
@@ -163,12 +167,12 @@ class PromptEncoder(Encoder):
         self._check_range(ids)
         if not ids:
             raise DataError("the prompt is empty, so there is nothing to go on from.")
-        if len(ids) <= self.settings.max_length:
+        if len(ids) <= self.limit:
             return [[(array("i", ids), array("i", [IGNORE]) * len(ids), 0)]]
         if self.settings.on_long != "drop":
             raise DataError(
-                f"the prompt has {len(ids):,} tokens, and a prompt is never cut. Raise data.max_length, or leave such "
-                "records out with --set data.on_long=drop."
+                f"the prompt has {len(ids):,} tokens, over the limit of {self.limit:,}, and a prompt is never cut. "
+                "Raise data.max_length, or leave such records out with --set data.on_long=drop."
             )
         fates["dropped"] = ""
         return []

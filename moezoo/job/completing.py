@@ -99,8 +99,7 @@ class _Questions:
     """Holds the prompts of some files. With several ranks, each answers a share, and all get every answer."""
 
     def __init__(self, request: Request, blueprint: Blueprint, world: World) -> None:
-        own = make_encoder(blueprint, request.recipe)
-        encoder = PromptEncoder(own.files, own.model, own.vocab_size, own.settings, own.now, own.context)
+        encoder = PromptEncoder.like(make_encoder(blueprint, request.recipe))
         data = leaders_first(partial(load_data, request.files, encoder))
         encoder.warn_past_context(data.examples)
         self.prompts, self.tokens = prompts_in(data.examples), data.examples.tokens
