@@ -76,6 +76,14 @@ class LatentSpec:
         return query, query, (self.heads, self.value_size)
 
 
+def chunk_size(is_gpu: bool) -> int:
+    """Returns the tokens that a recurrent mixer takes together.
+
+    Longer chunks take more FLOPs, which bound a CPU, and write fewer states, which bound a GPU.
+    """
+    return 128 if is_gpu else 64
+
+
 @dataclass(frozen=True)
 class DeltaRuleSpec:
     key_heads: int
@@ -202,6 +210,10 @@ class ModelSpec:
     @property
     def moes(self) -> list[MoeSpec]:
         return self.bodies(MoeSpec)
+
+    def branch_padding(self, is_gpu: bool) -> int:
+        """Returns the most padding that each branch of a shared prefix adds, as it starts a recurrent mixer's chunk."""
+        return chunk_size(is_gpu) if self.bodies(DeltaRuleSpec) or self.bodies(MambaSpec) else 0
 
     def bodies(self, kind: type[Body]) -> list[Body]:
         """Lists the sublayers of one kind, in order."""

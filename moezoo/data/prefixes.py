@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 
 from moezoo.data.examples import Examples
 
@@ -22,6 +22,17 @@ def shared_lengths(examples: Examples) -> list[int]:
         difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
         shared.append((8 * size - difference.bit_length()) // bits)
     return shared
+
+
+def worth_sharing(shared: Sequence[int], padding: int) -> list[int]:
+    """Gives up each fork whose branches could add more `padding` than it saves tokens. Its first branch saves none."""
+    forks = (list(fork) for _, fork in groupby(shared))
+    return [depth if len(fork) * depth > (len(fork) + 1) * padding else 0 for fork in forks for depth in fork]
+
+
+def least_savings(shared: Sequence[int], padding: int) -> list[int]:
+    """Returns what each example saves beyond its padding, if its fork has only one other branch in the micro-batch."""
+    return [max(0, depth - 2 * padding) for depth in shared]
 
 
 def grouped(lengths: Sequence[int], shared: Sequence[int], limit: int, ranks: int) -> list[list[int]]:

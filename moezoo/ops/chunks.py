@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from moezoo.ops.tree import ROOT, Tree
+from moezoo.spec import chunk_size
 
 
 class Run(NamedTuple):
@@ -35,11 +36,6 @@ class Chunks(NamedTuple):
 
 def takes_all_at_once(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def chunk_size(at_once: bool) -> int:
-    """Longer chunks take more FLOPs, which bound a CPU, and write fewer states, which bound a GPU."""
-    return 128 if at_once else 64
 
 
 def cut(tree: Tree, taps: int, device: torch.device) -> Chunks:

@@ -23,10 +23,11 @@ from moezoo.nn.roles import Role
 from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Decoding, Memory, Room, Sublayer
 from moezoo.ops import recurrence
 from moezoo.ops.chunk_maths import FORGOTTEN, Inputs
-from moezoo.ops.chunks import Chunks, chunk_size, cut
+from moezoo.ops.chunks import Chunks, cut
 from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import ATTENTION
 from moezoo.ops.tree import Tree
+from moezoo.spec import chunk_size
 
 _FLOAT = 4  # bytes
 
