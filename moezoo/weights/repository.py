@@ -10,9 +10,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from moezoo.console import warn
 from moezoo.errors import ModelError, MoezooError, ResourceError
-from moezoo.weights.listing import fetch_listing, last_listing
+from moezoo.weights.listing import fetch_listing, http_status, hub_fault, last_listing
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
@@ -33,6 +32,15 @@ class Repository:
     token: str | bool | None = field(default=None, repr=False)
     online: bool = False
     listed: bool = True  # false if the hub has never said which files this commit has
+    fault: str = ""  # why it is not online, and the fix
+
+    @property
+    def may_hide_template(self) -> bool:
+        """Tells whether the hub may have a chat template for this model that cannot be asked for now."""
+        if self.listed or self.online:
+            return False
+        config = self.folder / _TOKENIZER_CONFIG
+        return not config.is_file() or hub.try_to_load_from_cache(self.name, _TEMPLATE, revision=self.commit) is None
 
     def has(self, file: str) -> bool:
         if file in self.remote or (self.folder / file).is_file():
@@ -40,8 +48,6 @@ class Repository:
         if not self.listed and self.online:
             with _hub_errors(self.name), suppress(hub_errors.RemoteEntryNotFoundError):
                 return _is_served(self.name, file, self.commit, self.token)
-        elif not self.listed and file == _TEMPLATE:
-            self._warn_if_no_template()
         return False
 
     def must_download(self, file: str) -> bool:
@@ -64,7 +70,7 @@ class Repository:
             with _hub_errors(self.name):
                 return Path(hub.hf_hub_download(self.name, file, revision=self.commit, token=self.token))
         if self.commit and not self.online:
-            raise ModelError(f"{self.name}: {file} is not in the cache, and the hub cannot be reached. Go online once.")
+            raise ModelError(f"{self.name}: {file} is not in the cache, and {self.fault}")
         raise ModelError(f"{self.name} has no {file}. Check the name, or copy the model again.")
 
     def read(self, file: str) -> bytes:
@@ -75,15 +81,6 @@ class Repository:
 
     def json(self, file: str) -> dict[str, Any]:
         return parse_object(self.read(file), f"{file} of {self.name}")
-
-    def _warn_if_no_template(self) -> None:
-        config = self.folder / _TOKENIZER_CONFIG
-        is_known_absent = hub.try_to_load_from_cache(self.name, _TEMPLATE, revision=self.commit) is not None
-        if not (config.is_file() and (is_known_absent or b'"chat_template"' in config.read_bytes())):
-            warn(
-                f"The hub cannot be reached, and its cache holds no chat template for {self.name}. If the model has "
-                "one, go online once, or give it as data.template. Otherwise chats use the plain template."
-            )
 
 
 def parse_object(content: bytes, place: str) -> dict[str, Any]:
@@ -107,35 +104,36 @@ def open_repository(name: str, revision: str | None = None, token: str | bool | 
     if path.is_file():
         raise ModelError(f"{name} is a file. Give the folder that holds the model, or a hub id.")
     with _hub_errors(name):
-        snapshot = _snapshot(name, revision, token)
-    commit = snapshot.name
+        anchor = _anchor(name, revision, token)
+    snapshot, commit = anchor.parent, anchor.parent.name
     with suppress(Exception):  # however the hub fails to answer, the cache may hold all that is needed
         return Repository(
             name, snapshot, commit, frozenset(fetch_listing(name, "model", commit, token).files), token, True
         )
-    online = False
-    with suppress(Exception):  # a mirror, or a hub that limits requests, may send files that it does not list
-        online = _is_served(name, next(file for file in _ANCHORS if (snapshot / file).is_file()), commit, token)
+    try:  # a mirror, or a hub that limits requests, may send files that it does not list
+        online, fault = _is_served(name, anchor.name, commit, token), ""
+    except Exception as error:
+        online, fault = False, hub_fault(error)
     listing = last_listing(name, "model", commit)
     remote = frozenset(file for file in (listing.files if listing else ()) if online or file in _DECISIVE)
-    return Repository(name, snapshot, commit, remote, token, online, listed=listing is not None)
+    return Repository(name, snapshot, commit, remote, token, online, listing is not None, fault)
 
 
 def _is_served(name: str, file: str, commit: str | None, token: str | bool | None) -> bool:
     return bool(hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=commit), token=token, timeout=10))
 
 
-def _snapshot(name: str, revision: str | None, token: str | bool | None) -> Path:
-    """Pins the revision, so that all files come from one commit."""
+def _anchor(name: str, revision: str | None, token: str | bool | None) -> Path:
+    """Returns a first file in the cache. It pins the revision, so that all files come from one commit."""
     for anchor in _ANCHORS:
         try:
-            return Path(hub.hf_hub_download(name, anchor, revision=revision, token=token)).parent
+            return Path(hub.hf_hub_download(name, anchor, revision=revision, token=token))
         except hub_errors.RemoteEntryNotFoundError:
             continue
         except hub_errors.LocalEntryNotFoundError:
             for other in _ANCHORS:
                 if isinstance(cached := hub.try_to_load_from_cache(name, other, revision=revision), str):
-                    return Path(cached).parent
+                    return Path(cached)
             raise
     raise ModelError(f"{name} has no {CONFIG}, so it is not a model in the Hugging Face format.")
 
@@ -154,17 +152,13 @@ def _hub_errors(name: str) -> Iterator[None]:
     except hub_errors.RevisionNotFoundError as error:
         raise ModelError(f"{name} has no such revision. Give a branch, a tag or a commit of it.") from error
     except Exception as error:  # the client raises its HTTP library's errors too, and that library varies
-        cause = error.__cause__ or error
-        status = getattr(getattr(error, "response", getattr(cause, "response", None)), "status_code", None)
-        if status in (401, 403, 404):
+        if (status := http_status(error)) in (401, 403, 404):
             raise ModelError(
                 f"{name} is not a folder, and the hub has no such repository or refuses it (HTTP {status}). "
                 f"Check the spelling; if it is private, {log_in}."
             ) from error
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise ResourceError(f"Cannot store {name} in the hub cache: {error}. Point HF_HOME elsewhere.") from error
-        why = "offline mode is on (HF_HUB_OFFLINE)" if hub.constants.HF_HUB_OFFLINE else f"the network failed ({cause})"
         raise ModelError(
-            f"{name} is not a folder and is not wholly in the hub cache, and {why}. "
-            "Check the name and the connection, or give a folder that holds the model."
+            f"{name} is not a folder and is not wholly in the hub cache, and {hub_fault(error)}"
         ) from error

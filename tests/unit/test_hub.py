@@ -28,7 +28,7 @@ class Hub(BaseHTTPRequestHandler):
         name, kind, revision = "/".join(parts[:2]), parts[2], parts[3]
         folder = self.server.folder
         if kind in self.server.failing:
-            return self.answer(429 if kind == "revision" else 503)
+            return self.answer(self.server.status or (429 if kind == "revision" else 503))
         if name not in (QWEN, GATED, DATA):
             return self.answer(404, error="RepoNotFound")
         if name == GATED and self.headers.get("authorization") != "Bearer hf_right":
@@ -48,6 +48,7 @@ class Hub(BaseHTTPRequestHandler):
     def answer(self, status, body=b"", error=""):
         self.send_response(status)
         headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": self.server.commit, "X-Error-Code": error}
+        headers |= {"X-Error-Message": "Its own words"} if status == self.server.status else {}
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -67,7 +68,7 @@ def cache(tmp_path, monkeypatch):
 def hub(cache, own_checkpoint, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.asked = own_checkpoint(save={"max_shard_size": "100KB"}), set()
-    server.commit, server.failing = COMMIT, ()
+    server.commit, server.failing, server.status = COMMIT, (), None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -127,8 +128,7 @@ def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, te
     with pytest.raises(moezoo.MoezooError, match=r"chat_template\.jinja is not in the cache"):
         moezoo.load_tokenizer(QWEN)
     shutil.rmtree(next(cache.glob("*/.moezoo")))  # as when another program has filled the cache
-    moezoo.load_tokenizer(QWEN)
-    assert "holds no chat template" in capsys.readouterr().err
+    assert open_repository(QWEN).may_hide_template
 
 
 def test_a_new_commit_needs_disk_only_for_what_has_changed(hub):
@@ -202,6 +202,26 @@ def test_meta_needs_the_config_alone(hub):
 def test_a_repository_that_cannot_be_had_is_explained(hub, name, options, message):
     with pytest.raises(moezoo.MoezooError, match=message):
         moezoo.from_pretrained(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(402, "allowance is spent"), (429, "too many requests"), (451, "refuses"), (503, "its own")]
+)
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_a_status_is_not_blamed_on_the_network(hub, status, cause, is_begun):
+    if is_begun:
+        moezoo.load_tokenizer(QWEN)
+    hub.failing, hub.status = DOWN, status
+    with pytest.raises(moezoo.MoezooError, match=f"HTTP {status}, .*{cause}.*Its own words") as raised:
+        moezoo.from_pretrained(QWEN)
+    assert not any(word in str(raised.value) for word in ("network", "connection", "reached", "online"))
+
+
+def test_a_spent_allowance_is_named_when_only_the_weights_are_refused(hub):
+    repository = open_repository(QWEN)
+    hub.failing, hub.status = ("resolve",), 402
+    with pytest.raises(moezoo.MoezooError, match=r"allowance is spent \(Its own words\)"):
+        repository.fetch("model.safetensors.index.json")
 
 
 def test_offline_mode_is_named(cache):
