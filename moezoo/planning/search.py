@@ -104,7 +104,9 @@ class Problem:
     @property
     def longest(self) -> int:
         """The tokens that a micro-batch must have room for. A preference pair is never split."""
-        length = self.recipe.data.max_length
+        if self.longest_example and self.recipe.data.max_length == "auto":
+            return self.longest_example
+        length = self.recipe.data.planned_length
         return max(length, self.longest_example or (2 * length if self.recipe.dpo else length + self.answer_tokens))
 
     @property
@@ -122,8 +124,8 @@ class Problem:
 
     @property
     def step_tokens(self) -> int:
-        train, length = self.recipe.train, self.longest - self.answer_tokens
-        tokens = train.batch_examples * length if train.batch_examples else train.batch_tokens
+        length = self.longest - self.answer_tokens
+        tokens = self.recipe.train.planned_tokens(length)
         return self.largest_step or self.with_answers(tokens, -(-tokens // length))
 
     @property

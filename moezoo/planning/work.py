@@ -107,9 +107,9 @@ class Work:
             sum(n * _cache_bytes(kinds[unit], Room(1, length, dtype, model.device)) for unit, n in self.blocks.items())
             for length in (_CACHE_LENGTHS if recipe.grpo else ())
         ]
-        lengths_N = np.array([recipe.data.max_length])
+        lengths_N = np.array([recipe.data.planned_length])
         self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
-            each.weight_flops() + each.mixing_flops(lengths_N) / recipe.data.max_length
+            each.weight_flops() + each.mixing_flops(lengths_N) / recipe.data.planned_length
             for each in model.sublayers.values()
         )
         self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
