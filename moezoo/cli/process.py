@@ -23,6 +23,8 @@ def tune() -> None:
     # oneDNN generates a kernel for each bfloat16 shape, and by default keeps too few for uneven expert groups.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16384")
+    # Triton warns that this default is to change. Setting it keeps today's rounding.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     # Token counts vary at every pass, and segments of fixed sizes would fragment a GPU's memory.
     if sys.platform == "linux" and not any(re.fullmatch(r"PYTORCH_\w*ALLOC_CONF", name) for name in os.environ):
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
