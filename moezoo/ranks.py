@@ -156,6 +156,13 @@ def exchange(value: Value) -> list[Value]:
         return _Meeting.current.exchange(value) if _Meeting.current else [value]
 
 
+def on_any_rank(name: str, is_so: bool) -> bool:
+    """Returns whether any rank has yet said that this is so. It waits for none, and any thread may call it."""
+    if (meeting := _Meeting.current) and is_so:
+        meeting.store.set(name, "true")
+    return meeting.store.check([name]) if meeting else is_so
+
+
 def barrier() -> None:
     """Waits for all ranks. Call it before collectives begin, so that a failed rank leaves none waiting in them."""
     exchange(None)

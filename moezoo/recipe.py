@@ -169,7 +169,7 @@ class GrpoSettings(Table):
     reward: Annotated[tuple[Column, ...], Field(min_length=1), _AS_TUPLE] = ("number",)
     group: Annotated[int, Field(ge=2, le=2**16)] = 8
     max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] = 256
-    temperature: Positive = 1.0
+    temperature: Annotated[float, Field(ge=1e-4, le=1e4)] = 1.0  # the loss divides logits by it
     beta: NotNegative = 0.0
 
 
@@ -226,7 +226,7 @@ class ParallelSettings(Table):
 class OutputSettings(Table):
     dir: Location | None = None
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    save_every: Count | Literal["auto", "epoch"] = 500
+    save_every: Count | Literal["auto", "epoch"] = "auto"
     keep: Count = 2
     best: bool = False
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], _AS_TUPLE] = ()

@@ -1,6 +1,7 @@
 """Writes a run's checkpoints, in the background where memory allows, and deletes the old ones."""
 
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
@@ -12,7 +13,7 @@ from torch import Tensor
 from moezoo.checkpoints import tensors as storage
 from moezoo.checkpoints.checkpoint import MODEL_FOLDER, Manifest, Seal, listed, manifest_bytes, seal
 from moezoo.checkpoints.metrics import METRICS_FILE
-from moezoo.console import size
+from moezoo.console import say, size
 from moezoo.errors import OutputError
 from moezoo.parallel.pinning import HostCopies
 from moezoo.parallel.world import TIMEOUT, World
@@ -23,12 +24,17 @@ from moezoo.weights.folder import write_files
 from moezoo.weights.shards import local
 from moezoo.weights.source import CHECKPOINT_MANIFEST
 
+SECONDS = 300  # between two saves by the clock
+_MOST_WAITING = 0.1  # of the time between them, for which training may wait for one
+
 
 class Saver:
     """Saves checkpoints, with the same calls on every rank. Leaving it as a context waits for the last save."""
 
     def __init__(self, folder: Path, keep: int, world: World, model_files: Mapping[str, bytes]) -> None:
-        self._folder, self._keep, self._world, self._model_files = folder, keep, world, model_files
+        self._folder = folder.absolute()  # a user's function may be in another directory while a save is written
+        self._keep, self._world, self._model_files = keep, world, model_files
+        self._written, self._waited = time.monotonic(), 0.0  # when the last save ended, and how long training waited
         # A group of its own, as its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if world.size > 1 else None
         self._copies = HostCopies()
@@ -54,14 +60,31 @@ class Saver:
         self.wait()
         self._spare = spare
         barrier()
+        started = time.monotonic()
         held = sum(local(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
         if in_background and (self._copies.is_allocated or held < free_memory(torch.device("cpu")) / 2):
             copies = self._copies.of(tensors)
             self._writer = threading.Thread(target=self._write, args=(manifest, copies), daemon=True)
             self._writer.start()
         else:
-            self._write(manifest, {key: tensor.detach() for key, tensor in tensors.items()})
-            self.check()
+            self.save_now(manifest, tensors, spare=spare)
+        self._waited = time.monotonic() - started
+
+    def save_now(self, manifest: Manifest, tensors: Mapping[str, Tensor], *, spare: int | None) -> None:
+        """Returns when the checkpoint is written. It needs nothing of the other ranks' main threads."""
+        self.wait()
+        self._spare = spare
+        say(f"saving    step {manifest.step:,}")
+        self._write(manifest, {key: tensor.detach() for key, tensor in tensors.items()})
+        self.check()
+
+    def is_due(self) -> bool:
+        """Returns whether this rank's clock asks for a save. The ranks' clocks differ, so they must then agree."""
+        is_writing = self._writer is not None and self._writer.is_alive()
+        return not is_writing and time.monotonic() - self._written >= max(SECONDS, self._waited / _MOST_WAITING)
+
+    def restart_clock(self) -> None:
+        self._written = time.monotonic()
 
     def prune(self, *, spare: int) -> None:
         """Deletes the old checkpoints, except that of step `spare`."""
@@ -99,6 +122,7 @@ class Saver:
                 f"{size(room)} free. Any earlier checkpoint is whole: make room, then go on with --resume."
             )
             self._error.__cause__ = error
+        self.restart_clock()
 
     def _gather(self, seals: dict[str, Seal]) -> dict[str, Seal]:
         each = [seals] * self._world.size

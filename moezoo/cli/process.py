@@ -2,18 +2,21 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import platform
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from moezoo.console import is_reporter, print_error
 from moezoo.errors import MoezooError
+from moezoo.signals import handled_by
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -38,8 +41,12 @@ def tune() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
+class _SignalExit(SystemExit):
+    """Ends the process as an exception, so that a half-written folder is removed."""
+
+
 def _exit_on(number: int, frame: object) -> NoReturn:
-    raise SystemExit(128 + number)  # as an exception, so that a half-written folder is removed
+    raise _SignalExit(128 + number)
 
 
 @contextmanager
@@ -47,12 +54,16 @@ def own_process() -> Iterator[None]:
     tune()
     # Saving gathers divided experts in two stages, and torch warns of that on every rank.
     logging.getLogger("torch.distributed.tensor._redistribute").addFilter(lambda r: "sequential" not in str(r.msg))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _exit_on)
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, _exit_on)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
     try:
-        yield
+        with handled_by(_exit_on):
+            yield
+    except _SignalExit as ended:
+        if multiprocessing.active_children() or sum(not thread.daemon for thread in threading.enumerate()) > 1:
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(ended.args[0])  # Python would wait for these workers, which a user's function may have left
+        raise
     except (MoezooError, OSError) as error:  # the system names the path and the cause of what it refuses
         if _is_mine_to_report(error):
             print_error(error)

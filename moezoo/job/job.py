@@ -24,6 +24,7 @@ from moezoo.parallel.world import World
 from moezoo.planning import memory
 from moezoo.planning.search import Plan
 from moezoo.recipe import Recipe
+from moezoo.signals import interruptible
 
 Loss = Callable[[Tensor], Tensor]  # from the cross-entropies of label tokens to a value for each
 
@@ -31,6 +32,20 @@ Loss = Callable[[Tensor], Tensor]  # from the cross-entropies of label tokens to
 def split_digest(examples: Examples) -> str:
     """Returns a hash that says which of the data's examples these are."""
     return hashlib.sha256(examples.starts_N.astype("<i8").tobytes()).hexdigest()
+
+
+class Caller:
+    """Calls the functions that `finetune` was given. It keeps their first error, so that all ranks can save first."""
+
+    error: BaseException | None = None
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Returns the function's result, or None once any has raised, exited or been ended by a signal."""
+        try:
+            return interruptible(function) if self.error is None else None
+        except BaseException as error:
+            self.error = error
+            return None
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class PlannedJob:
     plan: Plan
     rewards: Rewards | None
     loss: Loss | None = field(default=None, kw_only=True)  # the caller's own
+    caller: Caller = field(default_factory=Caller, kw_only=True)
 
     @property
     def eval_digest(self) -> str | None:
@@ -88,7 +104,9 @@ class PlannedJob:
         return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def is_due(self, every: int | str, number: int) -> bool:
-        return number % every == 0 if isinstance(every, int) else self.steps[number - 1].ends_epoch
+        if isinstance(every, int):
+            return number % every == 0
+        return every == "epoch" and self.steps[number - 1].ends_epoch
 
     def evaluates(self, number: int) -> bool:
         if not number:

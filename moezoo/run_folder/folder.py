@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moezoo.checkpoints import saver
 from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, listed
 from moezoo.checkpoints.metrics import METRICS_FILE, SAMPLES_FILE, read_metrics
 from moezoo.console import say, size, warn
@@ -78,6 +79,8 @@ class RunFolder:
             settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
             coming = range(start + 1, len(job.steps) + 1)
             due = sum(job.is_due(settings.save_every, n) or (settings.best and job.evaluates(n)) for n in coming)
+            if settings.save_every == "auto":
+                due += min(len(coming), int(len(coming) * job.plan.time.total / saver.SECONDS))
             more = min(due, max(1, settings.keep + settings.best + 1 - present))
             what, fix = "The result", "Choose another --output."
             if more:

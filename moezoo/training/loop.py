@@ -16,9 +16,9 @@ from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
-from moezoo.console import progress, say, size, warn
+from moezoo.console import print_error, progress, say, size, warn
 from moezoo.diagnosis.profiling import Profiler
-from moezoo.errors import RewardError, UsageError
+from moezoo.errors import DivergenceError, OutputError, RewardError, UsageError
 from moezoo.inference.evaluation import StoppedError
 from moezoo.job.datasets import by_name
 from moezoo.job.job import Job, Loss, PlannedJob
@@ -35,10 +35,11 @@ from moezoo.run_folder.claim import claimed
 from moezoo.run_folder.final import write_final
 from moezoo.run_folder.folder import RunFolder
 from moezoo.run_folder.trackers import check_installed, tracking
+from moezoo.signals import Signalled
 from moezoo.training.collapse import CollapseWatch
 from moezoo.training.interrupts import Interrupts
 from moezoo.training.objectives import objective_table
-from moezoo.training.step import Trainer, check_finite
+from moezoo.training.step import Trainer, are_finite, check_finite
 from moezoo.weights.capacity import explain_out_of_memory, free_disk
 from moezoo.weights.export import model_files
 
@@ -97,18 +98,20 @@ class _Loop:
     """Takes a run's steps, with the evaluations and checkpoints between them."""
 
     def __init__(self, job: Job, folder: RunFolder, checkpoint: Checkpoint | None, on_step: OnStep | None) -> None:
-        self._job, self._folder, self._interrupts = job, folder, Interrupts()
+        self._job, self._folder, self._interrupts = job, folder, Interrupts(self._rescue)
         self._on_step, self._is_watched, self._is_ended = on_step, any(exchange(on_step is not None)), False
-        self._trainer = Trainer(job, self._interrupts.received)
+        self._trainer = Trainer(job, self._interrupts.received, self._is_time_to_save)
         self._done = self._saved = checkpoint.manifest.step if checkpoint else 0
         self._is_resumed = checkpoint is not None
-        self._on_step_error: Exception | None = None
+        if not checkpoint:  # first, so that a run which is stopped in the objective's own start can be resumed
+            self._history = folder.begin(job, 0)
         self._trainer.objective.begin(folder.path, resumes=self._is_resumed)
         if checkpoint:
             Reader(checkpoint.path).fill(self._trainer.state())
         barrier()
         self._saver = Saver(folder.checkpoints, job.recipe.output.keep, job.world, model_files(job.model.metadata))
-        self._history = folder.begin(job, self._done)
+        if checkpoint:
+            self._history = folder.begin(job, self._done)
         if job.recipe.output.best:
             folder.best_checkpoint(self._history, self._done)  # if it is lost, a new best must be saved from here on
         self._collapse = CollapseWatch(job, read_metrics(folder.path))
@@ -117,22 +120,21 @@ class _Loop:
         """Returns the step whose weights are the result, and leaves those in the model."""
         job, path = self._job, self._folder.path
         with (
-            tracking(job, path, self._done) as self._track,
+            tracking(job, path.absolute(), self._done) as self._track,
             self._interrupts,
             self._saver,
             progress("training", len(job.steps) - self._done) as advance,
             Profiler(job, path, self._done, lambda: self._trainer.must_stop, enabled=profile) as profiler,
         ):
             try:
-                with suppress(StoppedError):
+                with suppress(StoppedError, Signalled):
                     self._take_steps(profiler, advance)
-            except RewardError as error:  # on all ranks, and between two updates
-                self._save_last_step()
-                go_on = f" Step {self._saved:,} is saved. Put that right, then go on with --resume."
-                raise RewardError(f"{error}{go_on * bool(self._saved)}") from error.__cause__
+            except BaseException as error:
+                if isinstance(error, Exception) or not self._interrupts.received():  # a second Ctrl-C means now
+                    self._save_after(error)
+                raise
             self._save_last_step()
-            if self._on_step_error:
-                raise self._on_step_error
+            self._raise_callers_error()
             if self._is_interrupted():
                 self._stop()
         return self._choose_result()
@@ -156,8 +158,10 @@ class _Loop:
             self._saver.check()
             if trainer.must_stop:
                 return
-            if job.is_due(job.recipe.output.save_every, number):  # first, as an evaluation can be long
-                self._save()
+            if trainer.must_save and not _has_room_to_save(job, self._folder, number):
+                self._saver.restart_clock()
+            elif trainer.must_save or job.is_due(job.recipe.output.save_every, number):
+                self._save()  # first, as an evaluation can be long
             self._evaluate_if_due()
 
     def _evaluate_if_due(self) -> None:
@@ -199,34 +203,79 @@ class _Loop:
 
     def _call_on_step(self, line: dict[str, Any]) -> None:
         """If it raises on any rank, all stop, so that they can save before the error ends the run."""
-        try:
-            answer = self._on_step(deepcopy(line)) if self._on_step is not None else None
-        except Exception as error:
-            answer, self._on_step_error = None, error
+        caller = self._job.caller
+        answer = caller.call(partial(self._on_step, deepcopy(line))) if self._on_step is not None else None
         # Only True counts, as a lambda may pass on whatever it called, such as the count of a `write`.
-        ends, errors = zip(*exchange((answer is True or answer is np.True_, bool(self._on_step_error))), strict=True)
+        ends, errors = zip(*exchange((answer is True or answer is np.True_, caller.error is not None)), strict=True)
         if any(errors):
             raise StoppedError
         self._is_ended |= any(ends)
 
+    def _is_time_to_save(self) -> bool:
+        return self._job.recipe.output.save_every == "auto" and self._saver.is_due()
+
     def _save(self, *, in_background: bool = True) -> None:
         manifest, state = self._job.manifest(self._done), self._trainer.state()
+        if not all(exchange(are_finite(state.values()))):  # or it would take the place of a good one
+            raise DivergenceError(f"After step {self._done:,} the trained weights are not finite. Lower optimizer.lr.")
         self._saver.save(manifest, state, spare=self._history.choice, in_background=in_background)
         self._saved = self._done
 
     def _save_last_step(self) -> None:
         self._saver.wait()
-        if self._saved < self._done and (self._is_interrupted() or _has_room_for_last(self._job, self._folder)):
+        job, done = self._job, self._done
+        is_result_next = (
+            done == len(job.steps) or self._is_ended or self._history.has_stalled(job.recipe.train.patience)
+        )
+        if self._saved < done and (
+            self._is_interrupted() or not is_result_next or _has_room_to_save(job, self._folder, done)
+        ):
             self._save(in_background=False)
+
+    def _save_after(self, error: BaseException) -> None:
+        """Saves the last whole step. Several ranks can do so only if the error is one that they all raise together."""
+        is_common = isinstance(error, RewardError | DivergenceError)
+        if (is_common or self._job.world.size == 1) and self._trainer.updated <= self._done:
+            with suppress(Exception):  # the first error says more than one that follows from it
+                self._save_last_step()
+                if self._saved and isinstance(error, RewardError):
+                    error.args = (f"{error} Step {self._saved:,} is saved. Put that right, then go on with --resume.",)
+                elif self._saved:
+                    say(f"saved     step {self._saved:,}, in {self._folder.checkpoints}")
+
+    def _raise_callers_error(self) -> None:
+        """Raises what `on_step` or `loss` raised on this rank, and ends the other ranks too."""
+        error = None if isinstance(self._job.caller.error, Signalled) else self._job.caller.error
+        kinds = exchange(None if error is None else "error" if isinstance(error, Exception) else "exit")
+        if error is not None:
+            raise error
+        if "error" in kinds:
+            barrier()  # which raises it here, once its rank has told the others
+        if "exit" in kinds:
+            raise UsageError(f"On rank {kinds.index('exit')}, on_step or loss exited after step {self._done:,}.")
 
     def _is_interrupted(self) -> bool:
         return any(exchange(self._interrupts.received()))
 
     def _stop(self) -> NoReturn:
         self._folder.report(self._job, f"interrupted after step {self._done:,} of {len(self._job.steps):,}")
+        self._say_how_to_go_on()
+        self._interrupts.deliver()
+
+    def _rescue(self) -> None:
+        """Saves while a rank is stuck in a user's function. No rank can then begin an update."""
+        try:
+            self._saver.wait()
+            if self._saved < self._done:
+                self._saver.save_now(self._job.manifest(self._done), self._trainer.state(), spare=self._history.choice)
+                self._saved = self._done
+            self._say_how_to_go_on()
+        except OutputError as error:
+            print_error(error)
+
+    def _say_how_to_go_on(self) -> None:
         options = shlex.join(["--output", str(self._folder.path), "--resume"])
         say(f"stopped   after step {self._done:,}. To go on, run it again with {options}")
-        self._interrupts.deliver()
 
     def _choose_result(self) -> int:
         done, history = self._done, self._history
@@ -259,16 +308,18 @@ def _listed(line: dict[str, Any], keys: Iterable[str]) -> str:
 def _reporting_failure(job: PlannedJob, folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        folder.report(job, f"failed: {error}")
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Exception) or error is job.caller.error:
+            folder.report(job, f"failed: {error if isinstance(error, Exception) else 'on_step or loss exited'}")
         raise
 
 
-def _has_room_for_last(job: Job, folder: RunFolder) -> bool:
-    """Checks that the disk holds both the last step's checkpoint and the result, which matters more."""
+def _has_room_to_save(job: Job, folder: RunFolder, step: int) -> bool:
+    """Checks that the disk holds both a checkpoint that no setting asks for and the result, which matters more."""
     needed = job.checkpoint_bytes + job.result_bytes
     if not (has_room := on_first_rank(lambda: free_disk(folder.path) > needed * 1.05)):
-        warn(f"The last step gets no checkpoint, as the disk lacks {size(needed)} for both it and the result.")
+        which = "The last step" if step == len(job.steps) else f"Step {step:,}"
+        warn(f"{which} gets no checkpoint, as the disk lacks {size(needed)} for both it and the result.")
     return has_room
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from moezoo.checkpoints.tensors import weight_key
 from moezoo.data.batching import Step
 from moezoo.errors import DivergenceError
+from moezoo.inference.evaluation import StoppedError
 from moezoo.job.job import Job
 from moezoo.job.schedule import learning_rate
 from moezoo.nn.batch import Batch
@@ -21,12 +22,16 @@ from moezoo.training.compilation import compile_model, stop_compiling
 from moezoo.training.objectives import objective_of
 from moezoo.training.optimizer import Optimizer
 from moezoo.training.utilization import Utilization
+from moezoo.weights.shards import local
 
 
 class Trainer:
-    def __init__(self, job: Job, wants_to_stop: Callable[[], bool] = lambda: False) -> None:
-        self.job, self._wants_to_stop = job, wants_to_stop
-        self.must_stop = False  # whether any rank wanted to, by the end of the last step
+    def __init__(
+        self, job: Job, wants_to_stop: Callable[[], bool] = bool, wants_to_save: Callable[[], bool] = bool
+    ) -> None:
+        self.job, self._wants_to_stop, self._wants_to_save = job, wants_to_stop, wants_to_save
+        self.must_stop = self.must_save = False  # whether any rank wanted to, by the end of the last step
+        self.updated = 0  # the last step whose update has begun
         self.objective, self._compiler = objective_of(job), compile_model(job)
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
         self.utilization = Utilization(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
@@ -48,18 +53,26 @@ class Trainer:
         return state
 
     def step(self, number: int, step: Step, batches: Sequence[Batch]) -> dict[str, Any]:
-        """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl."""
+        """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl.
+
+        A step that fails before its update leaves the state of the step before.
+        """
         started, job = time.perf_counter() - step.seconds, self.job
         self._seed("dropout", number, job.world.rank)
-        totals, balances = self._read(self._accumulate(step, batches), batches)
+        losses, load_LE = self._accumulate(step, batches)
+        totals, balances = self._read(losses, load_LE, batches)
+        if totals.pop("callers_failures"):
+            raise StoppedError
         saved_tokens, saved_flops = round(totals.pop("saved_tokens")), totals.pop("saved_flops")
-        self.must_stop, grad_norm = totals.pop("stops") > 0, math.sqrt(totals.pop("squared_norm"))
+        self.must_stop, self.must_save = totals.pop("stops") > 0, totals.pop("saves") > 0
+        grad_norm = math.sqrt(totals.pop("squared_norm"))
         if totals.pop("compiler_failures") >= 1 and self._compiler and not self._compiler.is_off:
             stop_compiling(job, self._compiler)
         check_finite(number, "loss", totals["loss"])
         check_finite(number, "gradient", grad_norm)
         lr = learning_rate(job.recipe.optimizer, number, len(job.steps))
         self._seed("rounding", number, job.world.rank % job.sharding.shards)  # replicas must round alike
+        self.updated, self.load_LE = number, load_LE
         self.optimizer.step(number, lr, grad_norm)
         return {
             "step": number,
@@ -75,8 +88,8 @@ class Trainer:
             **({"balance": [round(each, 4) for each in balances]} if balances and batches else {}),
         }
 
-    def _accumulate(self, step: Step, batches: Sequence[Batch]) -> dict[str, Tensor]:
-        """Leaves the step's gradients on the model, and returns this rank's share of its losses."""
+    def _accumulate(self, step: Step, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], Tensor]:
+        """Leaves the step's gradients on the model. Returns this rank's share of its losses, and the experts' load."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
         totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
         tokens, documents = step.examples.tokens, len(step.examples) * step.examples.DOCUMENTS
@@ -92,15 +105,18 @@ class Trainer:
         if not batches:  # the gradient is zero, and the moments still take their step
             for weight in self.optimizer.weights.values():
                 weight.grad = torch.zeros_like(weight)
-        elif model.spec.moes:
-            self.load_LE = job.world.sum(counts_LE) / tokens
-        return dict(zip(names, totals, strict=True))
+        load_LE = job.world.sum(counts_LE) / tokens if batches and model.spec.moes else self.load_LE
+        return dict(zip(names, totals, strict=True)), load_LE
 
-    def _read(self, losses: dict[str, Tensor], batches: Sequence[Batch]) -> tuple[dict[str, float], list[float]]:
+    def _read(
+        self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch]
+    ) -> tuple[dict[str, float], list[float]]:
         """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
         squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
         on_host = {
             "stops": self._wants_to_stop(),
+            "saves": self._wants_to_save(),
+            "callers_failures": self.job.caller.error is not None,
             "compiler_failures": bool(self._compiler and self._compiler.has_failed),
             "saved_tokens": sum(batch.tokens - batch.computed_tokens for batch in batches),
             "saved_flops": self.utilization.saved_flops(batches),
@@ -108,11 +124,16 @@ class Trainer:
         mine = {**losses, "squared_norm": squared_norm}
         mine |= {name: torch.full_like(squared_norm, value) for name, value in on_host.items()}
         sums = self.job.world.sum(torch.stack(list(mine.values())))
-        values = (torch.cat([sums, balance(self.load_LE)]) if len(self.load_LE) else sums).tolist()
+        values = (torch.cat([sums, balance(load_LE)]) if len(load_LE) else sums).tolist()
         return dict(zip(mine, values, strict=False)), values[len(mine) :]
 
     def _seed(self, *purpose: str | int) -> None:
         torch.manual_seed(zlib.crc32(repr((self.job.recipe.train.seed, *purpose)).encode()))
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """Checks this rank's part of each tensor by its extremes, which needs no copy of it."""
+    return all(bool(torch.stack(part.aminmax()).isfinite().all()) for part in map(local, tensors) if part.numel())
 
 
 def check_finite(number: int, what: str, value: float) -> None:

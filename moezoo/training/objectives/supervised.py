@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the mean cross-entropy of a step's label tokens, or of a function of it.  M labels."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -36,7 +37,9 @@ class Supervised:
             summed, balance = model.loss_sums(batch)
         else:
             losses_M, balance = model.label_losses(batch)
-            summed = _applied(self._job.loss, losses_M).sum()
+            values_M = self._job.caller.call(partial(_applied, self._job.loss, losses_M))
+            # If it failed, the step is given up only at its end, as the other ranks wait for this one's gradients.
+            summed = (losses_M if values_M is None else values_M).sum()
         return [summed / step.label_tokens], balance
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
