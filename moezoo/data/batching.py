@@ -144,7 +144,7 @@ def real_tokens(examples: Examples, limit: int, ranks: int, share: Share) -> lis
     """Returns the tokens that each of a step's micro-batches computes, without its padding."""
     groups, shares = divided(examples, limit, ranks, share)
     parts = (examples[group].documents for group in groups)
-    return [part.tokens - shares * sum(prefixes.shared_lengths(part[prefixes.tree_order(part)])) for part in parts]
+    return [part.tokens - shares * sum(_shared(part[prefixes.tree_order(part)])) for part in parts]
 
 
 def divided(examples: Examples, limit: int, ranks: int, share: Share) -> tuple[list[list[int]], bool]:
@@ -153,11 +153,16 @@ def divided(examples: Examples, limit: int, ranks: int, share: Share) -> tuple[l
         trunks, lengths_N = examples.trunks()
         order = prefixes.tree_order(trunks)
         shared = prefixes.shared_lengths(trunks[order])
-        saved = examples.tokens - lengths_N.sum() + sum(shared)
+        saved = examples.tokens - lengths_N.sum() + sum(prefixes.worth_sharing(shared, examples.branch_padding))
         if saved > (_WORTH_SHARING * examples.tokens if share == "auto" else 0) or examples.longest() > limit:
-            groups = prefixes.grouped(lengths_N[order].tolist(), shared, limit, ranks)
+            savings = prefixes.least_savings(shared, examples.branch_padding)
+            groups = prefixes.grouped(lengths_N[order].tolist(), savings, limit, ranks)
             return [[order[index] for index in group] for group in groups], True
     return _bins(examples, limit, ranks), False
+
+
+def _shared(documents: Examples) -> list[int]:
+    return prefixes.worth_sharing(prefixes.shared_lengths(documents), documents.branch_padding)
 
 
 def _bins(examples: Examples, limit: int, ranks: int) -> list[list[int]]:
@@ -193,5 +198,5 @@ def pack(examples: Examples, limit: int, shares: bool) -> "Batch":
     from moezoo.nn.batch import Batch
 
     ids, labels = (torch.from_numpy(np.concatenate([np.empty(0, np.int32), *(x[i] for x in examples)])) for i in (0, 1))
-    shared = prefixes.shared_lengths(examples) if shares else []
+    shared = _shared(examples) if shares else []
     return Batch.pack(ids, labels, examples.lengths_N.tolist(), padded(len(ids) - sum(shared), limit), shared)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moezoo.errors import UsageError
-from moezoo.spec import IGNORE
+from moezoo.spec import IGNORE, ModelSpec
 
 
 class Example(NamedTuple):
@@ -25,6 +25,7 @@ class Examples:
     starts_N: NDArray[np.int64]  # of the ids
     lengths_N: NDArray[np.int64]
     labelled_N: NDArray[np.int64]  # how many tokens are learned
+    branch_padding: int = 0  # what the model may add to each branch of a shared prefix, in tokens
 
     @classmethod
     def in_order(cls, store: NDArray[np.int32], lengths_N: NDArray[np.int64], labelled_N: NDArray[np.int64]) -> Self:
@@ -48,6 +49,10 @@ class Examples:
     def __getitem__(self, chosen: slice | NDArray[Any] | list[int]) -> Self:
         starts_N, lengths_N, labelled_N = (x[chosen] for x in (self.starts_N, self.lengths_N, self.labelled_N))
         return replace(self, starts_N=starts_N, lengths_N=lengths_N, labelled_N=labelled_N)
+
+    def for_model(self, spec: ModelSpec, is_gpu: bool) -> Self:
+        """Returns examples that share a prefix only where that saves this model time and memory."""
+        return replace(self, branch_padding=spec.branch_padding(is_gpu))
 
     @property
     def tokens(self) -> int:

@@ -61,6 +61,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
     data, examples, held_out, eval_data = read_datasets(recipe, encoder)
     if earlier and (split := changed_data.original_split(earlier, data)):
         examples, held_out = split
+    spec, is_gpu = blueprint.model.spec, world.device.type != "cpu"
+    examples, held_out = examples.for_model(spec, is_gpu), held_out.for_model(spec, is_gpu)
     if rewards:
         rewards.check(prompts_in(examples) + prompts_in(held_out))
     if not recipe.train.batch_examples:
