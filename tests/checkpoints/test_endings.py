@@ -183,8 +183,8 @@ def test_a_function_may_change_the_working_directory(finetune):
         return given
 
     (elsewhere := Path("elsewhere").absolute()).mkdir()
-    expected = tiny.outcome(finetune({"output.dir": "whole"}))
-    tiny.assert_close(tiny.outcome(finetune({"output.save_every": 1}, on_step=wander, loss=wander)), expected, 1e-6)
+    expected = tiny.outcome(finetune({"output.dir": "whole"}, loss=same))
+    tiny.assert_close(tiny.outcome(finetune({"output.save_every": 1}, on_step=wander, loss=wander)), expected, 0)
     assert saved() == [3, 4] and not any(elsewhere.iterdir())
 
 
