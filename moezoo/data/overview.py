@@ -60,7 +60,7 @@ def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_t
     yield printable(f"records    {report.records:,}: {shapes}")
     for fate in FATES:
         if fate in report.notes:
-            yield printable(f"           {report.told(fate, data.names, encoder.settings.max_length)}")
+            yield printable(f"           {report.told(fate, data.names, encoder.limit)}")
     yield f"examples   {len(examples):,}, with {data.duplicates:,} duplicates"
     learned = examples.label_tokens / examples.tokens
     yield f"tokens     {examples.tokens:,}, of which {examples.label_tokens:,} are learned ({learned:.0%})"
