@@ -213,7 +213,7 @@ class ModelSpec:
 
     def branch_padding(self, is_gpu: bool) -> int:
         """Returns the most padding that each branch of a shared prefix adds, as it starts a recurrent mixer's chunk."""
-        return chunk_size(is_gpu) if self.bodies(DeltaRuleSpec) or self.bodies(MambaSpec) else 0
+        return chunk_size(is_gpu) if [*self.bodies(DeltaRuleSpec), *self.bodies(MambaSpec)] else 0
 
     def bodies(self, kind: type[Body]) -> list[Body]:
         """Lists the sublayers of one kind, in order."""

@@ -218,6 +218,15 @@ def peer(folder):
     return model
 
 
+def causal_peer(folder):
+    """The checkpoint as most users load it, which for Qwen3.5 is without its tower."""
+    if json.loads(Path(folder, "config.json").read_text())["model_type"] not in TOWERS:
+        return peer(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+
+
 def router_logits(family, out):
     """From an output of `transformers`, which for Gemma 4 has probabilities under that name."""
     return [each.log() if family == "gemma4" else each for each in out.router_logits]

@@ -28,6 +28,7 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
     help="By default the source's, or a checkpoint's output.dtype.",
 )
 @click.option("--shard-size", "shard_bytes", metavar="SIZE", callback=_bytes, help="Of each file; by default 4GB.")
+@click.option("--text-only", is_flag=True, help="Leave out a vision tower and layers for multi-token prediction.")
 @set_option
 def export_command(source: str, overrides: dict[str, Any], **target: Any) -> None:
     """Write a result for transformers or PEFT.

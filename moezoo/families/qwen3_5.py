@@ -9,7 +9,8 @@ from moezoo.families.qwen3_next import Qwen3Next
 from moezoo.spec import DeltaRuleSpec
 from moezoo.weights.pieces import BESIDE_TOWER, TRANSFORMERS_5_STACKS, Layout, under
 
-_LAYOUTS = Layout(shared="shared_expert", stacked=TRANSFORMERS_5_STACKS), Layout(shared="shared_expert")
+_EACH_EXPERT = Layout(shared="shared_expert", causal_prefix="model.")
+_LAYOUTS = replace(_EACH_EXPERT, stacked=TRANSFORMERS_5_STACKS), _EACH_EXPERT
 
 
 class Qwen35MoeText(Qwen3Next):

@@ -69,6 +69,7 @@ def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
             raise ModelError(f"{message} Name the original, or this one to go on, with --set model.name=BASE.")
         warn(message)
     metadata = replace(blueprint.metadata(files.dtypes), name=base.name, revision=base.commit)
+    metadata = replace(metadata, may_lack_template=base.may_hide_template)
     metadata = replace(metadata, digest=files.weights_digest(), packed=files.packed, carried=files.carried)
     return BaseWeights(blueprint, files, metadata)
 

@@ -57,7 +57,10 @@ class Blueprint:
             self.base_model: Final = Decoder(self.config.spec())  # as the base's files hold it
             self.model: Final = Decoder(self.config.spec())
         self.parameter_count: Final = sum(parameter.numel() for parameter in self.base_model.parameters())
-        self._edits = attach_adapter(self.model, self.config.LAYOUTS, source.adapter) if source.adapter else {}
+        adapter, layouts = source.adapter, self.config.LAYOUTS
+        self._edits, self._tower = (
+            attach_adapter(self.model, layouts, adapter, self.config.is_carried) if adapter else ({}, {})
+        )
         self.model.resize(max(self.model.spec.vocab_size, self.vocabulary.size))
         if frozen:
             self.model.requires_grad_(False)
@@ -114,7 +117,7 @@ class Blueprint:
         wide = {name for name, slot in slots.items() if slot.role in (Role.ROUTER, Role.STATE)}
         float32 = frozenset(name for name in wide if stored[name] == torch.float32)
         files = {**self.files, **self._passed_on}
-        return ModelMetadata(config, self.config.LAYOUTS, stored, float32, files, packed=self.packed)
+        return ModelMetadata(config, self.config.LAYOUTS, stored, float32, files, packed=self.packed, tower=self._tower)
 
     def formats(self, quantize: str) -> dict[str, str]:
         """Returns the storage of each weight that this value of `model.quantize` packs, by the weight's name."""

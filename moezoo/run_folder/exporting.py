@@ -40,6 +40,7 @@ from moezoo.weights.source import (
 )
 from moezoo.weights.tensor_files import open_tensors
 from moezoo.weights.tokenizer_files import portable_tokenizer
+from moezoo.weights.tower import stored_tower
 
 _META = torch.device("meta")
 
@@ -55,11 +56,11 @@ def export(name: str, options: ExportOptions, base: str | None) -> None:
 
 
 def serving_command(folder: str) -> str:
-    gpus = None
+    spec = gpus = None
     with suppress(ModelError):  # an adapter's base need not be at hand
         base = Blueprint(Source(folder).without_adapter(), _META)
-        gpus = gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
-    return how_to_serve(folder, gpus)
+        spec, gpus = base.model.spec, gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
+    return how_to_serve(folder, spec, gpus)
 
 
 def _export_model(source: Source, options: ExportOptions, *, is_rebased: bool) -> None:
@@ -106,6 +107,7 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
     metadata = blueprint.metadata({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
     metadata = replace(metadata, name=began_from.name, revision=began_from.revision, digest=began_from.weights_digest)
     metadata = with_card(metadata, method, checkpoint.run, manifest.step)
+    metadata = replace(metadata, tower=stored_tower(checkpoint.path / MODEL_FOLDER))
     if began_from.carried is not None:
         carried = Carried(began_from.name, began_from.revision, blueprint.config.is_carried, began_from.carried)
         metadata = replace(metadata, carried=carried)

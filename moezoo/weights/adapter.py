@@ -28,6 +28,7 @@ from moezoo.weights.pieces import Layout, transformers_layout
 from moezoo.weights.repository import ADAPTER_CONFIG, Repository
 from moezoo.weights.source import BASE_DIGEST_FILE, adapter_file
 from moezoo.weights.tensor_files import open_tensors
+from moezoo.weights.tower import Tower, take_tower
 
 # Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
 _UNDERSTOOD = {
@@ -45,13 +46,19 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Repository) -> dict[str, list[Edit]]:
-    """Reads an adapter into a model that has no weights yet, and freezes the rest. Returns its edits to the base."""
+def attach_adapter(
+    model: Decoder, layouts: Sequence[Layout], repository: Repository, is_carried: Callable[[str], bool]
+) -> tuple[dict[str, list[Edit]], Tower]:
+    """Reads an adapter into a model that has no weights yet, and freezes the rest.
+
+    Returns its edits to the base, and what it holds for a vision tower.
+    """
     config = _read_config(repository)
     scale = _rank_and_scale(config, "")[1]
     with open_tensors(adapter_file(repository)) as file:
         tensors = {key: file.get_tensor(key).to(torch.float32, copy=True) for key in file.keys()}  # noqa: SIM118
     model.requires_grad_(False)
+    tower = take_tower(tensors, is_carried, lambda module: _rank_and_scale(config, module)[1], repository.name)
     layouts = layouts_to_read(layouts, tensors)
     edits = take_parts(model, layouts, repository.name, config, tensors)
     found = list(_unpack(model, layouts, repository.name, config, tensors))
@@ -68,7 +75,7 @@ def attach_adapter(model: Decoder, layouts: Sequence[Layout], repository: Reposi
         shares_a = isinstance(gate, Lora) and gate.a is not None and torch.equal(gate.a, a)
         if a.any() or b.any():
             site.attach(Lora(None if shares_a else a.contiguous(), b.contiguous(), scale * gain))
-    return edits
+    return edits, tower
 
 
 def fits_base(adapter: Repository, weights_digest: str) -> bool:
@@ -125,7 +132,7 @@ def _unpack(
         advice = f"LoRA on the embedding or the head is not implemented. {MERGE_IN_PEFT}" if on_tables else CHECK_IT
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
     if not used:
-        raise ModelError(f"The adapter {name} holds no tensors of LoRA. {CHECK_IT}")
+        raise ModelError(f"The adapter {name} holds no tensors of LoRA for the text model. {CHECK_IT}")
 
 
 def _shapes_of_one(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:

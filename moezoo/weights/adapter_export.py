@@ -1,6 +1,7 @@
 """Writes an adapter in PEFT's format."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -22,6 +23,7 @@ from moezoo.weights.pieces import Layout, transformers_layout
 from moezoo.weights.repository import ADAPTER_CONFIG, json_bytes
 from moezoo.weights.shards import gather, whole
 from moezoo.weights.source import ADAPTER_FILES, BASE_DIGEST_FILE, Name
+from moezoo.weights.tower import adapted_modules, pack_tower, tower_rank, whole_tensors
 
 
 def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
@@ -40,12 +42,18 @@ def write_adapter(
         raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
     # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
     widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
-    rank, scale = widest.b.shape[-1], widest.scale
-    layout, in_memory = layout_to_write(metadata.layouts), transformers_layout(metadata.layouts)
+    tower, layouts = metadata.tower if metadata.carried else {}, metadata.layouts
+    rank, scale = max(widest.b.shape[-1], tower_rank(tower)), widest.scale
+    if not tower:  # one that has it fits only the class that has the tower
+        layouts = tuple(replace(each, prefix=each.causal_prefix or each.prefix) for each in layouts)
+    layout, in_memory = layout_to_write(layouts), transformers_layout(layouts)
     if layout.stacked:  # gate and up are one matrix there, so two As lie side by side
         rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
     written, targets = _targets(decoder, layout, in_memory, present)
     part_settings, parts = pack_parts(decoder, in_memory, read)
+    targets["target_modules"] += adapted_modules(tower)
+    if saved := {key.rpartition(".")[0] for key in whole_tensors(tower)}:
+        part_settings["modules_to_save"] = sorted(saved.union(part_settings.get("modules_to_save", ())))
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -60,7 +68,8 @@ def write_adapter(
         **part_settings,
     }
     pairs = _pack(written, layout, in_memory, rank, scale)
-    everything = chain((each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True)), parts)
+    factors = (each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True))
+    everything = chain(factors, parts, pack_tower(tower, rank, scale))
 
     def write() -> None:
         with result_folder(options.output, options.overwrite) as staging:

@@ -5,7 +5,7 @@ V vocab, D hidden size.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from moezoo.weights.nesting import edited, text_settings
 from moezoo.weights.repository import CONFIG, open_repository
 from moezoo.weights.stored_tensors import Stored, StoredTensors, digest
 from moezoo.weights.tensor_files import STORED_DTYPES
+from moezoo.weights.tower import Tower, check_tower_fits, folded
 
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
@@ -30,6 +31,7 @@ class Carried:
     revision: str | None
     is_carried: Callable[[str], bool]
     digest: str = ""  # of those in a folder, which has no revision to pin them
+    merged: Tower = field(default_factory=dict, repr=False)  # of an adapter that has been merged into the model
 
     def pinned(self) -> Self:
         if self.revision is None:
@@ -42,8 +44,9 @@ class Carried:
         files = self._fetch()
         if not files.tensors or (self.digest and self.digest != _digest(files)):
             raise ModelError(f"{self.name} has changed since the model was loaded from it.")
+        check_tower_fits(self.merged, {key: stored.shape for key, stored in files.tensors.items()}, self.name)
         vocab_size = text_settings(files.repository.json(CONFIG)).get("vocab_size", spec.vocab_size)
-        return CarriedTensors(files, dtype, (vocab_size, spec.hidden_size), spec.vocab_size - vocab_size)
+        return CarriedTensors(files, dtype, (vocab_size, spec.hidden_size), spec.vocab_size - vocab_size, self.merged)
 
     def _fetch(self) -> StoredTensors:
         files = StoredTensors(open_repository(self.name, self.revision))
@@ -59,6 +62,7 @@ class CarriedTensors:
     dtype: torch.dtype  # to widen to
     table_shape: tuple[int, int]
     new_tokens: int
+    merged: Tower
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -66,7 +70,7 @@ class CarriedTensors:
         return {key: self._size(self.files.tensors[key]) for key in self.files.in_order(self.files.tensors)}
 
     def read(self) -> Iterator[Tensor]:
-        for _, opened in self.files.opened(self.files.tensors):
+        for key, opened in self.files.opened(self.files.tensors):
             shape = opened.stored.shape
             if opened.stored.quantization:
                 tensor = torch.empty(shape, dtype=self.dtype)
@@ -74,6 +78,7 @@ class CarriedTensors:
                     tensor[rows] = opened.values(rows, tensor.device)
             else:
                 tensor = opened.whole().clone(memory_format=torch.contiguous_format)
+            tensor = folded(self.merged, key, tensor)
             yield self._grown(tensor) if self.new_tokens and shape == self.table_shape else tensor
 
     def _grown(self, table_VD: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ from itertools import chain, groupby
 from operator import attrgetter
 
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from moezoo.console import warn
+from moezoo.console import progress, warn
 from moezoo.errors import DivergenceError, ModelError, ResourceError, UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import adapted
@@ -25,9 +26,10 @@ from moezoo.weights.pieces import Piece, pieces
 from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes
 from moezoo.weights.rounding import rounded
 from moezoo.weights.shards import gather, reshard
-from moezoo.weights.source import Name, has_tower
+from moezoo.weights.source import TEMPLATE_FILE, Name, has_tower
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config
 from moezoo.weights.tokenizer_files import portable_tokenizer
+from moezoo.weights.tower import TOWER_FILE
 
 SHARD_BYTES = 4 * 10**9
 
@@ -41,20 +43,27 @@ class ExportOptions:
     overwrite: bool = False
     dtype: str | None = None
     shard_bytes: int | None = None
+    text_only: bool = False
 
     def check_fits_adapter(self) -> None:
-        if self.dtype or self.shard_bytes:
-            raise UsageError("--dtype and --shard-size are for a whole model. Add --merge, or leave them out.")
+        if self.dtype or self.shard_bytes or self.text_only:
+            raise UsageError(
+                "--dtype, --shard-size and --text-only are for a whole model. Add --merge, or leave them out."
+            )
 
 
-def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
-    """Writes the weights, the configs and the tokenizer. With several ranks, every rank calls this."""
+def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False, text_only: bool = False) -> None:
+    """Writes the weights, the configs and the tokenizer. With several ranks, every rank calls this.
+
+    A vision tower and layers for multi-token prediction are copied from the base, unless `text_only`.
+    """
     decoder = unwrap(model)
     if adapted(decoder):
         raise UsageError("The model has LoRA. Call moezoo.save_adapter, or moezoo.merge_lora before save_pretrained.")
     check_saveable(decoder)
     check_not_packed(decoder)
-    write_model(decoder.spec, decoder.metadata, partial(gather, decoder), ExportOptions(folder, overwrite=overwrite))
+    options = ExportOptions(folder, overwrite=overwrite, text_only=text_only)
+    write_model(decoder.spec, decoder.metadata, partial(gather, decoder), options)
 
 
 def write_model(
@@ -70,31 +79,41 @@ def write_model(
     Those in float32 are rounded stochastically from `seed`, or to nearest if it is None.
     """
     folder, overwrite = options.output, options.overwrite
+    metadata = (replace(metadata, carried=None) if options.text_only else metadata).with_tower_merged()
     with torch.device("meta"):
         table = pieces(Decoder(spec), metadata.layout)
     sizes = {piece.key: math.prod(piece.shape) * metadata.dtypes[piece.parameter].itemsize for piece in table}
     tensors = _tensors(table, metadata, read, seed)
     carried = on_first_rank(partial(_open_carried, spec, metadata))  # before the others wait in a collective
-    total = sum(sizes.values()) + sum(carried.sizes.values() if carried else ())
-    shards = _shards(sizes | (carried.sizes if carried else {}), options.shard_bytes or SHARD_BYTES)
+    stream = chain(map(_finite, list(sizes), tensors), carried.read() if carried else ())
+    sizes |= carried.sizes if carried else {}
+    total, shards = sum(sizes.values()), _shards(sizes, options.shard_bytes or SHARD_BYTES)
 
     def write() -> None:
-        stream = chain(map(_finite, sizes, tensors), carried.read() if carried else ())
-        with result_folder(folder, overwrite) as staging:
-            for file, keys in shards.items():
-                write_tensors(staging / file, {key: next(stream) for key in keys})
-            files = model_files(metadata if carried else replace(metadata, carried=None))
+        with result_folder(folder, overwrite) as staging, progress("writing", total) as advance:
+            for number, (file, keys) in enumerate(shards.items(), 1):
+                held = {}
+                for key in keys:
+                    held[key] = next(stream)
+                    advance(sizes[key])
+                write_tensors(staging / file, held)
+                advance(0, f"wrote file {number} of {len(shards)}" * (len(shards) > 1))
+            files = model_files(metadata)
             if len(shards) > 1:
                 places = {key: file for file, keys in shards.items() for key in keys}
                 files[INDEX_FILE] = json_bytes({"metadata": {"total_size": total}, "weight_map": places})
             write_files(staging, files)
 
+    has_template = TEMPLATE_FILE in metadata.files or b'"chat_template"' in metadata.files.get(
+        "tokenizer_config.json", b""
+    )
+    if metadata.may_lack_template and not has_template:
+        warn("The hub could not be asked for the base's chat template. If it has one, copy it into the result.")
     on_first_rank(lambda: check_disk(total, check_destination(folder, overwrite), "The model", "Free some space."))
     on_first_rank(write, lockstep=tensors)
 
 
 def _open_carried(spec: ModelSpec, metadata: ModelMetadata) -> CarriedTensors | None:
-    """Only warns if the tensors cannot be had, as they are not worth the loss of the trained weights."""
     if metadata.carried is None:
         if has_tower(metadata.config):
             warn("The config has a vision tower, for which the model has no weights. Only the text model is written.")
@@ -103,11 +122,11 @@ def _open_carried(spec: ModelSpec, metadata: ModelMetadata) -> CarriedTensors | 
         return metadata.carried.open(spec, metadata.dtype)
     except (ModelError, ResourceError) as error:
         part = "vision tower" if has_tower(metadata.config) else "layers for multi-token prediction"
-        warn(
-            f"Only the text model is written, without its base's {part}: {error}\n"
-            "To have it whole, give moezoo export a checkpoint of the run, and --set model.name=BASE."
-        )
-        return None
+        raise ModelError(
+            f"The result needs its base's {part}, so nothing was written: {error}\n"
+            "Put the base back, or give moezoo export the run's checkpoint or adapter and --set model.name=BASE. "
+            "To do without, add --text-only (text_only=True)."
+        ) from error
 
 
 def check_saveable(model: Decoder) -> None:
@@ -127,7 +146,8 @@ def check_not_packed(model: Decoder) -> None:
 def model_files(metadata: ModelMetadata) -> dict[str, bytes]:
     """Returns the files that a model's folder holds beside its weights."""
     config = dict(metadata.config) if metadata.carried else without_draft_layers(metadata.config)
-    return {**companion_files(metadata), CONFIG: json_bytes(config)}
+    tower = {TOWER_FILE: save(dict(metadata.tower))} if metadata.tower else {}
+    return {**companion_files(metadata), **tower, CONFIG: json_bytes(config)}
 
 
 def companion_files(metadata: ModelMetadata) -> dict[str, bytes]:

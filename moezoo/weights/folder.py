@@ -1,6 +1,7 @@
 """Writes the folder of a result, replacing an earlier result's files and keeping the user's."""
 
 import filecmp
+import glob
 import os
 import shutil
 import uuid
@@ -8,13 +9,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.errors import OutputError
-from moezoo.weights.atomic import staged
+from moezoo.weights.atomic import PARTIAL, hidden, remove, staged
 from moezoo.weights.capacity import nearest_existing
 from moezoo.weights.card import is_unedited
 from moezoo.weights.repository import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE
@@ -59,23 +61,41 @@ def check_destination(name: Name, overwrite: bool) -> Path:
 @contextmanager
 def result_folder(name: Name, overwrite: bool) -> Iterator[Path]:
     """Yields a hidden folder to fill, which takes the place of `name` once all of it is on disk."""
-    folder = check_destination(name, overwrite)
-    is_current = folder.exists() and folder.samefile(".")
-    old = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.old") if overwrite and folder.exists() else None
     try:
-        with staged(folder, displace_to=old) as staging:
-            staging.mkdir(parents=True)
+        with _alone(check_destination(name, overwrite)), _replacing(name, overwrite) as staging:
             yield staging
-            for file in staging.glob("*.safetensors"):  # which the library makes private
-                file.chmod(staging.stat().st_mode & 0o666)
-            if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
-                raise OutputError(
-                    f"{name} holds a whole model, which an adapter may not replace. Choose another folder."
-                )
-        if old:
-            _keep_users_files(old, folder)
+    except filelock.Timeout:
+        raise OutputError(f"Another command is writing {name}. Wait for it, or choose another folder.") from None
     except (OSError, SafetensorError) as error:
         raise OutputError(f"Cannot write {name}: {error}. Free some space, or choose another folder.") from error
+
+
+@contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    """Keeps other writers out, and so can delete what a killed one has left."""
+    with filelock.FileLock(lock := hidden(folder, ".lock"), timeout=0):
+        for left in folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}{PARTIAL}"):
+            remove(left)
+        try:
+            yield
+        finally:
+            remove(lock)
+
+
+@contextmanager
+def _replacing(name: Name, overwrite: bool) -> Iterator[Path]:
+    folder = check_destination(name, overwrite)  # again, as a result may have come before the lock was taken
+    is_current = folder.exists() and folder.samefile(".")
+    old = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.old") if overwrite and folder.exists() else None
+    with staged(folder, displace_to=old) as staging:
+        staging.mkdir()
+        yield staging
+        for file in staging.glob("*.safetensors"):  # which the library makes private
+            file.chmod(staging.stat().st_mode & 0o666)
+        if (folder / CONFIG).exists() and not (staging / CONFIG).exists():
+            raise OutputError(f"{name} holds a whole model, which an adapter may not replace. Choose another folder.")
+    if old:
+        _keep_users_files(old, folder)
     if is_current:
         os.chdir(folder)
         warn(f"{folder} was replaced by a new folder. A shell that is in it needs `cd .` to see the result.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from moezoo.console import progress
 from moezoo.errors import UsageError
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import Site, adapted
@@ -29,8 +30,10 @@ def merge_lora(model: nn.Module) -> None:
     if not (present := adapted(decoder)):
         raise UsageError("The model has no LoRA to merge. Call moezoo.add_lora, or load it with adapter=...")
     check_not_packed(decoder)
-    for site in present:
-        _fold(site, *local_rows(site.weight))
+    with progress("merging", len(present)) as advance:
+        for site in present:
+            _fold(site, *local_rows(site.weight))
+            advance(1)
     for name, patch in patches(decoder).items():
         table, rows = local_rows(decoder.get_parameter(name))
         for token, row in zip(patch.ids, rounded(whole(patch.values), table.dtype, name), strict=True):
@@ -47,7 +50,7 @@ def merge_lora(model: nn.Module) -> None:
     decoder.patches.clear()
     decoder.trained_whole = []
     decoder.requires_grad_(True)
-    decoder.metadata = replace(decoder.metadata, name=None, revision=None, digest=None)
+    decoder.metadata = replace(decoder.metadata.with_tower_merged(), name=None, revision=None, digest=None)
 
 
 def merged(model: Decoder, read: Read, metadata: ModelMetadata) -> Read:

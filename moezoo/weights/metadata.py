@@ -10,6 +10,7 @@ from moezoo.weights.carried import Carried
 from moezoo.weights.dtypes import dtype_name
 from moezoo.weights.nesting import edited
 from moezoo.weights.pieces import Layout
+from moezoo.weights.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class ModelMetadata:
     digest: str | None = None  # of the base's weights as they were loaded
     packed: frozenset[str] = field(default=frozenset(), repr=False)  # the parameters that the source holds quantized
     carried: Carried | None = field(default=None, repr=False)
+    may_lack_template: bool = False  # the hub could not be asked for one
+    tower: Tower = field(default_factory=dict, repr=False)  # of the model's adapter
 
     @property
     def dtype(self) -> torch.dtype:
@@ -35,6 +38,10 @@ class ModelMetadata:
             return self
         dtypes = {name: torch.float32 if name in self.always_float32 else dtype for name in self.dtypes}
         return replace(self, dtypes=dtypes, config=edited(self.config, torch_dtype=dtype_name(dtype)))
+
+    def with_tower_merged(self) -> Self:
+        carried = replace(self.carried, merged=self.tower) if self.carried and self.tower else self.carried
+        return replace(self, carried=carried, tower={})
 
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})

@@ -49,6 +49,7 @@ class Layout:
     # What PEFT needs of an adapter:
     has_per_expert_adapters: bool = True
     whole_targets: bool = False  # a module's last name would match a vision tower's too
+    causal_prefix: str | None = None  # of the modules under AutoModelForCausalLM, if that drops the tower
 
     def key(self, parameter: str) -> str:
         """Returns the checkpoint's key for any parameter but a stack of experts."""

@@ -18,7 +18,7 @@ TOKENIZER_SIZE = 263  # which leaves the tiny models nine spare rows
 
 
 def in_peft(base, adapter, vocab_size=None):
-    model = tiny.peer(base)
+    model = tiny.causal_peer(base)
     if vocab_size:
         model.resize_token_embeddings(vocab_size)
     return peft.PeftModel.from_pretrained(model, adapter, strict_adapter_check="error")

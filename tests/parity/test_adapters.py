@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import moezoo
 from tests import tiny
@@ -44,7 +45,7 @@ def test_adapter_gives_the_same_logits_everywhere(checkpoint, tmp_path, family, 
     assert (logits - moezoo.from_pretrained(base)(IDS).logits).abs().max() > 0.01
     moezoo.save_adapter(model, "adapter")
 
-    in_peft = peft.PeftModel.from_pretrained(tiny.peer(base), "adapter", strict_adapter_check="error")
+    in_peft = peft.PeftModel.from_pretrained(tiny.causal_peer(base), "adapter", strict_adapter_check="error")
     tiny.assert_close(in_peft(IDS).logits, logits)
 
     read_back = moezoo.from_pretrained(base, adapter="adapter")
@@ -146,12 +147,82 @@ def test_an_adapter_fits_the_text_model_with_or_without_its_tower(checkpoint, fa
         tiny.assert_close(*([p for p in each.parameters() if p.requires_grad] for each in (model, expected)), 0)
 
 
-def test_qwen3_5s_adapter_loads_in_the_causal_model_with_a_key_mapping(checkpoint):
+@pytest.mark.parametrize("family", tiny.TOWERS)
+def test_an_adapter_beside_a_tower_loads_by_its_name_alone(checkpoint, family):
+    moezoo.save_adapter(model := with_lora(checkpoint(family)), "adapter")
+    for auto in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM):
+        tiny.assert_close(
+            auto.from_pretrained("adapter", experts_implementation="eager")(IDS).logits, model(IDS).logits
+        )
+
+
+@pytest.mark.parametrize(
+    ("load", "mapping"),
+    [(tiny.peer, {r"^model\.": "model.language_model."}), (tiny.causal_peer, {r"^model\.language_model\.": "model."})],
+    ids=["with its tower", "without"],
+)
+def test_qwen3_5s_adapter_loads_with_a_key_mapping(checkpoint, load, mapping):
     moezoo.save_adapter(model := with_lora(base := checkpoint("qwen3_5_moe")), "adapter")
-    causal = transformers.AutoModelForCausalLM.from_pretrained(base, experts_implementation="eager")
-    mapping = {r"^model\.language_model\.": "model."}
-    in_peft = peft.PeftModel.from_pretrained(causal, "adapter", key_mapping=mapping, strict_adapter_check="error")
+    in_peft = peft.PeftModel.from_pretrained(load(base), "adapter", key_mapping=mapping, strict_adapter_check="error")
     tiny.assert_close(in_peft(IDS).logits, model(IDS).logits)
+
+
+def test_an_adapter_with_the_checkpoints_keys_is_read_and_written_the_ordinary_way(checkpoint, tmp_path):
+    moezoo.save_adapter(with_lora(checkpoint("qwen3_5_moe")), "adapter")
+    expected = tiny.tensors_in(tmp_path / "adapter")
+    longer = {key.replace("model.layers", "model.language_model.layers"): value for key, value in expected.items()}
+    save_file(longer, "adapter/adapter_model.safetensors")
+    moezoo.save_adapter(moezoo.from_pretrained("adapter"), "again")
+    tiny.assert_close(tiny.tensors_in(tmp_path / "again"), expected, 0)
+
+
+def all_linear(base, **options):
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
+    theirs = tiny.randomize_lora(peft.get_peft_model(tiny.peer(base), config))
+    theirs.save_pretrained("adapter")
+    return theirs
+
+
+def tower_of(model):
+    return {key: value for key, value in model.state_dict().items() if "vis" in key}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in tiny.TOWERS),
+        ("qwen3_5", {"target_modules": ["q_proj", "proj"], "modules_to_save": ["merger"], "rank_pattern": {"proj": 7}}),
+    ],
+    ids=str,
+)
+def test_a_towers_part_of_an_adapter_is_merged_and_passed_on(checkpoint, command, family, options):
+    theirs = all_linear(base := checkpoint(family), **options)
+    logits, tower = theirs(IDS).logits, tower_of(theirs.merge_and_unload())
+    tiny.assert_close((model := moezoo.from_pretrained("adapter"))(IDS).logits, logits)
+    moezoo.save_adapter(model, "again")
+    again = peft.PeftModel.from_pretrained(tiny.peer(base), "again", strict_adapter_check="error")
+    command("export", "adapter", "--merge", "--output=merged")
+    moezoo.merge_lora(model)
+    moezoo.save_pretrained(model, "saved")
+    for merged in (again.merge_and_unload(), tiny.peer("merged"), tiny.peer("saved")):
+        tiny.assert_close((merged(IDS).logits, tower_of(merged)), (logits, tower))
+
+
+def test_a_run_from_an_adapter_keeps_its_towers_part(checkpoint, train, command, tmp_path):
+    tower = tower_of(all_linear(checkpoint("qwen3_5")).merge_and_unload())
+    run = train("lora", model__name="adapter", train__steps=1)
+    command("export", run / "checkpoints/step-1", "--output=exported")
+    tiny.assert_close(tiny.tensors_in(tmp_path / "exported"), tiny.tensors_in(run / "final"), 0)
+    for source, output in ((run, "one"), (run / "checkpoints/step-1", "other")):
+        command("export", source, "--merge", "--output", output)
+        tiny.assert_close(tower_of(tiny.peer(output)), tower)
+
+
+def test_a_towers_factors_that_do_not_fit_stop_a_merge(checkpoint, command, tmp_path):
+    all_linear(checkpoint("qwen3_5"))
+    key = "base_model.model.model.visual.merger.linear_fc1.lora_A.weight"
+    tiny.edit_tensors(tmp_path / "adapter/adapter_model.safetensors", lambda each: each.update({key: torch.ones(4, 3)}))
+    assert "linear_fc1.weight cannot be merged" in command("export", "adapter", "--merge", "--output=out", status=2).err
 
 
 def test_nemotrons_out_proj_takes_lora_only_by_name(checkpoint):

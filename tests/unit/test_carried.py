@@ -88,17 +88,30 @@ def test_a_draft_layer_is_widened_and_grows_with_the_vocabulary(base, train, tmp
 
 
 @pytest.mark.parametrize("mishap", ["moved", "changed"])
-def test_without_its_base_the_text_model_is_still_written(base, train, command, tmp_path, mishap):
+def test_without_its_base_an_export_stops_and_says_how_to_go_on(base, train, command, tmp_path, mishap):
     checkpoint = train(model__name=base, train__steps=1) / "checkpoints/step-1"
     shutil.move(base, "elsewhere")
     if mishap == "changed":
         changed = shutil.copytree(tmp_path / "elsewhere", base) / "model.safetensors"
         tiny.edit_tensors(changed, lambda tensors: tensors["model.layers.3.count"].add_(1))
-    assert "Only the text model" in " ".join(command("export", checkpoint, "--output=text").err.split())
+    assert "--set model.name=BASE" in command("export", checkpoint, "--output=text", status=2).err
+    assert not (tmp_path / "text").exists()
+    command("export", checkpoint, "--output=text", "--text-only")
     assert not tiny.tensors_in(tmp_path / "text").keys() & DRAFT.keys()
     assert config_of(tmp_path / "text")["num_nextn_predict_layers"] == 0
     command("export", checkpoint, "--output=whole", "--set=model.name=elsewhere")
     assert_carries(tmp_path / "whole", DRAFT)
+
+
+def test_a_run_whose_base_moves_keeps_its_steps_and_then_its_tower(own_checkpoint, data, command, tmp_path):
+    base = own_checkpoint("gemma4")
+    tower = {key: value for key, value in tiny.tensors_in(base).items() if "vis" in key}
+    settings = {"model.name": base, "data.train": data, "output.dir": "run", "train.steps": 1, "train.compile": False}
+    with pytest.raises(moezoo.MoezooError, match="needs its base's vision tower"):
+        moezoo.finetune(moezoo.Recipe.load("full", overrides=settings), on_step=lambda _: base.rename("moved") and None)
+    assert not (tmp_path / "run/final").exists()
+    command("export", "run/checkpoints/step-1", "--output=whole", "--set=model.name=moved")
+    assert_carries(tmp_path / "whole", tower)
 
 
 def test_a_model_loads_without_the_shard_of_its_draft_layer(base, checkpoint):

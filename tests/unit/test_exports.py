@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import moezoo
 from moezoo.training.step import Trainer
 from moezoo.weights import rounding
+from moezoo.weights.folder import result_folder
 from moezoo.weights.serving import gpus_to_serve
 from tests import tiny
 
@@ -161,3 +162,20 @@ def test_the_serving_command_has_the_stop_tokens_and_enough_gpus(command, checkp
     assert line == "serve     vllm serve 'my model' --tensor-parallel-size 1 --generation-config 'my model'"
     models = [(16 * 10**9, 16), (57 * 10**9, 28), (72 * 10**9, 64), (236 * 10**9, 128), (671 * 10**9, 28)]
     assert [gpus_to_serve(*model) for model in models] == [1, 2, 4, 8, 4]
+
+
+def test_a_second_export_to_a_folder_is_refused_while_the_first_lives(command, checkpoint, tmp_path):
+    (left := tmp_path / ".out.0123abcd.partial").mkdir()
+    with result_folder("out", overwrite=False) as staging:
+        assert not left.exists()
+        assert "Another command is writing" in command("export", checkpoint(), "--output=out", status=2).err
+        (staging / "config.json").write_text("the first's")
+    assert [(file.name, file.read_text()) for file in tmp_path.rglob("*.*")] == [("config.json", "the first's")]
+
+
+def test_an_export_shows_its_progress_in_a_log(command, checkpoint, tmp_path):
+    lines = command("export", checkpoint(), "--output=out", "--shard-size=100KB").err.splitlines()
+    files = len(list(tmp_path.glob("out/*.safetensors")))
+    assert [line.split("  ")[0] for line in lines if line.endswith(" left")] == [
+        f"wrote file {number} of {files}" for number in range(1, files + 1)
+    ]
