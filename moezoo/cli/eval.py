@@ -15,6 +15,7 @@ from moezoo.cli.options import (
 )
 from moezoo.console import is_first_rank
 from moezoo.errors import counted
+from moezoo.recipe import changed
 
 
 @click.command("eval")
@@ -45,10 +46,14 @@ def eval_command(
     recipe = settings(overrides, *MEASURING_KEYS)
     from moezoo.job.completing import Request, score_answers
     from moezoo.job.inference import evaluate_file
+    from moezoo.job.run_settings import LOSS_KEYS, MODEL_KEYS, as_in_run
 
-    request = Request(model, adapter, data, recipe, max_new_tokens or 256, batch)
-    score = None if metric is None else score_answers(request, metric)
-    evaluation = score.evaluation if score else evaluate_file(model, adapter, data, recipe)
+    as_trained = as_in_run(recipe, adapter or model, data, (*LOSS_KEYS, *MODEL_KEYS))
+    # The run's limits on length are for its loss. They would leave prompts out of the score.
+    asking = changed(as_trained, {"data.max_length": recipe.data.max_length, "data.on_long": recipe.data.on_long})
+    request = Request(model, adapter, data, asking, max_new_tokens or 256, batch)
+    score = None if metric is None else score_answers(request, metric, as_trained)
+    evaluation = score.evaluation if score else evaluate_file(model, adapter, data, as_trained)
     figures: dict[str, float | None] = {"loss": None, "perplexity": None, "label_tokens": 0}
     lines = []
     if evaluation:

@@ -1,14 +1,18 @@
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from moezoo.cli.options import DATA_HELP, MEASURING_KEYS, adapter_option, batch_option, set_option, settings
 from moezoo.console import printable, say
+
+if TYPE_CHECKING:
+    from moezoo.job.answering import Piece
 
 _STREAMING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize"]
 _STREAMING_KEYS += ["data.template", "data.template_options", "train.compile", "train.check_memory"]
@@ -22,7 +26,7 @@ _REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--cha
 @click.option("--chat", is_flag=True, help="Hold a conversation, one line a turn.")
 @click.option("--system", metavar="TEXT", help="The system prompt, for --prompt or --chat.")
 @click.option("--data", metavar="FILE", multiple=True, help=f"Answer each record. {DATA_HELP}")
-@click.option("--output", metavar="FILE", help="A new file of JSON Lines, for the answers to --data.")
+@click.option("--output", metavar="FILE", help="JSON Lines, for the answers to --data. If stopped, run it again.")
 @batch_option
 @adapter_option
 @click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), default=256, show_default=True)
@@ -63,20 +67,16 @@ def generate_command(
     from moezoo.inference.generation import Sampling
     from moezoo.job.answering import answer, converse
     from moezoo.job.completing import Request, write_answers
+    from moezoo.job.run_settings import as_in_run
 
+    recipe = as_in_run(recipe, adapter or model, data)
     sampling = Sampling(**drawing)
     if output is not None:
         write_answers(Request(model, adapter, data, recipe, max_new_tokens, batch), sampling, Path(output).expanduser())
     elif prompt is None:
-        questions = _questions()
-        for text in converse(model, adapter, questions, recipe, sampling, max_new_tokens=max_new_tokens, system=system):
-            _show("\n" if text is None else text)
+        _show(converse(model, adapter, _questions(), recipe, sampling, max_new_tokens=max_new_tokens, system=system))
     else:
-        for text in answer(
-            model, adapter, prompt, recipe, sampling, max_new_tokens=max_new_tokens, raw=raw, system=system
-        ):
-            _show(text)
-        click.echo()
+        _show(answer(model, adapter, prompt, recipe, sampling, max_new_tokens=max_new_tokens, raw=raw, system=system))
 
 
 def _check(given: list[str]) -> None:
@@ -102,6 +102,18 @@ def _questions() -> Iterator[str]:
                 yield line
 
 
-def _show(text: str) -> None:
-    # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
-    click.echo(printable(text) if sys.stdout.isatty() else text, nl=False, color=True)
+def _show(pieces: Iterable["Piece"]) -> None:
+    """Prints each answer and then its calls, one a line. Reasoning goes to standard error."""
+    is_thinking = has_text = False
+    for (content, reasoning, calls), is_last in pieces:
+        if reasoning:
+            click.secho(printable(reasoning), nl=False, err=True, dim=True)
+        if (is_thinking := is_thinking or bool(reasoning)) and (content or is_last):
+            click.echo(err=True)
+            is_thinking = False
+        if is_last:
+            lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+            content = "\n".join([content] * bool(has_text or content) + list(map(printable, lines))) + "\n"
+        has_text = not is_last and bool(has_text or content)
+        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
+        click.echo(printable(content) if sys.stdout.isatty() else content, nl=False, color=True)

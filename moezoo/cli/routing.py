@@ -35,7 +35,9 @@ def routing_command(
     """
     recipe = settings(overrides, *MEASURING_KEYS)
     from moezoo.job.inference import route_file
+    from moezoo.job.run_settings import LOSS_KEYS, as_in_run
 
+    recipe = as_in_run(recipe, adapter or model, data, LOSS_KEYS)
     layers = route_file(model, adapter, compare, data, recipe)
     if not is_first_rank():
         return

@@ -2,7 +2,8 @@
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder, Fitted
 from moezoo.data.examples import Examples
-from moezoo.data.messages import Message, are_messages, is_learned, read_messages, split_thought
+from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools, split_thought
 from moezoo.data.records import Conversation, Document, Shape, Shapes, Tokens, is_marked_bad, read_pair
+from moezoo.data.replies import Parser
 from moezoo.data.values import check_unicode, fold, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
@@ -28,7 +29,8 @@ _KNOWN = (  # the first that fits is taken
     Shape("text", ("text",)),
     Shape("pair", ("source",)),  # beside any of those, it says where the record comes from
 )
-_ANSWERS = ("answer", "completion", "target", "output", "response", "solution", "ground_truth")
+_ANSWERS: tuple[str, ...] = ("answer", "completion", "target", "output", "response", "solution", "ground_truth")
+_ANSWERS += ("reward_model.ground_truth",)  # as verl has it
 _STAND_IN = {"role": "assistant", "content": ""}
 
 
@@ -38,6 +40,12 @@ class Prompt(NamedTuple):
     answer: str | None
     columns: dict[str, Any]  # the record's other keys
     line: int
+
+    @property
+    def tools(self) -> Any:
+        with suppress(DataError):  # beside a pair, it may be just another column
+            return read_tools(next((value for key, value in self.columns.items() if fold(key) == "tools"), None))
+        return None
 
     def __str__(self) -> str:
         text = self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
@@ -57,16 +65,15 @@ class Prompts(Examples):
 
 
 def prompts_in(examples: Examples) -> list[Prompt]:
-    """Unpacks examples that a `PromptEncoder` made."""
-    prompts, store = [], examples.store
-    for (ids, _), place in zip(examples, (examples.starts_N + 2 * examples.lengths_N).tolist(), strict=True):
-        prompts.append(Prompt(ids.tolist(), *json.loads(store[place + 1 : place + 1 + store[place]].tobytes())))
-    return prompts
+    return list(each_prompt(examples))
 
 
-def read_prompts(names: Sequence[str], encoder: Encoder) -> list[Prompt]:
-    """Returns the records of some files in order, with the tokenizer and the settings of any encoder."""
-    return prompts_in(load_data(names, PromptEncoder.like(encoder)).examples)
+def each_prompt(*examples: Examples) -> Iterator[Prompt]:
+    """Unpacks examples that a `PromptEncoder` made, one at a time, so that the others stay in the mapped file."""
+    for some in examples:
+        for (ids, _), place in zip(some, some.starts_N + 2 * some.lengths_N, strict=True):
+            rest = some.store[place + 1 : place + 1 + some.store[place]]
+            yield Prompt(ids.tolist(), *json.loads(rest.tobytes()))
 
 
 class _Asked(NamedTuple):
@@ -92,9 +99,9 @@ class PromptShapes(Shapes):
         shape, rest = self._shape_of(value)
         key, given = shape.keys[0], value.items() if isinstance(value, dict) else ()
         columns = {str(name): item for name, item in given if fold(name) != key}
-        answered = next((name for name in self._answers if rest.get(name) not in (None, "")), "")
+        answered = next((name for name in self._answers if _column(rest, name) not in (None, "")), "")
         is_bad = answered != "label" and is_marked_bad(rest, Shape(shape.kind, (key, answered)))
-        answer = _text(rest[answered], answered) if answered and not is_bad else None
+        answer = _text(_column(rest, answered), answered) if answered and not is_bad else None
         refuse_media({name: item for name, item in rest.items() if name != key}, "the record")
         if shape.kind == "chat" or (shape.kind == "pair" and are_messages(structured(rest[key]))):
             turns = read_messages(rest[key], key)
@@ -120,6 +127,14 @@ class PromptShapes(Shapes):
         whole = self._record(Shape("chat", (key,)), rest | {key: [*turns, _STAND_IN]})
         assert isinstance(whole, Conversation)
         return whole._replace(messages=whole.messages[:-1])
+
+
+def _column(record: dict[str, Any], name: str) -> Any:
+    """Looks up a folded name, in which a dot may lead into an object."""
+    outer, dot, inner = name.partition(".")
+    if name in record or not dot or not isinstance(value := structured(record.get(outer)), dict):
+        return record.get(name)
+    return _column({fold(str(key)): item for key, item in value.items()}, inner)
 
 
 def _text(answer: Any, key: str) -> str | None:
@@ -154,6 +169,10 @@ class PromptEncoder(Encoder):
     def shapes(self) -> Shapes:
         return PromptShapes(self.settings)
 
+    @cached_property
+    def _parser(self) -> Parser:
+        return Parser(self.tokenizer, self.files)
+
     def _is_chat(self, record: Any) -> bool:
         return isinstance(record.context, Conversation)
 
@@ -182,7 +201,7 @@ class PromptEncoder(Encoder):
         if prompt is None:
             prompt = self.tokenizer.decode(context.input_ids)
         if isinstance(answer, list):
-            answer = self.tokenizer.decode(answer, skip_special_tokens=True)
+            answer = self._parser.parse(context.input_ids, answer).content or None
         text = json.dumps([prompt, answer, columns, line], default=str)
         ints = array("i", (text + " " * (-len(text) % 4)).encode())
         return array("i", [len(ints)]) + ints

@@ -11,20 +11,21 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.experts import few
 from moezoo.inference.cached import CachedModel
-from moezoo.inference.prefixes import split_shared
+from moezoo.inference.prefixes import split_in_order, split_shared
 from moezoo.nn.batch import unpad
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.weights.stopping import generation_config, stop_tokens
 
 FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
+_LEAST = 1e-30  # for a temperature or a top-p, which must not round to zero in float32
 _REFILL_SHARE = 8  # a pass over prompts costs more than a step, so it waits until one in this many rows is free
 
 
 class Token(NamedTuple):
     prompt: int  # the number of the prompt that it continues
     id: int
-    log_probability: float = math.nan  # at the temperature. This and the next are known only with `draws`
-    experts: Tensor | None = None  # with an MoE's last token: [tokens before it, layers, experts per token]
+    log_probability: float = math.nan  # at the temperature, and known only with `draws`
+    experts: Tensor | None = None  # if kept, with an MoE's last token: [tokens before it, layers, experts per token]
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,21 @@ class Sampling:
     def choose(self, logits_RV: Tensor, generator: torch.Generator | None) -> Tensor:
         if not self.temperature:
             return logits_RV.argmax(dim=-1)
-        chances_RV = (logits_RV / self.temperature).softmax(dim=-1)
+        return self._chances(logits_RV).multinomial(1, generator=generator).flatten()
+
+    def _chances(self, logits_RV: Tensor) -> Tensor:
+        """Returns the probabilities at the temperature, and zeros outside the top p."""
+        behind_RV = logits_RV - logits_RV.amax(dim=-1, keepdim=True)
+        chances_RV = (behind_RV / max(self.temperature, _LEAST)).softmax(dim=-1)
         if self.top_p < 1:
             sorted_RV, order_RV = chances_RV.sort(descending=True)
-            chances_RV.scatter_(1, order_RV, sorted_RV * (sorted_RV.cumsum(dim=-1) - sorted_RV < self.top_p))
-        return chances_RV.multinomial(1, generator=generator).flatten()
+            is_kept_RV = sorted_RV.cumsum(dim=-1) - sorted_RV < max(self.top_p, _LEAST)
+            chances_RV.scatter_(1, order_RV, sorted_RV * is_kept_RV)
+        return chances_RV
 
     def at(self, logits_RV: Tensor, draws_R: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the tokens at these quantiles of the whole distribution, and their log-probabilities."""
-        chances_RV = (logits_RV / self.temperature).softmax(dim=-1)
+        """Returns the tokens at these quantiles of the distribution, and their log-probabilities."""
+        chances_RV = self._chances(logits_RV)
         below_RV = chances_RV.cumsum(dim=-1, dtype=torch.float64)
         wanted_R1 = draws_R.to(below_RV.device)[:, None] * below_RV[:, -1:]
         ids_R1 = torch.searchsorted(below_RV, wanted_R1, right=True).clamp(max=below_RV.shape[1] - 1)
@@ -111,30 +118,34 @@ def decode(
     stops: Collection[int],
     rows: int = few.MOST_ON_GPU,
     draws: Tensor | None = None,
+    keeps_experts: bool = False,
+    in_order: bool = False,
 ) -> Iterator[Token]:
     """Yields each new token as it is chosen. At most `rows` prompts grow at once, and others follow as those end.
 
     `draws`, [prompts, max_new_tokens], are uniform numbers that decide the tokens in place of a generator, so that an
-    answer does not depend on the prompts beside it. Every rank of a sharded model takes this to its end.
+    answer does not depend on the prompts beside it. Unless `in_order`, prompts that start alike go together.
+    Every rank of a sharded model takes this to its end.
     """
     generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
-    rows, parts = min(rows, len(prompts), few.MOST_ON_GPU), split_shared(prompts)
+    rows, parts = min(rows, len(prompts), few.MOST_ON_GPU), (split_in_order if in_order else split_shared)(prompts)
     longest = max(map(len, prompts), default=1)
     first_length, most = longest + min(max_new_tokens, FIRST_ROOM), longest + max_new_tokens
-    cached = CachedModel(model, rows, first_length, most, keeps_experts=draws is not None)
-    # Sorted, so that a shared part is not kept for long.
-    waiting = sorted(range(len(prompts)), key=prompts.__getitem__) if max_new_tokens else []
+    cached = CachedModel(model, rows, first_length, most, keeps_experts=keeps_experts)
+    waiting = list(range(len(prompts))) if max_new_tokens else []
+    if not in_order:
+        waiting.sort(key=prompts.__getitem__)  # so that a shared part is not kept for long
     growing: list[int] = []  # the prompt in each row
     while waiting or growing:
         if waiting and (free := rows - len(growing)) * _REFILL_SHARE >= rows:
             cached.add([parts[prompt] for prompt in waiting[:free]])
             growing, waiting = growing + waiting[:free], waiting[free:]
-        in_order = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
-        logits_RV, numbers = cached.logits(in_order), sorted(growing)
+        by_prompt = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
+        logits_RV, numbers = cached.logits(by_prompt), sorted(growing)
         if draws is None:
             columns = [sampling.choose(logits_RV, generator).tolist()]
         else:
-            places = [cached.lengths[row] - len(prompts[growing[row]]) for row in in_order]
+            places = [cached.lengths[row] - len(prompts[growing[row]]) for row in by_prompt]
             columns = [each.tolist() for each in sampling.at(logits_RV, draws[numbers, places])]
         tokens = {values[0]: Token(*values) for values in zip(numbers, *columns, strict=True)}
         for row, prompt in reversed(list(enumerate(growing))):

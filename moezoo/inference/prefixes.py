@@ -8,6 +8,7 @@ from os.path import commonprefix
 from torch import Tensor
 
 LEAST_SHARED = 16  # tokens. Each level of sharing is one more pass over the weights, which fewer would not pay for
+_MOST_SPREAD = 4  # prompts from the first that has a part to the last, for each that has it
 
 
 @dataclass(eq=False)
@@ -35,4 +36,17 @@ def split_shared(prompts: Sequence[list[int]]) -> list[list[Part]]:
             for member in group:
                 paths[member].append(part)
             pending.append((start + len(part.ids), group))
+    return paths
+
+
+def split_in_order(prompts: Sequence[list[int]]) -> list[list[Part]]:
+    """Shares only the parts of prompts that are near each other, as a part takes a row's memory while any waits."""
+    paths, spans = split_shared(prompts), dict[Part, range]()
+    for number, path in enumerate(paths):
+        for part in path:
+            spans[part] = range(spans[part].start if part in spans else number, number + 1)
+    for prompt, path in zip(prompts, paths, strict=True):
+        for level, part in enumerate(path):
+            if len(spans[part]) > _MOST_SPREAD * part.waiting:
+                path[level:] = [Part(part.start, prompt[part.start :], 1)]
     return paths

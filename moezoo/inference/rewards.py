@@ -1,55 +1,65 @@
-"""Scores answers: against a record's own, or by a function of the user's with TRL's signature."""
+"""Scores answers: against a record's own, or by a function of the user's, which is called as TRL calls it."""
 
+import asyncio
 import inspect
 import math
-import re
+import os
 import sys
-from collections.abc import Callable, Sequence
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import chdir, contextmanager, suppress
 from copy import deepcopy
-from decimal import Decimal
-from functools import partial
-from importlib.util import module_from_spec, spec_from_file_location
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 from moezoo.console import warn
-from moezoo.data.messages import split_thought
+from moezoo.data.messages import Message
 from moezoo.data.prompts import Prompt
-from moezoo.data.values import shown
+from moezoo.data.replies import Parser, Reply
+from moezoo.data.values import fold, shown
 from moezoo.errors import DataError, RewardError, UsageError, suggest
-from moezoo.tokenizer.tokenizer import Tokenizer
+from moezoo.inference.metrics import BUILT_IN, final_numbers
 
-# A minus after a digit or a word is no sign, and a comma counts only between thousands.
-_DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\da-z.])\.\d+"
-_NUMBER = re.compile(rf"((?<![\da-z)])-)?\$?({_DIGITS})(e[-+]?\d{{1,3}}\b)?", re.IGNORECASE)
+_SEARCH_SECONDS = 2  # for calls that look for the record on which a function raises
 
 
 class Answer(NamedTuple):
     prompt: Prompt
-    text: str
-    ids: Sequence[int] = ()
-    opening: str = ""  # the tag of a think block that the prompt leaves open
+    ids: Sequence[int]
+    reply: Reply
+    completion: str | list[Message]  # as a function of the user's gets it
+    reference: Reply | None
 
     @classmethod
-    def of(cls, prompt: Prompt, text: str, ids: Sequence[int], tokenizer: Tokenizer) -> Self:
-        is_open = tokenizer.decode(prompt.ids[-16:], skip_special_tokens=True).rstrip().endswith("<think>")
-        return cls(prompt, text, ids, "<think>" * is_open)
+    def of(cls, prompt: Prompt, ids: Sequence[int], parser: Parser) -> Self:
+        reply = parser.parse(prompt.ids, ids, prompt.tools)
+        completion = parser.as_in_trl(prompt.ids, ids, reply, is_chat=not isinstance(prompt.prompt, str))
+        reference = None if prompt.answer is None else parser.reference(prompt.answer, prompt.tools)
+        return cls(prompt, ids, reply, completion, reference)
 
 
-def exact(text: str, reference: str) -> bool:
-    return text.strip() == reference.strip()
+@dataclass
+class Scoring:
+    """Tells the functions how far training is, and keeps what they log."""
 
+    global_step: int = 1  # steps that are done
+    max_steps: int = 1
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # with a value for each answer
 
-def number(text: str, reference: str) -> bool:
-    return (found := last_number(text)) is not None and found == last_number(reference)
-
-
-def last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text.replace("\u2212", "-").replace("{,}", ","))
-    return Decimal("".join(found[-1]).replace(",", "")) if found else None
-
-
-BUILT_IN = {"exact": exact, "number": number}
+    def keywords(self) -> dict[str, Any]:
+        return {
+            "trainer_state": SimpleNamespace(global_step=self.global_step, max_steps=self.max_steps),
+            "log_metric": lambda name, value: self.metrics.setdefault(str(name), []).append(float(value)),
+            "log_extra": lambda column, values: self.columns.setdefault(str(column), []).extend(values),
+        }
 
 
 class Rewards:
@@ -57,64 +67,142 @@ class Rewards:
 
     def __init__(self, names: str | Sequence[str]) -> None:
         self._names = [names] if isinstance(names, str) else list(names)
-        files: dict[Path, Any] = {}
-        self._functions = {name: _load(name, files) for name in self._names if name not in BUILT_IN}
-        self._keys: set[str] = set()
+        self._folder, self._keys = Path.cwd(), set[str]()
+        paths = {name: _path(name) for name in self._names if name not in BUILT_IN}
+        with self._in_own_folder():
+            modules = {path: _run(path) for path in dict.fromkeys(paths.values())}
+        self._functions = {name: _function(name, modules[path]) for name, path in paths.items()}
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
+    def check(self, prompts: Iterable[Prompt]) -> None:
         """Refuses a record that no reward can score, or a built-in one that scores none. It also notes the columns."""
-        self._keys.update(key for prompt in prompts for key in prompt.columns)
-        if not (built_in := [name for name in self._names if name in BUILT_IN]):
-            return
-        unanswered = sum(prompt.answer is None for prompt in prompts)
-        if self._functions and unanswered < len(prompts):
-            if unanswered:
-                warn(
-                    f"{built_in[0]} does not apply to {unanswered:,} of {len(prompts):,} records, which have no answer."
-                )
-            return
+        built_in = [name for name in self._names if name in BUILT_IN]
+        total, unanswered, first = 0, 0, None
         for prompt in prompts:
+            self._keys.update(prompt.columns)
+            total += 1
             if prompt.answer is None:
-                raise DataError(
-                    f'{built_in[0]} needs an answer to compare with, and {prompt} has none. Give it an "answer", '
-                    "or name its column with --set data.completion_column=NAME."
-                )
-            if "exact" not in self._names and last_number(prompt.answer) is None:
+                unanswered, first = unanswered + 1, first or prompt
+            elif set(self._names) == {"number"} and not final_numbers(prompt.answer):
                 raise DataError(
                     f"number compares numbers, and the answer of {prompt} has none: {shown(prompt.answer)}. "
                     "Use exact, or a function of your own."
                 )
+        if built_in and unanswered and (unanswered == total or not self._functions):
+            raise DataError(
+                f'{built_in[0]} needs an answer to compare with, and {first} has none. Give it an "answer", '
+                "or name its column with --set data.completion_column=NAME, or NAME.KEY for one inside an object."
+            )
+        if built_in and unanswered:
+            warn(f"{built_in[0]} does not apply to {unanswered:,} of {total:,} records, which have no answer.")
 
-    def score(self, answers: Sequence[Answer]) -> list[float | None]:
-        """Returns each answer's reward, or None where no function applies."""
-        by_answer = zip(*(self._score(name, answers) for name in self._names), strict=True) if answers else ()
+    def score(self, answers: Sequence[Answer], scoring: Scoring | None = None) -> list[float | None]:
+        """Returns each answer's reward, or None where no function applies. Async functions run at the same time."""
+        if not answers:
+            return []
+        by_name = {name: [_compare(name, each) for each in answers] for name in self._names if name in BUILT_IN}
+        with self._in_own_folder():
+            started = {name: self._start(name, answers, scoring or Scoring()) for name in self._functions}
+            for name, (outcome, since) in started.items():
+                values, error = outcome.result()
+                if error is not None:
+                    raise self._failure(name, error, answers, since, scoring or Scoring()) from error
+                by_name[name] = _checked(name, values, answers)
+        by_answer = zip(*map(by_name.__getitem__, self._names), strict=True)
         applying = ([value for value in values if value is not None] for values in by_answer)
         return [sum(values) if values else None for values in applying]
 
-    def _score(self, name: str, answers: Sequence[Answer]) -> list[float | None]:
-        if compare := BUILT_IN.get(name):
-            return [_after_thought(compare, each.opening + each.text, each.prompt.answer) for each in answers]
-        call = partial(_call, self._functions[name], self._keys)
-        try:
-            values = call(answers)
-        except Exception as error:
-            where = next((str(a.prompt) for a in answers if _raises(call, a)), _all_of(answers))
-            raise RewardError(f"The reward {name} raised {type(error).__name__}: {error}, on {where}.") from error
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != len(answers):
-            given = f"{len(values)} values" if isinstance(values, list | tuple) else shown(values)
-            raise RewardError(f"The reward {name} returned {given} for {_all_of(answers)}. Return a list of one each.")
-        for answer, value in zip(answers, values, strict=True):
-            if not (value is None or _is_finite(value)):
-                raise RewardError(
-                    f"The reward {name} returned {shown(value)} for {answer.prompt}. Return a finite number, or None "
-                    "where the function does not apply."
-                )
-        return [None if value is None else float(value) for value in values]
+    def _start(self, name: str, answers: Sequence[Answer], scoring: Scoring) -> "tuple[Future[_Outcome], float]":
+        function, since = self._functions[name], time.monotonic()
+        values, error = _attempt(partial(function, **_arguments(function, self._keys, answers, scoring)))
+        if inspect.isawaitable(values):
+            return asyncio.run_coroutine_threadsafe(_awaited(values), _event_loop()), since
+        (outcome := Future[_Outcome]()).set_result((values, error))
+        return outcome, since
+
+    def _failure(
+        self, name: str, error: BaseException, answers: Sequence[Answer], since: float, scoring: Scoring
+    ) -> RewardError:
+        """Halves the answers to find one on which a function raises, for as long as that is quick."""
+        if isinstance(error, SystemExit):
+            return RewardError(
+                f"The reward {name} called exit({error.code!r}), on {_all_of(answers)}. If it runs an answer's code, "
+                "catch SystemExit or use another process."
+            )
+        raising = suspects = answers
+        took, deadline = time.monotonic() - since, time.monotonic() + _SEARCH_SECONDS
+        while suspects and len(raising) > 1 and time.monotonic() + took < deadline:
+            half = suspects[: (len(suspects) + 1) // 2]
+            if self._start(name, half, scoring)[0].result()[1] is None:
+                suspects = suspects[len(half) :]
+            else:
+                raising = suspects = half
+        where = raising[0].prompt if len(raising) == 1 else _all_of(raising)
+        return RewardError(f"The reward {name} raised {type(error).__name__}: {error}, on {where}.")
+
+    @contextmanager
+    def _in_own_folder(self) -> Iterator[None]:
+        """Gives the user's code a working directory of its own, which it may change."""
+        with chdir(self._folder if self._folder.is_dir() else os.curdir):
+            yield
+            with suppress(FileNotFoundError):  # it has been deleted
+                self._folder = Path.cwd()
 
 
-def _after_thought(compare: Callable[[str, str], bool], text: str, reference: str | None) -> float | None:
-    return None if reference is None else float(compare(split_thought(text)[1], split_thought(reference)[1]))
+_Outcome = tuple[Any, BaseException | None]  # what the user's code returned, or what it raised
+
+
+def _attempt(action: Callable[[], Any]) -> _Outcome:
+    try:
+        result = action()
+        return list(result) if isinstance(result, Iterator) else result, None
+    except (Exception, SystemExit) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if isinstance(error, SystemExit) and frame.f_globals.get("__name__", "").startswith("moezoo."):
+            raise  # from our own handler of a signal
+        return None, error
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> _Outcome:
+    try:
+        return await awaitable, None
+    except BaseException as error:  # SystemExit would end the loop
+        return None, error
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the one loop of the process, as a client's connections are bound to the loop that opened them."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit):  # from a task that a function has started, which gets it from that task
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
+def _compare(name: str, answer: Answer) -> float | None:
+    if (reference := answer.reference) is None:
+        return None
+    if reference.tool_calls:
+        return float(answer.reply._replace(reasoning="") == reference)
+    return float(BUILT_IN[name](answer.reply.content, reference.content))
+
+
+def _checked(name: str, values: Any, answers: Sequence[Answer]) -> list[float | None]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != len(answers):
+        given = f"{len(values)} values" if isinstance(values, list | tuple) else shown(values)
+        raise RewardError(f"The reward {name} returned {given} for {_all_of(answers)}. Return a list of one each.")
+    for answer, value in zip(answers, values, strict=True):
+        if not (value is None or _is_finite(value)):
+            raise RewardError(
+                f"The reward {name} returned {shown(value)} for {answer.prompt}. Return a finite number, or None "
+                "where the function does not apply."
+            )
+    return [None if value is None else float(value) for value in values]
 
 
 def _all_of(answers: Sequence[Answer]) -> str:
@@ -128,47 +216,50 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _call(function: Callable[..., Any], known: set[str], answers: Sequence[Answer]) -> Any:
-    """Calls by keyword, with copies that the function may change, and only with the keywords that it takes."""
+def _arguments(
+    function: Callable[..., Any], known: set[str], answers: Sequence[Answer], scoring: Scoring
+) -> dict[str, Any]:
+    """Returns the keywords that a function takes, with copies that it may change."""
     prompts = [answer.prompt for answer in answers]
     keys = sorted(known.union(*(each.columns for each in prompts)))
-    given: dict[str, Any] = {key: [each.columns.get(key) for each in prompts] for key in keys}
-    given["answer"] = [each.answer if (own := each.columns.get("answer")) is None else own for each in prompts]
-    given["prompts"] = [each.prompt for each in prompts]
-    given["completions"] = [
-        text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}] for each, text, *_ in answers
+    rows = [{fold(key): value for key, value in each.columns.items()} | each.columns for each in prompts]
+    given: dict[str, Any] = {key: [row.get(key) for row in rows] for key in (*keys, *map(fold, keys))}
+    given["answer"] = [
+        each.answer if row.get("answer") is None else row["answer"] for each, row in zip(prompts, rows, strict=True)
     ]
+    given["prompts"] = [each.prompt for each in prompts]
+    given["completions"] = [answer.completion for answer in answers]
     parameters = inspect.signature(function).parameters
-    if "completion_ids" in parameters:
-        given["completion_ids"] = [list(answer.ids) for answer in answers]
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return function(**{key: list(map(deepcopy, each)) for key, each in given.items() if takes_all or key in parameters})
+    given = {key: list(map(deepcopy, each)) for key, each in given.items() if takes_all or key in parameters}
+    others = {"completion_ids": [list(answer.ids) for answer in answers], **scoring.keywords()}
+    return given | {key: value for key, value in others.items() if takes_all or key in parameters}
 
 
-def _raises(call: Callable[[Sequence[Answer]], Any], answer: Answer) -> bool:
-    try:
-        call([answer])
-    except Exception:
-        return True
-    return False
-
-
-def _load(name: str, files: dict[Path, Any]) -> Callable[..., Any]:
-    file, _, attribute = name.rpartition(":")
-    if not file.endswith(".py"):
+def _path(name: str) -> Path:
+    if not (file := name.rpartition(":")[0]).endswith(".py"):
         raise UsageError(f"A reward is exact, number or FILE.py:FUNCTION, not {name}. {suggest(name, BUILT_IN)}")
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise UsageError(f"The reward {name} cannot be read: there is no {path}.")
-    if path not in files:
-        spec: Any = spec_from_file_location(f"moezoo_reward_{path.stem}", path)
-        files[path] = sys.modules[spec.name] = module_from_spec(spec)  # where dataclasses and pickle look for it
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the modules beside it
-        try:
-            spec.loader.exec_module(files[path])
-        except Exception as error:
-            raise UsageError(f"Running {file} raised {type(error).__name__}: {error}.") from error
-    if not callable(function := getattr(files[path], attribute, None)):
-        own = [key for key, value in vars(files[path]).items() if inspect.isfunction(value)]
+    return path
+
+
+def _run(path: Path) -> Any:
+    """Runs a file as a module: under its own name where that is free, so that a spawned worker can import it."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
+    found = path.stem.isidentifier() and path.stem not in sys.modules and find_spec(path.stem)
+    name = path.stem if found and found.origin == str(path) else f"moezoo_reward_{path.stem}"
+    spec: Any = spec_from_file_location(name, path)
+    module = sys.modules[name] = module_from_spec(spec)  # where dataclasses and pickle look for it
+    if (error := _attempt(partial(spec.loader.exec_module, module))[1]) is not None:
+        raise UsageError(f"Running {path} raised {type(error).__name__}: {error}.") from error
+    return module
+
+
+def _function(name: str, module: Any) -> Callable[..., Any]:
+    file, _, attribute = name.rpartition(":")
+    if not callable(function := getattr(module, attribute, None)):
+        own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise UsageError(f"{file} has no function {attribute}. {suggest(attribute, own) if own else ''}".strip())
     return function

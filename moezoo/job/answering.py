@@ -1,14 +1,16 @@
 """Streams a stored model's answers, to one prompt or in a conversation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from moezoo.console import warn
 from moezoo.data.answers import shows
 from moezoo.data.encoder import Encoder
+from moezoo.data.messages import Message
+from moezoo.data.replies import Parser, Reply
 from moezoo.inference.generation import Sampling, decode, unpadded
 from moezoo.job.stored import load, open_model, plan_for
 from moezoo.loading.blueprint import Blueprint
@@ -21,9 +23,14 @@ from moezoo.weights.capacity import explain_out_of_memory
 from moezoo.weights.repository import CONFIG
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_tokens
 
-Turn = dict[str, str]
-
 _CHAT_TOKENS = 2048  # that memory is planned for. A conversation may grow past them
+
+
+class Piece(NamedTuple):
+    """Holds what an answer has gained. Its calls come with the last piece."""
+
+    reply: Reply
+    is_last: bool
 
 
 def answer(
@@ -36,10 +43,10 @@ def answer(
     max_new_tokens: int,
     raw: bool,
     system: str | None,
-) -> Iterator[str]:
+) -> Iterator[Piece]:
     """Yields a model's answer to a prompt, a piece at a time."""
     speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=not raw)
-    ids = speaker.encode(prompt if raw else speaker.render([*speaker.opening(system), _asked(prompt)]))
+    ids = speaker.checked(speaker.tokenizer.encode(prompt) if raw else speaker.ask(speaker.opening(system), prompt))
     yield from speaker.stream(speaker.load(len(ids)), ids)
 
 
@@ -52,21 +59,14 @@ def converse(
     *,
     max_new_tokens: int,
     system: str | None,
-) -> Iterator[str | None]:
-    """Yields each answer a piece at a time, and then None. It takes a question only when it is ready for one."""
+) -> Iterator[Piece]:
+    """Yields each answer a piece at a time. It takes a question only when it is ready for one."""
     speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=True)
     turns = speaker.opening(system)
-    model = speaker.load(max(_CHAT_TOKENS, len(speaker.encode(speaker.render([*turns, _asked("Hello")])))))
+    model = speaker.load(max(_CHAT_TOKENS, len(speaker.checked(speaker.ask(turns, "Hello")))))
     for question in questions:
-        turns.append(_asked(question))
-        text = ""
-        for piece in speaker.stream(model, speaker.encode(speaker.render(turns))):
-            text += piece
-            yield piece
-        turns.append({"role": "assistant", "content": text})
-        yield None
-        if speaker.was_cut:
-            warn(f"The answer was cut at {max_new_tokens:,} tokens. Raise --max-new-tokens for longer ones.")
+        reply = yield from speaker.stream(model, speaker.checked(speaker.ask(turns, question)))
+        turns += [{"role": "user", "content": question}, reply.message()]
 
 
 def stops_of(blueprint: Blueprint, encoder: Encoder, *, is_chat: bool) -> list[int]:
@@ -74,10 +74,6 @@ def stops_of(blueprint: Blueprint, encoder: Encoder, *, is_chat: bool) -> list[i
     if is_chat and GENERATION_CONFIG not in blueprint.files and (end := encoder.chat.end_of_turn) is not None:
         stops.append(end)  # config.json often names only the end of a document, or no token at all
     return stops
-
-
-def _asked(question: str) -> Turn:
-    return {"role": "user", "content": question}
 
 
 class _Speaker:
@@ -91,25 +87,23 @@ class _Speaker:
         self._blueprint = open_model(name, adapter, self._recipe, self._world)
         self._encoder = make_encoder(self._blueprint, self._recipe)
         self._sampling, self._max_new_tokens, self._is_chat = sampling, max_new_tokens, is_chat
-        self.was_cut = False  # whether the last answer reached the limit
+        self.tokenizer, self._stops = self._encoder.tokenizer, stops_of(self._blueprint, self._encoder, is_chat=is_chat)
+        self._parser = Parser(self.tokenizer, self._encoder.files, self._stops)
 
-    @cached_property
-    def _stops(self) -> list[int]:
-        return stops_of(self._blueprint, self._encoder, is_chat=self._is_chat)
-
-    def opening(self, system: str | None) -> list[Turn]:
+    def opening(self, system: str | None) -> list[Message]:
         if system is None:
             return []
         turns = [{"role": "system", "content": system}]
-        if not shows(self.render([*turns, _asked("Hello")]), system):
+        if not shows(self.tokenizer.decode(self.ask(turns, "Hello")), system):
             warn("The chat template leaves out or changes the system prompt. Put it in your first message instead.")
         return turns
 
-    def render(self, turns: Sequence[Turn]) -> str:
-        return self._encoder.tokenizer.apply_chat_template(list(turns), add_generation_prompt=True)
+    def ask(self, turns: Sequence[Message], question: str) -> list[int]:
+        """Returns the prompt that training would put before the answer."""
+        self.tokenizer.encode(question)  # which refuses an argument that is not Unicode
+        return self._encoder.chat.prompt([*turns, {"role": "user", "content": question}], None, None, {})
 
-    def encode(self, text: str) -> list[int]:
-        ids = self._encoder.tokenizer.encode(text, add_special_tokens=not self._is_chat)
+    def checked(self, ids: list[int]) -> list[int]:
         if len(ids) > self._encoder.context:
             warn(f"The prompt has {len(ids):,} tokens, and the model was made for {self._encoder.context:,}.")
         return unpadded(self._blueprint.model, torch.tensor([ids], dtype=torch.long))[0]
@@ -119,19 +113,33 @@ class _Speaker:
         with _explaining():
             return load(self._blueprint, self._recipe, self._world, plan)
 
-    def stream(self, model: Decoder, prompt: list[int]) -> Iterator[str]:
-        tokenizer, ids, shown = self._encoder.tokenizer, [], 0
+    def stream(self, model: Decoder, prompt: list[int]) -> Generator[Piece, None, Reply]:
+        ids, shown, limit = list[int](), Reply(""), self._max_new_tokens
         with _explaining():
-            for token in decode(
-                model, [prompt], self._sampling, max_new_tokens=self._max_new_tokens, stops=self._stops
-            ):
-                if token.id not in self._stops:
-                    ids.append(token.id)
-                text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")  # a character may take several
-                yield text[shown:]
-                shown = max(shown, len(text))
-        self.was_cut = len(ids) == self._max_new_tokens
-        yield tokenizer.decode(ids, skip_special_tokens=True)[shown:]
+            for token in decode(model, [prompt], self._sampling, max_new_tokens=limit, stops=self._stops):
+                ids.append(token.id)
+                is_last = token.id in self._stops or len(ids) == limit
+                reply = self._read(prompt, ids, is_last)
+                gained = _gain(shown.content, reply.content), _gain(shown.reasoning, reply.reasoning)
+                yield Piece(Reply(*gained, reply.tool_calls if is_last else ()), is_last)
+                shown = Reply(
+                    reply.content if gained[0] else shown.content, reply.reasoning if gained[1] else shown.reasoning
+                )
+        if self._is_chat and ids[-1] not in self._stops:
+            place = "" if reply.content or not reply.reasoning else ", inside its reasoning"
+            warn(f"The answer was cut at {limit:,} tokens{place}. Raise --max-new-tokens for longer ones.")
+        return reply
+
+    def _read(self, prompt: list[int], ids: list[int], is_whole: bool) -> Reply:
+        if self._is_chat:
+            return self._parser.parse(prompt, ids, is_whole=is_whole)
+        text = self.tokenizer.decode((token for token in ids if token not in self._stops), skip_special_tokens=True)
+        return Reply(text if is_whole else text.rstrip("\ufffd"))  # a character may take several tokens
+
+
+def _gain(shown: str, text: str) -> str:
+    """Returns what a text adds. If what was shown has turned out to be reasoning, the text starts on a new line."""
+    return text[len(shown) :] if text.startswith(shown) or shown.startswith(text) else f"\n{text}"
 
 
 def _explaining() -> AbstractContextManager[None]:

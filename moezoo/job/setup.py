@@ -13,7 +13,7 @@ from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import warn
 from moezoo.data.batching import plan_steps
 from moezoo.data.mixture import drawn
-from moezoo.data.prompts import prompts_in
+from moezoo.data.prompts import each_prompt
 from moezoo.data.result_files import files_after_training
 from moezoo.inference.rewards import Rewards
 from moezoo.job import changed_data, choices, resume
@@ -64,7 +64,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
     spec, is_gpu = blueprint.model.spec, world.device.type != "cpu"
     examples, held_out = examples.for_model(spec, is_gpu), held_out.for_model(spec, is_gpu)
     if rewards:
-        rewards.check(prompts_in(examples) + prompts_in(held_out))
+        rewards.check(each_prompt(examples, held_out))
     if not recipe.train.batch_examples:
         examples.check_fit("train.batch_tokens", recipe.train.batch_tokens)
     shares, answer = bool(recipe.train.share_prefixes), problem.answer_tokens

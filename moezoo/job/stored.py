@@ -7,7 +7,7 @@ from functools import partial
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
-from moezoo.loading.base_weights import fetch_weights
+from moezoo.loading.base_weights import BaseWeights, fetch_weights
 from moezoo.loading.blueprint import Blueprint
 from moezoo.loading.building import build, make_encoder
 from moezoo.nn.decoder import Decoder
@@ -44,7 +44,7 @@ def read_on_this_rank(encoder: Encoder, files: Sequence[str], recipe: Recipe) ->
     return examples
 
 
-def load(blueprint: Blueprint, recipe: Recipe, world: World, plan: Plan) -> Decoder:
-    weights = leaders_first(partial(fetch_weights, blueprint))
+def load(blueprint: Blueprint, recipe: Recipe, world: World, plan: Plan, weights: BaseWeights | None = None) -> Decoder:
+    weights = weights or leaders_first(partial(fetch_weights, blueprint))
     recipe = changed(recipe, {"model.quantize": plan.settings.quantize})
     return build(weights, recipe, world, plan.settings.sharding, may_compile=recipe.train.compile is not False)

@@ -1,7 +1,10 @@
 """Samples answers with the weights that train, and scores them.  N answers, G in a group, C tokens in each."""
 
+import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,13 +12,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moezoo.data.prompts import Prompt
+from moezoo.data.replies import Parser, Reply
 from moezoo.errors import RewardError
 from moezoo.inference.evaluation import evaluating
 from moezoo.inference.generation import Sampling, decode
-from moezoo.inference.rewards import Answer
+from moezoo.inference.rewards import Answer, Scoring
 from moezoo.job.job import Job
 from moezoo.ranks import exchange
+from moezoo.signals import Signalled, interruptible
 from moezoo.weights.stopping import generation_config, stop_tokens
+
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -23,6 +30,7 @@ class Rollout:
     prompt: Prompt
     ids: list[int] = field(default_factory=list)
     reward: float | None = None  # None if no function applies
+    extras: dict[str, Any] = field(default_factory=dict)  # that the functions logged for it
     rank: int = 0  # that sampled it. Only there does it have the rest
     log_probabilities: list[float] = field(default_factory=list)
     experts: Tensor | None = None  # of all its tokens but the last, the prompt's included
@@ -35,6 +43,8 @@ class Sampler:
         assert job.recipe.grpo is not None and job.rewards is not None
         self._job, self._settings, self._rewards = job, job.recipe.grpo, job.rewards
         self._stops = stop_tokens(generation_config(job.model.metadata.files, job.model.metadata.config))
+        self._parser, self._scoring = Parser(job.encoder.tokenizer, job.encoder.files, self._stops), Scoring()
+        self.logged: dict[str, list[float]] = {}  # by the functions of all ranks, for the last answers
 
     def groups(self, prompts: Sequence[Prompt], number: int) -> list[Rollout]:
         """Samples a group for each prompt. The draws depend on the seed and the step's number alone."""
@@ -44,21 +54,20 @@ class Sampler:
         rollouts = [Rollout(prompt, rank=index // size % ranks) for index, prompt in enumerate(repeated)]
         random = np.random.RandomState(np.array([self._job.recipe.train.seed, number], np.uint64).view(np.uint32))
         draws_NC = random.random_sample((len(rollouts), settings.max_new_tokens))
-        return self._answer(rollouts, Sampling(settings.temperature), draws_NC)
+        return self._answer(rollouts, number - 1, Sampling(settings.temperature), draws_NC)
 
-    def greedy(self, prompts: Sequence[Prompt]) -> list[Rollout]:
+    def greedy(self, prompts: Sequence[Prompt], done: int) -> list[Rollout]:
         ranks = self._job.world.size
-        return self._answer([Rollout(prompt, rank=n % ranks) for n, prompt in enumerate(prompts)], Sampling())
+        return self._answer([Rollout(prompt, rank=n % ranks) for n, prompt in enumerate(prompts)], done, Sampling())
 
-    def text(self, rollout: Rollout) -> str:
-        ids = rollout.ids if self.is_cut(rollout) else rollout.ids[:-1]
-        return self._job.encoder.tokenizer.decode(ids, skip_special_tokens=True)
+    def reply(self, rollout: Rollout) -> Reply:
+        return self._parser.parse(rollout.prompt.ids, rollout.ids, rollout.prompt.tools)
 
     def is_cut(self, rollout: Rollout) -> bool:
         return rollout.ids[-1] not in self._stops
 
     def _answer(
-        self, rollouts: list[Rollout], sampling: Sampling, draws_NC: NDArray[np.float64] | None = None
+        self, rollouts: list[Rollout], done: int, sampling: Sampling, draws_NC: NDArray[np.float64] | None = None
     ) -> list[Rollout]:
         job, places = self._job, [n for n, each in enumerate(rollouts) if each.rank == self._job.world.rank]
         own = [rollouts[place] for place in places]
@@ -71,32 +80,42 @@ class Sampler:
                 stops=self._stops,
                 rows=job.plan.decoding_rows,
                 draws=None if draws_NC is None else torch.from_numpy(draws_NC[places]),
+                keeps_experts=draws_NC is not None,
             ):
                 rollout = own[token.prompt]
                 rollout.ids.append(token.id)
                 rollout.log_probabilities.append(token.log_probability)
                 rollout.experts = token.experts
-        by_rank = [iter(each) for each in _on_all_ranks(lambda: self._scored(own))]
-        for rollout in rollouts:
-            rollout.ids, rollout.reward = next(by_rank[rollout.rank])
+        self._scoring, self.logged = Scoring(done, len(job.steps)), defaultdict(list)
+        for rank, (scored, metrics, columns) in enumerate(_on_all_ranks(lambda: (self._scored(own), *self._logs()))):
+            for place, rollout in enumerate(each for each in rollouts if each.rank == rank):
+                rollout.ids, rollout.reward = scored[place]
+                rollout.extras = {name: values[place] for name, values in columns.items() if place < len(values)}
+            for name, values in metrics.items():
+                self.logged[name] += values
         return rollouts
 
-    def _scored(self, own: list[Rollout]) -> "_Scored":
-        tokenizer = self._job.encoder.tokenizer
-        rewards = self._rewards.score([Answer.of(each.prompt, self.text(each), each.ids, tokenizer) for each in own])
+    def _scored(self, own: list[Rollout]) -> list[tuple[list[int], float | None]]:
+        rewards = self._rewards.score([Answer.of(each.prompt, each.ids, self._parser) for each in own], self._scoring)
         return [(each.ids, reward) for each, reward in zip(own, rewards, strict=True)]
 
+    def _logs(self) -> tuple[dict[str, list[float]], dict[str, list[Any]]]:
+        """Returns what the functions logged, as values that other ranks and samples.jsonl can take."""
+        text = json.dumps(self._scoring.columns, skipkeys=True, default=_plain)
+        return self._scoring.metrics, json.loads(text, parse_constant=str)
 
-_Scored = list[tuple[list[int], float | None]]
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _on_all_ranks(score: Callable[[], _Scored]) -> list[_Scored]:
+def _on_all_ranks(score: Callable[[], _Result]) -> list[_Result]:
     """Gathers the ranks' results. If a reward fails on one, all raise that error, and so can still save together."""
     try:
-        results = exchange(score())
-    except RewardError as error:
+        results = exchange(interruptible(score))
+    except (RewardError, Signalled) as error:
         results = exchange(error)  # type: ignore[arg-type]
     for result in results:
-        if isinstance(result, RewardError):
+        if isinstance(result, RewardError | Signalled):
             raise result
     return results

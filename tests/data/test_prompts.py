@@ -1,12 +1,13 @@
-"""A record becomes the prompt that training would put before its last answer, and rewards score what follows."""
+"""A record becomes the prompt that training would put before its last answer."""
 
+import json
 from pathlib import Path
 
 import pytest
 
-from moezoo.data.prompts import Prompt, read_prompts
-from moezoo.errors import DataError, RewardError, UsageError
-from moezoo.inference.rewards import Answer, Rewards, number
+from moezoo.data.cache import load_data
+from moezoo.data.prompts import PromptEncoder, prompts_in
+from moezoo.errors import DataError
 from tests import tiny
 
 
@@ -17,7 +18,8 @@ def chat(*texts):
 @pytest.fixture
 def read(encoder):
     def run(*records, **settings):
-        return read_prompts([str(tiny.write_lines(Path("prompts.jsonl"), records))], encoder(**settings))
+        file = tiny.write_lines(Path("prompts.jsonl"), records)
+        return prompts_in(load_data(str(file), PromptEncoder.like(encoder(**settings))).examples)
 
     return run
 
@@ -81,94 +83,14 @@ def test_a_prompt_is_never_cut(read):
     assert len(read(*records, max_length=50, on_long="drop")) == 1
 
 
-@pytest.mark.parametrize(
-    ("text", "reference", "is_right"),
-    [
-        ("So 3 + 4 = 7.", "3 and 4\n#### 7", True),
-        ("$1,200.00", "1200", True),
-        ("1, 200", "1200", False),
-        ("10-4", "4", True),
-        ("It is -4", "4", False),
-        ("about .5", "0.50", True),
-        ("none", "none", False),
-        ("答案是-5", "-5", True),
-        (r"\boxed{70{,}000}", "70000", True),
-        ("0.00001", "1e-05", True),
-        ("x-5", "5", True),
-    ],
-)
-def test_number_compares_the_last_numbers(text, reference, is_right):
-    assert number(text, reference) is is_right
+def test_a_reference_is_found_inside_an_object(read):
+    record = {"prompt": chat("Q"), "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"Sum": 5}}
+    assert read(record)[0].answer == "4"
+    assert read(record | {"reward_model": json.dumps(record["reward_model"])})[0].answer == "4"
+    assert read(record, completion_column="extra_info.sum")[0].answer == "5"
+    assert read(record | {"a.b": "6"}, completion_column="a.b")[0].answer == "6"
 
 
-FUNCTIONS = """
-def length(completions, size, **others):
-    return [None if limit is None else len(text) / limit for text, limit in zip(completions, size)]
-def chats(prompts, completions):
-    return [float(prompts[0][0]["content"] + completions[0][0]["content"])]
-def answered(answer, size):
-    return [len(each) for each in answer]
-def raises(size, **others):
-    return [1 / each for each in size]
-def short(**others):
-    return [0]
-def nan(size, **others):
-    return [each or float("nan") for each in size]
-"""
-
-
-def answers(*sizes):
-    Path("rewards.py").write_text(FUNCTIONS)
-    return [Answer(Prompt([1], "Q", size and "ab", {"size": size}, line), " ab") for line, size in enumerate(sizes, 1)]
-
-
-def test_rewards_are_summed_where_they_apply():
-    given = answers(2, None)
-    assert Rewards(["exact", "rewards.py:length"]).score(given) == [2.5, None]
-    assert Rewards("rewards.py:chats").score([Answer(Prompt([1], chat("1"), None, {}, 1), "2")]) == [12]
-
-
-def test_built_in_rewards_skip_the_reasoning():
-    texts = "<think>\n\n</think>\n\n7", "<think>Is it 7"
-    assert Rewards(["exact", "number"]).score([Answer(Prompt([1], "Q", "7", {}, 1), text) for text in texts]) == [2, 0]
-
-
-def test_a_think_block_that_the_prompt_opens_must_be_closed(encoder):
-    tokenizer = encoder().tokenizer
-    prompt = Prompt(tokenizer.encode("Q<think>\n"), "Q", "7", {}, 1)
-    given = [Answer.of(prompt, text, (), tokenizer) for text in ("Is it 7", "Is it 8</think>7")]
-    assert Rewards("number").score(given) == [0, 1]
-
-
-def test_a_function_gets_the_reference_and_the_columns_of_records_in_other_steps():
-    given, plain = answers(1), Prompt([1], "Q", "abc", {}, 2)
-    (rewards := Rewards("rewards.py:answered")).check([given[0].prompt, plain])
-    assert rewards.score([Answer(plain, "")]) == [3]
-
-
-def test_a_built_in_reward_beside_a_function_must_apply_to_some_record(capsys):
-    prompts, rewards = [each.prompt for each in answers(None, 1)], Rewards(["rewards.py:length", "exact"])
-    rewards.check(prompts)
-    assert "exact does not apply to 1 of 2 records" in capsys.readouterr().err
-    with pytest.raises(DataError, match="exact needs an answer"):
-        rewards.check(prompts[:1])
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("raises", "ZeroDivisionError.*line 2"), ("short", "1 values for 2 answers"), ("nan", "NaN for .*line 2")],
-)
-def test_a_failing_reward_is_named_with_its_record(name, message):
-    given = answers(1, 0)
-    with pytest.raises(RewardError, match=f"(?i)rewards.py:{name} .*{message}"):
-        Rewards(f"rewards.py:{name}").score(given)
-
-
-def test_a_reward_that_cannot_be_used_is_refused():
-    given = answers(None, 1)
-    for name, message in {"numbers": "mean number", "no.py:f": "there is no", "rewards.py:lenght": "length"}.items():
-        with pytest.raises(UsageError, match=message):
-            Rewards(name)
-    for answer, message in zip(given, ["needs an answer", "compares numbers"], strict=True):
-        with pytest.raises(DataError, match=message):
-            Rewards("number").check([answer.prompt])
+def test_a_tokenized_reference_is_its_answer_alone(read, encoder):
+    asked, answered = (encoder().tokenizer.encode(text) for text in ("Q", "<think>5</think>4<|end|>"))
+    assert read({"input_ids": asked + answered, "labels": [-100] * len(asked) + answered})[0].answer == "4"

@@ -1,5 +1,6 @@
 """GRPO gives TRL's losses and gradients on the tokens that it sampled, however a step is split, and resumes."""
 
+import io
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,13 @@ def constant(completions):
 calls = iter([0, 0, float("nan")])
 def third_fails(completion_ids, kind):
     return even(completion_ids, kind) if next(calls) == 0 else [float("nan")] * len(kind)
+def third_exits(completion_ids, kind, trainer_state):
+    return even(completion_ids, kind) if trainer_state.global_step < 2 else exit()
+async def logs(completion_ids, kind, trainer_state, log_metric, log_extra, **others):
+    for name, value in (("done", 0), ("done", 2 * trainer_state.global_step), ("loss", trainer_state.max_steps)):
+        log_metric(name, value)
+    log_extra("share", values := even(completion_ids, kind))
+    return values if len(kind) > 6 else [trainer_state.global_step] * len(kind)
 """
 
 
@@ -154,6 +162,24 @@ def test_a_failing_reward_stops_the_run_after_a_save(train):
         train("grpo", **settings)
     assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
     tiny.assert_close(tiny.outcome(train("grpo", resume=True, **settings)), tiny.outcome(train("grpo", **SETTINGS)))
+
+
+def test_a_reward_that_exits_stops_the_run_after_a_save(train, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO())  # which exit() closes
+    with pytest.raises(RewardError, match=r"third_exits called exit\(.* Step 2 is saved"):
+        train("grpo", **SETTINGS | {"grpo__reward": "rewards.py:third_exits"})
+
+
+def test_a_reward_knows_the_step_and_what_it_logs_is_kept(train, data):
+    settings = SETTINGS | {"grpo__reward": "rewards.py:logs", "data__eval": data, "train__eval_every": 2}
+    run = train("grpo", output__save_every=1, output__keep=3, **settings)
+    lines, samples = (tiny.read_lines(run / name) for name in ("metrics.jsonl", "samples.jsonl"))
+    assert [(line["done"], line["logged/loss"]) for line in lines if "loss" in line] == [(0, 3), (1, 3), (2, 3)]
+    assert samples and all(sample["share"] == sample["reward"] for sample in samples)
+    tiny.write_lines(rewind(run, 2) / "metrics.jsonl", lines[:2])  # as if it had been stopped while it evaluated
+    train("grpo", resume=True, output__dir=run, output__save_every=1, output__keep=3, **settings)
+    for each in (lines, tiny.read_lines(run / "metrics.jsonl")):
+        assert [line["eval_reward"] for line in each if "eval_reward" in line] == [2, 3]
 
 
 def test_the_starting_model_includes_an_adapter_that_the_run_goes_on_from(train):

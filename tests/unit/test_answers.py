@@ -2,15 +2,19 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 import moezoo
+from moezoo import cli
 from moezoo.inference.generation import Sampling
-from moezoo.job import completing
+from moezoo.job import answering, completing
+from moezoo.job.answer_file import AnswerFile
 from tests import tiny
+from tests.data.test_replies import files_of
 
 FLAGS = ("--max-new-tokens=6", "--set=model.dtype=float32")
 
@@ -39,9 +43,9 @@ def alone(checkpoint):
 def says(checkpoint, monkeypatch):
     """Has the model give these answers, one prompt at a time."""
 
-    def script(*answers):
-        tokenizer = moezoo.load_tokenizer(checkpoint())
-        stop = json.loads((checkpoint() / "generation_config.json").read_text())["eos_token_id"]
+    def script(*answers, folder=None):
+        tokenizer = moezoo.load_tokenizer(folder or checkpoint())
+        stop = json.loads(((folder or checkpoint()) / "generation_config.json").read_text())["eos_token_id"]
         stops = stop if isinstance(stop, list) else [stop]
         ids = iter([n for text in answers for n in (*tokenizer.encode(text, add_special_tokens=False), stops[0])])
         monkeypatch.setattr(Sampling, "choose", lambda *_: torch.tensor([next(ids)]))
@@ -88,6 +92,134 @@ def test_a_seed_repeats_a_files_samples_and_no_round_repeats_another(command, ch
     assert Path("a").read_bytes() == Path("b").read_bytes() and len(set(Path("a").read_bytes().splitlines())) == 4
 
 
+def stop_after(monkeypatch, lines, file="out"):
+    """Interrupts a command at the first token that it samples with so many lines in its file."""
+
+    def interrupted(*arguments, **options):
+        for token in decode(*arguments, **options):
+            if Path(file).read_bytes().count(b"\n") >= lines:
+                monkeypatch.setattr(completing, "decode", decode)
+                raise SystemExit(130)
+            yield token
+
+    decode = completing.decode
+    monkeypatch.setattr(completing, "decode", interrupted)
+
+
+def test_a_stopped_file_is_finished_as_if_it_had_not_been(command, checkpoint, own_checkpoint, monkeypatch):
+    data = tiny.write_lines(Path("in.jsonl"), [{"prompt": letter} for letter in "gfedcba"])
+    asking = ("--data", data, "--temperature=2", "--top-p=0.9", "--seed=1", *FLAGS)
+    command("generate", checkpoint(), *asking, "--output=whole")
+    asking, whole = (*asking, "--output=out"), Path("whole").read_bytes()
+    stop_after(monkeypatch, 2)
+    assert "answered 2 of 7" in command("generate", checkpoint(), *asking, "--batch=2", status=130).err
+    Path("out").write_bytes(torn := Path("out").read_bytes()[:-5])
+    assert whole.startswith(torn) and torn.count(b"\n") == 1
+
+    other = tiny.write_lines(Path("other.jsonl"), [{"prompt": "h"}])
+    for model, more, cause in (
+        (checkpoint("llama"), (), "the model"),
+        (checkpoint(), ["--max-new-tokens=7"], "--max-new-tokens"),
+        (checkpoint(), ["--data", other], "the prompts"),
+    ):
+        assert f"differs in {cause}." in command("generate", model, *asking, *more, status=2).err
+        assert Path("out").read_bytes() == torn
+    Path("out").write_bytes(b"mine\n")
+    assert "out, line 1" in command("generate", checkpoint(), *asking, status=2).err
+    Path("out").write_bytes(torn)
+    assert "going on after the 1 of 7" in command("generate", own_checkpoint(), *asking, "--batch=3").err
+    assert Path("out").read_bytes() == whole and not list(Path().glob(".*"))
+
+
+def test_a_second_command_is_refused_while_the_first_lives(command, checkpoint):
+    asking = ("generate", checkpoint(), "--data", tiny.write_lines(Path("in.jsonl"), [{"prompt": "a"}]), *FLAGS)
+    Path("link").symlink_to("out")
+    with AnswerFile(Path("out")).claimed():
+        for name in ("out", "link"):
+            assert "still going" in command(*asking, "--output", name, status=2).err and Path("out").exists()
+    command(*asking, "--output=out")
+    command(*asking, "--output", os.devnull)
+
+
+@pytest.mark.parametrize("flags", [["--temperature=1e-300"], ["--temperature=1", "--top-p=1e-300"]])
+def test_a_tiny_temperature_or_top_p_is_greedy(command, checkpoint, alone, flags):
+    Path("in.csv").write_text("Prompt\nhi\n")
+    command("generate", checkpoint(), "--data=in.csv", "--output=out", *flags, *FLAGS)
+    assert tiny.read_lines(Path("out")) == [{"prompt": "hi", "completion": (greedy := alone(turns("hi")))}]
+    assert command("generate", checkpoint(), "--prompt=hi", *flags, *FLAGS).out == f"{greedy}\n"
+
+
+def test_every_command_parts_the_answer_from_its_reasoning(command, own_checkpoint, says, monkeypatch):
+    folder = own_checkpoint(vocab_size=300, max_position_embeddings=4096)
+    for name, content in files_of("gptoss").items():
+        (folder / name).write_bytes(content)
+    (stop,), flags = moezoo.load_tokenizer(folder).encode("<|return|>"), ("--max-new-tokens=60", FLAGS[1])
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=stop)
+    thought = "<|channel|>analysis<|message|>Maybe 5."
+    four = f"{thought}<|end|><|start|>assistant<|channel|>final<|message|>4"
+    calling = ' to=functions.f<|channel|>commentary json<|message|>{"a": 1}'
+    data = tiny.write_lines(Path("in.jsonl"), [{"question": "Q", "answer": answer} for answer in "455"])
+
+    says(four, thought, calling, folder=folder)
+    command("generate", folder, "--data", data, "--output=out", "--batch=1", *flags)
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    assert tiny.read_lines(Path("out")) == [
+        {"prompt": "Q", "completion": "4", "reasoning": "Maybe 5."},
+        {"prompt": "Q", "completion": "", "reasoning": "Maybe 5."},
+        {"prompt": "Q", "completion": "", "tool_calls": [call]},
+    ]
+    for metric in ("exact", "number"):
+        says(four, thought, four, folder=folder)
+        ran = command("eval", folder, "--data", data, "--metric", metric, "--json", "--batch=1", *flags)
+        assert json.loads(ran.out)["score"] == pytest.approx(1 / 3)
+
+    prompts, decode = [], answering.decode
+    monkeypatch.setattr(answering, "decode", lambda *given, **more: prompts.extend(given[1]) or decode(*given, **more))
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\nthree"))
+    says(four, calling, four, folder=folder)
+    ran = command("generate", folder, "--chat", *flags)
+    assert ran.out == '4\n{"name": "f", "arguments": {"a": 1}}\n4\n' and ran.err.endswith("Maybe 5.\nMaybe 5.\n")
+    last = moezoo.load_tokenizer(folder).decode(prompts[-1])
+    assert "<|channel|>final<|message|>4<|end|>" in last and calling in last and "Maybe" not in last
+
+
+def test_a_metrics_child_process_prints_to_standard_error(checkpoint, capfd):
+    Path("own.py").write_text("import os\ndef f(size):\n    os.chdir('/')\n    return [os.system('echo noise') + 1]\n")
+    Path("in.csv").write_text("Prompt,Size\nhi,1\n")
+    arguments = ["eval", str(checkpoint()), "--data=in.csv", "--metric=own.py:f", "--json", *FLAGS]
+    cli.program(arguments, standalone_mode=False)
+    out, err = capfd.readouterr()
+    assert json.loads(out)["score"] == 1 and "noise" in err and Path("in.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("lora", {"data__template": "own.jinja", "data__template_options": {"mark": "!"}, "model__quantize": "nf4"}),
+        ("full", {"data__template": "alpaca", "data__max_length": 190, "data__on_long": "drop"}),
+    ],
+)
+def test_a_run_is_read_with_its_own_template_and_columns(command, train, recipe, settings):
+    Path("own.jinja").write_text("{{ mark }}" + tiny.CHATML)
+    records = [{"ask": "Q" * size, "say": "A" * size, "rule": "Be brief"} for size in (1, 2, 40)]
+    data = tiny.write_lines(Path("in.jsonl"), records)
+    columns = {"data__prompt_column": "ask", "data__completion_column": "say", "data__system_column": "rule"}
+    run = train(recipe, data__train=data, data__eval=data, train__steps=1, **columns, **settings)
+    Path("own.jinja").unlink()
+    expected = tiny.read_lines(run / "metrics.jsonl")[-1]["eval_loss"]
+    for name, more in ((run, ()), (run / "final", ("--metric=exact", FLAGS[0]))):
+        ran = command("eval", name, "--data", data, "--json", *more)
+        assert json.loads(ran.out)["loss"] == pytest.approx(expected, rel=1e-6)
+    assert (
+        json.loads(command("eval", run, "--data", data, "--json", "--set=data.template=none").out)["loss"] != expected
+    )
+    assert json.loads(command("routing", run, "--data", data, "--json").out)["layers"]
+    usual = tiny.write_lines(Path("usual.jsonl"), [{"prompt": "Q", "completion": "A"}])
+    assert "loss" in command("eval", run, "--data", usual).out
+    command("generate", run, "--data", data, "--output=out", *FLAGS)
+    assert [line["prompt"] for line in tiny.read_lines(Path("out"))] == [record["ask"] for record in records]
+
+
 def test_the_output_overwrites_nothing_and_keeps_what_was_answered(command, checkpoint, says, monkeypatch):
     data = tiny.write_lines(Path("in.jsonl"), [{"prompt": "a"}, {"prompt": "b"}])
     before, asking = data.read_bytes(), ("generate", checkpoint(), "--batch=1", "--data")
@@ -95,15 +227,9 @@ def test_the_output_overwrites_nothing_and_keeps_what_was_answered(command, chec
     assert data.read_bytes() == before and "Is a directory" in command(*asking, data, "--output=.", status=2).err
     assert "absent.jsonl" in command(*asking, "absent.jsonl", "--output=out", status=2).err and not Path("out").exists()
 
-    def interrupted(*arguments, **options):
-        if arguments[1] != (first := firsts.setdefault(0, arguments[1])):
-            raise SystemExit(130)
-        return decode(arguments[0], first, *arguments[2:], **options)
-
-    decode, firsts, text = completing.decode, {}, "é\x1b[2J\x9b\u2028\u202e"
-    says(text)
-    monkeypatch.setattr(completing, "decode", interrupted)
-    monkeypatch.setattr(completing, "_BATCHES_A_ROUND", 1)
+    text = "é\x1b[2J\x9b\u2028\u202e"
+    says(text, "b")
+    stop_after(monkeypatch, 1)
     assert "only the first 1 of 2" in command(*asking, data, "--output=out", status=130).err
     written = Path("out").read_text(encoding="utf-8")
     assert written[:-1].isprintable() and "é" in written and json.loads(written)["completion"] == text

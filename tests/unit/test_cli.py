@@ -113,9 +113,11 @@ def test_raw_generation_continues_the_prompt(command, checkpoint):
 
 @pytest.mark.parametrize(("is_terminal", "shown"), [(True, "a\\x1b[2J\\x07\tb\n"), (False, "a\x1b[2J\x07\tb\n")])
 def test_a_terminal_never_gets_a_models_control_characters(command, monkeypatch, is_terminal, shown):
-    monkeypatch.setattr("moezoo.job.answering.answer", lambda *_, **__: ["a\x1b[2J", "\x07\tb"])
+    pieces = [(("a\x1b[2J", "\x1b[2J", ()), False), (("\x07\tb", "", ()), True)]
+    monkeypatch.setattr("moezoo.job.answering.answer", lambda *_, **__: pieces)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    assert command("generate", "any", "--prompt", "hi").out == shown
+    ran = command("generate", "any", "--prompt", "hi")
+    assert ran.out == shown and "\x1b" not in ran.err
 
 
 def test_gpus_that_torch_cannot_use_stop_a_run_unless_overruled(command, checkpoint, data, tmp_path, monkeypatch):

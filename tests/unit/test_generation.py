@@ -13,7 +13,7 @@ from moezoo.experts import few
 from moezoo.inference import cached, generation
 from moezoo.inference.cached import CachedModel
 from moezoo.inference.generation import Sampling, decode
-from moezoo.inference.prefixes import split_shared
+from moezoo.inference.prefixes import split_in_order, split_shared
 from moezoo.nn.decoder import Decoder
 from moezoo.ops import packing
 from moezoo.ops.gemm import cpu_has_native
@@ -191,3 +191,12 @@ def test_the_command_streams_the_same_sample(command, checkpoint):
     arguments = ("generate", checkpoint(), "--prompt=hi", "--raw", "--max-new-tokens=64", "--set=model.dtype=float32")
     assert command(*arguments, *flags).out == tokenizer.decode(ids[0, 3:], skip_special_tokens=True) + "\n"
     assert "top_p must be" in command(*arguments, "--top-p=0", status=2).err
+
+
+def test_in_order_only_near_prompts_share():
+    system, own = list(range(20)), [[number] * 20 for number in range(12)]
+    prompts = [system + each for each in (own[0], own[1], own[1], *own[2:], own[0])]
+    paths = split_in_order(prompts)
+    assert [[token for part in path for token in part.ids] for path in paths] == prompts
+    assert len({path[0] for path in paths}) == 1 and paths[1] == paths[2] and paths[0][1] is not paths[-1][1]
+    assert all(part.waiting == sum(part in path for path in paths) for path in paths for part in path)

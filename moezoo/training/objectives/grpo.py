@@ -3,6 +3,7 @@
 N answers, P prompts, G answers to each, M labels and T tokens of a micro-batch, L MoE layers, K experts per token.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moezoo.checkpoints.metrics import read_metrics
 from moezoo.console import progress, warn
 from moezoo.data import batching
 from moezoo.data.batching import Step
@@ -34,6 +36,9 @@ from moezoo.weights.shards import local, reshard
 
 _SAMPLES = 2  # prompts of a step whose best and worst answers are kept
 _FUTILE_STEPS = 5  # in a row with nothing to learn from, after which there is a warning
+# Keys of metrics.jsonl, beside those of `Grpo.sample`, that a reward's `log_metric` must not replace.
+_TAKEN = {"step", "loss", "aux_loss", "kl", "log_prob_gap", "reward", "reward_std", "lr", "grad_norm", "seconds", "mfu"}
+_TAKEN |= {"tokens", "label_tokens", "computed_tokens", "tokens_per_second", "peak_gib", "balance"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +71,17 @@ class Grpo:
         self._job, self._world, self._settings, self._sampler = job, job.world, job.recipe.grpo, Sampler(job)
         self.METRICS: tuple[str, ...] = ("loss", "log_prob_gap", *["kl"] * bool(self._settings.beta))
         self._start: dict[Tensor, Tensor] = {}  # this rank's part of each trained parameter, for the KL term
-        self._futile = 0
+        self._futile, self._folder = 0, Path()
+        self._last: int | None = None  # the step that this process has sampled last
 
     def begin(self, folder: Path, resumes: bool) -> None:
+        self._folder = folder
         if self._settings.beta:
             reshard(model := self._job.model)
             self._start = {each: local(each.detach()).clone() for each in model.parameters() if each.requires_grad}
 
     def sample(self, number: int, step: Step) -> SampledStep:
-        started, group = time.perf_counter(), self._settings.group
+        started, group, self._last = time.perf_counter(), self._settings.group, number
         rollouts = self._sampler.groups(prompts_in(step.examples), number)
         rewards_N = np.array([each.reward for each in rollouts], np.float64)
         advantages_PG = advantages(rewards_N.reshape(-1, group))
@@ -88,6 +95,10 @@ class Grpo:
             "unscored_answers": len(rollouts) - len(scored),
             "equal_groups": int((~advantages_PG.any(axis=1)).sum()),
         }
+        for name, values in self._sampler.logged.items():
+            if finite := list(filter(math.isfinite, values)):
+                is_taken = name in _TAKEN or name in metrics or name.startswith("eval_")
+                metrics["logged/" * is_taken + name] = fmean(finite)
         self._futile = 0 if advantages_PG.any() else self._futile + 1
         if self._futile == _FUTILE_STEPS:
             warn(
@@ -111,7 +122,8 @@ class Grpo:
         job, limit = self._job, self._job.micro_batch_tokens
         own_N = np.flatnonzero(step.trained_N & [each.rank == self._world.rank for each in step.rollouts])
         rollouts = [step.rollouts[index] for index in own_N]
-        examples, share = _examples(rollouts), job.recipe.train.share_prefixes
+        examples = _examples(rollouts).for_model(job.model.spec, self._world.device.type != "cpu")
+        share = job.recipe.train.share_prefixes
         groups, shares = batching.divided(examples, limit, 1, share) if rollouts else ([], False)
         groups += [[]] * (max(exchange(len(groups))) - len(groups))
         batches = [
@@ -142,10 +154,11 @@ class Grpo:
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         """The loss is minus the mean reward of the greedy answers, so that lower is better as for the others."""
         rewards, size = list[float](), 4 * self._job.plan.decoding_rows * self._world.size
+        done = self._last or max((line["step"] for line in read_metrics(self._folder)), default=0)
         with progress("evaluating", len(examples)) as advance:
             for start in range(0, len(examples), size):
                 stop_if_wanted(wants_to_stop, self._world)
-                rollouts = self._sampler.greedy(prompts_in(examples[start : start + size]))
+                rollouts = self._sampler.greedy(prompts_in(examples[start : start + size]), done)
                 rewards += [each.reward for each in rollouts if each.reward is not None]
                 advance(len(rollouts))
         if not rewards:
@@ -174,8 +187,10 @@ class Grpo:
         for group in np.argsort(~advantages_PG.any(axis=1), kind="stable")[:_SAMPLES]:
             for place in np.argsort(advantages_PG[group], kind="stable")[[-1, 0]]:
                 rollout = rollouts[group * self._settings.group + place]
-                texts = {"prompt": rollout.prompt.prompt, "completion": self._sampler.text(rollout)}
-                yield texts | {"reward": rollout.reward, "cut": self._sampler.is_cut(rollout)}
+                reply = self._sampler.reply(rollout)
+                line = {"prompt": rollout.prompt.prompt, "completion": reply.content, **reply.beside_content()}
+                line |= {"reward": rollout.reward, "cut": self._sampler.is_cut(rollout)}
+                yield line | {"logged/" * (key in (*line, "step")) + key: each for key, each in rollout.extras.items()}
 
 
 def advantages(rewards_PG: NDArray[np.float64]) -> NDArray[np.float64]:
