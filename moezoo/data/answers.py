@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from moezoo.data.dialect import OTHER_TEMPLATE, PROBE, Dialect, think_block, without_reasoning
+from moezoo.data.dialect import OTHER_TEMPLATE, PROBE, Dialect, inside_tags, think_block, without_reasoning
 from moezoo.data.messages import Message, reasoning_key, split_thought
 from moezoo.errors import DataError
 
@@ -58,8 +58,6 @@ def write_answer(
     is_keyed = bool(key) and dialect.reads_reasoning_key(message)
     is_printed = follows_prompt and "</think>" not in tags and _has_thought(tags + text, thought, is_keyed)
     is_lost = bool(thought) and not is_printed
-    if thought and not key and dialect.has_own_reasoning_markup(message):
-        notes.setdefault("tagged", f"message {number}.")
     if is_lost:
         text = dialect.alone(without_reasoning(message, said), tools)[0]
 
@@ -72,15 +70,19 @@ def write_answer(
 
     is_open = bool(tags) and "</think>" not in tags
     markup = dialect.thought_of_calls if key and not is_keyed else None
-    if markup and follows_prompt:
-        text = _reasoning(thought).strip("\n").join(markup) + text
+    closing = dialect.closing_of_thought(prompt)
+    if closing is not None and not (closed or "").startswith(prompt):
+        bare = dialect.alone(without_reasoning(message, said), tools)[0]
+        text = (inside_tags(thought).strip("\n") + closing if thought else closing.lstrip()) + bare
+    elif markup and follows_prompt:
+        text = inside_tags(thought).strip("\n").join(markup) + text
     elif is_lost and (is_open or not (tags or is_keyed or markup)):
         text = _after(tags, thought) + _EMPTY_THOUGHT.sub("", text)
     elif is_lost:
         notes.setdefault("reasoning", f'"{key}" of message {number}.' if key else f"<think> in message {number}.")
     elif is_open and not thought and "</think>" not in text:
         text = _after(tags, think_block("")) + text
-    return Answer(prompt, *_cut_at_stop(dialect, message, text), _reasoning(thought) if thought else None)
+    return Answer(prompt, *_cut_at_stop(dialect, message, text), inside_tags(thought) if thought else None)
 
 
 def shows(text: str, part: str) -> bool:
@@ -90,14 +92,10 @@ def shows(text: str, part: str) -> bool:
     return json.dumps(part, ensure_ascii=False)[1:-1] in text
 
 
-def _reasoning(thought: str) -> str:
-    return thought.strip().removeprefix("<think>").removesuffix("</think>")
-
-
 def _has_thought(turn: str, thought: str, is_keyed: bool) -> bool:
     """Tells whether a turn holds a think block once. A template that reads it from a key may have other tags for it."""
     is_closed = is_keyed or turn.count("</think>") == thought.count("</think>")
-    return is_closed and turn.count("<think>") <= max(1, thought.count("<think>")) and shows(turn, _reasoning(thought))
+    return is_closed and turn.count("<think>") <= max(1, thought.count("<think>")) and shows(turn, inside_tags(thought))
 
 
 def _after(tags: str, thought: str) -> str:
@@ -108,7 +106,9 @@ def _after(tags: str, thought: str) -> str:
 
 
 def _cut_at_stop(dialect: Dialect, message: Message, text: str) -> tuple[str, str, str]:
-    _, stop, trailer = dialect.ending(message)
+    _, stop, trailer, replaced = dialect.ending(message)
+    if replaced is not None:
+        return text.removesuffix(replaced), stop, ""
     if text.endswith(stop + trailer):
         return text.removesuffix(stop + trailer), stop, trailer
     return text.rpartition(stop) if stop in text else (text, stop, "")

@@ -65,6 +65,12 @@ class Data:
         return place(self.names[entry["file"]], self.report.formats[entry["file"]], int(entry["line"]))
 
     @property
+    def template_options(self) -> dict[str, bool]:
+        """The option for thinking, if every record needed it switched on. The result then has it as its default."""
+        note, records = self.report.notes.get("thinking"), np.count_nonzero(self.entries["piece"] == 0)
+        return {note.detail: True} if note and note.count >= records else {}
+
+    @property
     def hashes_N(self) -> NDArray[np.int64]:
         """Examples with the same ids have the same hash."""
         return self.entries["hash"]
@@ -87,8 +93,7 @@ def load_data(names: str | Sequence[str | DataFile], encoder: Encoder) -> Data:
         sources = [_Source(locate(each.path, scratch), each.limit) for each in listed]
         folder = (_home() or scratch) / _key(sources, encoder)
         if not (summary := _intact(folder)):
-            with suppress(NotImplementedError):  # with no locks, the work may be done twice
-                stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
+            stack.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
             summary = _intact(folder) or _build(sources, encoder, folder)
         shown, report, limit = [file.name for file in _files(sources)], summary.report, encoder.limit
         if "long" in report.notes:
@@ -147,7 +152,7 @@ def _key(sources: list[_Source], encoder: Encoder) -> str:
     options = settings.model_dump_json(exclude={"train", "eval", "eval_fraction", "template"})
     parts = [
         repr((type(encoder), options, dates, encoder.vocab_size, encoder.limit, sorted(encoder.files))).encode(),
-        version("tokenizers").encode(),
+        (version("tokenizers") + encoder.template_fault).encode(),
         template,
         repr([(len(source.files), source.limit) for source in sources]).encode(),
     ]
@@ -193,8 +198,6 @@ def _build(sources: list[_Source], encoder: Encoder, folder: Path) -> _Summary:
             staging.mkdir()
             return _write(sources, encoder, staging)
     except OSError as error:
-        if built := _intact(folder):  # by another process, where there are no locks
-            return built
         raise ResourceError(
             f"Cannot keep the tokens in {folder.parent}: {error.strerror}. Point MOEZOO_CACHE at a larger disk."
         ) from error
@@ -231,7 +234,6 @@ def _write(sources: list[_Source], encoder: Encoder, folder: Path) -> _Summary:
             advance(read - done, "" if number % 200 else f"tokenized {report.records:,} records")
             done = read
     report.formats = [reader.format for reader in readers]
-    report.guessed_encodings = [reader.guessed_encoding for reader in readers]
     summary = _Summary(report=report, digest=digest.hexdigest(), counts=counts)
     (folder / "summary.json").write_text(json.dumps(summary.model_dump(), default=sorted))
     (folder / "checksum").write_bytes(_checksum(folder))

@@ -48,7 +48,7 @@ class Chat:
     ) -> Labelled:
         """Labels each token that touches an answer. Answers that start past `limit` tokens may be left unlabelled."""
         dialect = self._dialect_for(tools, options)
-        messages = dialect.with_call_ids(messages)
+        messages = dialect.prepare(messages)
         text, notes = dialect.render(messages, tools), {"tools": ""} if tools and not dialect.shows_tools else {}
         frame = not tools and frames.is_plain(messages) and self._frame(dialect, *[each["role"] for each in messages])
         if frame and (spans := frame.spans(messages, text)):
@@ -61,7 +61,7 @@ class Chat:
         dialect = self._dialect_for(tools, options)
         if tools and not dialect.shows_tools:
             notes["tools"] = ""
-        text = dialect.prompt(dialect.with_call_ids(messages), tools)
+        text = dialect.prompt(dialect.prepare(messages), tools)
         return list(self._tokenizer._ids(check_unicode(text)))
 
     def _dialect_for(self, tools: Any, options: Any) -> Dialect:
@@ -81,7 +81,8 @@ class Chat:
             # A template that moves the system prompt may drop it from a later context, so it is looked for in each.
             system = [(1, messages[0])] if messages[0]["role"] == "system" else []
             for number, turn in (*system, *enumerate(messages[seen:index], seen + 1)):
-                if turn["role"] != "assistant" and not shows(prompt, turn.get("instruction") or turn["content"]):
+                is_text = turn["role"] != "assistant" and isinstance(turn.get("response", ""), str)
+                if is_text and not shows(prompt, turn.get("instruction") or turn["content"]):
                     notes.setdefault("hidden", f"message {number}.")
             seen, is_long = index, False
             if len(prompt) > long_from and not is_last:

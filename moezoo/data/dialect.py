@@ -9,7 +9,7 @@ from itertools import count, product
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from moezoo.data.messages import REASONING_KEYS, Message, reasoning_key
+from moezoo.data.messages import REASONING_KEYS, Message, reasoning_key, split_thought
 from moezoo.errors import DataError
 from moezoo.tokenizer.tokenizer import Tokenizer
 
@@ -30,6 +30,7 @@ class Ending(NamedTuple):
     token: int | None  # that ends an answer, if the template has one
     text: str
     trailer: str  # what follows it at the end of a chat
+    replaces: str | None = None  # if the template writes no such token: the space at its end, whose place EOS takes
 
 
 class Dialect:
@@ -47,6 +48,8 @@ class Dialect:
 
     def _apply(self, given: Iterable[Message], tools: Any, prompt: bool = False) -> str:
         messages = list(given)
+        if messages and "tool_responses" in messages[-1]:  # they have not come yet
+            messages[-1] = _without_replies(messages[-1])
         if self._wants_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         return self._tokenizer._apply(messages, tools, prompt, self._options)
@@ -88,17 +91,37 @@ class Dialect:
             message = without_reasoning(message, think_block(message[key]) + message["content"])
         return _with_calls(message, *self._call_style) if "tool_calls" in message else message
 
-    def with_call_ids(self, messages: list[Message]) -> list[Message]:
-        """Gives calls and their replies the ids that the template needs.
+    def prepare(self, messages: list[Message]) -> list[Message]:
+        """Gives a chat's reasoning, calls and replies the form in which this template prints them all.
 
-        Mistral's insists on some. Kimi's prints the id in place of the tool's name, which the id must therefore hold.
+        Mistral's insists on ids, and Gemma 4's finds a reply's tool by them. Kimi's prints the id in place of the
+        tool's name, which the id must therefore hold.
         """
+        messages = [self._with_own_reasoning(each) if each["role"] == "assistant" else each for each in messages]
         if not any("tool_calls" in message for message in messages):
             return messages
+        if any("tool_responses" in message for message in messages) and self._prints_replies_twice:
+            messages = list(map(_without_replies, messages))
         if self._prints_ids_for_names:
             numbers = count()
             return _with_ids(messages, lambda place, call: f"functions.{call['function']['name']}:{next(numbers)}")
-        return _with_ids(messages, _own_or_made_id) if self._needs_call_ids else messages
+        if self._needs_call_ids:
+            return _with_ids(messages, _own_or_made_id)
+        if self._hides_call_ids:
+            return _with_ids(messages, lambda place, call: "call{}_{}".format(*place))
+        return _with_ids(messages, lambda place, call: call.get("id"))
+
+    def _with_own_reasoning(self, answer: Message) -> Message:
+        """Makes a think block the answer's reasoning, where the template has other markup for that."""
+        key = reasoning_key(answer)
+        if not key and "think>" in answer["content"] and (self.thought_of_calls or self._has_own_markup(answer)):
+            thought, said = split_thought(answer["content"])
+            answer = answer | {"content": said}
+            if reasoning := inside_tags(thought).strip():
+                answer[key := REASONING_KEYS[0]] = reasoning
+        if key and answer["content"] and "tool_calls" in answer and self._takes_one_text_beside_call:
+            return without_reasoning(answer, "") | {key: f"{answer[key]}\n\n{answer['content']}"}
+        return answer
 
     def ending(self, answer: Message) -> Ending:
         return self._call_ending if "tool_calls" in answer else self._answer_ending
@@ -110,7 +133,7 @@ class Dialect:
     def reads_reasoning_key(self, answer: Message) -> bool:
         return _THOUGHT in self._thinking_in(answer)
 
-    def has_own_reasoning_markup(self, answer: Message) -> bool:
+    def _has_own_markup(self, answer: Message) -> bool:
         return self.reads_reasoning_key(answer) and "think>" not in self._thinking_in(answer)
 
     def _thinking_in(self, answer: Message) -> str:
@@ -122,13 +145,31 @@ class Dialect:
     @cached_property
     def thought_of_calls(self) -> tuple[str, str] | None:
         """The markup around reasoning, where a template has its own and prints it only before a call."""
-        if _THOUGHT in self._thinking or not self.has_own_reasoning_markup(call := _calling(1, self._call_style)):
+        if _THOUGHT in self._thinking or not self._has_own_markup(call := _calling(1, self._call_style)):
             return None
         thinking, bare = (self._probe(call | dict.fromkeys(REASONING_KEYS, text)) for text in (_THOUGHT, ""))
         turn = self.alone(_ANSWER, self._tools)[0]
         start = self._probe(_ANSWER).removesuffix(turn)
         before, _, after = thinking.removeprefix(start).removesuffix(bare.removeprefix(start)).partition(_THOUGHT)
         return None if _ASKED in before or PROBE in after else (before, after)
+
+    def closing_of_thought(self, prompt: str) -> str | None:
+        """Returns what closes a thought in the template's own markup, if this prompt has opened one."""
+        opening, closing = self.thought_of_calls or self._thought_of_answers
+        return closing if opening and prompt.endswith(opening) else None
+
+    @cached_property
+    def _thought_of_answers(self) -> tuple[str, str]:
+        if not self._has_own_markup(_ANSWER):
+            return "", ""
+        before, _, after = self._thinking.partition(_THOUGHT)
+        return before.removeprefix(self._probe(_ANSWER).partition(PROBE)[0]), after.partition(PROBE)[0]
+
+    @cached_property
+    def _takes_one_text_beside_call(self) -> bool:
+        """gpt-oss's prints either a call's reasoning or its text, in the same channel, and refuses both."""
+        both = _calling(1, self._call_style) | dict.fromkeys(REASONING_KEYS, _THOUGHT) | {"content": PROBE}
+        return _THOUGHT in self._thinking_before_call and not self._probe(both)
 
     @cached_property
     def prints_text_beside_call(self) -> bool:
@@ -166,13 +207,23 @@ class Dialect:
         return not self._probe(answer | {"tool_calls": bare})
 
     @cached_property
+    def _prints_replies_twice(self) -> bool:
+        """A call that came with its replies inside it keeps them there, beside their own turns."""
+        call = _calling(1, self._call_style) | {"tool_responses": [{"name": "probe", "response": _THOUGHT}]}
+        return self._probe(call, _REPLY | {"content": _THOUGHT}).count(_THOUGHT) > 1
+
+    @cached_property
+    def _hides_call_ids(self) -> bool:
+        return "call00001" not in (self._probe(_calling(1, self._call_style), _REPLY) or "call00001")
+
+    @cached_property
     def _prints_ids_for_names(self) -> bool:
         turn = self._probe(_calling(1, self._call_style)).rpartition(_ASKED)[2]
         return "call00001" in turn and "probe" not in turn
 
     @cached_property
     def _answer_ending(self) -> Ending:
-        """Finds the first special token after an answer that does not also end its reasoning."""
+        """Finds the first special token after an answer that does not also end its reasoning, or else takes EOS."""
         _, found, after = self.render([_QUESTION, _ANSWER], self._tools).rpartition(PROBE)
         if not found:
             raise DataError(f"the chat template leaves out the assistant's turns. {OTHER_TEMPLATE}.")
@@ -185,7 +236,7 @@ class Dialect:
         """Finds the token that ends a call: an answer's, if that follows calls too, or else the last special one."""
         plain, (two, one) = self._answer_ending, (_calling(calls, self._call_style) for calls in (2, 1))
         _, found, after = (self._probe(two) or self._probe(one)).rpartition(PROBE)
-        if not found or plain.token is None or plain.text in after:
+        if not found or plain.replaces is not None or plain.text in after:
             return plain
         is_open = plain.text not in self._probe(_ANSWER).rpartition(PROBE)[2]
         tokens = self._next_turn(one, _REPLY) if is_open else self._special_in(after)[-1:]
@@ -198,7 +249,10 @@ class Dialect:
 
     def _ending(self, tokens: Iterable[int], after: str) -> Ending:
         if (token := next(iter(tokens), None)) is None:
-            return Ending(None, "", "")
+            eos = self._tokenizer.eos_token_id
+            if eos is None:
+                return Ending(None, "", "", "")
+            return Ending(eos, self._tokenizer._backend.id_to_token(eos) or "", "", after[len(after.rstrip()) :])
         text = self._tokenizer._backend.id_to_token(token) or ""
         return Ending(token, text, after.partition(text)[2])
 
@@ -219,24 +273,37 @@ def think_block(reasoning: str) -> str:
     return "<think>\n" + reasoning.strip("\n") + "\n</think>\n\n"
 
 
+def inside_tags(thought: str) -> str:
+    return thought.strip().removeprefix("<think>").removesuffix("</think>")
+
+
 def without_reasoning(message: Message, content: str) -> Message:
     return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": content}
 
 
-def _with_ids(messages: list[Message], id_of: Callable[[tuple[int, int], dict[str, Any]], str]) -> list[Message]:
-    """Gives each call the id made from it and its place. A reply with none gets that of the next unanswered call."""
-    filled, unanswered, renamed = [], [], {}
+def _without_replies(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_responses"}
+
+
+def _with_ids(messages: list[Message], id_of: Callable[[tuple[int, int], dict[str, Any]], Any]) -> list[Message]:
+    """Gives each call any id made from it and its place, and each reply its call's id and name.
+
+    A reply answers the call with its id, or else the first with its name, or else the first that has no reply yet.
+    """
+    filled: list[Message] = []
+    waiting: list[tuple[Any, Any, str]] = []  # each unanswered call's own id, its new id and its name
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
-            unanswered = [id_of((index, number), call) for number, call in enumerate(calls)]
-            named = list(zip(calls, unanswered, strict=True))
-            renamed = {str(call["id"]): new for call, new in named if call.get("id")}
-            filled.append(message | {"tool_calls": [call | {"id": new} for call, new in named]})
-        elif message["role"] == "tool" and unanswered:
-            own, in_turn = message.get("tool_call_id"), unanswered.pop(0)
-            filled.append(message | {"tool_call_id": renamed.get(str(own), own or in_turn)})
-        else:
-            filled.append(message)
+            waiting = [(c.get("id"), id_of((index, n), c), c["function"]["name"]) for n, c in enumerate(calls)]
+            named = [call | {"id": new} if new else call for call, (_, new, _) in zip(calls, waiting, strict=True)]
+            message = message | {"tool_calls": named}
+        elif message["role"] == "tool" and waiting:
+            own, name = message.get("tool_call_id"), message.get("name")
+            waiting.remove(
+                call := min(waiting, key=lambda each: (not own or str(each[0]) != str(own), each[2] != name))
+            )
+            message = {"name": call[2]} | message | ({"tool_call_id": call[1]} if call[1] else {})
+        filled.append(message)
     return filled
 
 

@@ -5,8 +5,8 @@ import re
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -22,7 +22,7 @@ from moezoo.data.reader import Raw
 from moezoo.data.records import Conversation, Document, Record, Rejected, Shape, Shapes
 from moezoo.data.report import Report, place
 from moezoo.data.values import check_unicode
-from moezoo.errors import DataError
+from moezoo.errors import DataError, ModelError
 from moezoo.families.config import Config
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE
@@ -32,6 +32,7 @@ from moezoo.tokenizer.tokenizer import Tokenizer
 # the file and the line of its record.
 ENTRY = np.dtype([(field, np.int64) for field in ("length", "labelled", "hash", "piece", "file", "line")])
 TEXT_TOKENS = 2048  # in a part of plain text, unless data.max_length is a number
+_SWITCHES = ("enable_thinking", "thinking")  # the options by which templates turn reasoning on
 _READ_KEYS = KNOWN_KEYS | {"instruction", "input"}  # of a message
 Fitted = tuple["array[int]", "array[int]", int]  # a document's ids, its labels, and how many are learned
 
@@ -63,9 +64,10 @@ class Encoder:
     settings: DataSettings
     now: datetime
     context: int = sys.maxsize  # the positions that the model was made for
+    template_fault: str = ""  # why it is not known whether the model has a chat template
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.files, self.model, self.vocab_size, self.settings, self.now, self.context)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @property
     def limit(self) -> int:
@@ -99,7 +101,8 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.files, self.model, self.settings.template, self.now, self.settings.template_options)
+        template, options = self.settings.template, self.settings.template_options
+        return Tokenizer(self.files, self.model, template, self.now, options, self.template_fault)
 
     @cached_property
     def chat(self) -> Chat:
@@ -129,18 +132,15 @@ class Encoder:
                 continue
             shapes[shape] += 1
             report.unused_keys.update(unused)
-            if not report.has_chats and self._is_chat(record):
-                report.has_chats, report.never_stops = True, self.chat.end_of_turn is None
+            report.has_chats |= self._is_chat(record)
             for fate, detail in fates.items():
                 report.note(fate, chunk.file, line, detail)
             for piece, documents in enumerate(examples):
-                tokens.append(len(documents[0][0]))
+                tokens += self._stored(documents) + self._attached(record, line)
                 hashed, length, labelled = hashlib.sha1(usedforsecurity=False), 0, 0
-                for ids, labels, count in documents:
-                    tokens += ids + labels
+                for ids, _, count in documents:
                     hashed.update(ids)
                     length, labelled = length + len(ids), labelled + count
-                tokens += self._attached(record, line)
                 digest = int.from_bytes(hashed.digest()[:7])
                 number = piece if isinstance(record, Conversation) else 0
                 index.extend((length, labelled, digest, number, chunk.file, line))
@@ -152,7 +152,26 @@ class Encoder:
 
     def _examples(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[list[Fitted]]:
         """Returns a record's examples, each as a list of its documents."""
-        return [[document] for document in self._fit(record, self._label(record, fates, unused), fates)]
+        return [[document] for document in self._fit(record, self._label_all([record], fates, unused)[0], fates)]
+
+    def _label_all(self, records: Sequence[Any], fates: dict[str, str], unused: list[str]) -> list[list[Pair]]:
+        """Labels records alike. Where the template's default would lose their reasoning, thinking is switched on."""
+        labelled = [self._label(record, fates, unused) for record in records]
+        if "reasoning" not in fates or not all(isinstance(record, Conversation) for record in records):
+            return labelled
+        options = records[0].options or {}
+        is_chosen = any(switch in given for switch in _SWITCHES for given in (options, self.settings.template_options))
+        for switch in () if is_chosen else filter(self._names, _SWITCHES):
+            notes = {"thinking": switch}
+            again = [self._label(each._replace(options=options | {switch: True}), notes, []) for each in records]
+            if "reasoning" not in notes:
+                fates.clear()
+                fates |= notes
+                return again
+        return labelled
+
+    def _stored(self, documents: list[Fitted]) -> "array[int]":
+        return sum((ids + labels for ids, labels, _ in documents), array("i", [len(documents[0][0])]))
 
     def _attached(self, record: Record, line: int) -> "array[int]":
         """Returns what the store holds after each of a record's examples."""
@@ -162,13 +181,16 @@ class Encoder:
         if isinstance(record, Conversation):
             examples, notes = self.chat.encode(*record, self.limit)
             fates |= notes
+            if self.chat.end_of_turn is None:
+                raise ModelError(
+                    f"The chat template ends an answer with no special token, and {self.model} has no EOS, so it "
+                    'could not learn to stop. Name an "eos_token" in its tokenizer_config.json.'
+                )
             texts = [message["content"] for message in record.messages]
             if not all(texts) and any(map(_is_empty, record.messages)):
                 fates["empty"] = ""
             for message in (message for message in record.messages if len(message) > 2):
                 unused += [key for key in message.keys() - _READ_KEYS if message[key] and not self._names(str(key))]
-                if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
-                    fates["weighted"] = ""
         elif isinstance(record, Document):
             check_unicode(record.text)
             (before, after), texts = self.tokenizer._ends, [record.text]

@@ -19,7 +19,6 @@ class Example(NamedTuple):
 @dataclass(frozen=True)
 class Examples:
     DOCUMENTS: ClassVar[int] = 1  # in an example
-    ROLES: ClassVar[tuple[str, ...]] = ("",)  # of those documents
 
     store: NDArray[np.int32]  # for each example: its length, its ids, its labels
     starts_N: NDArray[np.int64]  # of the ids
@@ -66,6 +65,10 @@ class Examples:
     def documents(self) -> "Examples":
         """The sequences that the model reads, those of each example in turn."""
         return self
+
+    def roles(self) -> list[str]:
+        """Names what each of the documents is to its example."""
+        return [""] * len(self)
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Yields each example as a tokenized record, which reads as the same example again."""

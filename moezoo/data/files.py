@@ -15,7 +15,7 @@ import huggingface_hub as hub
 
 from moezoo.console import warn
 from moezoo.errors import DataError, counted
-from moezoo.weights.listing import Listing, fetch_listing, last_listing
+from moezoo.weights.listing import Listing, fetch_listing, hub_fault, last_listing
 
 _ON_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/(.+)")
 
@@ -74,10 +74,7 @@ def _on_hub(name: str) -> list[File]:
     except DataError:
         raise
     except Exception as error:  # the client raises its HTTP library's errors too, and that library varies
-        reason = str(error).strip().partition("\n")[0]
-        raise DataError(
-            f"Cannot fetch {name} ({reason}). Check the name and the connection; if it is private, set HF_TOKEN."
-        ) from error
+        raise DataError(f"Cannot fetch {name}: {hub_fault(error)}") from error
 
 
 def _listing(repository: str, revision: str, pattern: str) -> Listing:

@@ -1,6 +1,7 @@
 """Reads files as a run would, for `moezoo data`. It imports no torch, so that it starts quickly."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from rich.text import Text
@@ -15,6 +16,7 @@ from moezoo.data.records import PairsError
 from moezoo.families import read_config
 from moezoo.recipe import Recipe
 from moezoo.tokenizer.added_tokens import add_tokens, tokens_beyond
+from moezoo.tokenizer.tokenizer import template_fault
 from moezoo.weights.repository import CONFIG
 from moezoo.weights.source import Source
 
@@ -26,7 +28,15 @@ def read(files: Sequence[str], recipe: Recipe, *, may_be_pairs: bool = False) ->
     config, added = read_config(source.base.json(CONFIG), name), add_tokens(source.files, name, recipe.model)
     adapters = tokens_beyond(source.files, source.without_adapter().files, name) if source.adapter else []
     vocab_size = max([config.vocab_size, *(index + 1 for index in (*adapters, *added.ids.values()))])
-    arguments = added.files, name, vocab_size, recipe.data, datetime.now(), context_length(config)
+    arguments = (
+        added.files,
+        name,
+        vocab_size,
+        recipe.data,
+        datetime.now(),
+        context_length(config),
+        template_fault(source),
+    )
     try:
         data = load_data(files, encoder := encoder_for(recipe)(*arguments).checked())
     except PairsError:
@@ -34,7 +44,7 @@ def read(files: Sequence[str], recipe: Recipe, *, may_be_pairs: bool = False) ->
             raise
         data = load_data(files, encoder := PairEncoder(*arguments))
     encoder.warn_past_context(data.examples)
-    return data, encoder
+    return replace(data, examples=data.examples.for_model(config.spec(), is_gpu=True)), encoder
 
 
 def describe(data: Data, encoder: Encoder, recipe: Recipe) -> Iterator[Text | str]:

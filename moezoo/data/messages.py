@@ -1,7 +1,8 @@
-"""Converts chats as OpenAI, ShareGPT and `transformers` spell them to the form that templates expect."""
+"""Converts chats as OpenAI, Anthropic, ShareGPT and other trainers spell them to the form that templates expect."""
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from moezoo.data.values import fold, refuse_media, shown, structured, text_of
@@ -16,12 +17,21 @@ ROLES = {
     "tool": ("function", "observation", "ipython", "tool_response"),
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-FLAGS = ("weight", "loss", "train")
-KNOWN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS, *FLAGS}
+KNOWN_KEYS = {
+    *("role", "content", "name", "weight", *REASONING_KEYS),
+    *("tool_calls", "function_call", "tool_call_id", "tool_responses", "response"),
+}
 
 _ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in (role, *aliases)}
 _CALL_ROLES = ("function_call", "tool_call")  # their content is the call
 _KEYS = {"from": "role", "value": "content"} | {key: key for key in KNOWN_KEYS}
+# The keys that say whether an answer is learned, each with the value that means it is.
+_FLAGS = {"masked": 0} | dict.fromkeys(
+    ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable"), 1
+)
+_LIKE_A_FLAG = re.compile(r"(?<![a-z])(loss|train|learn|mask|weight|ignore|skip|exclude|supervise)")
+_SCHEMA_KEYS = ("input_schema", "inputSchema")  # as Anthropic and MCP name a tool's parameters
+_THOUGHT_PARTS, _CALL_PARTS = ("reasoning", "thinking"), ("tool_call", "tool_use", "function_call")
 
 
 def are_messages(value: Any) -> bool:
@@ -30,7 +40,7 @@ def are_messages(value: Any) -> bool:
 
 
 def is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and (len(message) == 2 or all(message.get(flag, 1) for flag in FLAGS))
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def reasoning_key(message: Message) -> str | None:
@@ -66,8 +76,27 @@ def read_messages(value: Any, key: str) -> list[Message]:
         if is_call and messages and _continues(messages[-1], message):
             earlier = messages.pop()
             message = earlier | {"tool_calls": earlier.get("tool_calls", []) + message["tool_calls"]}
-        messages.append(message)
+        messages += _in_turns(message, number)
     return messages
+
+
+def _in_turns(message: Message, number: int) -> Iterator[Message]:
+    """Gives the tools' replies inside a message turns of their own. What it says comes after them."""
+    if not (inside := _listed(message.pop("tool_responses", None) or [])):
+        yield message
+        return
+    if not all(isinstance(reply, dict) and "response" in reply for reply in inside):
+        raise DataError(f'each of the "tool_responses" of message {number} must be an object with a "response".')
+    thought, said = split_thought(message["content"]) if "tool_calls" in message else ("", message["content"])
+    if "tool_calls" in message:  # Gemma 4's template reads the replies from here
+        yield message | {"content": thought, "tool_responses": inside}
+        message = {key: message[key] for key in ("role", "name", "weight") if key in message}
+    for reply in inside:
+        text = reply["response"]
+        text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False, default=str)
+        yield reply | {"role": "tool", "content": text}
+    if said:
+        yield message | {"content": said}
 
 
 def _continues(earlier: Message, call: Message) -> bool:
@@ -88,26 +117,83 @@ def _message(given: dict[Any, Any], number: int) -> tuple[Message, bool]:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if spelled in _CALL_ROLES and not calls:
         content, calls = _written_calls(content)
-    if calls and (calls := _listed(calls)):
+    calls = _listed(calls or [])
+    parts = content if isinstance(content, list) and all(isinstance(part, dict) for part in content) else []
+    if parts:
+        content = _take_parts(parts, message, calls, number)
+    if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
-    if content is None and (calls or role == "system" or reasoning_key(message)):
+    if content is None and (calls or role == "system" or reasoning_key(message) or message.get("tool_responses")):
         content = ""
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
     message["content"] = content if type(content) is str else text_of(content, f'"content" of message {number}')
+    is_off = role == "assistant" and _is_switched_off(message, parts, number)
+    message = {key: value for key, value in message.items() if fold(str(key)) not in _FLAGS}
+    if is_off:
+        message["weight"] = 0
     if role == "assistant":
-        _check_answer(message, number)
+        _check_reasoning(message, number)
     return message, spelled in _CALL_ROLES and "tool_calls" in message
 
 
-def _check_answer(message: Message, number: int) -> None:
-    for flag in FLAGS:
-        if isinstance(value := message.get(flag, 1), str) and re.fullmatch(
-            r"true|false|\d*\.?\d+", text := fold(value)
-        ):
-            message[flag] = text == "true" if text.isalpha() else float(text)
-        elif not isinstance(value, int | float):
-            raise DataError(f'"{flag}" of message {number} must be true, false or a number, not {shown(value)}.')
+def _take_parts(parts: list[dict[str, Any]], message: Message, calls: list[Any], number: int) -> list[dict[str, Any]]:
+    """Moves the parts that are reasoning, calls or replies to where a plain message has them. Returns the others."""
+    others, thoughts, replies, place = [], [], [], f"a part of message {number}"
+    for part in parts:
+        kind, is_answer = part.get("type"), message["role"] == "assistant"
+        value = next((part[key] for key in (str(kind), "value", "text", "content") if part.get(key) is not None), None)
+        if is_answer and kind in _THOUGHT_PARTS:
+            thoughts.append(text_of(value, place))
+        elif is_answer and kind in _CALL_PARTS and value is not None:
+            calls += _listed(value)
+        elif is_answer and kind in _CALL_PARTS:
+            function = {"name": part.get("name"), "arguments": part.get("arguments", part.get("input"))}
+            calls.append({"function": part.get("function", function)} | ({"id": part["id"]} if "id" in part else {}))
+        elif kind == "tool_result":
+            reply = {"response": value if isinstance(value, dict) else text_of("" if value is None else value, place)}
+            replies.append(reply | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}))
+        else:
+            others.append(part)
+    if thoughts:  # under a key that is free, so that other reasoning beside it is noticed
+        message[next((key for key in REASONING_KEYS if not message.get(key)), "thinking")] = "\n\n".join(thoughts)
+    if replies:
+        message["tool_responses"] = replies
+    return others
+
+
+def _is_switched_off(message: Message, parts: list[dict[str, Any]], number: int) -> bool:
+    """Tells whether an answer, or each of its parts, is marked as not to be learned."""
+    in_parts = {_says_off(part, f"a part of message {number}") for part in parts}
+    is_off = _says_off(message, f"message {number}")
+    if len(in_parts) > 1 and not is_off:
+        raise DataError(f"only some parts of message {number} are to be learned. An answer is learned whole, or not.")
+    return is_off or any(in_parts)
+
+
+def _says_off(given: dict[Any, Any], place: str) -> bool:
+    is_off = given.get("label") is False
+    for key, value in given.items():
+        if value is None or not _LIKE_A_FLAG.search(name := fold(str(key))):
+            continue
+        if isinstance(value, str) and re.fullmatch(r"true|false|\d*\.?\d+", text := fold(value)):
+            value = text == "true" if text.isalpha() else float(text)
+        if name in _FLAGS and value not in (0, 1):
+            raise DataError(
+                f'"{key}" of {place} must be true, false or a number that is 0 or 1, not {shown(value)}. '
+                "An answer is learned in full, or not at all."
+            )
+        if name in _FLAGS:
+            is_off |= value != _FLAGS[name]
+        elif value in (0, 1) or (isinstance(value, list) and not all(isinstance(each, str) for each in value)):
+            raise DataError(
+                f'"{key}" of {place} may say what is learned, and its meaning is not known. Remove it, and give '
+                '"weight": 0 to each answer that is not to be learned.'
+            )
+    return is_off
+
+
+def _check_reasoning(message: Message, number: int) -> None:
     for key in REASONING_KEYS:
         if message.get(key) is True:  # a switch, with no text to learn
             del message[key]
@@ -145,11 +231,24 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     if not (tools := structured(value)):
         return None
-    if not all(isinstance(tool, dict) for tool in _listed(tools)):
+    listed = list(map(structured, _listed(tools)))
+    if not all(isinstance(tool, dict) for tool in listed):
         raise DataError(f'"tools" must be a list of objects, not {shown(tools)}.')
-    return _listed(tools)
+    return list(map(_tool, listed))
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Wraps a bare function as templates expect it. Any other kind of tool is left as it is."""
+    if "function" not in tool and "name" in tool and tool.get("type", "function") in ("function", "custom"):
+        tool = {"function": {key: value for key, value in tool.items() if key != "type"}}
+    if not isinstance(function := tool.get("function"), dict):
+        return tool
+    function = {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in function.items()}
+    if isinstance(function.get("parameters"), str):
+        function["parameters"] = structured(function["parameters"])
+    return ({} if "type" in tool else {"type": "function"}) | tool | {"function": function}
 
 
 def _listed(value: Any) -> list[Any]:
     value = structured(value)
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list) else [value]

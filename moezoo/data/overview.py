@@ -1,7 +1,7 @@
 """Shows what a model will learn from some data."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby, product
+from itertools import groupby
 
 import numpy as np
 from rich.text import Text
@@ -79,10 +79,10 @@ def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_t
     yield f"lengths    median {np.median(lengths_N):,.0f}"
     yield from _histogram(lengths_N)
 
-    chosen = np.unique(np.linspace(0, len(examples) - 1, SHOWN_EXAMPLES).astype(int))
-    for (index, role), document in zip(product(chosen, examples.ROLES), examples[chosen].documents, strict=True):
-        yield f"\nexample {index + 1:,}{role and f', {role}'}, with what is learned in \u27e6 \u27e7:"
-        yield _highlighted(document, encoder)
+    for index in np.unique(np.linspace(0, len(examples) - 1, SHOWN_EXAMPLES).astype(int)):
+        for role, document in zip(examples[[index]].roles(), examples[[index]].documents, strict=True):
+            yield f"\nexample {index + 1:,}{role and f', {role}'}, with what is learned in \u27e6 \u27e7:"
+            yield _highlighted(document, encoder)
 
 
 def _histogram(lengths_N: np.ndarray) -> Iterator[str]:

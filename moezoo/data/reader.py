@@ -1,12 +1,14 @@
 """Streams a file's records, each with its line. The content decides the format where the extension misleads."""
 
+import gzip
+import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
 from moezoo.data import json_files, parquet, tables
-from moezoo.data.decoding import as_text, head, unzipped
 from moezoo.data.files import File
 from moezoo.data.records import Document, Shapes
 from moezoo.data.values import fold
@@ -15,6 +17,18 @@ from moezoo.errors import DataError
 MOST_TEXT = 2**28  # characters in a plain text file, which is one record
 _OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _ARRAY = re.compile(r"\s*\[\s*(\{|\[|\]\s*$|$)")
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"%PDF": "a PDF",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"version https://git-lfs": "a Git LFS pointer, and not the data",
+}
+_FORMATS = "Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not."
 
 Raw = str | dict[str, Any] | Document | DataError  # a record's JSON, a row, a text file, or why there is none
 
@@ -22,15 +36,15 @@ Raw = str | dict[str, Any] | Document | DataError  # a record's JSON, a row, a t
 class Reader:
     def __init__(self, file: File, shapes: Shapes, encoding: str) -> None:
         self._file, self._shapes, self._encoding = file, shapes, encoding
-        self.format = ""  # this and the next are known from the first record on
-        self.guessed_encoding: str | None = None
+        self.format = ""  # known from the first record on
         self.bytes_read = 0
 
     def __iter__(self) -> Iterator[tuple[int, Raw]]:
         name = self._file.name
         try:
             with self._file.path.open("rb") as raw:
-                for count, record in enumerate(self._records(unzipped(raw))):
+                stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+                for count, record in enumerate(self._records(stream)):
                     self.bytes_read = self.bytes_read if count % 256 else raw.tell()
                     yield record
         except DataError as error:
@@ -39,11 +53,19 @@ class Reader:
             raise DataError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
     def _records(self, stream: IO[bytes]) -> Iterator[tuple[int, Raw]]:
-        if head(stream, 4) == b"PAR1":
+        head = stream.read(64)
+        stream.seek(0)
+        if head.startswith(b"PAR1"):
             self.format = "Parquet"
             yield from parquet.rows(stream)
             return
-        text, self.guessed_encoding = as_text(stream, self._encoding)
+        if kind := next((kind for magic, kind in _FOREIGN.items() if head.startswith(magic)), None):
+            raise DataError(f"it is {kind}. {_FORMATS}")
+        encoding: str = json.detect_encoding(head)  # UTF-8, unless a byte-order mark or zeros say otherwise
+        if encoding == "utf-8" and self._encoding != "auto":
+            encoding = self._encoding
+        # A byte that the encoding lacks is kept as a surrogate, for which its record is refused.
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
         start = text.read(2**16)
         text.seek(0)
         self.format, header = self._recognise(start.lstrip("\ufeff"))
@@ -64,7 +86,7 @@ class Reader:
         suffix = self._file.path.name.lower().removesuffix(".gz").rpartition(".")[2]
         lines = [line for line in start.split("\n")[:40] if line.strip()]
         if start.count("\0") > max(2, len(start) // 100):
-            raise DataError("it is not text. Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not.")
+            raise DataError(f"it is not text. {_FORMATS}")
         if self._is_chat(start):
             is_line = lines[0].rstrip().endswith("]") or len(lines) == 1
             return "JSON Lines" if is_line else "JSON", None

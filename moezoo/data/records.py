@@ -61,6 +61,12 @@ _KNOWN = (
     *_pairs("prompt/response", "instruction/response", "question/response", "query/response", "input/output"),
 )
 ANSWERS = ("chosen", "rejected")  # of a preference pair
+# The keys that other trainers give those, with the usual ones first.
+SIDES = (
+    ANSWERS,
+    *((key, "rejected_messages") for key in ("chosen_messages", "messages")),
+    *((key, "rejected_response") for key in ("chosen_response", "response", "messages")),
+)
 _NEEDS_NO_MAPPING = "messages, conversations, prompt/completion, question/answer, instruction/output, text or input_ids"
 
 
@@ -95,8 +101,9 @@ class Shapes:
         shape, rest = self._shape_of(value)
         record = self._record(shape, rest)
         refuse_media(rest, "the record")
+        mark = "kto_tag" if "kto_tag" in rest else "label"
         if is_marked_bad(rest, shape):
-            record = Rejected('"label" is false.')
+            record = Rejected(f'"{mark}" is false.')
         return shape, record, [key for key, item in rest.items() if item and key]
 
     def _shape_of(self, value: Any) -> tuple[Shape, dict[str, Any]]:
@@ -106,9 +113,9 @@ class Shapes:
         if not isinstance(value, dict):
             raise DataError(f"a record must be a JSON object or a list of turns, not {shown(value)}.")
         if not (fitting := self.fit(tuple(value))):
-            if set(map(fold, value)).issuperset(ANSWERS):
+            if keys := next(filter(set(map(fold, value)).issuperset, SIDES), None):
                 raise PairsError(
-                    '"chosen" and "rejected" make a preference pair, which only the recipe dpo reads. '
+                    f'"{keys[0]}" and "{keys[1]}" make a preference pair, which only the recipe dpo reads. '
                     "Use moezoo train dpo, with the file as --data, or as data.eval to score it."
                 )
             raise DataError(f"the keys {shown(list(value))} fit no known shape. {self.advice}")
@@ -130,6 +137,9 @@ class Shapes:
         if shape.kind == "text":
             return _document(rest.pop(key), key)
         messages = read_messages(rest.pop(key), key) if shape.kind == "chat" else read_pair(rest, *shape.keys)
+        return self._conversation(messages, shape, rest)
+
+    def _conversation(self, messages: list[Message], shape: Shape, rest: dict[str, Any]) -> Record:
         if all(message["role"] != "assistant" for message in messages):
             raise DataError(f'"{shape.keys[-1]}" has no assistant turn, so there is nothing to learn from. Add one.')
         if messages[0]["role"] != "system" and rest.get(self._system):
@@ -147,6 +157,8 @@ class Shapes:
 
 def is_marked_bad(rest: dict[str, Any], shape: Shape) -> bool:
     """Takes a `label` that says good or bad out of `rest`. Outside KTO's shape, 0 and 1 are more likely classes."""
+    if rest.get("kto_tag") is not None:
+        return is_off(rest.pop("kto_tag"))
     verdicts = ("true", "false", "0", "1") if shape.keys == ("prompt", "completion") else ("true", "false")
     return fold(str(rest.get("label"))) in verdicts and is_off(rest.pop("label"))
 

@@ -21,15 +21,13 @@ FATES = {
     "split_reasoning": "split into several examples, as the chat template drops the reasoning of earlier answers",
     "split_context": "split into several examples, as the chat template changes an answer's context once turns follow",
     "split_answer": "split into several examples, as the chat template writes or ends earlier answers another way",
+    "thinking": "have reasoning, and are learned with the chat template's option for thinking switched on",
     "special": "spell out a special token, which is encoded as that token",
     "empty": "have an empty prompt or answer",
     "hidden": "have text that the chat template leaves out or changes, so the model will not see it",
-    "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. Switch "
-    "thinking on in data.template_options, where the key is often enable_thinking or thinking",
-    "tagged": "have a think block that is learned as plain text, though the chat template has its own markup for "
-    'reasoning. To use that, move it to a "reasoning" key',
+    "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. To learn "
+    "it, switch thinking on in data.template_options",
     "beside": "have text beside a tool call, which the chat template cannot print, so it is not learned",
-    "weighted": 'have a "weight" other than 0 or 1, which counts as 1',
     "tools": "have tools that the chat template does not show to the model",
 }
 _MOST_KEYS = 20
@@ -48,9 +46,7 @@ class Report(BaseModel):
     notes: dict[str, Note] = {}
     unused_keys: set[str] = set()
     has_chats: bool = False
-    never_stops: bool = False  # the template has no end-of-turn token
-    formats: list[str] = []  # this and the next are by file
-    guessed_encodings: list[str | None] = []
+    formats: list[str] = []  # by file
 
     def note(self, fate: str, file: int, line: int, detail: str = "", count: int = 1) -> None:
         if fate in self.notes:
@@ -63,7 +59,6 @@ class Report(BaseModel):
         self.shapes += later.shapes
         self.unused_keys = set(sorted(self.unused_keys | later.unused_keys)[:_MOST_KEYS])
         self.has_chats |= later.has_chats
-        self.never_stops |= later.never_stops
         for fate, note in later.notes.items():
             self.note(fate, note.file, note.line, note.detail, note.count)
 
@@ -77,17 +72,9 @@ class Report(BaseModel):
         )
 
     def warn(self, names: list[str], max_length: int) -> None:
-        for name, encoding in zip(names, self.guessed_encodings, strict=True):
-            if encoding:
-                warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong: --set data.encoding=NAME")
         for fate in FATES:
-            if fate in self.notes and not fate.startswith("split"):
+            if fate in self.notes and not fate.startswith(("split", "thinking")):
                 warn(self.told(fate, names, max_length))
-        if self.never_stops:
-            warn(
-                "The chat template ends an answer with no special token, so the model will not learn to stop. Name its "
-                "markers in model.add_special_tokens, or use one that ends with EOS, such as --set data.template=plain."
-            )
         if self.unused_keys:
             warn(f"{some(names)}: the model will not see these keys: {some(map(repr, self.unused_keys))}.")
 

@@ -14,12 +14,15 @@ from moezoo.weights.stopping import GENERATION_CONFIG, generation_config, stop_t
 
 
 def files_after_training(
-    tokenizer: Tokenizer, files: Mapping[str, bytes], config: Mapping[str, Any]
+    tokenizer: Tokenizer,
+    files: Mapping[str, bytes],
+    config: Mapping[str, Any],
+    options: Mapping[str, Any] | None = None,
 ) -> dict[str, bytes]:
     """Changes a model's companion files to carry the template and its options, and to stop where answers end."""
-    changed = dict(files)
-    if tokenizer._options or tokenizer._template != tokenizer._own_template:
-        defaults = as_defaults(tokenizer._options)
+    changed, options = dict(files), {**tokenizer._options, **(options or {})}
+    if options or tokenizer._template != tokenizer._own_template:
+        defaults = as_defaults(options)
         changed = {name: content for name, content in files.items() if "chat_template" not in name}
         listed: Any = defaults + tokenizer._template
         changed[TEMPLATE_FILE] = listed.encode()

@@ -82,6 +82,7 @@ def check_unicode(text: str) -> str:
     except UnicodeEncodeError as error:
         raise DataError(
             f"after {text[max(0, error.start - 20) : error.start]!r} comes a byte that the file's encoding does not "
-            "have, or half of a \\u surrogate pair. Repair it, or name the encoding with --set data.encoding=NAME."
+            "have, or half of a \\u surrogate pair. Repair it, save the file as UTF-8, or name its encoding. "
+            "That of Excel on Western Windows is --set data.encoding=cp1252."
         ) from None
     return text

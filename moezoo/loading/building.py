@@ -15,6 +15,7 @@ from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import World
 from moezoo.ranks import barrier, on_first_rank
 from moezoo.recipe import Recipe
+from moezoo.tokenizer.tokenizer import template_fault
 from moezoo.weights.dtypes import DTYPES
 
 
@@ -25,8 +26,8 @@ def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
 def make_encoder(blueprint: Blueprint, recipe: Recipe, now: datetime | None = None) -> Encoder:
     name, vocab_size = blueprint.source.base.name, blueprint.model.spec.vocab_size
     now = now or on_first_rank(datetime.now)
-    context = context_length(blueprint.config)
-    return encoder_for(recipe)(blueprint.files, name, vocab_size, recipe.data, now, context).checked()
+    context, fault = context_length(blueprint.config), template_fault(blueprint.source)
+    return encoder_for(recipe)(blueprint.files, name, vocab_size, recipe.data, now, context, fault).checked()
 
 
 def build(

@@ -4,6 +4,7 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +31,18 @@ VOCABULARIES = ("tokenizer.json", *_CONVERTERS)  # the first that a model has is
 
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
     """Loads the tokenizer of a hub id, a model's folder, an adapter or a run."""
-    return Tokenizer(Source(source, revision=revision, token=token).files, str(source))
+    opened = Source(source, revision=revision, token=token)
+    return Tokenizer(opened.files, str(source), template_fault=template_fault(opened))
+
+
+def template_fault(source: Source) -> str:
+    """Says why the hub cannot tell whether a model has a chat template, or nothing if that is known."""
+    if TEMPLATE_FILE in source.files or b'"chat_template"' in source.files.get("tokenizer_config.json", b""):
+        return ""
+    repositories = [source.adapter] if source.adapter else []
+    with suppress(ModelError):  # an adapter's own tokenizer needs no base
+        repositories.append(source.base)
+    return next((each.fault for each in repositories if each.may_hide_template), "")
 
 
 class Tokenizer:
@@ -43,6 +55,7 @@ class Tokenizer:
         template: str = "auto",
         now: datetime | None = None,
         options: Mapping[str, Any] | None = None,
+        template_fault: str = "",
     ) -> None:
         """Reads a model's files. `template` and `options` are as `data.template` and `data.template_options`."""
         config: dict[str, Any] = {}
@@ -77,6 +90,7 @@ class Tokenizer:
         self._own_template = own.get("default")
         self._template = (self._own_template or PLAIN) if template == "auto" else chosen_template(template)
         self._tool_template = own.get("tool_use") if template == "auto" else None
+        self._template_fault = template_fault if template == "auto" and not own else ""
         self._options = dict(options or {})
         self._template_place = f"The chat template of {name}" if template == "auto" else template
         self._now = now or datetime.now()
@@ -99,6 +113,11 @@ class Tokenizer:
         return self._apply(messages, tools, add_generation_prompt, {})
 
     def _apply(self, messages: Messages, tools: Any, add_generation_prompt: bool, options: Mapping[str, Any]) -> str:
+        if self._template_fault:
+            raise ModelError(
+                f"{self._template_place} is not in the cache, and {self._template_fault} Or name a template with "
+                "--set data.template=FILE, or data.template=plain if the model has none."
+            )
         render = self._render_tools if tools and self._tool_template else self._render
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return render(**{"documents": None, **self._special, **self._options, **options, **given})
@@ -168,6 +187,8 @@ def _own_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dic
     paths = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
     in_files = {name: files[path].decode(errors="replace") for name, path in paths.items() if path in files}
     listed = {} if "default" in in_files else config.get("chat_template") or {}
+    if not (listed or in_files) and "chat_template.json" in files:  # where a model with images may keep its only one
+        listed = parse_object(files["chat_template.json"], "chat_template.json").get("chat_template") or {}
     if isinstance(listed, list):
         listed = {entry["name"]: entry["template"] for entry in listed}
     return (listed if isinstance(listed, dict) else {"default": listed}) | in_files

@@ -92,7 +92,7 @@ class Trainer:
         """Leaves the step's gradients on the model. Returns this rank's share of its losses, and the experts' load."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
         totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
-        tokens, documents = step.examples.tokens, len(step.examples) * step.examples.DOCUMENTS
+        tokens, documents = step.examples.tokens, len(step.examples.documents)
         for index, batch in enumerate(batches, 1):
             before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
             (loss, *others), routed = self.objective.forward(step, batch)

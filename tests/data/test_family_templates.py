@@ -67,6 +67,7 @@ def test_a_call_is_named_in_its_id_where_the_template_prints_no_name(learned):
     calls = [CALL, {"id": "other", "function": {"name": "price"}}]
     replies = [REPLY | {"tool_call_id": "other"}, REPLY]
     later = [assistant("", tool_calls=[CALL["function"]]), {"role": "tool", "content": "R"}]
-    (text,) = learned([[user("Q"), assistant("", tool_calls=calls), *replies, *later]], own=templates.KIMI)
+    own = templates.KIMI.replace("<|im_end|>", "<|end|>")
+    (text,) = learned([[user("Q"), assistant("", tool_calls=calls), *replies, *later]], own=own)
     assert re.findall(r"call_begin\|>functions.(\w+:\d)", text) == ["stock:0", "price:1", "stock:2"]
     assert re.findall(r"Return of functions.(\w+:\d)", text) == ["price:1", "stock:0", "stock:2"]

@@ -46,12 +46,11 @@ SAVED = {
     "windows.jsonl": f"\n{LINES}\n".replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16.jsonl": LINES.encode("utf-16"),
     "no-mark.jsonl": LINES.encode("utf-16-be"),
-    "code-page.jsonl": LINES.encode("cp1252"),
     "lines.txt": LINES.encode(),
     "lines.csv": LINES.encode(),
     "zipped.jsonl": gzip.compress(LINES.encode()),
     "plain.csv": table().encode(),
-    "excel.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
+    "excel.csv": table(";").replace("\n", "\r\n").encode("utf-8-sig"),
     "unicode.txt": table("\t").encode("utf-16"),
     "titled.csv": f"sep=;\nMy data, 2031;\n\n{table(';')};\n\n".encode("utf-8-sig"),
     "named.csv": f"Messages\n{table()}".encode(),
@@ -81,9 +80,13 @@ def test_a_file_as_people_save_it(learned, name):
         ("cp932", "これは日本語で書かれた簡単な文章です。今日は天気がとても良いですね。"),
     ],
 )
-def test_a_code_page_is_guessed_aloud_or_named(learned, capsys, encoding, text):
-    assert learned(text.encode(encoding), "a.txt") == [f"[<s>{text}</s>]"]
-    assert f"was read as {encoding}" in capsys.readouterr().err
+def test_a_code_page_is_named_and_never_guessed(learned, capsys, encoding, text):
+    with pytest.raises(moezoo.MoezooError, match=r"a\.txt, line 1: .*a byte .*data\.encoding="):
+        learned(text.encode(encoding), "a.txt")
+    content = f"prompt;completion\r\nQ;B\r\n{text};B\r\n".encode(encoding)
+    with pytest.raises(moezoo.MoezooError, match=r"a\.csv, line 3: .*a byte .*data\.encoding="):
+        learned(content, "a.csv")
+    assert learned(content, "a.csv", encoding=encoding) == learned([PAIR, PAIR | {"prompt": text}])
     assert learned(text.encode(encoding), "a.txt", encoding=encoding) == [f"[<s>{text}</s>]"]
     assert not capsys.readouterr().err
 
@@ -240,8 +243,12 @@ def damaged(draw):
 
 
 KEYS = "messages role content prompt completion text input_ids labels tools tool_calls function name arguments type"
+KEYS += " tool_responses response weight"
 VALUES = st.recursive(
-    st.none() | st.integers() | st.floats() | st.sampled_from(["", "user", "assistant", "function_call", "[", "{}"]),
+    st.none()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "user", "assistant", "function_call", "tool_result", "thinking", "[", "{}"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4),
 )
 

@@ -241,8 +241,10 @@ def test_an_answer_that_is_switched_off_or_in_the_prompt_is_not_learned(learned,
 
 
 def test_a_flag_that_cannot_be_honoured_is_named(learned, capsys):
-    learned([{"messages": [YES[1], YES[2] | {"weight": 0.5, "mood": "calm"}]}])
-    assert '"weight" other than 0 or 1' in (said := capsys.readouterr().err) and "'mood'" in said
+    learned([{"messages": [YES[1], YES[2] | {"mood": "calm"}]}])
+    assert "'mood'" in capsys.readouterr().err
+    with pytest.raises(moezoo.MoezooError, match=r'"weight" of message 2 must be .* 0 or 1, not 0\.5'):
+        learned([{"messages": [YES[1], YES[2] | {"weight": 0.5}]}])
     with pytest.raises(moezoo.MoezooError, match='"loss" of message 2 must be true, false or a number'):
         learned([{"messages": [YES[1], YES[2] | {"loss": "no"}]}])
 

@@ -10,6 +10,7 @@ from moezoo.data.cache import load_data
 from moezoo.data.preferences import PairEncoder
 from moezoo.errors import DataError
 from tests import tiny
+from tests.data import templates
 
 
 def chat(*texts):
@@ -34,6 +35,7 @@ def read(encoder):
 ONE_TURN = {
     "strings": {"prompt": "Q", "chosen": "good", "rejected": "bad"},
     "orca": {"system": "", "question": "Q", "chosen": "good", "rejected": "bad"},
+    "responses": {"query": "Q", "response": "good", "rejected_response": "bad"},
     "alpaca": {"instruction": "Q", "input": "", "chosen": "good", "rejected": "bad"},
     "ultrafeedback": {
         "prompt": "Q",
@@ -47,6 +49,13 @@ HH = "\n\nHuman: P\n\nAssistant: A\n\nHuman: Q\n\nAssistant: "
 TWO_TURNS = {
     "messages": {"prompt": GOOD[:3], "chosen": GOOD[3:], "rejected": BAD[3:]},
     "whole chats": {"chosen": GOOD, "rejected": BAD},
+    "chosen_messages": {
+        f"{key}_messages": [turn | {"loss_weight": float(turn["role"] == "assistant")} for turn in turns]
+        for key, turns in (("chosen", GOOD), ("rejected", BAD))
+    },
+    "rejected_response": {"messages": GOOD, "rejected_response": "bad"},
+    "rejected_response as turns": {"messages": GOOD, "rejected_response": BAD[3:]},
+    "rejected_messages": {"messages": GOOD, "rejected_messages": BAD, "rejected_response": None},
     "cells of a table": {"chosen": json.dumps(GOOD), "rejected": json.dumps(BAD)},
     "hh": {"chosen": HH + "good", "rejected": HH + "bad"},
     "hh with a prompt of whole turns": {"prompt": HH.rpartition("\n\n")[0], "chosen": "good", "rejected": "bad"},
@@ -68,6 +77,16 @@ def test_only_the_two_answers_are_learned(read, encoder, name):
     assert documents == [tiny.bracketed(plain.tokenizer, *example) for example in expected]
     assert data.examples.documents.labelled_N.tolist() == expected.labelled_N.tolist()
     assert len(data.examples) == 1 and data.report.has_chats and not data.report.unused_keys
+
+
+def test_a_side_is_the_examples_that_supervised_tuning_makes_of_it(read, learned):
+    sides = chat("P", "<think>x</think>A", "Q", "<think>y</think>good"), chat("P", "bad")
+    pair, own = dict(zip(("chosen", "rejected"), sides, strict=True)), templates.FORGETS_THOUGHTS
+    documents, data = read(ONE_TURN["strings"], pair, ONE_TURN["strings"], own=own)
+    assert documents[2:5] == learned(sides, own=own) and documents[5:] == documents[:2]
+    assert data.examples[[1]].roles() == ["chosen", "chosen", "rejected"]
+    assert read(*data.examples.records())[1].digest == data.digest
+    assert len(read(pair, ONE_TURN["strings"], own=own, max_length=50, on_long="drop")[0]) == 2
 
 
 def test_a_system_prompt_reaches_both_answers_and_other_keys_are_reported(read):
@@ -105,6 +124,9 @@ def test_one_long_answer_drops_its_pair(read):
         ({"prompt": "Q", "chosen": "good", "rejected": None}, '"rejected"'),
         ({"chosen": chat("Q", "good"), "rejected": chat("R", "bad")}, "part at message 1"),
         ({"chosen": GOOD, "rejected": GOOD[:3]}, "part at message 4"),
+        ({"prompt": "Q", "chosen": GOOD[3:], "rejected": [BAD[3], BAD[1]]}, '"rejected" has several answers in a row'),
+        ({"prompt": "Q", "chosen": "good", "rejected": ["bad", "worse"]}, '"rejected" must be a string'),
+        ({"messages": GOOD, "rejected_response": [BAD[3]] * 2}, '"rejected_response" has several answers'),
         ({"chosen": {"input_ids": [1, 2]}, "rejected": {"input_ids": [1, 10**6]}}, "outside the model's vocabulary"),
     ],
 )

@@ -183,12 +183,11 @@ def test_an_opening_answer_follows_the_default_system_prompt(learned):
     ]
 
 
-def test_a_think_block_is_warned_of_where_the_template_has_other_markup(learned, capsys):
+def test_a_think_block_is_reasoning_where_the_template_has_other_markup(learned, capsys):
     own = tiny.CHATML.replace("{{ m.content", "{{ '(' + m.thinking + ')' if m.thinking }}{{ m.content")
-    assert learned([chat({"content": "a", "reasoning": "x"}), chat(thinking("x", "a"))], own=own) == [
-        f"{ASKED}[{answer}<|end|>]\n" for answer in ("(x)a", thinking("x", "a"))
-    ]
-    assert "1 of 2 records have a think block that is learned as plain text" in capsys.readouterr().err
+    answers = {"content": "a", "reasoning": "x"}, thinking("x", "a"), "x</think>a", thinking("", "a")
+    assert learned(map(chat, answers), own=own) == [f"{ASKED}[{said}<|end|>]\n" for said in ("(x)a",) * 3 + ("a",)]
+    assert not capsys.readouterr().err
 
 
 def test_reasoning_that_the_answer_repeats_is_not_taken_as_learned(learned, capsys):
@@ -207,9 +206,9 @@ def test_reasoning_goes_in_its_own_channel_where_a_template_has_one_only_before_
 def test_an_answer_borrows_that_channel_unless_the_prompt_has_closed_it(learned, capsys):
     own, record = (SHIPPED / "gemma4.jinja").read_text(), chat({"content": "a", "reasoning": "x"}, "b")
     first, second = learned([record], own=own)
-    assert first.endswith("model\n[<|channel>thought\nx\n<channel|>a<turn|>\n]") and "x" not in second
+    assert first.endswith("model\n[<|channel>thought\nx\n<channel|>a<turn|></s>]") and "x" not in second
     closed = own + "{{ '<|channel>thought\n<channel|>' if add_generation_prompt }}"
-    assert learned([record], own=closed)[0].endswith("<channel|>[a<turn|>\n]")
+    assert learned([record], own=closed)[0].endswith("<channel|>[a<turn|></s>]")
     assert "have reasoning that is not learned" in capsys.readouterr().err
 
 
@@ -269,9 +268,10 @@ def tokenizer_for(template):
 
 def contexts(tokenizer, turns, tools):
     """The template's own prompt after these turns, for each way in which templates want a message spelled."""
-    for as_text, empty, as_parts in product((False, True), ("", None), (False, True)):
+    keyed = [KEYED.get(turn["content"], turn) for turn in turns]
+    for as_text, empty, as_parts, given in product((False, True), ("", None), (False, True), (turns, keyed)):
         call = CALL | {"function": CALL["function"] | {"arguments": '{"item": "tacks"}'}} if as_text else CALL
-        spelled = [m | {"tool_calls": [call], "content": empty} if "tool_calls" in m else m for m in turns]
+        spelled = [m | {"tool_calls": [call], "content": empty} if "tool_calls" in m else m for m in given]
         spelled = [m | {"content": [{"type": "text", "text": m["content"]}]} if as_parts else m for m in spelled]
         try:
             yield tokenizer.apply_chat_template(spelled, tools=tools, add_generation_prompt=True)
@@ -288,6 +288,9 @@ def assistant(text, **keys):
 
 
 REPLY = {"role": "tool", "content": "1234", "tool_call_id": CALL["id"], "name": "stock"}
+KEYED = {
+    thinking("Count.", "Five."): assistant("Five.", reasoning="Count.", reasoning_content="Count.", thinking="Count.")
+}
 # Each chat, with its tools and what each of its answers must hold.
 CHATS = [
     ([user("Sum?"), assistant("Five."), user("Twice?"), assistant("Ten.")], None, [["Five."], ["Ten."]]),

@@ -1,11 +1,13 @@
 """DPO gives TRL's losses and gradients, however a step is split, and resumes."""
 
 import re
+from itertools import islice
 
 import pytest
 import torch
 
 import moezoo
+from moezoo.training import references
 from moezoo.training.objectives.dpo import Dpo
 from tests import tiny
 from tests.runs import rewind
@@ -113,6 +115,49 @@ def test_a_run_resumes_and_computes_only_the_references_that_it_lacks(train, mon
         train(recipe, resume=True, output__dir=rewind(run, 1), **settings)
         tiny.assert_close(tiny.outcome(run), expected)
     assert computed == [2, 4, 6]
+
+
+def test_the_log_probability_of_a_side_is_the_sum_of_its_examples(train, checkpoint, data):
+    rows = iter(tiny.tokenized_records(9, seed=1))
+    counts = (2, 1), (1, 1), (1, 3)
+    records = [
+        {key: list(islice(rows, n)) for key, n in zip(("chosen", "rejected"), both, strict=True)} for both in counts
+    ]
+    for row in (row for record in records for side in record.values() for row in side):
+        row["input_ids"][:0], row["labels"][:0] = [7] * 5, [-100] * 5
+    tiny.write_lines(data, records)
+
+    def score(model, side):
+        tensors = [{key: torch.tensor([value]) for key, value in row.items()} for row in side]
+        return -sum(model(**row).loss * (row["labels"] != -100).sum() for row in tensors)
+
+    run = train("full", "llama", train__micro_batch_tokens=128, **SETTINGS | {"train__steps": 1, "data__eval": data})
+    start, tuned = tiny.peer(checkpoint("llama")), tiny.peer(run / "final")
+    gains = torch.tensor([[(score(tuned, s) - score(start, s)).item() for s in record.values()] for record in records])
+    margin = tiny.read_lines(run / "metrics.jsonl")[-1]["eval_reward_margin"]
+    assert margin > 0.1 and margin == pytest.approx(BETA * (gains[:, 0] - gains[:, 1]).mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "llama"], ids=["the same model", "another"])
+def test_a_run_that_stops_in_the_reference_pass_goes_on_from_there(train, monkeypatch, capsys, family):
+    settings = SETTINGS | {"train__micro_batch_tokens": 64, "train__steps": 1}
+    monkeypatch.setattr(references, "_PASSES", 1)
+    expected = tiny.outcome(train("dpo", family, **settings))
+    assert "scored 7/7 pairs" in capsys.readouterr().err
+    computed, compute = [], Dpo.log_probabilities
+
+    def counted(dpo, pairs):
+        computed.append(len(pairs))
+        if len(computed) == 3:
+            raise KeyboardInterrupt
+        return compute(dpo, pairs)
+
+    monkeypatch.setattr(Dpo, "log_probabilities", counted)
+    with pytest.raises(KeyboardInterrupt):
+        train("dpo", output__dir="run", **settings)
+    run = train("dpo", family, resume=True, output__dir="run", **settings)
+    tiny.assert_close(tiny.outcome(run), expected)
+    assert sum(computed[3:]) == (7 if family == "llama" else 7 - sum(computed[:2]))
 
 
 def test_the_starting_model_includes_an_adapter_that_the_run_goes_on_from(train):

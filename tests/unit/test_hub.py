@@ -121,7 +121,7 @@ def test_a_hub_that_does_not_list_files_still_gives_the_whole_model(hub, templat
     assert_is(moezoo.from_pretrained(QWEN), hub.folder)
 
 
-def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, template, cache, capsys):
+def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, template, cache, command):
     for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         open_repository(QWEN).fetch(file)
     hub.failing = DOWN
@@ -129,6 +129,20 @@ def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, te
         moezoo.load_tokenizer(QWEN)
     shutil.rmtree(next(cache.glob("*/.moezoo")))  # as when another program has filled the cache
     assert open_repository(QWEN).may_hide_template
+    with pytest.raises(moezoo.MoezooError, match=r"chat template of .* is not in the cache"):
+        moezoo.load_tokenizer(QWEN).apply_chat_template(HELLO)
+    chats = tiny.write_lines(cache / "chats.jsonl", [{"prompt": "Q", "completion": "A"}])
+    for more in ((), ("--set=data.on_error=skip",), ("--recipe=grpo",)):
+        assert "data.template=plain" in command("data", chats, "--model", QWEN, *more, status=2).err
+    command("data", chats, "--model", QWEN, "--set=data.template=plain")
+    command("data", tiny.write_lines(cache / "texts.jsonl", [{"text": "T"}]), "--model", QWEN)
+
+
+def test_a_model_that_is_known_to_have_no_template_needs_no_hub(hub):
+    tiny.edit_json(hub.folder / "tokenizer_config.json", remove=["chat_template"])
+    online = moezoo.load_tokenizer(QWEN).apply_chat_template(HELLO)
+    hub.failing = DOWN
+    assert moezoo.load_tokenizer(QWEN).apply_chat_template(HELLO) == online == "<s>User: Hello\n\n"
 
 
 def test_a_new_commit_needs_disk_only_for_what_has_changed(hub):

@@ -1,9 +1,13 @@
-"""Direct preference optimization (Rafailov et al. 2023).  N pairs, P of them in a micro-batch, M their labels."""
+"""Direct preference optimization (Rafailov et al. 2023).
+
+N pairs, P of them in a micro-batch, D their documents, M their labels.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,6 +18,7 @@ from torch import Tensor
 from moezoo.data import batching, prefixes
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
+from moezoo.data.pairs import Pairs
 from moezoo.inference.evaluation import Means, evaluating, stop_if_wanted
 from moezoo.job.job import Job
 from moezoo.nn.batch import Batch
@@ -30,8 +35,9 @@ _ROUNDING = 2e-6  # of a summed log-probability. A margin within it, as all are 
 
 @dataclass(frozen=True, kw_only=True)
 class PairBatch(Batch):
-    bounds_P22: Tensor  # where the labels of the chosen and of the rejected answer start and stop
-    reference_P2: Tensor  # their log-probabilities under the starting model
+    bounds_D2: Tensor  # where each document's labels start and stop
+    sides_D: Tensor  # as `Pairs.by_side` numbers them
+    reference_P2: Tensor  # the log-probabilities of the chosen and of the rejected side under the starting model
     chosen_share: float  # one over the number of the step's chosen labels
 
 
@@ -41,11 +47,12 @@ class Dpo:
     def __init__(self, job: Job) -> None:
         assert job.recipe.dpo is not None
         self._job, self._world, self._settings = job, job.world, job.recipe.dpo
-        self.references = References(job.world)
+        self.references = References(job)
 
     def begin(self, folder: Path, resumes: bool) -> None:
         job = self._job
-        pairs, starts_N = job.data.examples, np.concatenate([step.examples.starts_N for step in job.steps])
+        pairs = job.data.examples.for_model(job.model.spec, job.world.device.type != "cpu")
+        starts_N = np.concatenate([step.examples.starts_N for step in job.steps])
         planned = pairs[np.isin(pairs.starts_N, starts_N)]
         self.references.keep([planned, job.held_out], self.log_probabilities, folder, resumes)
 
@@ -62,7 +69,7 @@ class Dpo:
     def evaluate(self, pairs: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         totals = torch.zeros(len(self.METRICS), dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model):
-            for _, batch in self._passes(pairs, self.references.of(pairs), "evaluating"):
+            for batch in self._passes(pairs):
                 stop_if_wanted(wants_to_stop, self._world)
                 totals += torch.stack(self._shares(batch, len(pairs))[0])
         return Means(dict(zip(self.METRICS, self._world.sum(totals).tolist(), strict=True)), len(pairs))
@@ -71,7 +78,7 @@ class Dpo:
         """Returns those of each pair's answers under the model as it is, [N, 2]."""
         found_N2 = torch.zeros(len(pairs), 2, dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model), nullcontext() if self._has_lora_learned() else without_lora(self._job.model):
-            for places_P, batch in self._passes(pairs, found_N2.cpu(), "starting model"):
+            for places_P, batch in self._batches(pairs, found_N2.cpu(), self._job.requested.train.share_prefixes):
                 found_N2[places_P] = self._scores(batch.to(self._world.device))[0]
         return self._world.sum(found_N2).cpu()
 
@@ -81,8 +88,9 @@ class Dpo:
 
     def _scores(self, batch: PairBatch) -> tuple[Tensor, Balance | None]:
         losses_M, balance = self._job.model.label_losses(batch)
-        before_P22 = F.pad(losses_M.double().cumsum(dim=0), (1, 0))[batch.bounds_P22]
-        return before_P22[..., 0] - before_P22[..., 1], balance
+        before_D2 = F.pad(losses_M.double().cumsum(dim=0), (1, 0))[batch.bounds_D2]
+        scores = before_D2.new_zeros(batch.reference_P2.numel())
+        return scores.index_add(0, batch.sides_D, before_D2[:, 0] - before_D2[:, 1]).view(-1, 2), balance
 
     def _shares(self, batch: PairBatch, pairs: int) -> tuple[list[Tensor], Balance | None]:
         batch = batch.to(self._world.device)
@@ -94,11 +102,11 @@ class Dpo:
         loss = loss - self._settings.sft_weight * batch.chosen_share * scores_P2[:, 0].sum()
         return [each.float() for each in (loss, margins_P.sum() / pairs, wins_P.sum() / pairs)], balance
 
-    def _passes(self, pairs: Examples, reference_N2: Tensor, title: str) -> Iterator[tuple[list[int], PairBatch]]:
+    def _passes(self, pairs: Examples) -> Iterator[PairBatch]:
         share, chosen_labels = self._job.requested.train.share_prefixes, _chosen_labels(pairs)
-        for rows in batching.in_rounds(pairs, self._job.micro_batch_tokens, self._world.size, title):
-            for group, batch in self._batches(pairs[rows], reference_N2[rows], share, chosen_labels):
-                yield [rows.start + index for index in group], batch
+        for rows in batching.in_rounds(pairs, self._job.micro_batch_tokens, self._world.size, "evaluating"):
+            for _, batch in self._batches(pairs[rows], self.references.of(pairs[rows]), share, chosen_labels):
+                yield batch
 
     def _batches(
         self, pairs: Examples, reference_N2: Tensor, share: Share, chosen_labels: int = 0
@@ -107,16 +115,17 @@ class Dpo:
         limit, part = self._job.micro_batch_tokens, 1 / (chosen_labels or _chosen_labels(pairs))
         groups, shares = batching.divided(pairs, limit, self._world.size, share)
         for group in groups[self._world.rank :: self._world.size]:
-            documents = pairs[group].documents
+            documents, sides = cast(Pairs, pairs[group]).by_side()
             order = prefixes.tree_order(documents)
             batch = batching.pack(documents[order], limit, shares)
-            bounds_P22 = torch.from_numpy(_bounds(documents.labelled_N, order)).view(-1, 2, 2)
-            reference_P2 = reference_N2[group]
-            yield group, PairBatch(**vars(batch), bounds_P22=bounds_P22, reference_P2=reference_P2, chosen_share=part)
+            bounds_D2, sides_D = map(torch.from_numpy, (_bounds(documents.labelled_N, order), sides))
+            own = vars(batch) | {"bounds_D2": bounds_D2, "sides_D": sides_D, "reference_P2": reference_N2[group]}
+            yield group, PairBatch(**own, chosen_share=part)
 
 
 def _chosen_labels(pairs: Examples) -> int:
-    return pairs.documents[::2].label_tokens
+    documents, sides_D = cast(Pairs, pairs).by_side()
+    return documents[sides_D % 2 == 0].label_tokens
 
 
 def _bounds(lengths: NDArray[np.int64], order: list[int]) -> NDArray[np.int64]:
