@@ -62,6 +62,25 @@ def warn(message: str, *, any_rank: bool = False) -> None:
         console.print(f"warning: {printable(message)}", style="yellow")
 
 
+class Harmless:
+    """Goes around code that only reports, so that it cannot end a run. Its first error becomes a warning."""
+
+    def __init__(self, action: str) -> None:
+        self._action, self._has_warned = action, False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not self._has_warned:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            warn(f"Cannot {self._action} ({cause}). The run is not affected.", any_rank=True)
+        self._has_warned = True
+        return True
+
+
 def is_reporter(error: Exception, rank: int) -> bool:
     """The rank that met an error prints it. One from before the ranks had met is for each node's first rank."""
     reporter = getattr(error, "reporter", None)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moezoo.errors import ModelError
 
-INDEX_FILE = ".metadata"
+INDEX_FILE, VERSION_FILE = ".metadata", "torch-version"
 
 
 def weight_key(parameter: str) -> str:
@@ -27,10 +27,12 @@ def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup 
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=on_host, per_thread_copy_ahead=0)
     with _plain_errors():
         dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
+    if group is None or group.rank() == 0:
+        (folder / VERSION_FILE).write_text(torch.__version__)
 
 
 def files_of(rank: int, folder: Path) -> list[Path]:
-    return list(folder.glob(f"__{rank}_*.distcp"))
+    return [*folder.glob(f"__{rank}_*.distcp"), *[folder / VERSION_FILE] * (rank == 0)]
 
 
 class Reader(dcp.FileSystemReader):
@@ -56,8 +58,14 @@ class Reader(dcp.FileSystemReader):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
-            raise ModelError(f"Cannot read the tensors of {self.path}: {error}") from error
+        except (ValueError, TypeError, AttributeError, RuntimeError, pickle.UnpicklingError) as error:
+            raise ModelError(f"Cannot read the tensors of {self.path}: {error}{self._on_versions()}") from error
+
+    def _on_versions(self) -> str:
+        file = Path(self.path, VERSION_FILE)
+        if not file.exists() or (writer := file.read_text(errors="replace")) == torch.__version__:
+            return ""
+        return f"\nThey were written with torch {writer}, and this is torch {torch.__version__}. Install that version."
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._index
@@ -68,6 +76,12 @@ class Reader(dcp.FileSystemReader):
             return _IndexUnpickler(file).load()
 
 
+class _Properties(dcp.metadata.TensorProperties):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """Reads the fields that every torch has. Later ones add the strides, which loading does not need."""
+        super().__setstate__(state[:5])
+
+
 class _IndexUnpickler(pickle.Unpickler):
     """The index is a pickle, and a checkpoint may come from anyone, so only the index's own types are built."""
 
@@ -75,12 +89,14 @@ class _IndexUnpickler(pickle.Unpickler):
     _HOMES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
     _TYPES = frozenset(
         {"Metadata", "MetadataIndex", "StorageMeta", "_StorageInfo", "_MEM_FORMAT_ENCODING"}
-        | {"TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"}
+        | {"TensorStorageMetadata", "ChunkStorageMetadata"}
     )
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib"):  # where it was written; each system and version of Python has its own class
             return PurePosixPath
+        if module in self._HOMES and name == "TensorProperties":
+            return _Properties
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or (module, name) in self._HELPERS or (module in self._HOMES and name in self._TYPES):
             return super().find_class(module, name)

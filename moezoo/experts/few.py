@@ -3,16 +3,19 @@
 The shapes are those of `rows`, with T tokens, K experts per token, N experts that are read, and S slots.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.experts import rows as maths
 from moezoo.experts.bmm import THIN
-from moezoo.experts.rows import Rows, Stack, stack_of
+from moezoo.experts.rows import Projection, Rows, Stack
+from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.gemm import FEW_ROWS_STEP, few_rows, matmul
 from moezoo.ops.gemm8 import has_grouped
-from moezoo.storage import DENSE, MULTIPLIED
+from moezoo.storage import DENSE, MULTIPLIED, STORAGES, unpacking
 
 MOST_ON_CPU, MOST_ON_GPU = 64, 256  # tokens
 _CALL_IN_EXPERTS = 4  # one more call costs about as much as this many more experts in a thin `bmm`
@@ -83,10 +86,27 @@ def with_static_shapes(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, sta
     (tokens, top_k), experts = experts_TK.shape, len(stack.down.weight_EOI)
     if tokens * top_k < experts:
         experts_R, weights_NT = experts_TK.T.flatten(), weights_TK.T
-        chosen = [None if x is None else x[experts_R] for x in stack.tensors()]
-        stack = stack_of(chosen, stack.activation, stack.storage)
     else:
-        weights_NT = weights_TK.new_zeros(tokens, experts).scatter_(1, experts_TK, weights_TK).T
+        experts_R, weights_NT = None, weights_TK.new_zeros(tokens, experts).scatter_(1, experts_TK, weights_TK).T
+    stack = _chosen(stack, experts_R, x_TD)
     token_R = torch.arange(tokens, device=x_TD.device).repeat(len(weights_NT))
     y_RD = maths.forward(_Batched(), x_TD, Rows(token_R, weights_NT.reshape(-1, 1), None, None), stack)[0]
     return y_RD.unflatten(0, (-1, tokens)).sum(dim=0)
+
+
+def _chosen(stack: Stack, experts_N: Tensor | None, x_TD: Tensor) -> Stack:
+    """Gathers some experts, or keeps all. Where unpacking is compiled, the same kernel does the gathering."""
+    unpacks = stack.storage != DENSE and unpacking.is_compiled()
+
+    def gather(x: Tensor | None) -> Any:
+        return x if x is None or experts_N is None else x[experts_N]
+
+    def projection(of: Projection, inputs: int) -> Projection:
+        if not unpacks:
+            return Projection(*map(gather, of))
+        weight = unpacking.in_one_kernel(STORAGES[stack.storage].widen, of.weight_EOI, experts_N, inputs, x_TD.dtype)
+        return Projection(weight, *map(gather, of[1:]))
+
+    width = stack.gate_up.weight_EOI.shape[1] // ACTIVATIONS[stack.activation].inputs
+    gate_up, down = projection(stack.gate_up, x_TD.shape[1]), projection(stack.down, width)
+    return Stack(gate_up, down, stack.activation, DENSE if unpacks else stack.storage)

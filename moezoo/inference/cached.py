@@ -13,14 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moezoo.inference.lockstep import Lockstep, gathered
+from moezoo.inference.lockstep import Lockstep
 from moezoo.inference.prefixes import Part
 from moezoo.nn.batch import Batch
 from moezoo.nn.decoder import Decoder, Trace
 from moezoo.nn.sublayer import Cache, Decoding, Sublayer
+from moezoo.ops.compiled import missing_compiler
 from moezoo.ops.gemm import linear
 from moezoo.ops.loss import capped
 from moezoo.ops.packing import Packer
+from moezoo.storage import unpacking
 from moezoo.weights.capacity import free_memory
 from moezoo.weights.shards import whole
 
@@ -40,7 +42,7 @@ class CachedModel:
         self._head_VD = whole(model.patched_head())
         self._caches: dict[Sublayer, Cache] = {}
         for block in model.layers:
-            with gathered(block):
+            with self._lockstep.gathered(block):
                 self._caches |= model.new_caches(rows, self._length, block)
         zeros, moes = partial(torch.zeros, device=model.device), model.spec.moes * keeps_experts
         self._hidden_RD = zeros(rows, model.spec.hidden_size, dtype=model.dtype_in_use())
@@ -48,6 +50,7 @@ class CachedModel:
         self._inputs_2R = zeros(2, rows, dtype=torch.long)  # a step's ids and positions
         self._takes_graphs = model.device.type == "cuda" and model.stays_on_device and not self._lockstep.is_sharded
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
+        self._compiles = model.device.type == "cuda" and model.may_compile and not missing_compiler("cuda")
         self._packer = Packer((), 0)
         if model.device.type == "cpu" and not self._lockstep.is_sharded:
             ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -107,7 +110,8 @@ class CachedModel:
         ids_T, positions_T = self._inputs_2R[:, :rows]
         batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
         rows_T = torch.arange(rows, device=ids_T.device)
-        self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, reach=reach), rows_T)
+        with unpacking.compiled(self._compiles):
+            self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, reach=reach), rows_T)
 
     def _forward(self, batch: Batch, decoding: Decoding, rows_T: Tensor) -> Tensor:
         self._lockstep.before_pass()

@@ -24,12 +24,21 @@ class Lockstep:
         self._groups = max(meshes, key=lambda mesh: mesh.size()).get_all_groups() if meshes else []
         if self.is_sharded:
             model(torch.zeros(1, 1, dtype=torch.long))  # FSDP sets itself up from the first module that is called
-        if isinstance(model, FSDPModule):
+        if self.is_sharded and isinstance(model, FSDPModule):
             model.unshard()  # the embedding and the head, which decoding reads outside the model's own forward
 
     @property
     def is_sharded(self) -> bool:
         return bool(self._groups)
+
+    @contextmanager
+    def gathered(self, module: nn.Module) -> Iterator[None]:
+        """Gathers a module's weights outside its forward pass."""
+        for unit in module.modules():
+            if self.is_sharded and isinstance(unit, FSDPModule):
+                unit.unshard()
+        yield
+        reshard(module)
 
     def before_pass(self) -> None:
         self._is_any_busy(True)
@@ -46,13 +55,3 @@ class Lockstep:
         for group in self._groups:
             dist.all_reduce(busy, group=group)
         return bool(busy)
-
-
-@contextmanager
-def gathered(module: nn.Module) -> Iterator[None]:
-    """Gathers a module's weights outside its forward pass."""
-    for unit in module.modules():
-        if isinstance(unit, FSDPModule):
-            unit.unshard()
-    yield
-    reshard(module)

@@ -18,6 +18,7 @@ from moezoo.experts.room import with_room
 from moezoo.experts.rows import Projection, Stack
 from moezoo.ops import attention, reference
 from moezoo.ops.activations import ACTIVATIONS
+from moezoo.ops.cards import card_of
 from moezoo.ops.compiled import cause_of, missing_compiler
 from moezoo.spec import HeadShapes, MoeSpec
 
@@ -29,7 +30,7 @@ def strategies(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     """Lists the expert strategies that suit a device, best first."""
     if device.type == "cpu":
         return "fused", "bmm"
-    native = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
+    native = device.type == "meta" or ((card := card_of(device)) and card.has_grouped_gemm)
     return ("grouped", "bmm", "fused") if native and dtype == torch.bfloat16 else ("bmm", "fused")
 
 

@@ -6,7 +6,7 @@ T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.console import warn
+from moezoo.ops.cards import Card, card_of
 from moezoo.ops.compiled import cause_of, compile_apart, is_compiler_error
 from moezoo.ops.cpu_attention import BlockwiseAttention
 from moezoo.ops.gemm import gemm_dtype
@@ -92,7 +93,8 @@ def _masked(
     is_grouped = q.is_cuda and k.shape[1] < q.shape[1]
     if is_grouped and not cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, mask_TU, 0.0, is_causal, True)):
         # Only the flash kernel shares key heads. Where it cannot run, as in float32, torch would hold every score.
-        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
+        # They are copied, as the other kernel misreads its mask if the heads have a stride of 0 (pytorch#191937).
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     with without_cudnn() if q.is_cuda else nullcontext():
         gqa = q.shape[1] != k.shape[1]
         out = F.scaled_dot_product_attention(q, k, v, mask_TU, is_causal=is_causal, scale=scale, enable_gqa=gqa)
@@ -176,14 +178,16 @@ def document_mask(positions_T: Tensor, window: int | None, ends_T: Tensor | None
     )
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks_H: Tensor | None) -> Tensor:
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks_H: Tensor | None, card: Card | None
+) -> Tensor:
     """Compiled, this returns no view, just as SDPA does not, so that the region after either has one graph."""
+    tiles = card.flex_tiles(max(q.shape[-1], v.shape[-1]), q.dtype) if card else None
+    options: dict[str, Any] = {"block_mask": mask, "scale": scale, "enable_gqa": True, "kernel_options": tiles}
     if sinks_H is None:
-        out = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+        out = flex_attention(q, k, v, **options)
     else:
-        out, aux = flex_attention(
-            q, k, v, block_mask=mask, scale=scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
-        )
+        out, aux = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
         assert aux.lse is not None
         out = (out * (aux.lse - sinks_H[:, None]).sigmoid()[..., None]).to(q.dtype)
     return out.squeeze(0).transpose(0, 1).contiguous()
@@ -199,19 +203,19 @@ def flex(
     positions_T: Tensor, window: int | None, otherwise: Attend | None = None, ends_T: Tensor | None = None
 ) -> Attend:
     """Returns FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
-    mask = document_mask(positions_T, window, ends_T)
+    mask, card = document_mask(positions_T, window, ends_T), card_of(positions_T.device)
 
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
         q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
         if torch.compiler.is_compiling():
-            return _flex(q, k, v, mask, scale, sinks_H)
+            return _flex(q, k, v, mask, scale, sinks_H, card)
         tensors = [
             (x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV, sinks_H) if x is not None
         ]
         kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference())
         if otherwise is None or kind not in _failed_kinds:
             try:
-                return _compiled_flex(*kind)(q, k, v, mask, scale, sinks_H)
+                return _compiled_flex(*kind)(q, k, v, mask, scale, sinks_H, card)
             except Exception as error:
                 if otherwise is None or not is_compiler_error(error):
                     raise

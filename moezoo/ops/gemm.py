@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.ops import packing
+from moezoo.ops.cards import card_of
 
 FEW_ROWS_STEP, _MOST_FEW_ROWS = 8, 32
 
@@ -28,9 +29,8 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
 
 def native_dtype(device: torch.device) -> torch.dtype:
     """Returns bfloat16 where the hardware has it, or else float32."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return torch.bfloat16 if cpu_has_native(torch.bfloat16) else torch.float32
+    is_native = card.has_bfloat16 if (card := card_of(device)) else cpu_has_native(torch.bfloat16)
+    return torch.bfloat16 if is_native else torch.float32
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

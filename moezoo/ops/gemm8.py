@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moezoo.ops.cards import card_of
 from moezoo.ops.gemm import padded_count
 from moezoo.ops.recomputing import IS_OUTPUT_WANTED
 
@@ -20,20 +21,20 @@ _FEWEST_ROWS = 32  # CUDA's int8 GEMM needs more than 16
 @cache
 def has_gemm(dtype: torch.dtype, device: torch.device) -> bool:
     """Tells whether a device multiplies these codes in hardware. Without VNNI, `_int_mm` is 50 times slower."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= ((8, 0) if dtype == INT8 else (8, 9))
+    if card := card_of(device):
+        return card.has_int8 if dtype == INT8 else card.has_fp8
     has_vnni = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
     return device.type == "cpu" and dtype == INT8 and has_vnni
 
 
 def gains(dtype: torch.dtype, device: torch.device, is_stack: bool) -> bool:
     """Tells whether to multiply in these codes. A loop over the experts cannot beat bfloat16's grouped GEMM."""
-    groups_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    groups_bfloat16 = (card := card_of(device)) and card.has_grouped_gemm
     return has_gemm(dtype, device) and (not (is_stack and groups_bfloat16) or has_grouped(dtype, device))
 
 
 def has_grouped(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype == FP8 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return dtype == FP8 and (card := card_of(device)) is not None and card.has_grouped_fp8
 
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:

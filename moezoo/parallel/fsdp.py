@@ -1,6 +1,7 @@
 """Shards a decoder with FSDP2, a block at a time."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any, cast
@@ -20,18 +21,19 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.moe import LocalRoute
 from moezoo.nn.roles import Role, slots
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.pinning import pin
 from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import device_mesh
+from moezoo.weights.shards import reshard, whole
 
 
 def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) -> None:
     if not sharding.uses_fsdp:
         return
-    # A full fine-tune's weights travel in the compute dtype. Any other's go as held, so a float32 router stays whole.
-    gathered = model.compute_dtype if model.trains_all else None
+    gathered = _gathered_dtype(model)
     wrap = partial(
         _fully_shard,
         mp_policy=MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False),
@@ -63,7 +65,7 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
 
 
 def pin_offloaded(model: Decoder, sharding: Sharding) -> None:
-    """Pins offloaded weights once they have their memory, so that uploads overlap with compute."""
+    """Pins offloaded weights once they have their memory, which makes their uploads faster."""
     if sharding.offload and model.device.type == "cuda":
         pin(model.parameters(), owner=model)
 
@@ -75,6 +77,38 @@ def before_pass(model: Decoder, sharding: Sharding, *, last: bool, reduce_once: 
         unit.set_requires_gradient_sync(last or not reduce_once, recurse=False)
         # Until replicas sum a gradient it stays on the device, where offloading has left no room for it.
         unit.set_requires_all_reduce(last or sharding.offload, recurse=False)
+
+
+@contextmanager
+def gathered_whole(model: Decoder) -> Iterator[None]:
+    """Gives every rank the whole model as plain tensors, so that it can decode with no other rank.
+
+    FSDP's own `unshard` would leave its hooks, and the experts divided, so each token would still be a collective.
+    """
+    reshard(model)
+    with ExitStack() as stack:
+
+        def replace(owner: object, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        dtype = _gathered_dtype(model)
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                replace(module, name, nn.Parameter(whole(weight.detach().to(dtype or weight.dtype)), False))
+        for unit in _units(model):
+            replace(unit, "_forward_pre_hooks", {})
+            replace(unit, "_forward_hooks", {})
+        for moe in model.moes.values():
+            replace(moe, "dispatch", LocalRoute)
+            if moe.tuned:
+                replace(moe.tuned, "first", 0)
+        yield
+
+
+def _gathered_dtype(model: Decoder) -> torch.dtype | None:
+    # A full fine-tune's weights travel in the compute dtype. Any other's go as held, so a float32 router stays whole.
+    return model.compute_dtype if model.trains_all else None
 
 
 def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:

@@ -59,13 +59,18 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
     return Peak(weights, gradients, optimizer, activations, buffers, overhead)
 
 
-def with_sampling(step: Peak, work: Work, settings: Settings, machine: Machine, rows: int, length: int) -> Peak:
+def with_sampling(
+    step: Peak, work: Work, settings: Settings, machine: Machine, rows: int, length: int, *, gathers_once: bool = False
+) -> Peak:
     """Adds what sampling takes beyond a step's peak. It runs while there are no gradients and no activations."""
     in_layer = max(block.working + block.saved for block, _ in work.memory_of_blocks(settings, machine.is_gpu))
     grows = work.recipe.grpo and work.recipe.grpo.max_new_tokens > FIRST_ROOM
     # A cache that grows is held twice for a moment. A draw has a row's logits three times, and their float64 sums.
     caches = rows * work.cache_bytes(length) * (2 if grows else 1)
     working = max(20 * rows * work.spec.vocab_size, min(rows * length, max(length, PASS_TOKENS)) * in_layer)
+    if gathers_once:  # the whole model takes the place of FSDP's buffers, and gathering copies one weight
+        copies = [(work.whole(weight, settings), count) for weight, count in work.weights.items()]
+        caches += sum(size * count for size, count in copies) + max(copies)[0] - _gathered(work, settings)
     beyond = max(0, caches + working - step.gradients - step.activations)
     return step._replace(buffers=step.buffers + beyond)
 

@@ -8,6 +8,7 @@ from moezoo.planning.work import Settings, Work, computed_values
 _EFFICIENCY = 0.45  # of the peak FLOP/s
 _HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
 _HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
+_HOST_LINK = 25e9  # bytes a second between pinned memory and a GPU, over PCIe 4
 _REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
 
 
@@ -34,11 +35,20 @@ def step_time(work: Work, settings: Settings, machine: Machine, tokens: float, p
         sent = gathers * work.gathered(weight, settings) + reductions * gradient
         traffic += count * _ring(sent, sharding.shards // apart, apart, machine)
         traffic += count * _ring(2 * gradient * apart / sharding.shards, sharding.replicas, sharding.shards, machine)
+    uploads = 0.0
+    if sharding.offload and machine.is_gpu:
+        own = sum(
+            count * (gathers * work.held(w, settings) + reductions * 4 * w.values * w.trained)
+            for w, count in work.weights.items()
+        )
+        # With one GPU to a replica, FSDP2 uploads on the stream that computes, so none of it is hidden.
+        uploads = own / sharding.shards / _HOST_LINK
+        traffic, uploads = (traffic, uploads) if sharding.shards == 1 else (traffic + uploads, 0.0)
     degree = sharding.expert_degree  # a token goes once to each rank that has any of its experts
     visits = sum(degree * (1 - (1 - 1 / degree) ** moe.router.top_k) for moe in spec.moes)
     rows = visits * tokens * (4 if settings.recompute == "none" else 5)
     all_to_all = _ring(rows * spec.hidden_size * work.compute_bytes, sharding.expert_degree, 1, machine)
-    return StepTime(compute + all_to_all + max(traffic - _HIDDEN * compute, 0), waits_for_host)
+    return StepTime(compute + all_to_all + uploads + max(traffic - _HIDDEN * compute, 0), waits_for_host)
 
 
 def _ring(size: float, ranks: int, apart: int, machine: Machine) -> float:

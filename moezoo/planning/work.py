@@ -103,9 +103,10 @@ class Work:
             (way, recompute): [(kinds[unit].memory(way, recompute), n) for unit, n in self.blocks.items()]
             for way, recompute in product(ways, get_args(Recompute))
         }
+        may_decode = recipe.grpo or not any(weight.trained for unit in units for weight in unit)
         self._cache_bytes = [
             sum(n * _cache_bytes(kinds[unit], Room(1, length, dtype, model.device)) for unit, n in self.blocks.items())
-            for length in (_CACHE_LENGTHS if recipe.grpo else ())
+            for length in (_CACHE_LENGTHS if may_decode else ())
         ]
         lengths_N = np.array([recipe.data.planned_length])
         self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
@@ -139,10 +140,13 @@ class Work:
             return _packed_bytes(storage, weight.shape)
         return weight.values * self.frozen_bytes
 
+    def whole(self, weight: Weight, settings: Settings) -> int:
+        """Returns the bytes of a weight with all its shards and all its experts gathered."""
+        return weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
+
     def gathered(self, weight: Weight, settings: Settings) -> float:
         """Returns the bytes of a weight that a rank computes with, after the all-gather."""
-        whole = weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
-        return whole * weight.in_group(settings.sharding)
+        return self.whole(weight, settings) * weight.in_group(settings.sharding)
 
 
 def _cache_bytes(block: Block, room: Room) -> int:

@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from moezoo.console import Harmless
 from moezoo.errors import ResourceError
 from moezoo.job.job import Job
 from moezoo.ranks import is_first
@@ -26,13 +28,23 @@ def tracking(job: Job, folder: Path, start: int) -> Iterator[Log]:
     """Yields a function that logs to the trackers. A resumed run continues the same charts after step `start`."""
     with ExitStack() as stack:
         names = job.recipe.output.trackers if is_first() else ()
-        logs = [stack.enter_context(_OPEN[name](job, folder, start)) for name in dict.fromkeys(names)]
+        logs: list[tuple[Harmless, Log]] = []
+        for name in dict.fromkeys(names):
+            with (harmless := Harmless(f"log to {name}")):
+                logs.append((harmless, (tracker := _OPEN[name](job, folder, start)).__enter__()))
+                stack.push(partial(_close, tracker, harmless))
 
         def log(line: Mapping[str, Any]) -> None:
-            for each in logs:
-                each(_flat(line, job))
+            for harmless, send in logs:
+                with harmless:
+                    send(_flat(line, job))
 
         yield log
+
+
+def _close(tracker: AbstractContextManager[Log], harmless: Harmless, *ending: Any) -> None:
+    with harmless:
+        tracker.__exit__(*ending)
 
 
 def _flat(line: Mapping[str, Any], job: Job) -> dict[str, Any]:
@@ -62,7 +74,7 @@ def _wandb(job: Job, folder: Path, start: int) -> Iterator[Log]:
     try:
         run = wandb.init(id=identity, resume="allow", name=folder.name, dir=folder, config=job.recipe.model_dump())
     except wandb.Error as error:
-        raise ResourceError(f"Weights & Biases did not start: {error} Log in, or set WANDB_MODE=offline.") from error
+        raise ResourceError(f"log in, or set WANDB_MODE=offline. {error}") from error
     with run:
         run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
         yield lambda line: run.log(dict(line))

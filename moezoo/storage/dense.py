@@ -17,5 +17,9 @@ def store(place: Tensor, weight: Tensor) -> None:
     place.copy_(weight)
 
 
+def widen(held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
+    return held.to(dtype)
+
+
 def unpack(held: Tensor, x_TI: Tensor, after: Tensor | None = None) -> Tensor:
     return held

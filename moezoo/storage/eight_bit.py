@@ -50,19 +50,19 @@ class EightBit:
     def unpack(self, held: Tensor, x_RI: Tensor, after: Tensor | None = None) -> Tensor:
         inputs, dtype = x_RI.shape[-1], gemm_dtype(x_RI.dtype, x_RI.device.type)
         if torch.compiler.is_compiling() or held.ndim == 2 or held.numel() <= _UNPACKED_AT_ONCE:
-            return self._unpack(held, inputs, dtype, after)
+            return self.widen(held, inputs, dtype, after)
         weight_EOI, experts = held.new_empty(*held.shape[:2], inputs, dtype=dtype), _UNPACKED_AT_ONCE // held[0].numel()
         for part, source in zip(weight_EOI.split(experts or 1), held.split(experts or 1), strict=True):
-            part.copy_(self._unpack(source, inputs, dtype, None))
+            part.copy_(self.widen(source, inputs, dtype, None))
         return weight_EOI
 
-    def _unpack(self, held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
+    def widen(self, held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
         codes_EOI, scales_EO1 = unpacking.read_after(held[..., :-ALIGNMENT], after), _scales(held)[..., None]
         values_EOI = codes_EOI.float() if self.dtype == INT8 else _fp8_values(codes_EOI)
         return self._turned(values_EOI.mul_(scales_EO1).to(dtype))[..., :inputs]
 
     def linear(self, x_RI: Tensor, held: Tensor) -> Tensor:
-        return _Linear.apply(x_RI, held, self) if self.multiplies else unpacking.linear(x_RI, held, self._unpack)
+        return _Linear.apply(x_RI, held, self) if self.multiplies else unpacking.linear(x_RI, held, self.widen)
 
     def encode(self, x_RI: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the codes and the scales of inputs, or of a weight's rows."""

@@ -49,10 +49,10 @@ def _pack(weight_OI: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, x_TI: Tensor, after: Tensor | None = None) -> Tensor:
-    return _unpack(packed, x_TI.shape[-1], gemm_dtype(x_TI.dtype, x_TI.device.type), after)
+    return widen(packed, x_TI.shape[-1], gemm_dtype(x_TI.dtype, x_TI.device.type), after)
 
 
-def _unpack(packed: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
+def widen(packed: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
     words = unpacking.read_after(packed.view(torch.int16), after).unflatten(-1, (-1, _WORDS + 1))
     codes_OBW, scales_OB1 = words[..., :_WORDS].int() & 0xFFFF, words[..., _WORDS:].view(torch.bfloat16)
     if torch.compiler.is_compiling():
@@ -81,4 +81,4 @@ def _nearest_codes(device: torch.device) -> Tensor:
 
 
 def linear(x_TI: Tensor, packed: Tensor) -> Tensor:
-    return unpacking.linear(x_TI, packed, _unpack)
+    return unpacking.linear(x_TI, packed, widen)

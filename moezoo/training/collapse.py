@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moezoo.console import warn
+from moezoo.console import Harmless, warn
 from moezoo.job.job import Job
 
 STEPS = 3  # in a row. One step's data may be odd
@@ -24,12 +24,17 @@ class CollapseWatch:
         self._job, self._has_warned = job, False
         self._start: list[float] = []
         self._streaks = [0] * len(job.model.spec.moes)
-        for line in earlier:
-            self._collapsed(line)
+        self._harmless = Harmless("watch the routing's balance")
+        with self._harmless:
+            for line in earlier:
+                self._collapsed(line)
 
     def note(self, line: Mapping[str, Any]) -> None:
-        if not (places := self._collapsed(line)):
-            return
+        with self._harmless:
+            if places := self._collapsed(line):
+                self._warn(line, places)
+
+    def _warn(self, line: Mapping[str, Any], places: list[int]) -> None:
         job, worst = self._job, min(places, key=line["balance"].__getitem__)
         experts, layer = job.model.spec.moes[0].router.experts, list(job.model.moes)[worst]
         more = f"raise train.balance_weight to {max(0.01, 4 * job.balance_weight):g}"

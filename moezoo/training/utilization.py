@@ -8,6 +8,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
+from moezoo.console import Harmless
 from moezoo.data.batching import Step
 from moezoo.nn.batch import Batch
 from moezoo.nn.decoder import Decoder
@@ -16,7 +17,7 @@ from moezoo.planning.machine import figures_of
 
 class Utilization:
     def __init__(self, model: Decoder, device: torch.device, dtype: str, ranks: int) -> None:
-        self._device = device
+        self._device, self._harmless = device, Harmless("measure the speed and the memory")
         peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and dtype == "bfloat16" else None
         self.peak_flops = peak and peak * ranks
         self._sublayers = list(model.sublayers.values())
@@ -24,9 +25,11 @@ class Utilization:
         self._flops_a_label = model.head_VD.numel() * (6 if model.head_VD.requires_grad else 4)
 
     def read(self, step: Step, seconds: float, saved_flops: float = 0) -> dict[str, float]:
-        readings = {"tokens_per_second": step.tokens / seconds, "peak_gib": _peak_memory(self._device) / 2**30}
-        if self.peak_flops:
-            readings["mfu"] = (self.flops(step) - saved_flops) / seconds / self.peak_flops
+        readings = {"tokens_per_second": step.tokens / max(seconds, 1e-9)}
+        with self._harmless:
+            readings["peak_gib"] = _peak_memory(self._device) / 2**30
+            if self.peak_flops:
+                readings["mfu"] = (self.flops(step) - saved_flops) / seconds / self.peak_flops
         return readings
 
     def flops(self, step: Step) -> float:
@@ -35,10 +38,11 @@ class Utilization:
 
     def saved_flops(self, batches: Sequence[Batch]) -> float:
         """Counts the FLOPs that shared prefixes spare, which are no use of the device."""
-        if not (sharings := [batch.sharing for batch in batches if batch.sharing is not None]):
-            return 0
-        labels = sum(len(each.labels_M) - len(each.weights_N) for each in sharings)
-        return self._flops(np.concatenate([each.shared for each in sharings]), labels)
+        with self._harmless:
+            if sharings := [batch.sharing for batch in batches if batch.sharing is not None]:
+                labels = sum(len(each.labels_M) - len(each.weights_N) for each in sharings)
+                return self._flops(np.concatenate([each.shared for each in sharings]), labels)
+        return 0
 
     def _flops(self, lengths_N: NDArray[np.int64], labels: int) -> float:
         mixing = sum(sublayer.mixing_flops(lengths_N) for sublayer in self._sublayers)

@@ -94,7 +94,7 @@ class Attention(Sublayer):
 
     def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
         (heads, size), _, (_, value_size) = self.spec.shapes
-        seen_N = lengths_N.clip(max=self.spec.window or lengths_N.max())
+        seen_N = lengths_N.clip(max=self.spec.window) if self.spec.window else lengths_N
         pairs = int((seen_N * (seen_N + 1) // 2 + (lengths_N - seen_N) * seen_N).sum())
         return 6 * pairs * heads * (size + value_size)
 
