@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from no_gpu.cards import CARDS
-from no_gpu.driver import Driver
+from no_gpu.driver import Driver, build
 
 from benchmark.cases import first_layers
 from moezoo.cli.options import read_overrides
@@ -40,7 +40,9 @@ def read_config(model: Path, layers: int | None) -> dict[str, Any]:
 def dry_run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     card, config = CARDS[options.gpu], read_config(options.model, options.layers)
     os.environ |= {"MOEZOO_CACHE": str(folder), "KINETO_LOG_LEVEL": "6"}  # or the profiler announces itself
-    driver = Driver(card, folder, options.cache.resolve() / card.name)
+    build(card, folder, holds_values=False)
+    driver = Driver(folder, options.cache.resolve() / card.name)
+    driver.watch()
     from no_gpu.figures import gather  # these import torch, which must find the stand-in loaded
     from no_gpu.run import Run
 

@@ -1,1 +1,1 @@
-"""The parts of scripts/dry_run.py, which runs the CUDA training step on a machine with no GPU."""
+"""Stands in for a GPU: without values for scripts/dry_run.py, and with them for scripts/simulate.py."""

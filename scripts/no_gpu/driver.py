@@ -12,42 +12,61 @@ from typing import Any
 
 from no_gpu.cards import Card
 
+_LIBRARY, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+# Expandable segments ask the management library about links between cards. It reports none, and counts no cards.
+_NVML_QUERIES = ["HandleByPciBusId_v2", "GpuFabricInfoV", "ComputeRunningProcesses"]
+_NVML_QUERIES += ["NvLinkRemoteDeviceType", "NvLinkRemotePciInfo_v2"]
+_NVML_STATUSES = {"Init": 1, "Init_v2": 0, "SystemGetCudaDriverVersion_v2": 1} | {f"DeviceGet{name}": 0 for name in _NVML_QUERIES}
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_api.h", "cublasLt.h")
 _LEFT_TO_CUDA = r"cudaGetError(Name|String)|cublasLtGetVersion"
 # The body of each call that stand_in.c does not define, by the first pattern that matches its name.
 _BODIES = {
-    "cudaGetDevice|cuDeviceGet|cuCtxGetDevice": "*out = 0, 0",
-    "cudaGetDeviceCount|cuDeviceGetCount": "*out = 1, 0",
+    "cuDeviceGet|cuCtxGetDevice": "*out = 0, 0",
+    "cuDeviceGetCount": "*out = 1, 0",
     "cudaDriverGetVersion|cuDriverGetVersion|cudaRuntimeGetVersion": "*out = 13000, 0",
-    r".*Launch(Cooperative)?Kernel.*|cudaMemsetAsync|cublas.?[gG]em[mv].*|cublasLtMatmul": "launch()",
+    r".*Launch(Cooperative)?Kernel.*|cudaMemsetAsync|cublas.?[gG]em[mv].*|cublasLtMatmul": "kernel()",
     r".*Create(WithFlags|WithPriority|_v2)?|cuModule(Load.*|GetFunction)|cuDevicePrimaryCtxRetain": "handle(out)",
+    "cudaGraphInstantiateWithFlags": "handle(out)",
     ".*": "0",
 }
 _LARGEST_READ = 2**16  # bytes. A larger copy is a gradient or a weight, whose values nothing looks at
 
 
 class Driver:
-    """It must be made before torch is imported. If it `holds_values`, device memory is real memory of the host."""
+    """Loads the library that `build` has left in a folder. It must be made before torch is imported."""
 
-    def __init__(self, card: Card, folder: Path, cache: Path, *, holds_values: bool = False) -> None:
-        self._library = ctypes.CDLL(str(_build(card, folder, holds_values)), mode=ctypes.RTLD_GLOBAL)
-        os.environ |= {"TRITON_LIBCUDA_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0", "USE_PYTORCH_KERNEL_CACHE": "0"}
+    def __init__(self, folder: Path, cache: Path) -> None:
+        self._library = ctypes.CDLL(str(folder / _LIBRARY), mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(folder / _NVML))
+        self.mute: Callable[[bool], None] = self._library.mute
+        os.environ |= {"TRITON_LIBCUDA_PATH": str(folder), "USE_PYTORCH_KERNEL_CACHE": "0"}
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
         # Every timing here is a tie, so what the compiler tunes must never reach the cache of a real run.
         os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
         os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # a worker process would not have the stand-in
         self.answer: Callable[[int], list[Any]] = lambda count: [0] * count  # the int64 values that a read finds
         self.on_launch: Callable[[], None] = lambda: None
-        self._callbacks = {
+        self._callbacks: list[Any] = []
+
+    def watch(self) -> None:
+        """Has the library call `answer` for each read, and `on_launch` for each launch."""
+        callbacks = {
             "on_read": ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(self._read),
             "on_launch": ctypes.CFUNCTYPE(None)(lambda: self.on_launch()),
         }
-        for name, callback in self._callbacks.items():
+        for name, callback in callbacks.items():
+            self._callbacks.append(callback)
             ctypes.c_void_p.in_dll(self._library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
 
     @property
     def waits(self) -> int:
         """How often the host has waited for the device."""
         return ctypes.c_long.in_dll(self._library, "waits").value
+
+    @property
+    def strays(self) -> int:
+        """How many kernels were launched while it was not muted."""
+        return ctypes.c_long.in_dll(self._library, "strays").value
 
     @property
     def pinned_bytes(self) -> int:
@@ -61,10 +80,11 @@ class Driver:
             (ctypes.c_int64 * (size // 8)).from_address(address)[:] = self.answer(size // 8)
 
 
-def _build(card: Card, folder: Path, holds_values: bool) -> Path:
+def build(card: Card, folder: Path, *, holds_values: bool) -> None:
+    """Compiles the library for a card. If it `holds_values`, device memory is real memory of the host."""
     packages = Path(sysconfig.get_path("purelib"))
     if not (headers := packages / "nvidia/cu13/include").is_dir():
-        print("error: A dry run needs Linux and a CUDA 13 build of torch. Use make dry-run.", file=sys.stderr)
+        print("error: This needs Linux and a CUDA 13 build of torch. Start it with make.", file=sys.stderr)
         sys.exit(2)
     source = Path(__file__).with_name("stand_in.c").read_text()
     declared = "".join((headers / name).read_text() for name in _HEADERS)
@@ -81,9 +101,11 @@ def _build(card: Card, folder: Path, holds_values: bool) -> Path:
         "SHARED": card.shared_kib << 10,
         "MEMORY": int(card.gib * 2**30),
     }
-    library = folder / "libcuda.so.1"
-    command = ["gcc", "-shared", "-fPIC", f"-I{headers}", f"-I{packages}/triton/backends/nvidia/include"]
-    command += [f"-D{name}={value}" for name, value in figures.items()]
-    command += ["-Wl,-soname,libcuda.so.1,-Bsymbolic", "-x", "c", "-", "-o", str(library), "-ldl"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return library
+    flags = [f"-I{headers}", f"-I{packages}/triton/backends/nvidia/include"]
+    _compile(source, folder / _LIBRARY, *flags, *(f"-D{name}={value}" for name, value in figures.items()))
+    _compile("".join(f"int nvml{name}() {{ return {status}; }}" for name, status in _NVML_STATUSES.items()), folder / _NVML)
+
+
+def _compile(source: str, library: Path, *flags: str) -> None:
+    command = ["gcc", "-shared", "-fPIC", *flags, f"-Wl,-soname,{library.name},-Bsymbolic"]
+    subprocess.run([*command, "-x", "c", "-", "-o", str(library), "-ldl"], input=source, text=True, check=True)

@@ -35,10 +35,14 @@
 #define FIELD(name, field, value) p->field = value;
 
 /* Read and set by driver.py. */
-long waits, pinned;
+long waits, pinned, strays, capture; /* strays: kernels whose values nothing computes. capture: its number, or 0 */
 void (*on_launch)(void), (*on_read)(void *, size_t);
 
-static int context;
+static int context, device;
+static void *captured;     /* the stream */
+static __thread int muted; /* while torch's own CUDA code runs an operator whose values the simulation computes */
+
+void mute(int on) { muted = on; }
 
 static int attribute(int which) {
   switch (which) {
@@ -54,12 +58,32 @@ static int launch(void) {
   return 0;
 }
 
+static int kernel(void) {
+  strays += !muted;
+  return launch();
+}
+
+static int wait(void) {
+  waits++;
+  return capture ? cudaErrorStreamCaptureUnsupported : 0;
+}
+
+static int is_capturing(void *stream) { return capture && stream == captured; }
+
+/* Unless it HOLDS_VALUES, the device's memory is address space that is never touched, so a model of any size fits. */
+static void *reserve(size_t size) {
+  return mmap(0, size, HOLDS_VALUES ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
 static int handle(void *out) {
   *(void **)out = calloc(1, 64);
   return 0;
 }
 
-/* The device. */
+/* The device. Each of a node's ranks sees one for every rank. */
+CALL(cudaGetDeviceCount, (int *out), char *ranks = getenv("LOCAL_WORLD_SIZE"); *out = ranks ? atoi(ranks) : 1)
+CALL(cudaSetDevice, (int index), device = index)
+CALL(cudaGetDevice, (int *out), *out = device)
 CALL(cudaGetDeviceProperties, (struct cudaDeviceProp *p),
      memset(p, 0, sizeof *p); ATTRIBUTES(FIELD) strcpy(p->name, NAME); p->totalGlobalMem = MEMORY)
 CALL(cudaDeviceGetAttribute, (int *out, int which), *out = attribute(which))
@@ -67,34 +91,49 @@ CALL(cuDeviceGetAttribute, (int *out, int which), *out = attribute(which))
 CALL(cudaDeviceGetStreamPriorityRange, (int *least, int *most), *least = 0; *most = -5)
 CALL(cuDevicePrimaryCtxGetState, (int device, int *flags, int *active), *flags = 0; *active = 1)
 CALL(cuCtxGetCurrent, (void **out), *out = &context)
+CALL(cuGetExportTable, (void), return 1) /* so the profiler finds no CUPTI, and traces the host alone */
 CALL(cudaGetDriverEntryPointByVersion, (char *name, void **out, int version, long flags, int *status),
      *out = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); if (status) *status = !*out)
 
-/* Memory. Unless it HOLDS_VALUES, the device's is address space that is never touched, so a model of any size fits. */
-CALL(cudaMalloc, (void **out, size_t size),
-     int access = HOLDS_VALUES ? PROT_READ | PROT_WRITE : PROT_NONE;
-     *out = mmap(0, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))
-CALL(cudaHostAlloc, (void **out, size_t size), pinned += size; *out = calloc(1, size))
-CALL(cudaHostRegister, (void *start, size_t size), pinned += size)
+/* Memory. */
+static struct { char *start, *stop; } locked[1 << 16];
+static int locks;
+
+static void lock(char *start, size_t size) {
+  int place = locks++ % (1 << 16);
+  pinned += size, locked[place].start = start, locked[place].stop = start + size;
+}
+
+CALL(cudaMalloc, (void **out, size_t size), *out = reserve(size))
+CALL(cuMemAddressReserve, (void **out, size_t size), *out = reserve(size)) /* for expandable segments */
+CALL(cuMemGetAllocationGranularity, (size_t *out), *out = 2 << 20)
+CALL(cudaHostAlloc, (void **out, size_t size), lock(*out = calloc(1, size), size))
+CALL(cudaHostRegister, (void *start, size_t size), lock(start, size))
+CALL(cudaHostUnregister, (char *start), for (int n = 0; n < 1 << 16; n++) if (locked[n].start == start) locked[n].stop = 0)
 CALL(cudaMemGetInfo, (size_t *free, size_t *total), *free = *total = MEMORY)
 CALL(cudaMemcpyAsync, (void *to, void *from, size_t size, int kind),
-     if (HOLDS_VALUES) memmove(to, from, size);
-     else if (kind == cudaMemcpyDeviceToHost) on_read(to, size);
+     if (HOLDS_VALUES && !muted) memmove(to, from, size);
+     if (!HOLDS_VALUES && kind == cudaMemcpyDeviceToHost) on_read(to, size);
      launch())
-CALL(cudaPointerGetAttributes, (struct cudaPointerAttributes *out), memset(out, 0, sizeof *out))
+CALL(cudaPointerGetAttributes, (struct cudaPointerAttributes *out, char *at), memset(out, 0, sizeof *out);
+     for (int n = 0; n < locks && n < 1 << 16; n++)
+       if (locked[n].start <= at && at < locked[n].stop) out->type = cudaMemoryTypeHost)
 CALL(cuPointerGetAttribute, (void **out, int which, void *pointer), *out = pointer)
 
-/* Streams and events. Every timing is a tie. */
-CALL(cudaStreamIsCapturing, (void *stream, int *status), *status = 0)
-CALL(cudaStreamGetCaptureInfo, (void *stream, int *status), *status = 0)
-CALL(cudaStreamSynchronize, (void), waits++)
-CALL(cudaDeviceSynchronize, (void), waits++)
-CALL(cudaEventSynchronize, (void), waits++)
+/* Streams, events and graphs. Every timing is a tie, and a wait during a capture fails, as it does on a card. */
+CALL(cudaStreamBeginCapture, (void *stream), static long count; capture = ++count; captured = stream)
+CALL(cudaStreamEndCapture, (void *stream, void **graph), capture = 0; handle(graph))
+CALL(cudaStreamIsCapturing, (void *stream, int *status), *status = is_capturing(stream))
+CALL(cudaStreamGetCaptureInfo, (void *stream, int *status, long *id), *status = is_capturing(stream); if (id) *id = capture)
+CALL(cudaGraphGetNodes, (void *graph, void *nodes, size_t *count), *count = 1)
+CALL(cudaStreamSynchronize, (void), return wait())
+CALL(cudaDeviceSynchronize, (void), return wait())
+CALL(cudaEventSynchronize, (void), return wait())
 CALL(cudaEventElapsedTime, (float *ms), *ms = 5)
 
 /* Kernels. Attribute 0 is the most threads in a block, and 4 the registers of a thread. */
 CALL(__cudaGetKernel, (void **out, void *function), *out = function)
-CALL(__cudaLaunchKernel, (void), launch())
+CALL(__cudaLaunchKernel, (void), kernel())
 CALL(__cudaPushCallConfiguration, (void))
 CALL(__cudaPopCallConfiguration, (void))
 CALL(cudaFuncGetAttributes, (struct cudaFuncAttributes *a), memset(a, 0, sizeof *a);

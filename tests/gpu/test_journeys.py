@@ -1,0 +1,271 @@
+"""Whole commands on the device, as a user runs them = the same commands on the CPU.
+
+This is the one list of journeys: `make test-simulated` takes them on a simulated card, and scripts/gpu_check.py on a
+real one. The device keeps its defaults, so it is compiled and in bfloat16 unless a journey says otherwise.
+"""
+
+import io
+import json
+import math
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from moezoo.nn.paths import strategies
+from tests import quantized, tiny
+
+pytestmark = pytest.mark.full
+
+# Heads are wide enough for FlexAttention, and sizes are whole blocks of each quantized format.
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 1024}
+MODELS = {
+    "plain": ("qwen2_moe", {"num_hidden_layers": 1, "moe_intermediate_size": 32}),
+    "latent": ("deepseek_v3", {"qk_rope_head_dim": 16, "v_head_dim": 16}),
+    "delta-rule": ("qwen3_5_moe_text", {}),
+    "mamba": ("nemotron_h", {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "head_dim": 16}),
+    "sinks": ("gpt_oss", {"head_dim": 16, "intermediate_size": 32, "sliding_window": 40}),
+}
+SYSTEM = "Spell out the sum."  # long enough to be computed once for all the prompts
+SUMS = {"1+1": "two", "2+1": "three", "2+2": "four", "9+8": "seventeen", "0+1": "one"}
+FLOAT32, EAGER = "model.dtype=float32", "train.compile=false"
+ROUNDING, EXACT = 0.03, 1e-3  # relative, in bfloat16 and in float32
+
+
+@pytest.fixture
+def model(checkpoint):
+    return lambda name="plain", **changes: checkpoint(MODELS[name][0], **SIZES | MODELS[name][1] | changes)
+
+
+@pytest.fixture
+def sums(tmp_path):
+    turns = ({"system": SYSTEM, "user": question, "assistant": answer} for question, answer in SUMS.items())
+    chats = ({"messages": [{"role": role, "content": text} for role, text in each.items()]} for each in turns)
+    return tiny.write_lines(tmp_path / "sums.jsonl", chats)
+
+
+@pytest.fixture
+def documents(tmp_path):
+    """Any 14 of these fill more than one of FlexAttention's blocks, and some start alike."""
+    return tiny.write_lines(tmp_path / "documents.jsonl", [*tiny.tokenized_records(21), *tiny.related_records(21)])
+
+
+def flags(*settings):
+    return [f"--set={each}" for each in settings]
+
+
+@pytest.fixture
+def on_cpu(command):
+    def run(*arguments, settings=()):
+        return command(*arguments, *flags("model.device=cpu", FLOAT32, EAGER, *settings))
+
+    return run
+
+
+@pytest.fixture
+def on_device(command, device):
+    def run(*arguments, settings=()):
+        ran = command(*arguments, *flags(f"model.device={device.type}", *settings))
+        fallbacks = ("next best path", "did not compile", "goes on eagerly", "too many graphs", "Cannot ")
+        assert not any(each in ran.err for each in fallbacks), ran.err
+        return ran
+
+    return run
+
+
+def metrics(run, *keys):
+    return [line[key] for line in tiny.read_lines(Path(run, "metrics.jsonl")) for key in keys if key in line]
+
+
+def assert_alike(keys, tolerance, run="run", expected="expected"):
+    assert metrics(run, *keys) == pytest.approx(metrics(expected, *keys), rel=tolerance, abs=tolerance / 10)
+    assert all(metrics(run, key) for key in keys)
+
+
+@pytest.fixture
+def train_on_both(on_cpu, on_device):
+    """Leaves the device's run in `run` and the CPU's in `expected`, and returns what the device's printed."""
+
+    def run(recipe, model, data, *settings, options=()):
+        train = ("train", recipe, "--model", model, "--data", data)
+        settings = ("train.steps=3", "train.batch_examples=14", "optimizer.lr=0.003", *settings)
+        on_cpu(*train, "--output=expected", settings=settings)
+        return on_device(*train, "--output=run", *options, settings=settings).err
+
+    return run
+
+
+def assert_tuned_path(printed, device, dtype=torch.bfloat16):
+    if device.type == "cuda":
+        experts = "grouped experts" if "grouped" in strategies(device, dtype) else "experts"
+        assert all(path in printed for path in ("compiled", "FlexAttention", experts)), printed
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "settings"),
+    [
+        ("plain", "lora", ()),
+        ("plain", "full", (FLOAT32,)),
+        ("plain", "full", ("optimizer.precision=bfloat16", "parallel.offload=true")),
+        ("plain", "esft", ()),
+        ("latent", "lora", ("train.recompute=full",)),
+        ("delta-rule", "lora", ()),
+        ("mamba", "lora", ()),
+        ("sinks", "lora", ("train.recompute=selective",)),
+    ],
+    ids=["lora", "float32", "offloaded", "esft", "latent", "delta-rule", "mamba", "sinks"],
+)
+def test_a_run_loads_trains_evaluates_saves_and_exports(
+    train_on_both, on_cpu, on_device, command, device, model, documents, name, recipe, settings
+):
+    held_out = (f"data.eval={documents}", "train.eval_every=2", "output.save_every=2")
+    printed = train_on_both(recipe, model(name), documents, *held_out, *settings)
+    tolerance = EXACT if FLOAT32 in settings else ROUNDING
+    assert_tuned_path(printed, device, torch.float32 if FLOAT32 in settings else torch.bfloat16)
+    assert_alike(("loss", "eval_loss", "label_tokens"), tolerance)
+    assert_alike(("grad_norm",), 5 * tolerance)
+    command("export", "run/checkpoints/step-2", "--output=exported", *["--merge"] * (recipe != "full"))
+    losses = [json.loads(on("eval", "exported", "--data", documents, "--json").out)["loss"] for on in (on_cpu, on_device)]
+    assert losses == pytest.approx(2 * metrics("run", "eval_loss")[:1], rel=ROUNDING / 3)
+
+
+@pytest.mark.parametrize("settings", [(EAGER,), (EAGER, FLOAT32)], ids=["bfloat16", "float32"])
+def test_a_run_with_no_compiler_trains(train_on_both, model, documents, settings):
+    train_on_both("lora", model("sinks"), documents, "train.share_prefixes=true", *settings)
+    assert_alike(("loss", "grad_norm"), EXACT if FLOAT32 in settings else 3 * ROUNDING)
+
+
+def test_a_run_stops_on_a_signal_and_resumes(on_cpu, on_device, device, model, documents):
+    train = ("train", "lora", "--model", str(model()), "--data", str(documents))
+    settings = ("train.steps=40", "train.batch_examples=4", "optimizer.lr=0.003", EAGER, FLOAT32)
+    on_cpu(*train, "--output=expected", settings=settings)
+    stopped = [sys.executable, "-m", "moezoo", *train, "--output=run", *flags(f"model.device={device.type}", *settings)]
+    with subprocess.Popen(stopped) as process:
+        while process.poll() is None and not any(path.stat().st_size for path in Path().glob("run/metrics.jsonl")):
+            time.sleep(0.005)
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert f"step-{len(metrics('run', 'loss'))}" in on_device(*train, "--output=run", "--resume", settings=settings).err
+    assert_alike(("loss",), EXACT)
+    tiny.assert_close(*(tiny.tensors_in(Path(run, "final")) for run in ("run", "expected")), 0.01)
+
+
+@pytest.fixture
+def teach(on_cpu, sums):
+    """Has a model learn the sums by heart on the CPU, so that rounding changes none of its greedy answers."""
+
+    def run(model, *settings):
+        settings = ("train.steps=80", "train.batch_examples=5", "optimizer.lr=0.01", *settings)
+        on_cpu("train", "lora", "--model", model, "--data", sums, "--output=taught", settings=settings)
+        return "taught"
+
+    return run
+
+
+def assert_answers_a_file(on_device, run, sums, *settings):
+    on_device("generate", run, "--data", sums, "--output=answers.jsonl", "--batch=3", settings=settings)
+    assert [line["completion"] for line in tiny.read_lines(Path("answers.jsonl"))] == list(SUMS.values())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_answers_a_file_and_a_chat_and_is_scored(on_cpu, on_device, monkeypatch, teach, model, sums, name):
+    run = teach(model(name))
+    assert_answers_a_file(on_device, run, sums)
+
+    def chat(on):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("9+8\n2+2\n"))
+        return on("generate", run, "--chat", "--system", SYSTEM, "--max-new-tokens=12", settings=[FLOAT32]).out
+
+    assert chat(on_device) == (expected := chat(on_cpu)) and expected.startswith("seventeen\n")
+    scored = [json.loads(on("eval", run, "--data", sums, "--metric=exact", "--json").out) for on in (on_cpu, on_device)]
+    assert [each["score"] for each in scored] == [1, 1]
+    assert scored[1]["loss"] == pytest.approx(scored[0]["loss"], rel=ROUNDING)
+
+
+def test_a_seed_repeats_a_long_sample(on_device, model):
+    """The answer outgrows the first cache, so that decoding records its graph again."""
+    sample = ("generate", model(eos_token_id=None), "--raw", "--prompt=1+1", "--max-new-tokens=290")
+    texts = [on_device(*sample, "--temperature=1", "--top-p=0.9", f"--seed={seed}").out for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8", "fp8", "block-fp8", "mxfp4"])
+def test_quantized_weights_train_and_answer(train_on_both, on_device, teach, model, documents, sums, tmp_path, format):
+    base, quantize = model(), f"model.quantize={format}"
+    if format in ("block-fp8", "mxfp4"):
+        base = quantized.write(model("sinks", num_hidden_layers=1) if format == "mxfp4" else base, tmp_path)[0]
+        quantize = "model.quantize=stored"
+    train_on_both("lora", base, documents, quantize)
+    assert_alike(("loss",), ROUNDING)
+    assert_alike(("grad_norm",), 5 * ROUNDING)
+    assert_answers_a_file(on_device, teach(base, quantize), sums, quantize)
+
+
+def test_dpo(train_on_both, device, model, tmp_path):
+    pairs = tiny.write_lines(tmp_path / "pairs.jsonl", tiny.preference_records(14))
+    assert_tuned_path(train_on_both("dpo", model(), pairs, f"data.eval={pairs}", "optimizer.lr=0.0003"), device)
+    assert_alike(("loss", "eval_loss"), ROUNDING)
+    assert metrics("run", "loss")[0] == pytest.approx(math.log(2), abs=0.01)
+
+
+REWARD = """
+def varied(completion_ids, trainer_state, **_):
+    return [0 if trainer_state.global_step == 1 else ids[0] % 7 for ids in completion_ids]
+"""
+GRPO = ("grpo.reward=reward.py:varied", "grpo.group=4", "grpo.max_new_tokens=5", "train.batch_examples=4")
+
+
+@pytest.fixture
+def grpo_model(model):
+    """An eighth of its tokens end an answer. Each group's rewards are equal at the second step."""
+    Path("reward.py").write_text(REWARD)
+    return lambda name="plain": model(name, eos_token_id=list(range(1, tiny.VOCAB, 8)))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("plain", ()), ("latent", (FLOAT32, EAGER, "grpo.beta=0.1"))], ids=["tuned", "float32"]
+)
+def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_model, sums, name, settings):
+    train_on_both("grpo", grpo_model(name), sums, *GRPO, f"data.eval={sums}", *settings)
+    (*_, groups), cut = metrics("run", "equal_groups")[:2], metrics("run", "cut_answers")
+    assert groups == metrics("expected", "equal_groups")[1] > 0 and 0 < cut[0] < 16
+    assert max(metrics("run", "log_prob_gap")) < (EXACT if settings else ROUNDING)
+    if settings:  # in bfloat16, rounding may move a draw to the next token
+        assert_alike(("loss", "kl", "grad_norm", "reward", "eval_reward", "completion_tokens", "cut_answers"), EXACT)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout"),
+    [("full", "parallel.expert_degree=2"), ("grpo", "parallel.expert_degree=1"), ("grpo", "parallel.expert_degree=2")],
+)
+def test_two_ranks_give_the_result_of_one(on_cpu, torchrun, device, grpo_model, sums, documents, recipe, layout):
+    if device.type == "cuda" and torch.cuda.device_count() < 2 and "no_gpu.simulation" not in sys.modules:
+        pytest.skip("it needs two cards")
+    train = ("train", recipe, "--model", str(grpo_model()), "--data", str(sums if recipe == "grpo" else documents))
+    settings = ("train.steps=3", "optimizer.lr=0.003", FLOAT32, EAGER, *GRPO[0 if recipe == "grpo" else -1 :])
+    on_cpu(*train, "--output=expected", settings=settings)
+    torchrun("-m", "moezoo", *train, "--output=run", *flags(f"model.device={device.type}", layout, *settings))
+    assert_alike(("loss", "grad_norm", "label_tokens"), EXACT)
+
+
+def test_routing(on_cpu, on_device, teach, model, documents):
+    routing = ("routing", teach(model("latent")), "--data", documents, "--json")
+    (expected,), (found,) = (json.loads(on(*routing, settings=[FLOAT32]).out).values() for on in (on_cpu, on_device))
+    tiny.assert_close(found, expected, 0.01)
+    assert any(layer["drift"] for layer in found)
+
+
+def test_doctor(command, device, monkeypatch):
+    monkeypatch.setattr("moezoo.diagnosis.doctor.DEADLINE", 600)
+    report = command("doctor", *flags(f"model.device={device.type}")).out
+    assert "no problem found" in report and (device.type == "cpu" or "FlexAttention works" in report), report
+
+
+def test_a_profile(train_on_both, model, documents):
+    printed = train_on_both("lora", model(), documents, options=["--profile"])
+    assert_alike(("loss",), ROUNDING)
+    assert "profile   steps 2 to 3" in printed and json.loads(Path("run/profile/rank-0.json").read_text())["traceEvents"]
