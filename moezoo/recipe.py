@@ -100,8 +100,8 @@ class DataSettings(Table):
     eval_fraction: Fraction = 0.0
     template: Location = "auto"
     template_options: dict[str, Any] = {}
-    max_length: Annotated[int, Field(ge=2, lt=2**63)] | Auto = 2048
-    on_long: Literal["stop", "cut", "drop"] = "cut"
+    max_length: Annotated[int, Field(ge=2, lt=2**63)] | Auto = "auto"
+    on_long: Literal["stop", "cut", "drop"] = "stop"
     on_error: Literal["stop", "skip"] = "stop"
     encoding: str = "auto"
     prompt_column: Column | None = None
@@ -195,7 +195,7 @@ class OptimizerSettings(Table):
 class TrainSettings(Table):
     epochs: Steps = 1
     steps: Steps | None = None
-    batch_tokens: Count | Auto = 16384
+    batch_tokens: Count | Auto = "auto"
     batch_examples: Count | None = None
     micro_batch_tokens: Count | Auto = "auto"
     share_prefixes: Share = "auto"
@@ -208,6 +208,10 @@ class TrainSettings(Table):
     patience: Annotated[int, Field(ge=0)] = 0
     check_memory: bool = True
     check_data: bool = True
+
+    @property
+    def has_default_batch(self) -> bool:
+        return self.batch_tokens == "auto" and not self.batch_examples
 
     def planned_tokens(self, longest: int) -> int:
         """Returns the most tokens that a step can have, given those of the longest example."""
@@ -292,6 +296,7 @@ _TABLES: dict[str, Any] = {
     name: (get_args(field.annotation) or (field.annotation,))[0] for name, field in Recipe.model_fields.items()
 }
 KEYS = [f"{table}.{key}" for table, settings in _TABLES.items() for key in settings.model_fields]
+BATCH_KEYS = ("train.batch_tokens", "train.batch_examples")
 ENCODING_KEYS = [key for key in KEYS if key.startswith("data.") and not key.startswith(("data.train", "data.eval"))]
 
 

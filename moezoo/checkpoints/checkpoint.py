@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any, Self
 import torch.distributed as dist
 from pydantic import BaseModel, ValidationError
 
-from moezoo.console import warn
+from moezoo.console import progress, warn
 from moezoo.errors import ModelError
 from moezoo.ranks import exchange, on_first_rank
-from moezoo.recipe import Recipe, changed
+from moezoo.recipe import BATCH_KEYS, Recipe, changed
 from moezoo.weights.source import CHECKPOINT_MANIFEST
 
 FORMAT = 2  # in format 1, "nf4" stood for "nf4-all"
@@ -30,6 +31,12 @@ class Base(BaseModel):
     weights_digest: str | None = None  # for an adapter to carry
     dtypes: dict[str, str]  # as stored, by parameter
     carried: str | None = None  # the digest of any tensors that are not the text model's; "" if the revision pins them
+    adapter: str | None = None  # the digest of the adapter that the run began from; "" if none, and None if not known
+
+
+class RewardFile(BaseModel):
+    path: str  # resolved
+    digest: str
 
 
 class Manifest(BaseModel):
@@ -44,18 +51,26 @@ class Manifest(BaseModel):
     split_digest: str | None = None  # of which examples train and which are held out; the first release had none
     base: Base
     patches: dict[str, list[int]] = {}  # the rows that train, of parameters that are otherwise frozen
+    rewards: list[RewardFile | None] | None = None  # for each of grpo.reward; None for a built-in one
     files: dict[str, Seal] = {}
+
+    @property
+    def requested(self) -> Recipe:
+        """The recipe, with a batch that was chosen from the data left open again."""
+        is_chosen = self.chosen.keys() & BATCH_KEYS
+        return changed(self.recipe, dict(zip(BATCH_KEYS, ("auto", None), strict=True)) if is_chosen else {})
 
 
 class DamagedError(ModelError):
     """A checkpoint is not as it was written."""
 
 
-def seal(file: Path) -> Seal:
+def seal(file: Path, advance: Callable[[int], object] = int) -> Seal:
     checksum = 0
     with file.open("rb") as opened:
         while block := opened.read(2**22):
             checksum = zlib.crc32(block, checksum)
+            advance(len(block))
         return opened.tell(), checksum
 
 
@@ -75,7 +90,9 @@ class Checkpoint:
         if isinstance(manifest, str):
             raise DamagedError(f"The checkpoint {path} is damaged: {manifest}.")
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        mine = [_fault(path, name, sealed) for name, sealed in sorted(manifest.files.items())[rank::size]]
+        files = sorted(manifest.files.items())[rank::size]
+        with progress(f"checking {path.name}", sum(length for _, (length, _) in files)) as advance:
+            mine = [_fault(path, name, sealed, advance) for name, sealed in files]
         if fault := next((fault for faults in exchange(mine) for fault in faults if fault), None):
             raise DamagedError(f"The checkpoint {path} is damaged: {fault}.")
         return cls(path, manifest)
@@ -131,8 +148,8 @@ def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def _fault(folder: Path, name: str, sealed: Seal) -> str | None:
+def _fault(folder: Path, name: str, sealed: Seal, advance: Callable[[int], object]) -> str | None:
     """Says how a file is damaged, if it is. An error in reading is raised instead, as it may be temporary."""
     if not (folder / name).is_file():
         return f"{name} is missing"
-    return None if seal(folder / name) == sealed else f"{name} has changed since it was written"
+    return None if seal(folder / name, advance) == sealed else f"{name} has changed since it was written"

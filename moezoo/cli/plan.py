@@ -20,13 +20,15 @@ from moezoo.recipe import Recipe
 def plan_command(recipe: str, model: str | None, as_json: bool, overrides: dict[str, Any], **machine: Any) -> None:
     """Tell whether a recipe fits, and with which settings.
 
-    It needs no weights, no data and no GPU. Without --gpu, the plan is for this machine.
+    It needs no weights and no GPU, and reads data only if data.train names files that are here.
+    Without --gpu, the plan is for this machine.
     """
     settings = Recipe.load(recipe, overrides=overrides | ({"model.name": model} if model else {}))
+    from moezoo.job.sizing import as_train_would
     from moezoo.planning.advice import in_full
     from moezoo.planning.problems import from_config_alone
 
-    plan = from_config_alone(settings, **machine).solve()
+    plan = as_train_would(from_config_alone(settings, **machine)).solve()
     if as_json:
         peak_gib = round(plan.peak.total / 2**30, 3)
         found = {"fits": plan.fits, "peak_gib": peak_gib, "settings": plan.settings.by_key(), "needs": plan.needs}

@@ -4,6 +4,7 @@ Which examples make a step depends on the data, the seed and the batch size alon
 """
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,12 +17,14 @@ from moezoo.console import progress
 from moezoo.data import prefixes
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError, UsageError
-from moezoo.recipe import MOST_STEPS, Share, TrainSettings
+from moezoo.recipe import MOST_STEPS, USUAL_BATCH, Share, TrainSettings
 
 if TYPE_CHECKING:
     from moezoo.nn.batch import Batch
 
 GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
+ENOUGH_STEPS = 64  # an epoch, which the default batch gives wherever the data has as many examples
+USUAL_PROMPTS = 8  # a step, where the model writes the answers
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
 MOST_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
@@ -78,12 +81,29 @@ def runs_within(examples: Examples, tokens: int) -> Iterator[Examples]:
         start = stop
 
 
+def default_batch(examples: Examples) -> dict[str, int]:
+    """Returns the usual batch as a key of [train], or the largest that still gives an epoch enough steps."""
+    if not examples.label_tokens:  # they are prompts, whose length says little of what they teach
+        return {"batch_examples": max(1, min(USUAL_PROMPTS, len(examples) // ENOUGH_STEPS))}
+    lengths_N = examples.lengths_N
+
+    def is_too_large(tokens: int) -> bool:  # a longer example is one step, however long
+        return bool(np.minimum(lengths_N, tokens).sum() < ENOUGH_STEPS * tokens)
+
+    tokens = bisect_right(range(1, USUAL_BATCH + 1), False, key=is_too_large)
+    return {"batch_tokens": max(tokens, min(USUAL_BATCH, int(lengths_N.min())))}
+
+
+def with_batch(settings: TrainSettings, examples: Examples) -> TrainSettings:
+    return settings.model_copy(update=default_batch(examples)) if settings.has_default_batch else settings
+
+
 def epoch_steps(examples: Examples, settings: TrainSettings, epoch: int) -> list[Step]:
-    order = examples[shuffled(len(examples), settings.seed, epoch)]
+    settings, order = with_batch(settings, examples), examples[shuffled(len(examples), settings.seed, epoch)]
     if size := settings.batch_examples:
         groups = [order[start : start + size] for start in range(0, len(order), size)]
     else:
-        groups = list(runs_within(order, settings.batch_tokens))
+        groups = list(runs_within(order, int(settings.batch_tokens)))
     return [Step(group, group is groups[-1]) for group in groups]
 
 
@@ -100,6 +120,7 @@ def plan_steps(
     examples: Examples, settings: TrainSettings, draw: Callable[[int], Examples] | None = None
 ) -> list[Step]:
     """Returns a run's steps. `draw` gives the examples of each later epoch, if they differ from the first's."""
+    settings = with_batch(settings, examples)
     steps = epoch_steps(examples, settings, 0)
     epochs = settings.steps / len(steps) if settings.steps else settings.epochs
     if (not settings.steps and epochs * len(steps) > MOST_STEPS) or epochs * len(examples) > MOST_EXAMPLES:

@@ -92,5 +92,10 @@ class Examples:
         if isinstance(tokens, int) and (longest := self.longest(shares)) > tokens:
             raise UsageError(
                 f"{key} is {tokens}, but the longest example has {longest} tokens and is never split. "
-                f"Raise it to {longest}, or cut examples with --set data.max_length={tokens // self.DOCUMENTS}."
+                f"Raise it to {longest} or leave it out, or {without_longer(tokens // self.DOCUMENTS)}."
             )
+
+
+def without_longer(tokens: int) -> str:
+    """Completes a message with the settings that get rid of long examples."""
+    return f"leave longer examples out with --set data.max_length={tokens} --set data.on_long=drop"

@@ -13,7 +13,7 @@ from moezoo.data.examples import Examples
 from moezoo.errors import DataError
 from moezoo.job.job import PlannedJob, split_digest
 from moezoo.job.resume import START_AFRESH, evaluations_decide, spell
-from moezoo.recipe import value_of
+from moezoo.recipe import ENCODING_KEYS, value_of
 from moezoo.weights.repository import parse_object
 
 
@@ -73,7 +73,7 @@ def _causes(earlier: Manifest, job: PlannedJob) -> Iterator[str]:
     if job.data.digest == earlier.data_digest:
         yield "A weight in data.train has changed, or data.eval_fraction now holds out others."
         return
-    for key in ("data.template", "data.template_options", "data.encoding", "data.on_error"):
+    for key in ENCODING_KEYS:
         if (before := value_of(earlier.recipe, key)) != (now := value_of(job.recipe, key)):
             yield f"{key} was {spell(before)} and is now {spell(now)}."
     yield from _changes_in_moezoo(earlier, job)

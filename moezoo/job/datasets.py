@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from moezoo.console import warn
 from moezoo.data.batching import held_out_mask
 from moezoo.data.cache import Data, load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError
-from moezoo.job.data_warnings import warn_of_overlap
 from moezoo.ranks import exchange, leaders_first
 from moezoo.recipe import Recipe
 
@@ -23,7 +23,11 @@ def read_datasets(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Exa
         raise DataError("The ranks do not all see the same data. Give each node the same files and the same model.")
     encoder.warn_past_context(data.examples)
     if others:
-        warn_of_overlap(data.hashes_N, others[0].hashes_N)
+        if shared := int(np.isin(others[0].hashes_N, data.hashes_N).sum()):
+            warn(
+                f"{shared:,} of {len(others[0].examples):,} evaluation examples also occur in the training data, "
+                "so the evaluation loss will look better than it is."
+            )
         return data, data.examples, others[0].examples, others[0]
     if not settings.eval_fraction:
         return data, data.examples, data.examples[:0], None

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moezoo.checkpoints.checkpoint import Base, Manifest
+from moezoo.checkpoints.checkpoint import Base, Manifest, RewardFile
 from moezoo.data.batching import Step
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
@@ -23,7 +23,7 @@ from moezoo.parallel.sharding import Sharding
 from moezoo.parallel.world import World
 from moezoo.planning import memory
 from moezoo.planning.search import Plan
-from moezoo.recipe import Recipe
+from moezoo.recipe import Recipe, value_of
 from moezoo.signals import interruptible
 
 Loss = Callable[[Tensor], Tensor]  # from the cross-entropies of label tokens to a value for each
@@ -51,7 +51,7 @@ class Caller:
 @dataclass(frozen=True)
 class PlannedJob:
     requested: Recipe  # with the rank and the scale of any adapter that the run continues
-    recipe: Recipe  # the same, with the compute dtype, the balance weight and sharing resolved
+    recipe: Recipe  # the same, with the compute dtype, the balance weight, sharing and the batch resolved
     world: World
     blueprint: Blueprint
     compiles: bool
@@ -64,6 +64,8 @@ class PlannedJob:
     steps: list[Step]
     plan: Plan
     rewards: Rewards | None
+    adapter_digest: str  # of the adapter that the run goes on from, if any
+    reward_files: list[RewardFile | None]
     loss: Loss | None = field(default=None, kw_only=True)  # the caller's own
     caller: Caller = field(default_factory=Caller, kw_only=True)
 
@@ -123,12 +125,14 @@ class Job(PlannedJob):
     @property
     def chosen(self) -> dict[str, Any]:
         """The value that each `auto` resolved to, by recipe key, and the choices that have no key."""
+        batch = "train.batch_examples" if self.recipe.train.batch_examples else "train.batch_tokens"
         return {
             "model.device": self.world.device.type,
             "model.dtype": self.recipe.model.dtype,
             "train.balance_weight": self.balance_weight,
             "train.share_prefixes": self.recipe.train.share_prefixes is not False,
             "train.compile": self.model.may_compile,
+            **({batch: value_of(self.recipe, batch)} if self.requested.train.has_default_batch else {}),
             **self.plan.settings.by_key(),
             "ranks": self.world.size,
             "reduce_once": self.plan.settings.reduce_once,
@@ -154,4 +158,5 @@ class Job(PlannedJob):
             split_digest=split_digest(self.examples),
             base=self.base,
             patches={name: patch.ids for name, patch in patches(self.model).items()},
+            rewards=self.reward_files,
         )

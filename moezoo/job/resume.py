@@ -1,30 +1,25 @@
 """Checks that a resumed run differs from its checkpoint only in settings that leave the result unchanged."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from moezoo.checkpoints.checkpoint import Base, Manifest
+from moezoo.checkpoints.checkpoint import Base, Manifest, RewardFile
 from moezoo.console import say
 from moezoo.errors import ModelError, UsageError
 from moezoo.job.job import PlannedJob
 from moezoo.job.schedule import learning_rate, warmup_steps
 from moezoo.methods import method_for
-from moezoo.recipe import KEYS, Recipe, changed, data_files, value_of
+from moezoo.recipe import BATCH_KEYS, ENCODING_KEYS, KEYS, Recipe, changed, data_files, value_of
 from moezoo.storage import DENSE
 from moezoo.weights.quantization import STORED
+from moezoo.weights.repository import ADAPTER_CONFIG, Repository
+from moezoo.weights.source import adapter_file
 
 # Any other key alters the result, and so will a new one unless it is listed.
-_SOURCES = (
-    "model.name",
-    "model.revision",
-    "data.train",
-    "data.template",
-    "data.template_options",
-    "data.encoding",
-    "data.on_error",
-)  # compared by their content, which a checkpoint knows
+_SOURCES = ("model.name", "model.revision", "data.train", *ENCODING_KEYS)  # a checkpoint knows their content
 _FREE = (
     *(
         "model.device",
@@ -39,7 +34,16 @@ _FREE = (
     *("output.dir", "output.save_every", "output.keep", "output.trackers", "output.dtype"),
     *("data.eval", "train.eval_every", "train.eval_at_start", "train.epochs", "train.steps"),
 )
+_NEW_DEFAULTS = ("data.max_length", "data.on_long")
 START_AFRESH = "or start a new run in another --output"
+
+
+def as_begun(before: Recipe, now: Recipe) -> Recipe:
+    """Gives the run's own lengths and batch to a recipe that leaves them out, as their defaults have changed."""
+    kept = [key for key in _NEW_DEFAULTS if key.removeprefix("data.") not in now.data.model_fields_set]
+    if not now.train.batch_examples and now.train.batch_tokens in ("auto", before.train.batch_tokens):
+        kept += BATCH_KEYS
+    return changed(now, {key: value_of(before, key) for key in kept})
 
 
 def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> None:
@@ -50,10 +54,9 @@ def check_settings(before: Recipe, now: Recipe, *, by_name: bool = False) -> Non
     if type(method := method_for(before)) is not type(method_for(now)):
         raise UsageError(f"Cannot resume: the run's recipe {method.RECIPE_HAS}. Use that recipe, {START_AFRESH}.")
     changes = [
-        f"{key} was {spell(old)} and is now {spell(new)}"
+        f"{key} was {spell(value_of(before, key))} and is now {spell(value_of(now, key))}"
         for key in KEYS
-        if key not in free and f"{key.partition('.')[0]}." not in free
-        if (old := _value(before, key)) != (new := _value(now, key))
+        if key not in free and f"{key.partition('.')[0]}." not in free and _value(before, key) != _value(now, key)
     ]
     if changes:
         raise UsageError(f"Cannot resume, as the result would change: {'; '.join(changes)}. Undo that, {START_AFRESH}.")
@@ -116,9 +119,50 @@ def check_base(before: Base, now: Base) -> None:
         )
 
 
+def adapter_digest(adapter: Repository | None) -> str:
+    """Returns a hash of an adapter's tensors and of its config, apart from where that says its base is."""
+    if adapter is None:
+        return ""
+    config = adapter.json(ADAPTER_CONFIG) | {"base_model_name_or_path": None, "revision": None}
+    with adapter_file(adapter).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(json.dumps(config, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def check_adapter(earlier: Manifest, name: str, digest: str) -> None:
+    if earlier.base.adapter not in (None, digest):
+        began = f"the adapter that was then in {earlier.recipe.model.name}" if earlier.base.adapter else "no adapter"
+        raise ModelError(
+            f"Cannot resume: the run began from {began}, and model.name ({name}) is another model now. Give that one "
+            f"with --model, {START_AFRESH}. A run that went on keeps its earlier result as final-step-N."
+        )
+
+
+def reward_files(recipe: Recipe) -> list[RewardFile | None]:
+    """Describes the file of each reward that has one."""
+    paths = (Path(name.rpartition(":")[0]).expanduser().resolve() for name in value_of(recipe, "grpo.reward") or ())
+    return [
+        RewardFile(path=str(path), digest=hashlib.sha256(path.read_bytes()).hexdigest()) if path.is_file() else None
+        for path in paths
+    ]
+
+
+def check_rewards(earlier: Manifest, files: list[RewardFile | None]) -> None:
+    """A reward's file may move, or be mended where it is, as a run whose reward has failed must be able to go on."""
+    for before, now in zip(earlier.rewards or (), files, strict=False):
+        if before and now and before.digest != now.digest:
+            if before.path != now.path:
+                raise UsageError(
+                    f"Cannot resume: grpo.reward is now in {now.path}, which is no copy of the run's {before.path}. "
+                    f"Give that file, {START_AFRESH}."
+                )
+            say(f"reward    {now.path} has been edited since step {earlier.step:,}, and scores the steps from here on")
+
+
 def say_how_schedule_changes(earlier: Manifest, job: PlannedJob) -> None:
     settings, step, steps = job.recipe.optimizer, earlier.step, len(job.steps)
-    if steps != earlier.steps:
+    if step < steps != earlier.steps:
         say(
             f"schedule  {'stretched' if steps > earlier.steps else 'shortened'} from {earlier.steps:,} steps to "
             f"{steps:,}, and its warm-up from {warmup_steps(settings, earlier.steps):,} to "
@@ -133,10 +177,21 @@ def evaluations_decide(recipe: Recipe) -> bool:
 
 
 def _value(recipe: Recipe, key: str) -> Any:
+    """Returns a setting in a form that is equal for all the values that give the same result."""
     value = value_of(recipe, key)
-    if (key, value) == ("model.quantize", STORED):  # which gives the same result
-        return DENSE
-    return sorted(set(value)) if key in method_for(recipe).UNORDERED_KEYS and value else value
+    is_idle = {
+        "train.batch_tokens": bool(recipe.train.batch_examples),
+        "optimizer.decay": recipe.optimizer.schedule != "wsd",
+        "lora.expert_rank": value == value_of(recipe, "lora.rank"),
+        "model.quantize": value in (DENSE, STORED),
+    }
+    if is_idle.get(key) or value is None:
+        return None
+    if key == "grpo.reward":
+        return [Path(name).name for name in value]  # `check_rewards` compares the files
+    if key in ("model.name", "data.train", "data.template"):
+        return [(Path(file.path).expanduser().resolve(), file.weight, file.limit) for file in data_files(value)]
+    return sorted(set(value)) if key in method_for(recipe).UNORDERED_KEYS else value
 
 
 def spell(value: Any) -> str:

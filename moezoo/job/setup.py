@@ -11,25 +11,26 @@ import torch
 
 from moezoo.checkpoints.checkpoint import Base, Manifest
 from moezoo.console import warn
-from moezoo.data.batching import plan_steps
 from moezoo.data.mixture import drawn
 from moezoo.data.prompts import each_prompt
 from moezoo.data.result_files import files_after_training
 from moezoo.inference.rewards import Rewards
 from moezoo.job import changed_data, choices, resume
-from moezoo.job.data_warnings import warn_of_untrained_end
 from moezoo.job.datasets import read_datasets
 from moezoo.job.job import Job, PlannedJob
+from moezoo.job.sizing import with_data
+from moezoo.job.untrained_tokens import untrained_tokens
 from moezoo.loading.base_weights import BaseWeights, fetch_weights
 from moezoo.loading.blueprint import Blueprint
 from moezoo.loading.building import build, make_encoder
 from moezoo.methods import method_for, trainable_blueprint
-from moezoo.methods.added_tokens import extended_vocabulary
+from moezoo.methods.added_tokens import extended_vocabulary, train_tokens
 from moezoo.methods.method import Probe
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.parts import add_patches
 from moezoo.parallel.world import World
 from moezoo.planning import placement
+from moezoo.planning.problems import problem_for
 from moezoo.ranks import exchange, leaders_first, on_first_rank
 from moezoo.recipe import Recipe, changed
 from moezoo.weights.dtypes import DTYPES, dtype_name
@@ -42,19 +43,20 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         warn(
             "output.dtype is for a whole model. An adapter is written in float32; merge it with moezoo export --dtype."
         )
-    rewards = Rewards(recipe.grpo.reward) if recipe.grpo else None
+    reward_files, rewards = resume.reward_files(recipe), Rewards(recipe.grpo.reward) if recipe.grpo else None
     if earlier:
         resume.check_still_there(earlier, recipe)
         recipe = resume.with_same_packing(earlier.recipe, recipe)
     blueprint, requested = leaders_first(lambda: _blueprint(recipe, world, earlier))
     recipe = choices.resolved(requested, blueprint.model, world.device, earlier.recipe if earlier else None)
+    adapter = on_first_rank(lambda: resume.adapter_digest(blueprint.source.adapter))
     if earlier:
+        resume.check_adapter(earlier, recipe.model.name or "", adapter)
         resume.check_settings(earlier.recipe, recipe)
+        resume.check_rewards(earlier, reward_files)
         add_patches(blueprint.model, earlier.patches)
     compiles = all(exchange(choices.compiles(recipe, world.device)))
     problem = placement.on_world(blueprint, recipe, world)
-    if problem.recipe.model.quantize != recipe.model.quantize:
-        recipe, requested = problem.recipe, changed(requested, {"model.quantize": problem.recipe.model.quantize})
 
     started = earlier.started if earlier else on_first_rank(datetime.now)
     encoder = make_encoder(blueprint, recipe, started)
@@ -65,15 +67,11 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
     examples, held_out = examples.for_model(spec, is_gpu), held_out.for_model(spec, is_gpu)
     if rewards:
         rewards.check(each_prompt(examples, held_out))
-    if not recipe.train.batch_examples:
-        examples.check_fit("train.batch_tokens", recipe.train.batch_tokens)
-    shares, answer = bool(recipe.train.share_prefixes), problem.answer_tokens
-    for each in (examples, held_out):
-        each.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens, shares, answer)
-    problem = replace(problem, longest_example=max(examples.longest(shares), held_out.longest(shares)) + answer)
     draw = partial(drawn, data, examples, recipe.train.seed)
-    steps = plan_steps(examples := draw(0), recipe.train, draw)
-    largest = max(problem.with_answers(step.tokens, len(step.examples)) for step in steps)
+    sets = [(data, examples), (eval_data or data, held_out)]
+    problem, steps = with_data(problem, sets, examples := draw(0), draw, is_resumed=earlier is not None)
+    problem = problem.kept_packed() or problem
+    recipe, requested = problem.recipe, changed(requested, {"model.quantize": problem.recipe.model.quantize})
 
     job = PlannedJob(
         requested=requested,
@@ -88,8 +86,10 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         held_out=held_out,
         eval_data=eval_data,
         steps=steps,
-        plan=placement.choose_plan(replace(problem, largest_step=largest), earlier),
+        plan=placement.choose_plan(problem, earlier),
         rewards=rewards,
+        reward_files=reward_files,
+        adapter_digest=adapter,
     )
     if earlier:
         resume.check_length(earlier, job, has_other_examples=changed_data.check_examples(earlier, job))
@@ -100,6 +100,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
     """Gives the job's model its base weights, and chooses its kernels."""
     recipe, (weights, base) = job.recipe, fetch_base(job, earlier)
     if not earlier:
+        job = _with_untrained_tokens(job, weights)
         probe = Probe(partial(_load_frozen_base, job), job.examples, job.world, job.micro_batch_tokens)
         job.method.before_loading(job.model, probe)
     if job.data.report.has_chats:
@@ -123,8 +124,6 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
 def fetch_base(job: PlannedJob, earlier: Manifest | None) -> tuple[BaseWeights, Base]:
     """Downloads the base weights, and checks that they are those of the earlier run."""
     weights, repository = leaders_first(partial(fetch_weights, job.blueprint)), job.blueprint.source.base
-    if job.data.report.has_chats and not earlier:
-        on_first_rank(lambda: warn_of_untrained_end(job.encoder, weights))
     dtypes = {name: dtype_name(dtype) for name, dtype in weights.files.dtypes.items()}
     digest, weights_digest = on_first_rank(lambda: (weights.files.digest(), weights.files.weights_digest()))
     base = Base(
@@ -134,6 +133,7 @@ def fetch_base(job: PlannedJob, earlier: Manifest | None) -> tuple[BaseWeights, 
         weights_digest=weights_digest,
         dtypes=dtypes,
         carried=weights.files.carried.digest if weights.files.carried else None,
+        adapter=job.adapter_digest,
     )
     if earlier:
         resume.check_base(earlier.base, base)
@@ -146,6 +146,16 @@ def _blueprint(recipe: Recipe, world: World, earlier: Manifest | None) -> tuple[
         revision = earlier.base.revision  # the commit that the run began from, wherever the branch is now
     source = Source(name, revision=revision)
     return trainable_blueprint(source, world.device, extended_vocabulary(source, recipe.model), recipe)
+
+
+def _with_untrained_tokens(job: PlannedJob, weights: BaseWeights) -> PlannedJob:
+    """Only the weights show which rows must train too, so the run is planned again if any do."""
+    if not (tokens := on_first_rank(partial(untrained_tokens, job, weights))):
+        return job
+    train_tokens(job.model, tokens)
+    problem = job.plan.problem
+    work = problem_for(job.blueprint, job.recipe, problem.machine).work
+    return replace(job, plan=placement.choose_plan(replace(problem, work=work)))
 
 
 def _load_frozen_base(job: PlannedJob) -> Decoder:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from moezoo.checkpoints.checkpoint import Checkpoint
 from moezoo.console import say, warn
-from moezoo.data.batching import epoch_steps
+from moezoo.data.batching import ENOUGH_STEPS, epoch_steps
 from moezoo.data.overview import in_brief, on_mixture, on_sharing
 from moezoo.errors import counted, some
 from moezoo.job.job import Job
@@ -41,8 +41,9 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     if counts := [len(experts) for experts in tuned_experts(model).values()]:
         experts = model.spec.moes[0].router.experts
         say(f"experts   {min(counts)} to {max(counts)} of {experts} a layer, {sum(counts)} in all")
-    if added := job.blueprint.vocabulary.named:
-        say(f"tokens    {some(f'{token} ({index})' for token, index in added.items())}")
+    rows = {token: job.encoder.tokenizer.decode([token]) for token in _tuned_tokens(job)}
+    if rows := rows | {index: token for token, index in job.blueprint.vocabulary.named.items()}:
+        say(f"tokens    {some(f'{token} ({index})' for index, token in rows.items())}")
     say(
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
@@ -63,11 +64,18 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         say(f"resume    from {checkpoint.path if checkpoint else 'the beginning, as there is no checkpoint'}")
     if checkpoint:
         say_how_schedule_changes(checkpoint.manifest, job)
-    full = world.size * job.micro_batch_tokens
-    if advice := on_the_batch(job.plan, job.examples.tokens):
+    full, most = world.size * job.micro_batch_tokens, job.examples.tokens
+    if job.requested.train.has_default_batch:  # a larger one that leaves too few steps would teach less
+        most //= ENOUGH_STEPS
+    if advice := on_the_batch(job.plan, most):
         warn(advice)
-    elif world.size > 1 and not job.recipe.train.batch_examples and job.recipe.train.batch_tokens < full / 2:
-        warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")
+    elif world.size > 1 and not job.recipe.train.batch_examples and int(job.recipe.train.batch_tokens) < full / 2:
+        if full <= most or not job.requested.train.has_default_batch:
+            warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")
+
+
+def _tuned_tokens(job: Job) -> list[int]:
+    return [token for patch in job.model.patches.values() for token in patch.ids if job.data.report.has_chats]
 
 
 def _trained_by_group(model: Decoder) -> Counter[str]:

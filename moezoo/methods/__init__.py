@@ -6,7 +6,7 @@ import torch
 
 from moezoo.errors import UsageError
 from moezoo.loading.blueprint import Blueprint, Vocabulary
-from moezoo.methods.added_tokens import train_added_tokens
+from moezoo.methods.added_tokens import train_tokens
 from moezoo.methods.esft import Esft
 from moezoo.methods.full import Full
 from moezoo.methods.lora import Lora
@@ -35,5 +35,5 @@ def trainable_blueprint(
     if recipe.model.quantize != DENSE and not method.TAKES_QUANTIZED_BASE:
         raise UsageError(f"model.quantize is for the frozen weights under LoRA or ESFT, and this run is {method.NAME}.")
     recipe = method.apply(blueprint.model)
-    train_added_tokens(blueprint.model, vocabulary)
+    train_tokens(blueprint.model, vocabulary.named.values())
     return blueprint, recipe

@@ -1,5 +1,7 @@
 """Tokens that a recipe adds. Under any method, their rows of the embedding and the head train."""
 
+from collections.abc import Collection
+
 from moezoo.loading.blueprint import Vocabulary
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.parts import add_patches, embedding_names, patches
@@ -15,8 +17,8 @@ def extended_vocabulary(source: Source, settings: ModelSettings) -> Vocabulary:
     return Vocabulary(files=files, named=ids, new=new, size=max(ids.values()) + 1)
 
 
-def train_added_tokens(model: Decoder, vocabulary: Vocabulary) -> None:
-    """Adds the recipe's tokens to any that an adapter already trains."""
-    if (ids := vocabulary.named.values()) and not model.trains_all:
+def train_tokens(model: Decoder, ids: Collection[int]) -> None:
+    """Makes the rows of these tokens train, beside any that already do."""
+    if ids and not model.trains_all:
         earlier = {name: patch.ids for name, patch in patches(model).items()}
         add_patches(model, {name: sorted({*earlier.get(name, ()), *ids}) for name in embedding_names(model)})

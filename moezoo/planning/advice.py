@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moezoo.console import size
+from moezoo.data.examples import without_longer
 from moezoo.planning import memory
 from moezoo.planning.search import Plan, Problem
 from moezoo.weights.quantization import STORED
@@ -49,12 +50,24 @@ def in_full(plan: Plan) -> Iterator[str]:
     )
     for number, (key, value) in enumerate(plan.settings.by_key().items()):
         yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
+    yield f"length    {_length(plan)}"
     if plan.fits:
         yield from (f"needs     {_needed(plan, [key])}: {_cost(plan, key)}" for key in plan.needs)
     if plan.fits and (advice := on_the_batch(plan)):
         yield f"batch     {advice}"
     if _changes_result({key: plan.settings.by_key()[key] for key in plan.needs}) or not plan.fits:
         yield from (f"instead   {way}" for way in _other_ways(plan))
+
+
+def _length(plan: Plan) -> str:
+    problem = plan.problem
+    if not problem.longest_record:
+        length = min(problem.recipe.data.planned_length, plan.settings.micro_batch_tokens)
+        return f"examples of up to {length:,} tokens. For others, set data.train or data.max_length"
+    told = f"{problem.longest_record} is the longest, with {(problem.longest_example or 0) - problem.answer_tokens:,} tokens"
+    if not plan.fits and (fitting := problem.longest_that_fits()):
+        told += f". To fit, {without_longer(fitting)}"
+    return told
 
 
 def on_the_batch(plan: Plan, most_tokens: float = math.inf) -> str | None:
@@ -81,6 +94,13 @@ def refusal(plan: Plan) -> str:
     """Explains that a run's own settings do not fit, and what would."""
     name, solved = plan.problem.recipe.model.name, plan.problem.solve()
     lines = [f"{name} does not fit. It would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}."]
+    if (problem := plan.problem).longest_record and (length := problem.longest_that_fits()):
+        lines = [
+            f"{problem.longest_record}: its example of {problem.longest - problem.answer_tokens:,} tokens does not fit. "
+            f"{name} would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}.",
+            f"Shorten the long records, or {without_longer(length)}. With data.on_long=cut they are cut instead, and "
+            "then teach answers that have no end.",
+        ]
     if solved.fits:
         lines.append(f"It fits, in {usage(solved)}, with {_needed(solved, solved.needs)}, which changes the result.")
     lines += [f"{way[0].upper()}{way[1:]}." for way in _other_ways(solved)]

@@ -1,6 +1,7 @@
 """Finds the fastest settings that fit, among those that the recipe leaves open."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, get_args
 
-from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS
+from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS, LENGTH_MULTIPLE
 from moezoo.errors import UsageError
 from moezoo.experts import few
 from moezoo.parallel.sharding import shardings
@@ -40,6 +41,7 @@ class Problem:
     machine: Machine
     largest_step: int | None = None  # in tokens, if the data is known: no micro-batch is larger
     longest_example: int | None = None  # in computed tokens, likewise
+    longest_record: str = ""  # the file and the line of that example
     is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
 
     def fastest(self) -> "Plan":
@@ -86,6 +88,17 @@ class Problem:
                 if (plan := replace(self, machine=self.machine.sized(count)).solve()).fits:
                     return plan
         return None
+
+    def longest_that_fits(self) -> int | None:
+        """Returns a `data.max_length` with which the run would fit, if it is the longest example that does not."""
+        sides, answer = 2 if self.recipe.dpo else 1, self.answer_tokens
+
+        def is_too_long(length: int) -> bool:
+            shorter = replace(self.given({"data.max_length": length}), longest_example=sides * length + answer)
+            return not shorter.fastest().fits
+
+        lengths = range(LENGTH_MULTIPLE, ((self.longest_example or 0) - answer) // sides, LENGTH_MULTIPLE)
+        return lengths[count - 1] if (count := bisect_left(lengths, True, key=is_too_long)) else None
 
     def given(self, values: dict[str, Any]) -> "Problem":
         return replace(self, recipe=changed(self.recipe, values))

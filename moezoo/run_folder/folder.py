@@ -33,6 +33,9 @@ class RunFolder:
         self._has_begun = self._is_final_damaged = False
         self._load: tuple[Tensor, bool] | None = None  # of the experts at the last step, and whether that is the first
 
+    def recipe_of_result(self) -> Recipe | None:
+        return on_first_rank(lambda: Recipe.load(self.path / RECIPE_FILE) if self.final.exists() else None)
+
     def is_finished(self, job: PlannedJob, earlier: Manifest | None) -> bool:
         """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
 

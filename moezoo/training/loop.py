@@ -20,17 +20,18 @@ from moezoo.console import print_error, progress, say, size, warn
 from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import DivergenceError, OutputError, RewardError, UsageError
 from moezoo.inference.evaluation import StoppedError
+from moezoo.job.choices import check_together
 from moezoo.job.datasets import by_name
 from moezoo.job.job import Job, Loss, PlannedJob
 from moezoo.job.records import Records, with_records
-from moezoo.job.resume import check_loss
+from moezoo.job.resume import as_begun, check_loss
 from moezoo.job.setup import fetch_base, load, prepare
 from moezoo.job.summary import announce
 from moezoo.ops.marks import DATA, marked
 from moezoo.parallel.world import joined
 from moezoo.planning.advice import after_running_out
 from moezoo.ranks import barrier, exchange, on_first_rank
-from moezoo.recipe import Recipe, value_of
+from moezoo.recipe import Recipe
 from moezoo.run_folder.claim import claimed
 from moezoo.run_folder.final import write_final
 from moezoo.run_folder.folder import RunFolder
@@ -76,6 +77,8 @@ def finetune(
         folder = RunFolder(path)
         checkpoint = newest_whole(folder.checkpoints)
         earlier, start = (checkpoint.manifest, checkpoint.manifest.step) if checkpoint else (None, 0)
+        if before := earlier.requested if earlier else folder.recipe_of_result():
+            recipe = as_begun(before, recipe)
         planned = replace(prepare(recipe, world, earlier), loss=loss)
         if folder.is_finished(planned, earlier):
             if earlier:
@@ -335,9 +338,7 @@ def _check_request(recipe: Recipe, resume: bool) -> None:
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")
-    for key in ("train.patience", "train.eval_at_start", "output.best"):
-        if value_of(recipe, key) and not (recipe.data.eval or recipe.data.eval_fraction):
-            raise UsageError(f"{key} needs held-out data. Set data.eval or data.eval_fraction.")
+    check_together(recipe)
     check_installed(recipe)
     if resume and recipe.output.dir is None:
         raise UsageError("--resume needs output.dir, the run's folder. Set it in the recipe, or give --output.")
