@@ -70,11 +70,16 @@ def data(tmp_path):
 
 @pytest.fixture
 def train(checkpoint, data):
-    """A quick run in this process. A key is spelled as in `train__steps`."""
+    """A quick run in this process. A key is spelled as in `train__steps`, and None leaves it out.
+
+    Its batch is the usual one, as the default for so little data would never pack two examples together.
+    """
 
     def run(recipe="full", family="qwen2_moe", resume=False, **settings):
         overrides = {"model.name": checkpoint(family), "data.train": data, "model.dtype": "float32"}
+        overrides |= {"train.batch_examples": 8} if recipe == "grpo" else {"train.batch_tokens": 16384}
         overrides |= {"train.compile": False} | {key.replace("__", "."): value for key, value in settings.items()}
+        overrides = {key: value for key, value in overrides.items() if value is not None}
         return moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=resume)
 
     return run

@@ -134,9 +134,15 @@ def _read_manifest(path: Path) -> Manifest | str:
 
 
 def _upgraded(manifest: Manifest) -> Manifest:
-    if manifest.format == 1 and manifest.recipe.model.quantize == "nf4":
-        return manifest.model_copy(update={"recipe": changed(manifest.recipe, {"model.quantize": "nf4-all"})})
-    return manifest
+    recipe = as_it_ran(manifest.recipe)
+    if manifest.format == 1 and recipe.model.quantize == "nf4":
+        recipe = changed(recipe, {"model.quantize": "nf4-all"})
+    return manifest.model_copy(update={"recipe": recipe})
+
+
+def as_it_ran(stored: Recipe) -> Recipe:
+    """Completes a run's stored recipe. The first release had no `data.on_long`, and cut long examples."""
+    return stored if "on_long" in stored.data.model_fields_set else changed(stored, {"data.on_long": "cut"})
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:

@@ -64,14 +64,14 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         say(f"resume    from {checkpoint.path if checkpoint else 'the beginning, as there is no checkpoint'}")
     if checkpoint:
         say_how_schedule_changes(checkpoint.manifest, job)
-    full, most = world.size * job.micro_batch_tokens, job.examples.tokens
-    if job.requested.train.has_default_batch:  # a larger one that leaves too few steps would teach less
-        most //= ENOUGH_STEPS
+    train, full = job.recipe.train, world.size * job.micro_batch_tokens
+    is_default = job.requested.train.has_default_batch  # then no batch is advised that leaves too few steps
+    most = job.examples.tokens // (ENOUGH_STEPS if is_default else 1)
+    is_half_empty = world.size > 1 and not train.batch_examples and int(train.batch_tokens) < full / 2
     if advice := on_the_batch(job.plan, most):
         warn(advice)
-    elif world.size > 1 and not job.recipe.train.batch_examples and int(job.recipe.train.batch_tokens) < full / 2:
-        if full <= most or not job.requested.train.has_default_batch:
-            warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")
+    elif is_half_empty and (full <= most or not is_default):
+        warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")
 
 
 def _tuned_tokens(job: Job) -> list[int]:

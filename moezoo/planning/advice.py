@@ -64,10 +64,14 @@ def _length(plan: Plan) -> str:
     if not problem.longest_record:
         length = min(problem.recipe.data.planned_length, plan.settings.micro_batch_tokens)
         return f"examples of up to {length:,} tokens. For others, set data.train or data.max_length"
-    told = f"{problem.longest_record} is the longest, with {(problem.longest_example or 0) - problem.answer_tokens:,} tokens"
+    told = f"the longest example is {_longest(problem)}"
     if not plan.fits and (fitting := problem.longest_that_fits()):
         told += f". To fit, {without_longer(fitting)}"
     return told
+
+
+def _longest(problem: Problem) -> str:
+    return f"{problem.longest_record}, with {(problem.longest_example or 0) - problem.answer_tokens:,} tokens"
 
 
 def on_the_batch(plan: Plan, most_tokens: float = math.inf) -> str | None:
@@ -96,7 +100,7 @@ def refusal(plan: Plan) -> str:
     lines = [f"{name} does not fit. It would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}."]
     if (problem := plan.problem).longest_record and (length := problem.longest_that_fits()):
         lines = [
-            f"{problem.longest_record}: its example of {problem.longest - problem.answer_tokens:,} tokens does not fit. "
+            f"The longest example does not fit: {_longest(problem)}. "
             f"{name} would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}.",
             f"Shorten the long records, or {without_longer(length)}. With data.on_long=cut they are cut instead, and "
             "then teach answers that have no end.",

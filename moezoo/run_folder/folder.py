@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from moezoo.checkpoints import saver
-from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, listed
+from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, as_it_ran, listed
 from moezoo.checkpoints.metrics import METRICS_FILE, SAMPLES_FILE, read_metrics
 from moezoo.console import say, size, warn
 from moezoo.errors import OutputError, counted
@@ -34,7 +34,7 @@ class RunFolder:
         self._load: tuple[Tensor, bool] | None = None  # of the experts at the last step, and whether that is the first
 
     def recipe_of_result(self) -> Recipe | None:
-        return on_first_rank(lambda: Recipe.load(self.path / RECIPE_FILE) if self.final.exists() else None)
+        return on_first_rank(lambda: self._stored_recipe() if self.final.exists() else None)
 
     def is_finished(self, job: PlannedJob, earlier: Manifest | None) -> bool:
         """Returns whether final/ is already this job's result, and whole. `earlier` is the newest checkpoint's."""
@@ -44,7 +44,7 @@ class RunFolder:
             if not self.final.exists():
                 return False
             if not earlier:  # so nothing has been compared yet
-                resume.check_settings(Recipe.load(self.path / RECIPE_FILE), self._written(job), by_name=True)
+                resume.check_settings(self._stored_recipe(), self._written(job), by_name=True)
             if fault := fault_in_result(self.final) or self._missing_from_final(job):
                 if not earlier:
                     raise OutputError(
@@ -158,6 +158,9 @@ class RunFolder:
         if job.method.WRITES_ADAPTER or wanted is None:
             return True
         return open_repository(str(self.final)).json(CONFIG).get("torch_dtype", wanted) == wanted
+
+    def _stored_recipe(self) -> Recipe:
+        return as_it_ran(Recipe.load(self.path / RECIPE_FILE))
 
     def _written(self, job: PlannedJob) -> Recipe:
         return changed(job.requested, {"output.dir": str(self.path)})

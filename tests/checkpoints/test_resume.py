@@ -291,3 +291,58 @@ def test_a_finished_run_writes_its_result_again_in_another_dtype(train):
     run = train(resume=True, **RUN, output__dtype="bfloat16")
     dtypes = [str(tiny.tensors_in(run / name)["lm_head.weight"].dtype) for name in ("final-step-6", "final")]
     assert dtypes == ["torch.float32", "torch.bfloat16"]
+
+
+@pytest.mark.parametrize("recipe", ["lora", "dpo"])
+def test_a_run_that_went_on_from_an_adapter_resumes_only_from_that_one(train, checkpoint, recipe):
+    first = train("lora", **RUN | {"output__dir": "first", "train__steps": 2})
+    settings = RUN | {"model__name": first}
+    if recipe == "dpo":
+        settings["data__train"] = tiny.write_lines(Path("pairs.jsonl"), tiny.preference_records(8))
+    expected = tiny.outcome(run := train(recipe, **settings))
+    train("lora", resume=True, **RUN | {"output__dir": "first", "train__steps": 3})
+    before = contents(rewind(run, 4))
+    for other in (first, checkpoint()):
+        with pytest.raises(moezoo.MoezooError, match="the adapter that was then in first"):
+            train(recipe, resume=True, **settings | {"model__name": other})
+    assert contents(run) == before
+    train(recipe, resume=True, **settings | {"model__name": "first/final-step-2"})
+    tiny.assert_close(tiny.outcome(run), expected, 0)
+
+
+def test_a_reward_is_known_by_its_file_and_not_by_how_that_is_named(train, monkeypatch, capsys):
+    def resume(reward):
+        return train("grpo", resume=True, **settings, grpo__reward=reward)
+
+    code = "def f(completions, **_):\n    return [float(len(str(each))) for each in completions]\n"
+    (reward := Path("reward.py").absolute()).write_text(code + "g = f\n")
+    settings = {"data__train": tiny.write_lines(Path("a.jsonl").absolute(), [{"prompt": "1+1"}]), "train__steps": 2}
+    settings |= {"grpo__max_new_tokens": 3, "output__save_every": 1, "output__dir": Path("run").absolute()}
+    expected = tiny.outcome(run := resume("reward.py:f"))
+    Path("elsewhere").mkdir(), monkeypatch.chdir("elsewhere"), shutil.copy(reward, ".")
+    for name in ("../reward.py:f", "./reward.py:f"):
+        rewind(run, 1)
+        tiny.assert_close(tiny.outcome(resume(name)), expected, 0)
+    rewind(run, 1), Path("reward.py").write_text(code), reward.write_text(code + "g = f  # mended\n")
+    for name, message in (("reward.py:f", "no copy of the run's"), ("../reward.py:g", r"grpo\.reward was")):
+        with pytest.raises(moezoo.MoezooError, match=message):
+            resume(name)
+    resume("../reward.py:f")
+    assert "has been edited since step 1" in capsys.readouterr().err
+
+
+def test_a_setting_that_has_no_effect_may_change(train, data, capsys):
+    expected = tiny.outcome(run := train("lora", **RUN))
+    idle = {"train__batch_tokens": 99, "optimizer__decay": 0.5, "lora__expert_rank": 16, "data__max_length": 99}
+    train("lora", resume=True, **RUN | idle | {"output__dir": rewind(run, 4)})
+    tiny.assert_close(tiny.outcome(run), expected, 0)
+    shutil.rmtree(run / "checkpoints")
+    train("lora", resume=True, **RUN | idle, data__train=f"./{data.name}")
+    assert "finished  already" in capsys.readouterr().err
+
+
+def test_a_run_of_only_warm_up_can_end_where_it_is(train, data):
+    rewind(train(**RUN, optimizer__warmup=1.0), 4)
+    tiny.write_lines(data, tiny.read_lines(data)[:8])
+    run = train(resume=True, **RUN | {"train__steps": 4}, optimizer__warmup=1.0, train__check_data=False)
+    assert (run / "final").exists() and len(tiny.read_lines(run / "metrics.jsonl")) == 4

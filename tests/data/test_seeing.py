@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import moezoo
 from tests import tiny
 from tests.data import templates
+from tests.runs import rewind
 
 PAIRS = [{"prompt": "Q" * count, "completion": "B"} for count in (1, 2, 2, 30, 99)]
 
@@ -16,7 +18,8 @@ PAIRS = [{"prompt": "Q" * count, "completion": "B"} for count in (1, 2, 2, 30, 9
 def test_the_overview_needs_no_weights(command, own_checkpoint):
     (own_checkpoint() / "model.safetensors").unlink()
     tiny.write_lines(Path("a.jsonl"), [*PAIRS, {"oops": 1}])
-    out = command("data", "a.jsonl", "--model", "own", "--set=data.max_length=60", "--set=data.on_error=skip").out
+    settings = ("--set=data.max_length=60", "--set=data.on_long=cut", "--set=data.on_error=skip")
+    out = command("data", "a.jsonl", "--model", "own", *settings, "--set=train.batch_tokens=16384").out
     assert "a.jsonl: JSON Lines" in out and "6: 5 prompt/completion" in out
     assert "1 of 6 records skipped" in out and "1 of 6 records left out" in out and "4, with 1 duplicates" in out
     assert "of which 8 are learned" in out
@@ -72,7 +75,7 @@ def test_train_prints_the_short_form_and_warns_of_overlap(command, checkpoint):
         tiny.write_lines(Path(name), records)
     files = ("--data", "a.jsonl", "--data", "b.jsonl", "--set=data.eval=dev.jsonl", "--set=train.compile=false")
     said = command("train", "lora", "--model", checkpoint(), *files, "--output", "run").err
-    assert "data      3 examples (prompt/completion)" in said and "untrained" not in said
+    assert "data      3 examples (prompt/completion)" in said and "tokens    " not in said
     assert "2 of 3 evaluation examples also occur in the training data" in said
     assert "finished" in command("train", "run/recipe.toml", "--resume").err
 
@@ -84,8 +87,14 @@ def test_train_prints_the_short_form_and_warns_of_overlap(command, checkpoint):
         ("lm_head.weight", lambda rows: rows[-5:].copy_(rows[tiny.END] + 1e-3)),
     ],
 )
-def test_lora_warns_of_an_untrained_end_of_turn(train, own_checkpoint, capsys, key, change):
+def test_lora_trains_an_untrained_end_of_turn(train, own_checkpoint, capsys, key, change):
     tiny.edit_tensors((base := own_checkpoint()) / "model.safetensors", lambda tensors: change(tensors[key]))
-    for recipe in ("lora", "full"):
-        train(recipe, model__name=base, data__train=tiny.write_lines(Path("a.jsonl"), PAIRS))
-        assert ("'<|end|>' looks untrained" in capsys.readouterr().err) == (recipe == "lora")
+    settings = {"model__name": base, "data__train": tiny.write_lines(Path("a.jsonl"), PAIRS), "output__dir": "run"}
+    settings |= {"output__save_every": 2, "output__keep": 9, "train__batch_examples": 1}
+    expected = tiny.outcome(run := train("lora", **settings))
+    assert f"tokens    <|end|> ({tiny.END})" in capsys.readouterr().err
+    moezoo.merge_lora(merged := moezoo.from_pretrained(run))
+    moved = (merged.head_VD != moezoo.from_pretrained(base).head_VD).any(dim=1)
+    assert moved.nonzero().tolist() == [[tiny.END]]
+    rewind(run, 2)
+    tiny.assert_close(tiny.outcome(train("lora", resume=True, **settings)), expected, 0)
