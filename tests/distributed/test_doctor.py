@@ -47,7 +47,8 @@ def test_two_nodes_give_both_bandwidths_and_a_slow_link_between_them_is_named(do
 
 @pytest.mark.full
 def test_each_rank_is_profiled(forked, checkpoint, data, tmp_path):
-    settings = ("--set=train.compile=false", "--set=train.steps=3", "--set=train.recompute=full", "--profile")
+    settings = ("--set=train.compile=false", "--set=train.steps=3", "--set=train.recompute=full")
+    settings += ("--set=train.batch_examples=10", "--profile")
     for name, flags in (("plain", settings[:-1]), ("run", settings)):
         arguments = ("train", "full", "--model", checkpoint(), "--data", data, "--output", name, *flags)
         said = forked("-m", "moezoo", *arguments).stderr

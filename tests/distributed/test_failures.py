@@ -1,5 +1,6 @@
 """What goes wrong on one rank ends all of them, with one message."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ def launch(torchrun, checkpoint, data):
             f"--set={each}"
             for each in ("train.compile=false", "train.steps=5", "output.save_every=2", "model.dtype=float32")
         ]
+        settings += ["--set=train.batch_examples=10"]
         arguments = ("train", "full", "--model", checkpoint(), "--data", data.name, *settings, *more)
         return torchrun(Path(__file__).with_name("mishaps.py"), mishap, *arguments, **options).stderr
 
@@ -54,6 +56,28 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes(launch, command, tmp
     command("train", "run/recipe.toml", "--output", "whole")
     command("train", "run/recipe.toml", "--resume")
     tiny.assert_close(tiny.outcome(tmp_path / "run"), tiny.outcome(tmp_path / "whole"))
+
+
+def test_all_ranks_save_together_whatever_one_ranks_function_or_clock_does(forked, checkpoint, data):
+    settings = {"model.name": str(checkpoint()), "data.train": str(data), "model.dtype": "float32", "output.keep": 9}
+    settings |= {"train.compile": False, "train.steps": 4, "train.batch_examples": 2, "train.balance_weight": 0.5}
+    tiny.write_lines(Path("prompts.jsonl"), [{"prompt": "1+1"}, {"prompt": "2+2"}])
+    printed = forked(Path(__file__).with_name("endings.py"), json.dumps(settings)).stdout
+    endings = {(name, rank): ending for name, rank, ending in map(json.loads, printed.splitlines())}
+    for name, (first, second, steps) in {
+        "clock": ("finished", "finished", [1, 2, 3, 4]),
+        "raises": ("ResourceError", "ZeroDivisionError", [2]),
+        "exits": ("UsageError", 7, [3]),
+        "hangs": (143, 143, [2]),
+        "reward": (143, 143, [2]),
+        "sticks": (143, 143, [2]),
+    }.items():
+        assert (endings[name, 0], endings[name, 1]) == (first, second), name
+        assert sorted(path.name for path in Path(name).glob("checkpoints/*")) == [f"step-{n}" for n in steps], name
+    for name in ("raises", "sticks"):
+        recipe = moezoo.Recipe.load(f"{name}/recipe.toml")
+        run = moezoo.finetune(recipe, resume=True, loss=lambda losses: losses)
+        tiny.assert_close(tiny.outcome(run), tiny.outcome(Path("clock")))
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_the_loss_curve_follows_float32s(checkpoint, data, recipe, lr):
     """Most weights here are near 0.2, where rounding to nearest would lose an update of 2e-4."""
     settings = {"model.name": checkpoint(dtype=torch.bfloat16), "data.train": data, "model.dtype": "float32"}
     settings |= {"train.steps": 30, "train.compile": False, "optimizer.lr": lr, "optimizer.schedule": "constant"}
+    settings |= {"train.batch_examples": 10}
     runs = [
         moezoo.finetune(moezoo.Recipe.load(recipe, overrides=settings | {"optimizer.precision": p}))
         for p in ("bfloat16", "float32")

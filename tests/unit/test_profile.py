@@ -17,6 +17,7 @@ from tests.runs import rewind
 def run(command, checkpoint, data):
     def train(output, steps, *more, **options):
         settings = (f"--set=train.steps={steps}", "--set=train.compile=false", "--set=model.dtype=float32")
+        settings += ("--set=train.batch_tokens=16384",)
         arguments = ("--model", checkpoint(), "--data", data, "--output", output, *settings, *more)
         return command("train", "lora", *arguments, **options).err
 
