@@ -52,8 +52,8 @@ class Parser:
         self._unseen = _any_of({text for n, text in self._markers.items() if added[n].special} - {*_TAGS})
         self._thoughts = {start: end for start, end in _THOUGHTS.items() if end in markers}
         self._calls = calls.Reader(self._own, _templates(tokenizer))
-        self._starts = [*markers, *self._thoughts, *[" to="] * ("<|message|>" in markers)]
-        self._asking, self._spaces = _frame(tokenizer)
+        self._asking, self._lead, self._closing = _frame(tokenizer)
+        self._starts = [*markers, *self._thoughts, self._closing, *[" to="] * ("<|message|>" in markers)]
         config = json.loads(files.get("tokenizer_config.json", b"{}"))
         self._schema = config.get("response_template") or config.get("response_schema")
 
@@ -64,7 +64,7 @@ class Parser:
         """
         before, text = self._marked(prompt[-_PROMPT_END:]), self._marked(self._without_stop(ids))
         if before.endswith(self._asking):
-            text = text.removeprefix(self._spaces[0]).removesuffix(self._spaces[1])
+            text = text.removeprefix(self._lead).removesuffix(self._closing)
         if not is_whole:
             ends = (start[:length] for start in self._starts for length in range(1, len(start)))
             text = text.rstrip("\ufffd")  # a character may take several tokens
@@ -159,13 +159,16 @@ def _templates(tokenizer: Tokenizer) -> str:
     return tokenizer._template + (tokenizer._tool_template or "")
 
 
-def _frame(tokenizer: Tokenizer) -> tuple[str, tuple[str, str]]:
-    """Returns how a generation prompt ends, and the spaces that the template puts before and after an answer."""
+def _frame(tokenizer: Tokenizer) -> tuple[str, str, str]:
+    """Returns how a generation prompt ends, and the plain text that the template puts before and after an answer."""
     turns = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
     try:
         prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)
         before, _, after = tokenizer.apply_chat_template(turns).rpartition("ANSWER")
     except MoezooError:
-        return "", ("", "")
+        return "", "", ""
     asking = tokenizer.decode(tokenizer._ids(prompt), skip_special_tokens=True).rpartition("QUESTION")[2]
-    return asking[-_PROMPT_END // 2 :], (" " * (before == f"{prompt} "), " " * after.startswith(" "))
+    added, ids = tokenizer._backend.get_added_tokens_decoder(), tokenizer._ids(after)
+    is_plain = added.keys().isdisjoint(ids)
+    closing = after.rstrip() if is_plain else after.partition(added[next(filter(added.__contains__, ids))].content)[0]
+    return asking[-_PROMPT_END // 2 :], " " * (before == f"{prompt} "), closing

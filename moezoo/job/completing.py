@@ -29,7 +29,7 @@ from moezoo.inference.rewards import Answer, Rewards
 from moezoo.job.answer_file import AnswerFile
 from moezoo.job.answering import stops_of
 from moezoo.job.inference import loss_of
-from moezoo.job.stored import load, open_model, plan_for, read_on_this_rank
+from moezoo.job.stored import encoder_for_loss, load, open_model, plan_for, read_on_this_rank
 from moezoo.loading.base_weights import BaseWeights, fetch_weights
 from moezoo.loading.blueprint import Blueprint
 from moezoo.loading.building import make_encoder
@@ -97,7 +97,7 @@ def score_answers(request: Request, metric: str, for_loss: Recipe) -> Score:
         blueprint = open_model(request.name, request.adapter, recipe, world)
         questions = _Questions(request, blueprint, world)
         rewards.check(each_prompt(questions.examples))
-        examples = leaders_first(partial(_examples_if_any, make_encoder(blueprint, for_loss), request))
+        examples = leaders_first(partial(_examples_if_any, encoder_for_loss(blueprint, for_loss), request))
         plan = plan_for(blueprint, recipe, world, max(questions.examples.tokens, examples.tokens if examples else 0))
         with _explaining():
             model = load(blueprint, recipe, world, plan)

@@ -1,11 +1,14 @@
 """Gives `eval`, `generate` and `routing` the settings with which a run read its data."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from tempfile import gettempdir
 
+from moezoo.checkpoints.checkpoint import listed
 from moezoo.console import say
 from moezoo.data import json_files
 from moezoo.data.files import locate
@@ -16,7 +19,7 @@ from moezoo.errors import DataError
 from moezoo.recipe import DataSettings, Recipe, changed, data_files, value_of
 from moezoo.recipe_file import as_toml
 from moezoo.tokenizer.templates import BUILT_IN
-from moezoo.weights.source import RECIPE_FILE
+from moezoo.weights.source import CHECKPOINT_MANIFEST, RECIPE_FILE, Source
 
 LOSS_KEYS = ("data.max_length", "data.on_long", "data.on_error")
 MODEL_KEYS = ("model.dtype", "model.quantize")
@@ -42,6 +45,15 @@ def as_in_run(recipe: Recipe, name: str, files: Sequence[str], more: Sequence[st
     if values := {key: value for key, value in values.items() if value != value_of(recipe, key)}:
         say("As in the run: " + ", ".join(f"{key} = {as_toml(value)}" for key, value in values.items()))
     return changed(recipe, values)
+
+
+def date_of_run(source: Source) -> datetime:
+    """Returns the date that a template printed in the run whose result this is, or else today's."""
+    result = (source.adapter or source.base).folder
+    for checkpoint in listed(result.parent / "checkpoints").values() if result.name == "final" else ():
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return datetime.fromisoformat(json.loads((checkpoint / CHECKPOINT_MANIFEST).read_bytes())["started"])
+    return datetime.now()
 
 
 def _is_set(recipe: Recipe, dotted: str) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
+from moezoo.job.run_settings import date_of_run
 from moezoo.loading.base_weights import BaseWeights, fetch_weights
 from moezoo.loading.blueprint import Blueprint
 from moezoo.loading.building import build, make_encoder
@@ -14,7 +15,7 @@ from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
 from moezoo.planning import placement
 from moezoo.planning.search import Plan
-from moezoo.ranks import leaders_first
+from moezoo.ranks import leaders_first, on_first_rank
 from moezoo.recipe import Recipe, changed
 from moezoo.weights.source import Source, source_with_base
 
@@ -34,7 +35,11 @@ def plan_for(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *,
 
 
 def read_examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:
-    return leaders_first(partial(read_on_this_rank, make_encoder(blueprint, recipe), files, recipe))
+    return leaders_first(partial(read_on_this_rank, encoder_for_loss(blueprint, recipe), files, recipe))
+
+
+def encoder_for_loss(blueprint: Blueprint, recipe: Recipe) -> Encoder:
+    return make_encoder(blueprint, recipe, on_first_rank(partial(date_of_run, blueprint.source)))
 
 
 def read_on_this_rank(encoder: Encoder, files: Sequence[str], recipe: Recipe) -> Examples:

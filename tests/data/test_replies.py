@@ -32,6 +32,8 @@ OWN = {
     "granite_3": templates.GRANITE + "{# <|tool_call|> <think></think> <response></response> #}",
     "nemotron_2": templates.GRANITE + "{# <TOOLCALL></TOOLCALL> #}",
     "llama_2": templates.LLAMA_2,
+    "no_tokens": "{% for m in messages %}{{ m.role }}:{{ m.content }} END\n{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}",
     **{name: BUILT_IN[name] for name in ("plain", "chatml")},
 }
 PUBLISHED = [
@@ -137,6 +139,7 @@ GLM = "<tool_call>find<arg_key>n</arg_key><arg_value>1</arg_value>"
         ("nemotron_2", "", f"<TOOLCALL>[{JSON}]</TOOLCALL>", CALLED),
         ("llama3_1", "", '{"name": "Ann", "parameters": {}}', Reply('{"name": "Ann", "parameters": {}}')),
         ("llama_2", "(INST) Q (/INST)", " 4 </s>", Reply("4")),
+        ("no_tokens", "user:Q END\nassistant:", "4 END</s>", Reply("4")),
         ("plain", "Once", " upon a time", Reply(" upon a time")),
     ],
 )

@@ -200,7 +200,7 @@ def test_a_metrics_child_process_prints_to_standard_error(checkpoint, capfd):
     ],
 )
 def test_a_run_is_read_with_its_own_template_and_columns(command, train, recipe, settings):
-    Path("own.jinja").write_text("{{ mark }}" + tiny.CHATML)
+    Path("own.jinja").write_text("{{ mark + strftime_now('%S.%f') }}" + tiny.CHATML)
     records = [{"ask": "Q" * size, "say": "A" * size, "rule": "Be brief"} for size in (1, 2, 40)]
     data = tiny.write_lines(Path("in.jsonl"), records)
     columns = {"data__prompt_column": "ask", "data__completion_column": "say", "data__system_column": "rule"}
