@@ -151,6 +151,7 @@ class MoeSpec:
     shared_gate: bool = False
     activation: str = "swiglu"
     bias: bool = False  # of the experts' projections
+    constants: tuple[float, ...] = ()  # the activation's further arguments
 
 
 @dataclass(frozen=True)

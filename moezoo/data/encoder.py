@@ -264,7 +264,8 @@ def context_length(config: Config) -> int:
     rope, stated = config.rope_scaling, config.max_position_embeddings
     if rope is None or rope.rope_type not in ("linear", "yarn"):
         return stated
-    return max(stated, int((rope.original_max_position_embeddings or stated) * rope.factor))
+    original = config.original_max_position_embeddings or rope.original_max_position_embeddings or stated
+    return max(stated, int(original * rope.factor))
 
 
 def _is_empty(message: Message) -> bool:

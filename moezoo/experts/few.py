@@ -12,7 +12,7 @@ from torch import Tensor
 from moezoo.experts import rows as maths
 from moezoo.experts.bmm import THIN
 from moezoo.experts.rows import Projection, Rows, Stack
-from moezoo.ops.activations import ACTIVATIONS
+from moezoo.ops.activations import inputs_of
 from moezoo.ops.gemm import FEW_ROWS_STEP, few_rows, matmul
 from moezoo.ops.gemm8 import has_grouped
 from moezoo.storage import DENSE, MULTIPLIED, STORAGES, unpacking
@@ -107,6 +107,6 @@ def _chosen(stack: Stack, experts_N: Tensor | None, x_TD: Tensor) -> Stack:
         weight = unpacking.in_one_kernel(STORAGES[stack.storage].widen, of.weight_EOI, experts_N, inputs, x_TD.dtype)
         return Projection(weight, *map(gather, of[1:]))
 
-    width = stack.gate_up.weight_EOI.shape[1] // ACTIVATIONS[stack.activation].inputs
+    width = stack.gate_up.weight_EOI.shape[1] // inputs_of(stack.activation)
     gate_up, down = projection(stack.gate_up, x_TD.shape[1]), projection(stack.down, width)
     return Stack(gate_up, down, stack.activation, DENSE if unpacks else stack.storage)

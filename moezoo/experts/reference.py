@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.experts.rows import Projection, Stack
-from moezoo.ops.activations import ACTIVATIONS
+from moezoo.ops.activations import activate
 
 
 def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:
-    activation, out_TD = ACTIVATIONS[stack.activation], torch.zeros_like(x_TD)
+    out_TD = torch.zeros_like(x_TD)
     for expert in range(len(stack.down.weight_EOI)):
-        act, _ = activation.function(*_project(x_TD, stack.gate_up, expert).chunk(activation.inputs, dim=-1))
+        act, _ = activate(stack.activation, _project(x_TD, stack.gate_up, expert))
         weight_T1 = (weights_TK * (experts_TK == expert)).sum(dim=-1, keepdim=True)
         out_TD = out_TD + weight_T1 * _project(act, stack.down, expert)
     return out_TD

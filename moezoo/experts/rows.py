@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from moezoo.experts.room import has_room
-from moezoo.ops.activations import ACTIVATIONS, Derivative
+from moezoo.ops.activations import activate
 from moezoo.ops.compiled import kept_as_it_is
 from moezoo.ops.gemm import gemm_dtype
 from moezoo.storage import DENSE, MULTIPLIED, STORAGES
@@ -97,7 +97,7 @@ def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: S
     h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.storage, codes)
     h_RG = kept_as_it_is(h_RG) if stack.storage in MULTIPLIED else h_RG  # not the sums, in 32 bits
     del x_RD, codes
-    weighted_RF = _activate(h_RG, stack)[0] * rows.weight_R1
+    weighted_RF = activate(stack.activation, h_RG)[0] * rows.weight_R1
     return [weighted_RF, h_RG, thin_in_RA, _thin(gemm, weighted_RF, rows.keep_RF, stack.down)]
 
 
@@ -114,7 +114,7 @@ def backward(
     If the rows have a thin product, it is the gradient of the last one, and that of the first is returned at the end.
     """
     h_RG, thin_in_RA, thin_out_RA = saved
-    act_RF, derivative = _activate(h_RG, stack)
+    act_RF, derivative = activate(stack.activation, h_RG)
     d_thin_RA = rows.thin_RA if stack.down.b_EOA is None else gemm.matmul(dy_RD, stack.down.b_EOA)
     inputs = _Inputs(act_RF * rows.weight_R1, thin_out_RA, rows.keep_RF, rows.weight_R1)
     d_act_RF = _input_grad(gemm, inputs, dy_RD, d_thin_RA, stack.down, stack.storage)
@@ -138,11 +138,6 @@ class _Inputs(NamedTuple):
     thin_RA: Tensor
     keep_RI: Tensor | None
     bias_weight_R1: Tensor | None
-
-
-def _activate(h_RG: Tensor, stack: Stack) -> tuple[Tensor, Derivative]:
-    activation = ACTIVATIONS[stack.activation]
-    return activation.function(*h_RG.chunk(activation.inputs, dim=-1))
 
 
 def _dropped(x_RI: Tensor, keep_RI: Tensor | None) -> Tensor:

@@ -48,7 +48,7 @@ class RopeScaling(BaseModel):
     beta_slow: PositiveFloat | None = None
     beta_fast: PositiveFloat | None = None
     truncate: bool = True
-    attention_factor: float | None = None
+    attention_factor: PositiveFloat | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
     partial_rotary_factor: Literal[1] = 1
@@ -75,6 +75,7 @@ class Config(BaseModel):
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
+    is_causal: Literal[True] = True
     attention_dropout: Literal[0, None] = 0
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -82,6 +83,7 @@ class Config(BaseModel):
     pad_token_id: int | None = None
     torch_dtype: Literal["float32", "bfloat16", "float16", None] = None
     max_position_embeddings: PositiveInt = 2048
+    original_max_position_embeddings: PositiveInt | None = None  # in place of that in rope_scaling
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeScaling | None = None
     partial_rotary_factor: Literal[1, None] = 1
@@ -155,19 +157,18 @@ class Config(BaseModel):
             return RotarySpec(size, self.rope_theta)
         if "factor" not in rope.model_fields_set:
             raise ValueError(f"rope_scaling of type {rope.rope_type} needs a factor")
-        context = rope.original_max_position_embeddings or self.max_position_embeddings
+        context = self.original_max_position_embeddings or rope.original_max_position_embeddings
+        context = context or self.max_position_embeddings
         if rope.rope_type == "linear":
             return RotarySpec(size, self.rope_theta, rope.factor)
         if rope.rope_type == "llama3":
             ramp = Ramp("llama3", context, rope.low_freq_factor, rope.high_freq_factor)
             return RotarySpec(size, self.rope_theta, rope.factor, ramp)
         ramp = Ramp("yarn", context, rope.beta_slow or 1, rope.beta_fast or 32, rope.truncate)
-        return RotarySpec(size, self.rope_theta, rope.factor, ramp, rope.attention_factor or self.yarn_amplitude(rope))
-
-    def yarn_amplitude(self, rope: RopeScaling) -> float:
+        amplitude = yarn_gain(rope.factor, 1)
         if rope.mscale and rope.mscale_all_dim:
-            return yarn_gain(rope.factor, rope.mscale) / yarn_gain(rope.factor, rope.mscale_all_dim)
-        return yarn_gain(rope.factor, 1)
+            amplitude = yarn_gain(rope.factor, rope.mscale) / yarn_gain(rope.factor, rope.mscale_all_dim)
+        return RotarySpec(size, self.rope_theta, rope.factor, ramp, rope.attention_factor or amplitude)
 
     def decoder(self, layers: Iterable[LayerSpec], *, rotary_size: int | None = None, **features: Any) -> ModelSpec:
         rotary_size = rotary_size or int(self.head_size * (self.partial_rotary_factor or 1))

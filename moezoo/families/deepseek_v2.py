@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from moezoo.families.config import Config, RopeScaling, yarn_gain
+from moezoo.families.config import Config, yarn_gain
 from moezoo.spec import BalanceSpec, LatentSpec, MlpSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
@@ -48,10 +48,6 @@ class DeepseekV2(Config):
             rotary_size=self.qk_rope_head_dim,
             balance=BalanceSpec("document" if self.seq_aux else "layer", self.aux_loss_alpha),
         )
-
-    def yarn_amplitude(self, rope: RopeScaling) -> float:
-        mscale = 1 if rope.mscale is None else rope.mscale
-        return yarn_gain(rope.factor, mscale) / yarn_gain(rope.factor, rope.mscale_all_dim or 0)
 
     def _attention(self) -> LatentSpec:
         rope = self.rope_scaling

@@ -37,5 +37,5 @@ class DeepseekV3(DeepseekV2):
         return key.startswith(tuple(f"model.layers.{index}." for index in after_last))
 
     def _router(self, experts: int, top_k: int) -> RouterSpec:
-        groups = self.n_group or 1, self.topk_group or 1
+        groups = (self.n_group, 1 if self.topk_group is None else self.topk_group) if self.n_group else (1, 1)
         return RouterSpec(experts, top_k, bool(self.norm_topk_prob), self.routed_scaling_factor, *groups, sigmoid=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from moezoo.families.config import Config, RopeScaling, Share
+from moezoo.families.config import Share
 from moezoo.families.deepseek_v3 import DeepseekV3
 from moezoo.spec import BalanceSpec, ModelSpec, usual_layer
 
@@ -32,9 +32,6 @@ class Glm4Moe(DeepseekV3):
     def spec(self) -> ModelSpec:
         attention = self.grouped_query(qkv_bias=self.attention_bias, qk_norm="head" if self.use_qk_norm else None)
         return self.decoder(usual_layer(attention, self._feed_forward(n)) for n in range(self.num_hidden_layers))
-
-    def yarn_amplitude(self, rope: RopeScaling) -> float:
-        return Config.yarn_amplitude(self, rope)
 
 
 class Glm4MoeLite(DeepseekV3):

@@ -42,15 +42,14 @@ class GptOss(Config):
 
     num_local_experts: PositiveInt = 128
     num_experts_per_tok: PositiveInt = 4
-    swiglu_limit: float = 7.0
+    swiglu_limit: PositiveFloat = 7.0
     swiglu_alpha: float = 1.702
 
     def spec(self) -> ModelSpec:
         """Leaves the balance loss off. The published coefficient of 0.9 would be most of the loss."""
-        if (self.swiglu_limit, self.swiglu_alpha) != (7.0, 1.702):
-            raise ValueError("only swiglu_limit = 7 with swiglu_alpha = 1.702 is implemented")
         router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, normalize=True, logit_bias=True)
-        moe = MoeSpec(router, self.intermediate_size, activation="clamped_swiglu", bias=True)
+        constants = self.swiglu_limit, self.swiglu_alpha
+        moe = MoeSpec(router, self.intermediate_size, activation="clamped_swiglu", bias=True, constants=constants)
         windows, bias = {"sliding_attention": self.sliding_window, "full_attention": None}, self.attention_bias
         return self.decoder(
             usual_layer(self.grouped_query(window=windows[kind], qkv_bias=bias, out_bias=bias, sinks=True), moe)

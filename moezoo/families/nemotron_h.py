@@ -103,6 +103,7 @@ class NemotronH(Config):
 
     def _moe(self) -> MoeSpec:
         choice = self.n_routed_experts, self.num_experts_per_tok, self.norm_topk_prob, self.routed_scaling_factor
-        router = RouterSpec(*choice, self.n_group or 1, self.topk_group or 1, sigmoid=True)
+        groups = (self.n_group, self.topk_group) if self.n_group else (1, 1)
+        router = RouterSpec(*choice, *groups, sigmoid=True)
         shared = MlpSpec(self.moe_shared_expert_intermediate_size, self.mlp_bias, "relu2")
         return MoeSpec(router, self.moe_intermediate_size, shared, activation="relu2")

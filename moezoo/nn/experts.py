@@ -15,7 +15,7 @@ from moezoo.experts.room import ALIGNMENT, with_room
 from moezoo.experts.rows import Projection, Stack
 from moezoo.nn.linear import Lora
 from moezoo.nn.roles import Role
-from moezoo.ops.activations import ACTIVATIONS
+from moezoo.ops.activations import inputs_of
 from moezoo.spec import MoeSpec
 from moezoo.storage import DENSE
 
@@ -55,7 +55,7 @@ def make_stack(options: Options, parameters: Sequence[Any], dtype: torch.dtype) 
 
     # Cast before they are joined, so that each gets a gradient of its own and not a slice, which autograd would copy.
     gate, up, down = cast(*parameters[4:6]), cast(*parameters[6:8]), cast(*parameters[8:])
-    first = join_gate_up(*gate, *up) if ACTIVATIONS[options.activation].inputs == 2 else up
+    first = join_gate_up(*gate, *up) if inputs_of(options.activation) == 2 else up
     gate_up = projection(parameters[0], parameters[2], *first)
     return Stack(gate_up, projection(parameters[1], parameters[3], *down), options.activation, options.storage)
 
@@ -72,8 +72,9 @@ class Experts(nn.Module):
 
     def __init__(self, hidden: int, spec: MoeSpec) -> None:
         super().__init__()
-        self.width, self.activation, self.storage = spec.width, spec.activation, DENSE
-        inputs = ACTIVATIONS[spec.activation].inputs
+        self.width, self.storage = spec.width, DENSE
+        self.activation = " ".join(map(str, (spec.activation, *spec.constants)))
+        inputs = inputs_of(spec.activation)
         self.STACKS = _GATED if inputs == 2 else _UNGATED
         self.roles: dict[str, Role] = {}
         for name, shape in ((self.STACKS["up_proj"], (inputs * spec.width, hidden)), ("down", (hidden, spec.width))):

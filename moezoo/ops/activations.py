@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SWIGLU_LIMIT = 7.0
-
 # From the gradient of the output to the gradients of the inputs.
 Derivative = Callable[[Tensor], list[Tensor]]
 
@@ -28,15 +26,15 @@ def geglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Derivative]:
     return gelu * up, lambda grad: [torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh"), grad * gelu]
 
 
-def clamped_swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Derivative]:
-    """gpt-oss's activation: `(up + 1) * gate * sigmoid(1.702 * gate)`, after both inputs are clamped."""
-    low_gate, shifted_up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
-    steep_gate = 1.702 * low_gate
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 7.0, alpha: float = 1.702) -> tuple[Tensor, Derivative]:
+    """gpt-oss's activation: `(up + 1) * gate * sigmoid(alpha * gate)`, after both inputs are clamped."""
+    low_gate, shifted_up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    steep_gate = alpha * low_gate
     swish = low_gate * steep_gate.sigmoid()
 
     def derivative(grad: Tensor) -> list[Tensor]:
         d_gate = torch.ops.aten.silu_backward(grad * shifted_up, steep_gate)
-        return [d_gate * (gate <= SWIGLU_LIMIT), grad * swish * (up.abs() <= SWIGLU_LIMIT)]
+        return [d_gate * (gate <= limit), grad * swish * (up.abs() <= limit)]
 
     return swish * shifted_up, derivative
 
@@ -52,3 +50,14 @@ ACTIVATIONS = {
     "clamped_swiglu": Activation(clamped_swiglu, inputs=2),
     "relu2": Activation(relu2, inputs=1),
 }
+
+
+def inputs_of(activation: str) -> int:
+    return ACTIVATIONS[activation.partition(" ")[0]].inputs
+
+
+def activate(activation: str, h: Tensor) -> tuple[Tensor, Derivative]:
+    """Activates the joined projections. Any constants follow the name, so that an operator takes all as one string."""
+    name, *constants = activation.split()
+    function, inputs = ACTIVATIONS[name]
+    return function(*h.chunk(inputs, dim=-1), *map(float, constants))

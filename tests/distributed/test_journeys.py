@@ -46,7 +46,9 @@ def test_a_run_on_two_ranks_resumes_on_one_and_its_result_loads_everywhere(forke
         stops = json.loads(Path(f"{name}-whole/generation_config.json").read_text())["eos_token_id"]
         assert tiny.END in stops
         if recipe == "lora":
-            in_peft = peft.PeftModel.from_pretrained(tiny.peer(base), f"{name}/final", strict_adapter_check="error")
+            in_peft = peft.PeftModel.from_pretrained(
+                tiny.causal_peer(base), f"{name}/final", strict_adapter_check="error"
+            )
             tiny.assert_close(in_peft(IDS).logits, logits)
 
     asked = ("--prompt=2+2", "--max-new-tokens=5", FLOAT32)

@@ -77,6 +77,7 @@ FLAGS = [
     ("qwen3_5_text", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
     ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": False}),
     ("gpt_oss", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+    ("gpt_oss", {"swiglu_limit": 0.9, "swiglu_alpha": 1.1}),
     ("glm4_moe", {"use_qk_norm": True}),
     ("glm4_moe", {"first_k_dense_replace": 0, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}),
     ("glm4_moe", {"rope_parameters": YARN | {"partial_rotary_factor": 0.75}}),

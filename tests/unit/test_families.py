@@ -174,7 +174,7 @@ def test_absent_keys_take_the_familys_defaults():
         ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1 is not implemented"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all' is not implemented"),
         ("gemma4", {"top_k_experts": None}, "enable_moe_block needs"),
-        ("gpt_oss", {"swiglu_limit": 9}, "only swiglu_limit = 7"),
+        ("gpt_oss", {"swiglu_limit": -1}, "swiglu_limit = -1 is not valid"),
         ("granitemoehybrid", {"mamba_d_head": 5}, "must be mamba_expand . hidden_size"),
         ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list.0 = 0 is not implemented"),
         ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size = 8 is not implemented"),
