@@ -3,11 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch==2.14.1
+GPU ?= h100-80g
+RANKS ?= 1
+SIMULATE := $(CUDA_VENV)/bin/python scripts/simulate.py
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # Tiny models gain nothing from threads, so the tests run as two processes of one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test test-full lint dry-run test-dry-run gpu-wheels
+.PHONY: demo test test-full lint dry-run test-dry-run simulate test-simulated gpu-wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/python scripts/demo.py
@@ -31,12 +34,20 @@ dry-run: $(CUDA_VENV)/.installed
 test-dry-run: $(CUDA_VENV)/.installed
 	$(CUDA_VENV)/bin/python -m pytest -q tests/dry_run
 
+simulate: $(CUDA_VENV)/.installed
+	@$(SIMULATE) --gpu $(GPU) --ranks $(RANKS) -- $(ARGS)
+
+test-simulated: test-on-h100-80g test-on-rtx4090-24g
+
+test-on-%: $(CUDA_VENV)/.installed
+	OMP_NUM_THREADS=1 $(SIMULATE) --gpu $* --module pytest -- -q tests/gpu $(ARGS)
+
 gpu-wheels: $(VENV)/.installed
 	$(BIN)/python scripts/gpu_wheels.py $(ARGS)
 
 $(CUDA_VENV)/.installed: pyproject.toml
 	@test -d $(CUDA_VENV) || $(PYTHON) -m venv $(CUDA_VENV)
-	@$(CUDA_VENV)/bin/python -m pip install --quiet $(CUDA_TORCH) pytest --editable . >&2
+	@$(CUDA_VENV)/bin/python -m pip install --quiet $(CUDA_TORCH) --editable ".[dev]" >&2
 	@touch $@
 
 $(BIN)/python:

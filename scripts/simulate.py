@@ -34,7 +34,13 @@ def main() -> None:
             file.replace(folder / file.name)
     paths = [SCRIPTS / "no_gpu/site", SCRIPTS, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "SIMULATED_CARD": str(folder)}
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={options.ranks}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={options.ranks}",
+    ]
     command = [sys.executable, *torchrun * (options.ranks > 1), "-m", options.module, *options.arguments]
     os.execv(sys.executable, command)
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
@@ -34,7 +34,9 @@ from moezoo.loading.base_weights import BaseWeights, fetch_weights
 from moezoo.loading.blueprint import Blueprint
 from moezoo.loading.building import make_encoder
 from moezoo.nn.decoder import Decoder
+from moezoo.parallel.fsdp import gathered_whole
 from moezoo.parallel.world import World, joined
+from moezoo.planning.search import Plan
 from moezoo.ranks import exchange, leaders_first, on_first_rank
 from moezoo.recipe import Recipe
 from moezoo.weights.capacity import explain_out_of_memory
@@ -74,7 +76,7 @@ def write_answers(request: Request, sampling: Sampling, path: Path) -> None:
         done = on_first_rank(lambda: file.begin(causes, each_prompt(examples), len(examples)))
         with _explaining():
             model = load(blueprint, recipe, world, plan, weights)
-            for answers in questions.answered(model, sampling, done, at_once=True):
+            for answers in questions.answered(model, plan, sampling, done, at_once=True):
                 on_first_rank(partial(file.write, answers))
     say(f"wrote {counted(len(examples), 'answer')} to {path}")
 
@@ -102,7 +104,7 @@ def score_answers(request: Request, metric: str, for_loss: Recipe) -> Score:
         with _explaining():
             model = load(blueprint, recipe, world, plan)
             evaluation = loss_of(request.name, model, examples, recipe, world, plan) if examples else None
-            for answers in questions.answered(model, Sampling()):
+            for answers in questions.answered(model, plan, Sampling()):
                 values += on_first_rank(partial(rewards.score, answers))
     if not (scored := [value for value in values if value is not None]):
         raise RewardError(f"{metric} returned None for every record, so there is no score.")
@@ -148,13 +150,14 @@ class _Questions:
         self._rows = min(request.batch or fitting, few.MOST_ON_GPU)
 
     def answered(
-        self, model: Decoder, sampling: Sampling, done: int = 0, *, at_once: bool = False
+        self, model: Decoder, plan: Plan, sampling: Sampling, done: int = 0, *, at_once: bool = False
     ) -> Iterator[list[Answer]]:
         """Yields the answers after the first `done`, in order: a round at a time, or `at_once` as they are finished."""
         ranks, total, cut, unanswered = self._world.size, len(self.examples), 0, 0
         batch = self._rows * ranks
         size = batch * (1 if at_once and ranks > 1 else _BATCHES_A_ROUND)  # ranks can meet only between rounds
-        with progress("generating", total - done) as advance:
+        gathers = plan.has_room_to_gather(self._rows, self.examples.longest() + self._limit)
+        with gathered_whole(model) if gathers else nullcontext(), progress("generating", total - done) as advance:
             for start in range(done, total, size):
                 prompts, ended, given = prompts_in(self.examples[start : start + size]), dict[int, list[int]](), 0
                 for number, ids in self._ended(model, sampling, prompts, start, at_once):

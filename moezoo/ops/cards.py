@@ -36,7 +36,12 @@ class Card(NamedTuple):
 
     def flex_tiles(self, head_size: int, dtype: torch.dtype) -> dict[str, int]:
         """Returns FlexAttention's `kernel_options`, where Inductor's own tiles would overflow the shared memory."""
-        return {}
+        row_bytes = (1 << (head_size - 1).bit_length()) * dtype.itemsize  # the kernel pads a head to a power of two
+        if self.shared_bytes > _SMALL_SHARED or row_bytes <= 256:
+            return {}
+        rows = 32 if row_bytes <= 512 else 16
+        blocks = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+        return dict.fromkeys(blocks, rows) | {"fwd_num_stages": 2, "bwd_num_stages": 2}
 
 
 def card_of(device: torch.device) -> Card | None:

@@ -1,5 +1,6 @@
 """The devices that a plan is for: a kind of GPU by its published figures, or those that are here."""
 
+import re
 import tomllib
 from dataclasses import dataclass, replace
 from functools import cache
@@ -61,7 +62,7 @@ def gpus() -> dict[str, dict[str, Any]]:
 
 
 def figures_of(device_name: str) -> dict[str, Any] | None:
-    return next((figures for figures in gpus().values() if figures["device"] in device_name), None)
+    return next((figures for figures in gpus().values() if re.search(figures["device"] + r"\b", device_name)), None)
 
 
 def published(name: str) -> Machine:

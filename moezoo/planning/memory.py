@@ -60,7 +60,7 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
 
 
 def with_sampling(
-    step: Peak, work: Work, settings: Settings, machine: Machine, rows: int, length: int, *, gathers_once: bool = False
+    step: Peak, work: Work, settings: Settings, machine: Machine, rows: int, length: int, gathers_once: bool
 ) -> Peak:
     """Adds what sampling takes beyond a step's peak. It runs while there are no gradients and no activations."""
     in_layer = max(block.working + block.saved for block, _ in work.memory_of_blocks(settings, machine.is_gpu))

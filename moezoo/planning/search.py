@@ -15,7 +15,7 @@ from moezoo.experts import few
 from moezoo.parallel.sharding import shardings
 from moezoo.planning import memory
 from moezoo.planning.machine import GPUS_A_NODE, Machine
-from moezoo.planning.speed import StepTime, step_time
+from moezoo.planning.speed import StepTime, gather_time, step_time
 from moezoo.planning.work import Settings, Work
 from moezoo.recipe import Recipe, changed
 from moezoo.spec import Recompute
@@ -187,19 +187,38 @@ class Plan:
         return min(self.settings.micro_batch_tokens, self.problem.most_tokens_a_rank)
 
     @cached_property
-    def peak(self) -> memory.Peak:
+    def _step_peak(self) -> memory.Peak:
         problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
-        peak = memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
-        if not problem.answer_tokens:
-            return peak
-        length = problem.longest_example or problem.longest
-        return memory.with_sampling(peak, problem.work, self.settings, problem.machine, self.decoding_rows, length)
+        return memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
+
+    @cached_property
+    def peak(self) -> memory.Peak:
+        if not self.problem.answer_tokens:
+            return self._step_peak
+        return self._decoding_peak(self.decoding_rows, self._decoded_length, self.gathers_once)
+
+    @cached_property
+    def gathers_once(self) -> bool:
+        """Whether a run's sharded model is gathered whole for each step's sampling."""
+        return self.has_room_to_gather(self.decoding_rows, self._decoded_length)
+
+    def has_room_to_gather(self, rows: int, length: int) -> bool:
+        """Whether the model is sharded, and yet each rank can hold all of it while it decodes so many rows."""
+        is_sharded, room = self.settings.sharding.uses_fsdp, COMFORTABLE * self.problem.machine.room
+        return is_sharded and self._decoding_peak(rows, length, True).total <= max(room, self._step_peak.total)
+
+    def _decoding_peak(self, rows: int, length: int, gathers_once: bool) -> memory.Peak:
+        work, machine = self.problem.work, self.problem.machine
+        return memory.with_sampling(self._step_peak, work, self.settings, machine, rows, length, gathers_once)
+
+    @property
+    def _decoded_length(self) -> int:
+        return self.problem.longest_example or self.problem.longest
 
     @property
     def decoding_rows(self) -> int:
         """How many answers a rank samples at once. It follows the micro-batch, which a resumed run keeps."""
-        problem, length = self.problem, self.problem.longest_example or self.problem.longest
-        most = few.MOST_ON_GPU
+        problem, length, most = self.problem, self._decoded_length, few.MOST_ON_GPU
         if examples := problem.recipe.train.batch_examples:
             most = min(most, -(-examples // problem.machine.ranks) * problem.group)
         return max(1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // length))
@@ -207,7 +226,11 @@ class Plan:
     @cached_property
     def time(self) -> StepTime:
         problem, passes = self.problem, self.problem.passes(self.settings.micro_batch_tokens)
-        return step_time(problem.work, self.settings, problem.machine, problem.tokens_a_rank, passes)
+        time = step_time(problem.work, self.settings, problem.machine, problem.tokens_a_rank, passes)
+        if not problem.answer_tokens:
+            return time
+        gathers = problem.answer_tokens if self.settings.sharding.reshard and not self.gathers_once else 1
+        return time._replace(total=time.total + gathers * gather_time(problem.work, self.settings, problem.machine))
 
     @property
     def seconds_a_token(self) -> float:

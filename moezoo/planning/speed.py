@@ -51,6 +51,18 @@ def step_time(work: Work, settings: Settings, machine: Machine, tokens: float, p
     return StepTime(compute + all_to_all + uploads + max(traffic - _HIDDEN * compute, 0), waits_for_host)
 
 
+def gather_time(work: Work, settings: Settings, machine: Machine) -> float:
+    """Estimates one gathering of the weights, with no compute to hide behind, as in sampling."""
+    sharding, seconds = settings.sharding, 0.0
+    for weight, count in work.weights.items():
+        apart = sharding.expert_degree if weight.routed else 1
+        seconds += count * _ring(work.gathered(weight, settings), sharding.shards // apart, apart, machine)
+        seconds += (
+            count * sharding.offload * machine.is_gpu * work.held(weight, settings) / sharding.shards / _HOST_LINK
+        )
+    return seconds
+
+
 def _ring(size: float, ranks: int, apart: int, machine: Machine) -> float:
     """Seconds for `ranks`, each `apart` from the next, to gather `size` bytes. A node's ranks pool their links out."""
     within, across = (link or float("inf") for link in machine.links)

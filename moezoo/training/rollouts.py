@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from moezoo.inference.evaluation import evaluating
 from moezoo.inference.generation import Sampling, decode
 from moezoo.inference.rewards import Answer, Scoring
 from moezoo.job.job import Job
+from moezoo.parallel.fsdp import gathered_whole
 from moezoo.ranks import exchange
 from moezoo.signals import Signalled, interruptible
 from moezoo.weights.stopping import generation_config, stop_tokens
@@ -71,7 +73,7 @@ class Sampler:
     ) -> list[Rollout]:
         job, places = self._job, [n for n, each in enumerate(rollouts) if each.rank == self._job.world.rank]
         own = [rollouts[place] for place in places]
-        with evaluating(job.model):
+        with evaluating(job.model), gathered_whole(job.model) if job.plan.gathers_once else nullcontext():
             for token in decode(
                 job.model,
                 [each.prompt.ids for each in own],

@@ -16,10 +16,12 @@ from moezoo.planning.machine import figures_of
 
 
 class Utilization:
+    peak_flops: float | None = None  # of all the ranks, if their card is known
+
     def __init__(self, model: Decoder, device: torch.device, dtype: str, ranks: int) -> None:
         self._device, self._harmless = device, Harmless("measure the speed and the memory")
-        peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and dtype == "bfloat16" else None
-        self.peak_flops = peak and peak * ranks
+        if device.type == "cuda" and dtype == "bfloat16" and (peak := peak_flops(torch.cuda.get_device_name(device))):
+            self.peak_flops = peak * ranks
         self._sublayers = list(model.sublayers.values())
         self._flops_a_token = sum(sublayer.weight_flops() for sublayer in self._sublayers)
         self._flops_a_label = model.head_VD.numel() * (6 if model.head_VD.requires_grad else 4)

@@ -16,17 +16,19 @@ class Part(NamedTuple):
     function: str  # in this package. It takes a Check, and then the arguments
     arguments: tuple[str, ...] = ()
     round: int | None = None  # of the default set. A round's parts run side by side, and any other part runs alone
+    limits: int = 1  # how many times the usual limit it may take
 
 
 PARTS = {
     "train": Part("LoRA and full fine-tunes of both models under torchrun, on the tuned path", "runs:train", round=1),
-    "kernels": Part("tests/gpu: the device's kernels give the CPU's result", "tools:kernels", round=1),
+    "kernels": Part("the device's kernels give the CPU's result", "tools:tests", ("test_device.py",), round=1),
     "resume": Part("a run that is killed and resumed matches one that is not", "runs:resume", round=2),
     "offload": Part("an offloaded run matches one on the device", "runs:offload", round=2),
     "nf4": Part("LoRA learns over 4-bit weights", "runs:nf4", round=2),
     "esft": Part("a few experts learn", "runs:esft", round=2),
     "decode": Part("decoding with a cache picks the tokens of a plain forward pass", "decoding:decode", round=2),
     "doctor": Part("moezoo doctor finds no problem", "tools:doctor", round=2),
+    "journeys": Part("every command gives the CPU's result", "tools:tests", ("test_journeys.py",), limits=8),
     "mixers": Part("LoRA learns through the delta rule, Mamba-2 and attention sinks", "runs:mixers"),
     "8-bit": Part("LoRA over int8 and FP8 weights has the losses of LoRA over plain ones", "runs:eight_bit"),
     "dpo": Part("DPO learns to prefer the chosen answers", "runs:dpo"),

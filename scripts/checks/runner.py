@@ -37,7 +37,7 @@ def run_together(names: Sequence[str], check: Check, scratch: Path, limit: float
             sleep(0.2)
             seconds = monotonic() - started
             for name, process in list(running.items()):
-                if (status := process.poll()) is not None or seconds > limit:
+                if (status := process.poll()) is not None or seconds > limit * PARTS[name].limits:
                     _end(running.pop(name))
                     yield name, _outcome(scratch / name, status, seconds)
                     shutil.rmtree(scratch / name, ignore_errors=True)

@@ -19,13 +19,15 @@ def describe(device: str) -> None:
     print(f"{hardware}, {os.cpu_count()} cores; Python {platform.python_version()}, {versions}")
 
 
-def kernels(check: Check) -> None:
+def tests(check: Check, file: str) -> None:
     workers = 0 if check.serial else min(4, (os.cpu_count() or 1) // 4)
     command = [sys.executable, "-m", "pytest", "-v", "-p", "xdist.plugin", "-p", "no:cacheprovider", f"-n{workers}"]
     # The machine's own plugins may not suit the pytest in the wheels.
     environment = os.environ | {"MOEZOO_TEST_DEVICE": check.device, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     with Path("pytest.log").open("w+") as log:
-        status = subprocess.run([*command, "tests/gpu"], cwd=ROOT, env=environment, stdout=log, stderr=log).returncode
+        status = subprocess.run(
+            [*command, f"tests/gpu/{file}"], cwd=ROOT, env=environment, stdout=log, stderr=log
+        ).returncode
         log.seek(0)
         lines = log.read().strip().splitlines()
     failures = [line for line in lines if line.startswith(("FAILED", "ERROR"))] or lines[-1:]

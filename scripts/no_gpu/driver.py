@@ -16,7 +16,9 @@ _LIBRARY, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 # Expandable segments ask the management library about links between cards. It reports none, and counts no cards.
 _NVML_QUERIES = ["HandleByPciBusId_v2", "GpuFabricInfoV", "ComputeRunningProcesses"]
 _NVML_QUERIES += ["NvLinkRemoteDeviceType", "NvLinkRemotePciInfo_v2"]
-_NVML_STATUSES = {"Init": 1, "Init_v2": 0, "SystemGetCudaDriverVersion_v2": 1} | {f"DeviceGet{name}": 0 for name in _NVML_QUERIES}
+_NVML_STATUSES = {"Init": 1, "Init_v2": 0, "SystemGetCudaDriverVersion_v2": 1} | {
+    f"DeviceGet{name}": 0 for name in _NVML_QUERIES
+}
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_api.h", "cublasLt.h")
 _LEFT_TO_CUDA = r"cudaGetError(Name|String)|cublasLtGetVersion"
 # The body of each call that stand_in.c does not define, by the first pattern that matches its name.
@@ -103,7 +105,9 @@ def build(card: Card, folder: Path, *, holds_values: bool) -> None:
     }
     flags = [f"-I{headers}", f"-I{packages}/triton/backends/nvidia/include"]
     _compile(source, folder / _LIBRARY, *flags, *(f"-D{name}={value}" for name, value in figures.items()))
-    _compile("".join(f"int nvml{name}() {{ return {status}; }}" for name, status in _NVML_STATUSES.items()), folder / _NVML)
+    _compile(
+        "".join(f"int nvml{name}() {{ return {status}; }}" for name, status in _NVML_STATUSES.items()), folder / _NVML
+    )
 
 
 def _compile(source: str, library: Path, *flags: str) -> None:

@@ -19,7 +19,9 @@ from triton.runtime import interpreter
 aten = torch.ops.aten
 
 
-def _chances(q: Tensor, k: Tensor, bias: Tensor | None, diagonal: int | None, scale: float | None) -> tuple[Tensor, float]:
+def _chances(
+    q: Tensor, k: Tensor, bias: Tensor | None, diagonal: int | None, scale: float | None
+) -> tuple[Tensor, float]:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scores_BHTU = q.float() @ _for_each_head(k, q).mT * scale + (0 if bias is None else bias)
     if diagonal is not None:
@@ -44,7 +46,9 @@ def _attend_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *how: Any) -> 
 
 
 # The flash kernel aligns a causal mask with the last key, and the memory-efficient one with the first.
-def _flash(q: Tensor, k: Tensor, v: Tensor, _: float = 0, causal: bool = False, *, scale: float | None = None) -> Tensor:
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, _: float = 0, causal: bool = False, *, scale: float | None = None
+) -> Tensor:
     return _attend(q, k, v, None, k.shape[2] - q.shape[2] if causal else None, scale)
 
 
@@ -62,15 +66,21 @@ def _efficient_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any,
     return _attend_backward(dy, q, k, v, rest[0], 0 if any(rest[7:]) else None, scale)
 
 
-def _scaled_mm(left_RI: Tensor, right_IO: Tensor, scale_R: Tensor, scale_O: Tensor, *_: Any, out: Tensor | None = None) -> Tensor:
+def _scaled_mm(
+    left_RI: Tensor, right_IO: Tensor, scale_R: Tensor, scale_O: Tensor, *_: Any, out: Tensor | None = None
+) -> Tensor:
     product_RO = left_RI.float() @ right_IO.float() * scale_R.view(-1, 1) * scale_O.view(1, -1)
     return product_RO if out is None else out.copy_(product_RO)
 
 
-def _scaled_grouped_mm(left_RI: Tensor, right_EIO: Tensor, scale_R: Tensor, scale_EO: Tensor, ends_E: Tensor, *_: Any) -> Tensor:
+def _scaled_grouped_mm(
+    left_RI: Tensor, right_EIO: Tensor, scale_R: Tensor, scale_EO: Tensor, ends_E: Tensor, *_: Any
+) -> Tensor:
     product_RO = torch.full((len(left_RI), right_EIO.shape[-1]), torch.nan)  # rows past the last end are not written
     for expert, (start, stop) in enumerate(pairwise([0, *ends_E.tolist()])):
-        product_RO[start:stop] = _scaled_mm(left_RI[start:stop], right_EIO[expert], scale_R[start:stop], scale_EO[expert])
+        product_RO[start:stop] = _scaled_mm(
+            left_RI[start:stop], right_EIO[expert], scale_R[start:stop], scale_EO[expert]
+        )
     return product_RO
 
 
@@ -117,13 +127,21 @@ def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]],
         if dtype.scalar not in floats:
             return cast(self, widened(x), dtype)
         narrow = torch.tensor(widened(x).data).to(floats[dtype.scalar])
-        return interpreter.TensorHandle(narrow.view(torch.uint16 if narrow.itemsize == 2 else torch.uint8).numpy(), dtype.scalar)
+        return interpreter.TensorHandle(
+            narrow.view(torch.uint16 if narrow.itemsize == 2 else torch.uint8).numpy(), dtype.scalar
+        )
 
     def elementwise(function: Callable[..., Any], *inputs: Any) -> Any:
         arrays = (torch.tensor(x.handle.data) if isinstance(x, tl.tensor) else x for x in inputs)
-        values, like = function(*arrays).numpy(), next(x for x in inputs if isinstance(x, tl.tensor) and x.shape or x is inputs[-1])
+        values, like = (
+            function(*arrays).numpy(),
+            next(x for x in inputs if (isinstance(x, tl.tensor) and x.shape) or x is inputs[-1]),
+        )
         scalar = tl.int1 if values.dtype == np.bool_ else like.dtype
-        return tl.tensor(interpreter.TensorHandle(values, scalar), tl.block_type(scalar, list(values.shape)) if like.shape else scalar)
+        return tl.tensor(
+            interpreter.TensorHandle(values, scalar),
+            tl.block_type(scalar, list(values.shape)) if like.shape else scalar,
+        )
 
     def quietly(executor: Any, *args: Any, **kwargs: Any) -> None:
         with np.errstate(all="ignore"):  # masked lanes overflow and divide by zero

@@ -38,7 +38,9 @@ def on_host(value: Any) -> Any:
         return None if isinstance(value, torch.Generator) else value
     own, cpu = value.untyped_storage(), torch.device("cpu")
     storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), cpu, own.nbytes())
-    return torch.empty(0, dtype=value.dtype, device=cpu).set_(storage, value.storage_offset(), value.shape, value.stride())
+    return torch.empty(0, dtype=value.dtype, device=cpu).set_(
+        storage, value.storage_offset(), value.shape, value.stride()
+    )
 
 
 class _Card(threading.local):
@@ -84,7 +86,12 @@ class _Card(threading.local):
 
 def _plainly(work: Callable[[], Any]) -> Any:
     """Hides the simulation's own operators from autograd, autocast, the profiler and Python's modes."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
         return work()
 
 

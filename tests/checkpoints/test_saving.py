@@ -139,3 +139,18 @@ def test_an_index_cannot_run_code(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
     with pytest.raises(moezoo.MoezooError, match=r"builtins\.print, which was not loaded"):
         tensors.Reader(tmp_path).fill({"x": torch.zeros(1)})
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_the_index_of_a_later_torch_opens_or_names_both_versions(tmp_path, monkeypatch, is_readable):
+    properties = torch.distributed.checkpoint.metadata.TensorProperties
+    state = properties.__getstate__
+    with monkeypatch.context() as later:
+        later.setattr(torch, "__version__", "9.0")
+        later.setattr(properties, "__getstate__", lambda self: (*state(self), (1,)) if is_readable else (1, 2))
+        tensors.write({"weights/x": torch.ones(3)}, tmp_path, None, on_host=True)
+    if is_readable:
+        assert tensors.Reader(tmp_path).weight("x").tolist() == [1, 1, 1]
+    else:
+        with pytest.raises(moezoo.MoezooError, match=f"torch 9.0, and this is torch {torch.__version__[:4]}"):
+            tensors.Reader(tmp_path).weight("x")

@@ -220,7 +220,8 @@ def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, 
 
 
 @pytest.mark.full
-def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data):
+@pytest.mark.parametrize("gathers", [True, False])
+def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, data, gathers):
     """A step has three prompts and then two, so that groups are divided and some ranks have nothing to train on."""
     tiny.write_lines(data, [{"prompt": "ab" * n + "?"} for n in range(5)])
     Path("rewards.py").write_text("def odd(completion_ids): return [sum(t % 2 for t in ids) for ids in completion_ids]")
@@ -230,4 +231,5 @@ def test_grpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs,
         "lora": ("lora", "deepseek_v2", grpo),
         "esft": ("esft", "qwen2_moe", grpo | {"esft.gate_mass": 0.4}),
     }
-    assert_same_on_four_ranks(runs, methods, OBJECTIVE_LAYOUTS)
+    layouts = {name: each | {"gathers": gathers} for name, each in OBJECTIVE_LAYOUTS.items()}
+    assert_same_on_four_ranks(runs, methods, layouts)

@@ -129,7 +129,9 @@ def test_a_run_loads_trains_evaluates_saves_and_exports(
     assert_alike(("loss", "eval_loss", "label_tokens"), tolerance)
     assert_alike(("grad_norm",), 5 * tolerance)
     command("export", "run/checkpoints/step-2", "--output=exported", *["--merge"] * (recipe != "full"))
-    losses = [json.loads(on("eval", "exported", "--data", documents, "--json").out)["loss"] for on in (on_cpu, on_device)]
+    losses = [
+        json.loads(on("eval", "exported", "--data", documents, "--json").out)["loss"] for on in (on_cpu, on_device)
+    ]
     assert losses == pytest.approx(2 * metrics("run", "eval_loss")[:1], rel=ROUNDING / 3)
 
 
@@ -268,4 +270,6 @@ def test_doctor(command, device, monkeypatch):
 def test_a_profile(train_on_both, model, documents):
     printed = train_on_both("lora", model(), documents, options=["--profile"])
     assert_alike(("loss",), ROUNDING)
-    assert "profile   steps 2 to 3" in printed and json.loads(Path("run/profile/rank-0.json").read_text())["traceEvents"]
+    assert (
+        "profile   steps 2 to 3" in printed and json.loads(Path("run/profile/rank-0.json").read_text())["traceEvents"]
+    )

@@ -11,6 +11,7 @@ from moezoo.errors import RewardError
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.router import Router
 from moezoo.training.objectives.grpo import Grpo
+from moezoo.training.utilization import Utilization
 from tests import tiny
 from tests.runs import rewind
 
@@ -139,10 +140,11 @@ def test_training_takes_the_experts_that_sampling_chose(train, monkeypatch, reco
 def test_equal_rewards_cost_no_pass_unless_the_kl_term_needs_it(train, monkeypatch, capsys, beta, passes):
     calls, losses = [], Decoder.label_losses
     monkeypatch.setattr(Decoder, "label_losses", lambda *arguments: calls.append(1) or losses(*arguments))
+    monkeypatch.setattr(Utilization, "peak_flops", 1e12)  # as on a GPU
     own = {"grpo__reward": "rewards.py:constant", "grpo__beta": beta, "grpo__max_new_tokens": 2, "train__steps": 5}
     last = tiny.read_lines(train("grpo", **SETTINGS | own) / "metrics.jsonl")[-1]
     assert (len(calls), last["equal_groups"], last["grad_norm"]) == (passes, 3, 0)
-    assert ("balance" in last) == bool(passes)
+    assert ("balance" in last) == (last["mfu"] > 0) == bool(passes)
     assert "teach nothing" in "".join(capsys.readouterr())
 
 

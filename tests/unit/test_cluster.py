@@ -13,7 +13,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from moezoo.cli import process
 from moezoo.parallel.threads import share_of_cores
 from moezoo.parallel.world import TIMEOUT, device_mesh
-from moezoo.planning.machine import figures_of, gpus
 from moezoo.weights.cgroups import cgroup_headroom
 
 V1 = "4:cpu,memory:", "cgroup", "memory.limit_in_bytes", "rss 1\ntotal_rss {}\ntotal_shmem 5\n", 2**63 - 4096
@@ -80,11 +79,3 @@ def test_a_mesh_has_torchs_layout_and_the_long_timeout(monkeypatch, request):
         ours, torchs = (dist.get_process_group_ranks(each[name].get_group()) for each in (mesh, expected))
         assert ours == torchs
     assert device_mesh(torch.device("cpu"), shard=24).get_group() is dist.group.WORLD
-
-
-@pytest.mark.parametrize(
-    ("device", "card"),
-    [("NVIDIA B200", "b200-180g"), ("NVIDIA L40S", "l40s-48g"), ("NVIDIA GeForce RTX 5090", "rtx5090-32g")],
-)
-def test_a_card_is_known_by_the_name_that_cuda_gives_it(device, card):
-    assert figures_of(device) is gpus()[card]

@@ -142,23 +142,6 @@ def test_without_the_hardware_only_the_weights_are_rounded(checkpoint, monkeypat
     tiny.assert_close(gradients(model), gradients(twin), 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("capability", "int8", "fp8"),  # for a projection, and for a stack of experts
-    [
-        ((7, 5), (False, False), (False, False)),
-        ((8, 0), (True, True), (False, False)),
-        ((8, 9), (True, True), (True, True)),
-        ((9, 0), (True, False), (True, True)),
-        ((10, 0), (True, False), (True, False)),
-    ],
-)
-def test_which_gpus_multiply_in_8_bits(monkeypatch, capability, int8, fp8):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(gemm8, "has_gemm", gemm8.has_gemm.__wrapped__)
-    for dtype, expected in ((gemm8.INT8, int8), (gemm8.FP8, fp8)):
-        assert tuple(gemm8.gains(dtype, torch.device("cuda"), is_stack) for is_stack in (False, True)) == expected
-
-
 @BOTH
 @pytest.mark.parametrize("strategy", ["fused", "bmm", "grouped"])
 def test_every_strategy_equals_one_linear_layer_after_another(name, strategy):

@@ -28,22 +28,6 @@ def first_use():
     forget()
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "expected"),
-    [
-        ((9, 0), torch.bfloat16, "grouped"),
-        ((10, 0), torch.bfloat16, "grouped"),
-        ((9, 0), torch.float32, "bmm"),
-        ((8, 0), torch.bfloat16, "bmm"),
-        ((12, 0), torch.bfloat16, "bmm"),
-    ],
-)
-def test_strategy_follows_the_device(monkeypatch, capability, dtype, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert paths.strategies(torch.device("cuda"), dtype)[0] == expected
-    assert paths.strategies(CPU, dtype)[0] == "fused"
-
-
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_sound_strategies_pass_in_any_mode_and_draw_no_random_numbers(strategy, dtype):
