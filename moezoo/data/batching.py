@@ -5,7 +5,7 @@ Which examples make a step depends on the data, the seed and the batch size alon
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ class Step:
     ends_epoch: bool
     # Where a model sampled the examples: more keys for the step's line, a few answers to keep, and the time it took.
     metrics: dict[str, Any] = field(default_factory=dict)
-    samples: Sequence[dict[str, Any]] = ()
+    samples: Iterable[dict[str, Any]] = ()
     seconds: float = 0.0
 
     @property

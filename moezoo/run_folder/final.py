@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from moezoo.checkpoints.metrics import read_metrics
+from moezoo.console import Harmless
 from moezoo.errors import DivergenceError, ModelError
 from moezoo.job.job import Job
 from moezoo.loading.base_weights import fetch_weights
@@ -31,7 +32,9 @@ def write_final(job: Job, final: Path, step: int) -> None:
 
 
 def with_card(metadata: ModelMetadata, method: Method, run: Path, step: int) -> ModelMetadata:
-    return metadata.with_files({CARD: model_card(method.recipe, method.TITLE, metadata, step, read_metrics(run))})
+    with Harmless("write the model card"):
+        return metadata.with_files({CARD: model_card(method.recipe, method.TITLE, metadata, step, read_metrics(run))})
+    return metadata
 
 
 def _open_base(job: Job, final: Path) -> Read:

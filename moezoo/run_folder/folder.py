@@ -1,7 +1,7 @@
 """Keeps a run's folder: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor
 from moezoo.checkpoints import saver
 from moezoo.checkpoints.checkpoint import Checkpoint, DamagedError, Manifest, as_it_ran, listed
 from moezoo.checkpoints.metrics import METRICS_FILE, SAMPLES_FILE, read_metrics
-from moezoo.console import say, size, warn
+from moezoo.console import Harmless, say, size, warn
 from moezoo.errors import OutputError, counted
 from moezoo.job import resume
 from moezoo.job.job import Job, PlannedJob
@@ -32,6 +32,9 @@ class RunFolder:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
         self._has_begun = self._is_final_damaged = False
         self._load: tuple[Tensor, bool] | None = None  # of the experts at the last step, and whether that is the first
+        self._samples, self._routing, self._report = (
+            Harmless(f"write {path / name}") for name in (SAMPLES_FILE, reporting.ROUTING_FILE, reporting.REPORT_FILE)
+        )
 
     def recipe_of_result(self) -> Recipe | None:
         return on_first_rank(lambda: self._stored_recipe() if self.final.exists() else None)
@@ -108,41 +111,51 @@ class RunFolder:
                         _set_aside(path, f"{path.name}.damaged")
                 recipe = f"{RECIPE_HEADING} {' and '.join(job.paths)}.\n\n{to_toml(self._written(job), job.chosen)}"
                 replace_file(self.path / RECIPE_FILE, recipe)
-                for name in (METRICS_FILE, *[SAMPLES_FILE] * (self.path / SAMPLES_FILE).exists()):
-                    lines = [line for line in read_metrics(self.path, name) if start and line["step"] <= start]
-                    replace_file(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
+                self._take_back(METRICS_FILE, start)
+            with self._samples:
+                if (self.path / SAMPLES_FILE).exists():
+                    self._take_back(SAMPLES_FILE, start)
             return self._history(start)
 
         history, self._has_begun = on_first_rank(write), True
         return history
 
-    def log(self, line: Mapping[str, Any], name: str = METRICS_FILE) -> None:
-        if is_first():
-            with self._writing(), (self.path / name).open("a") as file:
-                print(json.dumps(line), file=file)
+    def log(self, line: Mapping[str, Any]) -> None:
+        """Adds a line to metrics.jsonl. A resume reads that file, so a failure here ends the run."""
+        with self._writing():
+            self._append(METRICS_FILE, line)
 
-    def keep_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
-        for sample in samples:
-            self.log({"step": step, **sample}, SAMPLES_FILE)
+    def keep_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        with self._samples:
+            for sample in samples if is_first() else ():
+                self._append(SAMPLES_FILE, {"step": step, **sample})
 
     def note_routing(self, job: PlannedJob, load_LE: Tensor, *, is_resumed: bool) -> None:
         """Remembers the experts' load for the report. Only the first is read from the device at once."""
         is_start = self._load is None and not is_resumed
-        self._load = load_LE.clone(), is_start  # going back to the best step fills it anew
-        if is_start and is_first():
-            with self._writing():
+        with self._routing:
+            self._load = load_LE.clone(), is_start  # going back to the best step fills it anew
+            if is_start and is_first():
                 reporting.write_routing(self.path, job, load_LE, is_start)
 
     def report(self, job: PlannedJob, state: str) -> None:
-        """Writes report.html, if the run has begun. A failure to write it is only a warning."""
+        """Writes report.html, if the run has begun."""
         if not (is_first() and self._has_begun):
             return
-        try:
+        with self._routing:
             if self._load:
                 reporting.write_routing(self.path, job, *self._load)
+        with self._report:
             reporting.write_report(self.path, job, state)
-        except Exception as error:  # the disk is full, the device has failed, or the metrics were edited
-            warn(f"Cannot write {self.path / reporting.REPORT_FILE}: {error}")
+
+    def _append(self, name: str, line: Mapping[str, Any]) -> None:
+        if is_first():
+            with (self.path / name).open("a") as file:
+                print(json.dumps(line), file=file)
+
+    def _take_back(self, name: str, start: int) -> None:
+        lines = [line for line in read_metrics(self.path, name) if start and line["step"] <= start]
+        replace_file(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
 
     def _missing_from_final(self, job: PlannedJob) -> str | None:
         final = open_repository(str(self.final))

@@ -46,6 +46,6 @@ def write_report(run: Path, job: PlannedJob, state: str) -> None:
 
 
 def _read_routing(run: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((run / ROUTING_FILE).read_bytes()))
     return {}

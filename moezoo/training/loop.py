@@ -16,7 +16,7 @@ from moezoo.checkpoints.checkpoint import Checkpoint, newest_whole
 from moezoo.checkpoints.metrics import read_metrics
 from moezoo.checkpoints.saver import Saver
 from moezoo.checkpoints.tensors import Reader
-from moezoo.console import print_error, progress, say, size, warn
+from moezoo.console import Harmless, print_error, progress, say, size, warn
 from moezoo.diagnosis.profiling import Profiler
 from moezoo.errors import DivergenceError, OutputError, RewardError, UsageError
 from moezoo.inference.evaluation import StoppedError
@@ -89,7 +89,8 @@ def finetune(
             folder.check_room(planned, start)
             with _reporting_failure(planned, folder), explain_out_of_memory(partial(after_running_out, planned.plan)):
                 job = load(planned, earlier)
-                announce(job, checkpoint, resume)
+                with Harmless("print the run's summary"):
+                    announce(job, checkpoint, resume)
                 step = _Loop(job, folder, checkpoint, on_step).run(profile)
                 write_final(job, folder.final, step)
             folder.report(job, f"finished, with step {step:,} of {len(job.steps):,} as its result")
@@ -105,7 +106,7 @@ class _Loop:
         self._on_step, self._is_watched, self._is_ended = on_step, any(exchange(on_step is not None)), False
         self._trainer = Trainer(job, self._interrupts.received, self._is_time_to_save)
         self._done = self._saved = checkpoint.manifest.step if checkpoint else 0
-        self._is_resumed = checkpoint is not None
+        self._is_resumed, self._printing = checkpoint is not None, Harmless("print the run's progress")
         if not checkpoint:  # first, so that a run which is stopped in the objective's own start can be resumed
             self._history = folder.begin(job, 0)
         self._trainer.objective.begin(folder.path, resumes=self._is_resumed)
@@ -157,7 +158,8 @@ class _Loop:
             if batches:
                 self._folder.note_routing(job, trainer.load_LE, is_resumed=self._is_resumed)
             self._log(metrics)
-            advance(1, *_describe(metrics, len(job.steps), trainer.objective.METRICS[1:]))
+            with self._printing:
+                advance(1, *_describe(metrics, len(job.steps), trainer.objective.METRICS[1:]))
             self._saver.check()
             if trainer.must_stop:
                 return
@@ -177,9 +179,10 @@ class _Loop:
         if number:  # the start has no checkpoint, and decides nothing
             self._history[number] = loss
         self._log({"step": number, **line})
-        by_file = "".join(f"  {name} {each:.4f}" for name, each in line.get("eval_losses", {}).items())
-        others = _listed(line, [key for key in line if key not in ("eval_loss", "eval_losses")])
-        say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}{others}{by_file}")
+        with self._printing:
+            by_file = "".join(f"  {name} {each:.4f}" for name, each in line.get("eval_losses", {}).items())
+            others = _listed(line, [key for key in line if key not in ("eval_loss", "eval_losses")])
+            say(f"step {number}/{len(self._job.steps)}  eval loss {loss:.4f}{others}{by_file}")
         if number == self._history.choice and self._saved < number:
             self._save()
         elif number == self._history.choice:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -144,12 +145,17 @@ def test_tensorboard_gets_each_step_once_across_a_resume(train):
 
 
 @pytest.mark.full
-def test_weights_and_biases_offline(train, monkeypatch, tmp_path):
+def test_weights_and_biases_offline_and_unable_to_start(train, monkeypatch, tmp_path, capsys):
+    import wandb
+
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path))
     (log,) = (run := train(**RUN, output__trackers=["wandb"])).glob("wandb/offline-run-*/*.wandb")
     assert str(tiny.read_lines(run / "metrics.jsonl")[0]["loss"]).encode() in log.read_bytes()
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.UsageError("No API key")))
+    assert (train(**RUN | {"output__dir": "other"}, output__trackers=["wandb"]) / "final").exists()
+    assert capsys.readouterr().err.count("warning: Cannot log to wandb") == 1
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -110,7 +110,7 @@ class Grpo:
             _examples([each for each, trains in zip(rollouts, trained_N, strict=True) if trains]),
             step.ends_epoch,
             metrics=metrics,
-            samples=list(self._samples(rollouts, advantages_PG)),
+            samples=self._samples(rollouts, advantages_PG),  # made as they are written, where a fault ends no run
             seconds=time.perf_counter() - started,
             rollouts=rollouts,
             advantages_N=advantages_PG.ravel(),
