@@ -28,3 +28,4 @@ def test_a_preset_runs_on_a_tiny_model_of_its_family(command, checkpoint, tmp_pa
     command("train", name, "--model", checkpoint(family), "--data", data, "--output=run", "--set=train.compile=false")
     assert (tmp_path / "run/final/adapter_config.json").exists() == name.endswith("lora")
     assert len(tiny.read_lines(tmp_path / "run/metrics.jsonl")) == recipe.train.epochs
+    assert recipe.data.max_length == "auto" and (recipe.train.has_default_batch or name == "alpaca")
