@@ -68,7 +68,7 @@ class Rewards:
     def __init__(self, names: str | Sequence[str]) -> None:
         self._names = [names] if isinstance(names, str) else list(names)
         self._folder, self._keys = Path.cwd(), set[str]()
-        paths = {name: _path(name) for name in self._names if name not in BUILT_IN}
+        paths = {name: reward_path(name) for name in self._names if name not in BUILT_IN}
         with self._in_own_folder():
             modules = {path: _run(path) for path in dict.fromkeys(paths.values())}
         self._functions = {name: _function(name, modules[path]) for name, path in paths.items()}
@@ -236,7 +236,7 @@ def _arguments(
     return given | {key: value for key, value in others.items() if takes_all or key in parameters}
 
 
-def _path(name: str) -> Path:
+def reward_path(name: str) -> Path:
     if not (file := name.rpartition(":")[0]).endswith(".py"):
         raise UsageError(f"A reward is exact, number or FILE.py:FUNCTION, not {name}. {suggest(name, BUILT_IN)}")
     if not (path := Path(file).expanduser().resolve()).is_file():

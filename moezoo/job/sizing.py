@@ -13,7 +13,10 @@ from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.data.mixture import drawn
+from moezoo.data.prompts import each_prompt
 from moezoo.errors import UsageError
+from moezoo.inference.metrics import BUILT_IN
+from moezoo.inference.rewards import Rewards, reward_path
 from moezoo.job.choices import check_together
 from moezoo.job.datasets import read_datasets
 from moezoo.loading.blueprint import Blueprint
@@ -21,6 +24,7 @@ from moezoo.loading.building import make_encoder
 from moezoo.methods.added_tokens import extended_vocabulary
 from moezoo.planning.search import Problem
 from moezoo.recipe import Recipe, data_files, value_of
+from moezoo.tokenizer.tokenizer import chosen_template
 from moezoo.weights.source import Source
 
 
@@ -55,12 +59,17 @@ def as_train_would(problem: Problem) -> Problem:
     """Checks a plan's settings against the recipe's data if that is on this machine, or else against its length."""
     recipe = problem.recipe
     check_together(recipe)
+    if recipe.data.template != "auto":
+        chosen_template(recipe.data.template)
+    reward_files = [reward_path(name) for name in value_of(recipe, "grpo.reward") or () if name not in BUILT_IN]
     files = [*data_files(recipe.data.train), *data_files(recipe.data.eval)]
     if recipe.data.train and all(_is_here(file.path) for file in files):
         data, examples, held_out, eval_data = read_datasets(recipe, _encoder(recipe))
         examples, held_out = (
             each.for_model(problem.work.spec, problem.machine.is_gpu) for each in (examples, held_out)
         )
+        if recipe.grpo and not reward_files:  # which only `train` may run
+            Rewards(recipe.grpo.reward).check(each_prompt(examples, held_out))
         draw = partial(drawn, data, examples, recipe.train.seed)
         return with_data(problem, [(data, examples), (eval_data or data, held_out)], draw(0), draw)[0]
     if recipe.data.max_length != "auto":

@@ -99,6 +99,7 @@ def test_an_example_that_does_not_fit_the_device_is_named_by_train_and_by_plan(r
         ["train.micro_batch_tokens=99", "data.max_length=200"],
         ["train.micro_batch_tokens=99", "data.train=long.jsonl"],
         ["train.patience=1"],
+        ["data.template=vicuna"],
         ["lora.dropout=0.1", "train.share_prefixes=true"],
     ],
     ids=" ".join,
@@ -107,6 +108,15 @@ def test_plan_refuses_the_settings_that_train_does(checkpoint, command, settings
     given = ("lora", "--model", checkpoint(), *(f"--set={each}" for each in settings))
     errors = command("train", *given, "--data", write_lengths(200), status=2), command("plan", *given, status=2)
     assert all(settings[0].partition("=")[0] in each.err for each in errors)
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"), [("numbr", "Did you mean number"), ("a.py:f", "there is no"), ("number", "has none")]
+)
+def test_plan_refuses_the_rewards_that_train_does(checkpoint, command, reward, message):
+    data = tiny.write_lines(Path("a.jsonl"), [{"prompt": "Who?", "answer": "You"}])
+    given = ("grpo", "--model", checkpoint(), f"--set=data.train={data}", f"--set=grpo.reward={reward}")
+    assert all(message in command(name, *given, status=2).err for name in ("train", "plan"))
 
 
 def test_a_run_keeps_the_batch_that_it_chose(train, data):
