@@ -31,8 +31,8 @@ Quantize = Literal["none", "nf4", "nf4-all", "int8", "fp8", "stored"]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]
 Rank = Annotated[int, Field(gt=0, le=MOST_RANK)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]  # so that float32 holds it
+NotNegative = Annotated[float, Field(ge=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 _AS_TUPLE = BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else (v,) if isinstance(v, str) else v)
@@ -182,7 +182,7 @@ class OptimizerSettings(Table):
     decay: Annotated[float, Field(ge=0, le=1)] = 0.1
     min_lr: NotNegative = 0.0
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.03
-    clip: NotNegative = 1.0
+    clip: Annotated[float, Field(ge=0)] = 1.0
     precision: Literal["float32", "bfloat16"] = "float32"
 
     @model_validator(mode="after")
@@ -346,5 +346,6 @@ def _explain(error: ValidationError) -> str:
         fault["msg"].removeprefix("Value error, ") for fault in error.errors() if fault["loc"][:2] == first["loc"][:2]
     ]
     wanted = ", or ".join(dict.fromkeys(fault.removeprefix("Input should be ") for fault in faults))
+    wanted = wanted.replace(str(10**30), "1e30")
     lead = "It should be " if faults[0].startswith("Input should be") else ""
     return f"{first['loc'][0]}.{first['loc'][1]} cannot be {SHORT.repr(first['input'])}. {lead}{wanted}."

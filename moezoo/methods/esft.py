@@ -31,7 +31,7 @@ class Esft(Method):
             name = self.recipe.model.name
             raise UsageError(f"[esft] trains routed experts, and {name} is dense. Use the recipe lora or full.")
         # The planner sees an upper bound: the top experts cannot need more than their share to reach the mass.
-        most = math.ceil(round(self._gate_mass * model.spec.moes[0].router.experts, 9))
+        most = max(1, math.ceil(round(self._gate_mass * model.spec.moes[0].router.experts, 9)))
         tune_experts(model.requires_grad_(False), dict.fromkeys(model.moes, range(most)))
         return self.recipe
 

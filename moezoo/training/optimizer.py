@@ -1,6 +1,7 @@
 """AdamW with clipping. It works on each rank's own part of a tensor, whatever mesh that is on."""
 
 from collections.abc import Iterator
+from ctypes import c_float
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ class Optimizer:
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
         if scale != 1:  # the kernel divides by it on the way
-            options["grad_scale"] = torch.full_like(steps_taken[0], 1 / scale)
+            options["grad_scale"] = _scalar(1 / max(scale, 1e-300), weights[0].device)
         # The fused kernel updates in place, where the default one would hold a copy of every moment.
         adamw(
             weights, grads, exp_avgs, exp_avg_sqs, [], steps_taken, fused=True, amsgrad=False, maximize=False, **options
@@ -75,7 +76,7 @@ class Optimizer:
         (beta1, beta2), device = self._settings.betas, parts[0].weight.device
         corrections = lr / (1 - beta1**number), 1 / (1 - beta2**number)
         values = (scale, beta1, beta2, 1 - lr * decay, *corrections, self._settings.eps)
-        scalars = [torch.full((), value, dtype=torch.float32, device=device) for value in values]
+        scalars = [_scalar(value, device) for value in values]
         chunk = min(2**22 if device.type == "cpu" else 2**24, max(part.weight.numel() for part in parts))
         # Drawing noise for every value would cost more than the update, so each chunk reads one pool at a new place.
         noise = rounding.uniform_noise(2 * chunk, device)
@@ -84,3 +85,8 @@ class Optimizer:
             for chunks in zip(*(tensor.split(chunk) for tensor in flat), strict=True):
                 start = int(torch.randint(chunk, ())) // 16 * 16
                 self._bfloat16_adamw(*(x.detach() for x in (*chunks, noise[start : start + len(chunks[0])])), *scalars)
+
+
+def _scalar(value: float, device: torch.device) -> Tensor:
+    """Rounds on the host first, as `torch.full` raises for a value that overflows float32."""
+    return torch.full((), c_float(value).value, dtype=torch.float32, device=device)

@@ -18,6 +18,7 @@ import torch
 import moezoo
 from moezoo.checkpoints import saver
 from moezoo.cli.process import own_process
+from moezoo.run_folder import trackers
 from moezoo.training import interrupts
 from moezoo.training.step import Trainer
 from tests import tiny
@@ -194,3 +195,51 @@ def test_by_default_a_run_saves_by_the_clock(finetune, monkeypatch):
     monkeypatch.setattr(saver, "free_memory", lambda device: 0)  # so that each save ends within its step
     finetune({"train.steps": 9, "output.keep": 9}, on_step=lambda line: clock.append(120 * line["step"]))
     assert saved() == [4, 8, 9]
+
+
+def test_settings_at_their_extremes_train_or_stop_with_a_message(train):
+    assert (train("esft", esft__gate_mass=1e-320, optimizer__clip=1e-40) / "final").exists()
+    with pytest.raises(moezoo.MoezooError, match="not finite"):
+        train(optimizer__lr=1e30, optimizer__weight_decay=1e30, optimizer__precision="bfloat16", output__dir="run")
+
+
+@pytest.mark.parametrize(
+    "reporter",
+    [
+        "training.loop.announce",
+        "training.loop._describe",
+        "training.loop._listed",
+        "training.utilization._peak_memory",
+        "training.utilization.Utilization._flops",
+        "training.collapse.CollapseWatch._collapsed",
+        "training.objectives.grpo.Sampler.reply",
+        "diagnosis.profiling.profile",
+        "diagnosis.profiling.attribute",
+        "run_folder.trackers._flat",
+        "run_folder.reporting.write_routing",
+        "run_folder.reporting.render",
+        "run_folder.final.model_card",
+    ],
+)
+def test_a_reporter_that_fails_warns_once_and_the_run_finishes(finetune, monkeypatch, capsys, reporter):
+    monkeypatch.setattr(f"moezoo.{reporter}", lambda *_, **__: 1 / 0)
+    monkeypatch.setitem(trackers._OPEN, "tensorboard", lambda *_: nullcontext(len))
+    Path("reward.py").write_text("def f(completions, **_): return [*range(len(completions))]")
+    settings = {"data.train": tiny.write_lines(Path("a.jsonl"), [{"prompt": f"{n}?"} for n in range(4)])}
+    settings |= {"grpo.reward": "reward.py:f", "grpo.group": 2, "grpo.max_new_tokens": 2, "train.steps": 2}
+    run = finetune(
+        settings | {"data.eval_fraction": 0.25, "output.trackers": "tensorboard"}, profile="prof" in reporter
+    )
+    warnings = re.findall(r"warning: Cannot .*", capsys.readouterr().err)
+    assert len(warnings) == 1 and "ZeroDivisionError" in warnings[0]
+    assert [line["step"] for line in tiny.read_lines(run / "metrics.jsonl")] == [1, 1, 2, 2] and saved() == [2]
+    moezoo.from_pretrained(run)
+
+
+def test_a_run_ends_if_it_cannot_keep_its_metrics(finetune):
+    def block(_):
+        (file := Path("run/metrics.jsonl")).rename("run/aside")
+        file.mkdir()
+
+    with pytest.raises(moezoo.MoezooError, match="Cannot write to run"):
+        finetune(on_step=at_third_call(block))

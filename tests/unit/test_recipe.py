@@ -55,6 +55,7 @@ def test_the_manual_lists_every_key():
         ("[lora]", {"lora.rank": 0}, "lora.rank cannot be 0. It should be greater than 0"),
         ("[lora]", {"lora.rank": True}, "lora.rank cannot be True"),
         ("", {"optimizer.lr": float("nan")}, "optimizer.lr cannot be nan"),
+        ("[dpo]", {"dpo.beta": 1e308}, "dpo.beta cannot be 1e.308. It should be less than or equal to 1e30"),
         ("", {"optimizer.betas": [0.9]}, "optimizer.betas"),
         ("", {"data.template_options": {"a": None}}, "values must be strings"),
         ("", {"train.batch_size": 8}, "Did you mean train.batch_examples, which counts"),
