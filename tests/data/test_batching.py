@@ -78,7 +78,7 @@ def test_examples_that_are_each_their_own_group_are_held_out_in_the_seeds_order(
         batching.held_out_mask(np.zeros(3, int), 0.5, 7)
 
 
-@pytest.mark.parametrize("settings", [{"epochs": 2000, "batch_examples": 1}, {"steps": 10**6}])
+@pytest.mark.parametrize("settings", [{"epochs": 2000, "batch_examples": 1}, {"steps": 10**6, "batch_tokens": 2000}])
 def test_a_plan_too_large_to_hold_is_refused(settings):
     with pytest.raises(UsageError, match="A run may have 1,000,000 steps and 200,000,000 examples"):
         batching.plan_steps(numbered([2] * 1000), TrainSettings(**settings))

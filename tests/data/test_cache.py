@@ -16,6 +16,7 @@ from moezoo.data.cache import load_data
 from tests import tiny
 
 RECORDS = [{"prompt": "Q" * (number % 7), "completion": f"B{number % 90}"} for number in range(100)]
+CUT = {"max_length": 26, "on_long": "cut"}
 
 
 @pytest.fixture
@@ -31,9 +32,9 @@ def entries():
 
 
 def test_a_second_start_builds_nothing_and_says_the_same(encoder, builds, capsys):
-    first, said = load_data("a.jsonl", encoder(max_length=26)), capsys.readouterr().err
+    first, said = load_data("a.jsonl", encoder(**CUT)), capsys.readouterr().err
     Path("a.jsonl").rename("b.jsonl")
-    second = load_data("b.jsonl", encoder(max_length=26, now=datetime(2040, 1, 1)))
+    second = load_data("b.jsonl", encoder(now=datetime(2040, 1, 1), **CUT))
     assert len(builds) == 1 and "cut" in said and capsys.readouterr().err == said.replace("a.jsonl", "b.jsonl")
     assert (first.digest, first.report) == (second.digest, second.report)
     assert isinstance(second.examples.store.base, np.memmap)
@@ -41,7 +42,7 @@ def test_a_second_start_builds_nothing_and_says_the_same(encoder, builds, capsys
 
 def test_whatever_changes_the_tokens_builds_anew(encoder, builds):
     dated = "{{ strftime_now('%d') }}" + tiny.CHATML
-    cases = [{}, {"max_length": 27}, {"template": "none"}, {"own": None}, {"own": dated}]
+    cases = [{}, CUT, {"template": "none"}, {"own": None}, {"own": dated}]
     digests = [load_data("a.jsonl", encoder(**case)).digest for case in cases]
     digests += [load_data("a.jsonl", encoder(own=dated, now=datetime(2031, 4, 6, hour))).digest for hour in (1, 2)]
     for prefix in "xy":
@@ -93,12 +94,12 @@ def test_old_entries_go_and_a_home_that_cannot_be_written_does_no_harm(encoder, 
 
 def test_workers_give_the_result_and_the_first_error_of_one_process(encoder, monkeypatch, tmp_path):
     tiny.write_lines(Path("a.jsonl"), [*RECORDS, {"prompt": "Q"}, *RECORDS, {"oops": 1}])
-    alone = load_data("a.jsonl", encoder(on_error="skip", max_length=26))
+    alone = load_data("a.jsonl", encoder(on_error="skip", **CUT))
     monkeypatch.setenv("MOEZOO_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(cache, "CHUNK_CHARACTERS", 200)
     monkeypatch.setattr(workers, "worker_count", lambda: 2)
     Path("json.py").write_text("raise SystemExit('a file of the user was imported')")
-    shared = load_data("a.jsonl", encoder(on_error="skip", max_length=26))
+    shared = load_data("a.jsonl", encoder(on_error="skip", **CUT))
     assert (shared.digest, shared.report) == (alone.digest, alone.report)
     with pytest.raises(moezoo.MoezooError, match="line 101"):
         load_data("a.jsonl", encoder())

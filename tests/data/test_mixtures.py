@@ -27,6 +27,7 @@ def epochs(checkpoint):
 
     def plan(files, **settings):
         overrides = {"model.name": checkpoint(), "data.train": files, "train.epochs": 4, "train.compile": False}
+        overrides["train.batch_tokens"] = 16384  # so that a step is an epoch
         with joined("cpu") as world:
             job = prepare(moezoo.Recipe.load("full", overrides=overrides | settings), world)
         groups = [*(step.examples for step in job.steps), job.held_out]

@@ -99,7 +99,8 @@ def test_pairs_with_no_difference_are_counted_and_left_out(read, capsys):
         {"prompt": "Q", "chosen": "a" * size, "rejected": "a" * size + end} for size, end in ((3, ""), (90, "b"))
     )
     long_prompt = ONE_TURN["strings"] | {"prompt": "Q" * 90}
-    _, data = read(equal, late, ONE_TURN["strings"], long_prompt, {"chosen": GOOD, "rejected": GOOD}, max_length=60)
+    records = equal, late, ONE_TURN["strings"], long_prompt, {"chosen": GOOD, "rejected": GOOD}
+    _, data = read(*records, max_length=60, on_long="cut")
     assert len(data.examples) == 1
     assert {fate: note.count for fate, note in data.report.notes.items()} == {
         "equal": 2,

@@ -234,7 +234,7 @@ def test_a_template_that_prints_no_answer_is_refused(learned):
 def test_a_long_chat_is_rendered_only_as_far_as_it_is_learned(learned, capsys, monkeypatch, own, count):
     calls, apply = [], Tokenizer._apply
     monkeypatch.setattr(Tokenizer, "_apply", lambda *given: calls.append(None) or apply(*given))
-    examples = learned([chat(*[thinking("x", "a")] * 2000)], own=own, max_length=90)
+    examples = learned([chat(*[thinking("x", "a")] * 2000)], own=own, max_length=90, on_long="cut")
     assert len(examples) == count and len(calls) < 40
     assert "1 of 1 records cut" in capsys.readouterr().err
 
@@ -243,7 +243,7 @@ def test_an_answer_is_learned_where_dropped_reasoning_makes_room_for_it(learned)
     turns = chat(thinking("x" * 900, "a"), "c")["messages"]
     turns[2:2] = [{"role": "tool", "content": "R"}, {"role": "assistant", "content": "b"}] * 2
     own = templates.FORGETS_THOUGHTS.replace("loop.last", "'user' not in messages[loop.index:] | map(attribute='role')")
-    assert learned([turns], own=own, max_length=150)[-1].endswith("[<think></think>c<|end|>]\n")
+    assert learned([turns], own=own, max_length=150, on_long="cut")[-1].endswith("[<think></think>c<|end|>]\n")
 
 
 def test_chatml_writes_tools_and_calls_as_hermes_does(learned):
