@@ -64,7 +64,7 @@ def read_tables(source: str) -> dict[str, Any]:
         with path.open("rb") as file:
             if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
                 raise UsageError(f"{source} has over 4 MiB, too much for a recipe. If it is data, give it as --data.")
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
         return parse_toml(text)
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from error

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moezoo.data.values import fold, refuse_media, shown, structured, text_of
+from moezoo.data.values import fold, is_off, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
 
 Message = dict[str, Any]
@@ -169,6 +169,14 @@ def _is_switched_off(message: Message, parts: list[dict[str, Any]], number: int)
     if len(in_parts) > 1 and not is_off:
         raise DataError(f"only some parts of message {number} are to be learned. An answer is learned whole, or not.")
     return is_off or any(in_parts)
+
+
+def take_record_flag(record: dict[str, Any]) -> str:
+    """Takes the flags of a whole record out of it, and names one that switches it off."""
+    keys = [key for key in _FLAGS if record.get(key) not in (None, "")]
+    # A column with one of these names may well mean something else, unless it is false or 0.
+    keys = [key for key in keys if key not in ("weight", "loss", "train", "training") or is_off(record[key])]
+    return min((key for key in keys if _says_off({key: record.pop(key)}, "the record")), default="")
 
 
 def _says_off(given: dict[Any, Any], place: str) -> bool:

@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
-from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools
+from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools, take_record_flag
 from moezoo.data.values import fold, is_off, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
@@ -104,6 +104,8 @@ class Shapes:
         mark = "kto_tag" if "kto_tag" in rest else "label"
         if is_marked_bad(rest, shape):
             record = Rejected(f'"{mark}" is false.')
+        elif flag := take_record_flag(rest):
+            record = Rejected(f'"{flag}" switches it off.')
         return shape, record, [key for key, item in rest.items() if item and key]
 
     def _shape_of(self, value: Any) -> tuple[Shape, dict[str, Any]]:
@@ -218,7 +220,7 @@ def _tokens(rest: dict[str, Any]) -> Tokens:
             f'"labels" has {len(tokens.labels)} entries and "input_ids" has {len(tokens.input_ids)}. '
             f"Give one label for each token, and {IGNORE} where there is none."
         )
-    for key in ("completion_mask", "assistant_masks"):
+    for key in ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "label_mask"):
         if mask := _mask(rest, key, tokens):
             labels = [label if is_kept else IGNORE for label, is_kept in zip(tokens.labels, mask, strict=True)]
             tokens = Tokens(tokens.input_ids, labels)

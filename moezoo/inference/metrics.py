@@ -23,7 +23,7 @@ _SAME |= {"\u03c0": r"\pi ", "\u221a": r"\sqrt"}
 
 
 def exact(text: str, reference: str) -> bool:
-    return text.strip() == reference.strip()
+    return unicodedata.normalize("NFC", text.strip()) == unicodedata.normalize("NFC", reference.strip())
 
 
 def number(text: str, reference: str) -> bool:

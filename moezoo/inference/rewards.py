@@ -188,7 +188,7 @@ def _compare(name: str, answer: Answer) -> float | None:
         return None
     if reference.tool_calls:
         return float(answer.reply._replace(reasoning="") == reference)
-    return float(BUILT_IN[name](answer.reply.content, reference.content))
+    return float(bool(answer.reply.content) and BUILT_IN[name](answer.reply.content, reference.content))
 
 
 def _checked(name: str, values: Any, answers: Sequence[Answer]) -> list[float | None]:

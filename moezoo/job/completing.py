@@ -99,7 +99,7 @@ def score_answers(request: Request, metric: str, for_loss: Recipe) -> Score:
         blueprint = open_model(request.name, request.adapter, recipe, world)
         questions = _Questions(request, blueprint, world)
         rewards.check(each_prompt(questions.examples))
-        examples = leaders_first(partial(_examples_if_any, encoder_for_loss(blueprint, for_loss), request))
+        examples = leaders_first(partial(_examples_if_any, blueprint, encoder_for_loss(blueprint, for_loss), request))
         plan = plan_for(blueprint, recipe, world, max(questions.examples.tokens, examples.tokens if examples else 0))
         with _explaining():
             model = load(blueprint, recipe, world, plan)
@@ -127,9 +127,9 @@ def _printing_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _examples_if_any(encoder: Encoder, request: Request) -> Examples | None:
+def _examples_if_any(blueprint: Blueprint, encoder: Encoder, request: Request) -> Examples | None:
     try:
-        return read_on_this_rank(encoder, request.files, request.recipe)
+        return read_on_this_rank(blueprint, encoder, request.files, request.recipe)
     except DataError as error:
         say(f"No loss is measured, as training would refuse these records: {str(error).splitlines()[0]}")
         return None

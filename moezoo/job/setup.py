@@ -104,8 +104,9 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         probe = Probe(partial(_load_frozen_base, job), job.examples, job.world, job.micro_batch_tokens)
         job.method.before_loading(job.model, probe)
     if job.data.report.has_chats:
-        files = files_after_training(job.encoder.tokenizer, weights.metadata.files, weights.metadata.config)
-        weights = replace(weights, metadata=replace(weights.metadata, files=files))
+        metadata = weights.metadata
+        files = files_after_training(job.encoder.tokenizer, metadata.files, metadata.config, job.data.template_options)
+        weights = replace(weights, metadata=replace(metadata, files=files))
     torch.manual_seed(recipe.train.seed)  # for LoRA's initial values, which all ranks must agree on
     model = build(
         weights,

@@ -35,15 +35,15 @@ def plan_for(blueprint: Blueprint, recipe: Recipe, world: World, tokens: int, *,
 
 
 def read_examples(blueprint: Blueprint, files: Sequence[str], recipe: Recipe) -> Examples:
-    return leaders_first(partial(read_on_this_rank, encoder_for_loss(blueprint, recipe), files, recipe))
+    return leaders_first(partial(read_on_this_rank, blueprint, encoder_for_loss(blueprint, recipe), files, recipe))
 
 
 def encoder_for_loss(blueprint: Blueprint, recipe: Recipe) -> Encoder:
     return make_encoder(blueprint, recipe, on_first_rank(partial(date_of_run, blueprint.source)))
 
 
-def read_on_this_rank(encoder: Encoder, files: Sequence[str], recipe: Recipe) -> Examples:
-    examples = load_data(files, encoder).examples
+def read_on_this_rank(blueprint: Blueprint, encoder: Encoder, files: Sequence[str], recipe: Recipe) -> Examples:
+    examples = load_data(files, encoder).examples.for_model(blueprint.model.spec, blueprint.device.type != "cpu")
     encoder.warn_past_context(examples)
     examples.check_fit("train.micro_batch_tokens", recipe.train.micro_batch_tokens)
     return examples

@@ -17,6 +17,7 @@ from moezoo.nn.roles import Role
 from moezoo.weights.adapter import fits_base
 from moezoo.weights.metadata import ModelMetadata
 from moezoo.weights.shards import gather, local_rows
+from moezoo.weights.source import BASE_DIGEST_FILE
 from moezoo.weights.weight_files import WeightFiles
 
 
@@ -52,10 +53,10 @@ class BaseWeights:
             local[start - rows.start : stop - rows.start].copy_(stored[start - slot * height : stop - slot * height])
 
 
-def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
+def fetch_weights(blueprint: Blueprint) -> BaseWeights:
     """Downloads the base's weights, and checks their names and shapes.
 
-    If they are not those that an adapter was trained on, it warns, or with `strict` refuses.
+    It refuses weights that an adapter was not trained on, unless the user has named both.
     """
     base, adapter = blueprint.source.base, blueprint.source.adapter
     size = blueprint.stored_bytes
@@ -65,8 +66,11 @@ def fetch_weights(blueprint: Blueprint, *, strict: bool = False) -> BaseWeights:
             f"The weights of {base.name} are not those that the adapter {adapter.name} was trained on: "
             "its base has changed. If the adapter has been merged into them, it would be applied twice."
         )
-        if strict:
-            raise ModelError(f"{message} Name the original, or this one to go on, with --set model.name=BASE.")
+        if blueprint.source.named_is_adapter:
+            raise ModelError(
+                f"{message} Name the original, or this one to go on, with --set model.name=BASE or "
+                f"from_pretrained(BASE, adapter=...). To train on regardless, delete the adapter's {BASE_DIGEST_FILE}."
+            )
         warn(message)
     metadata = replace(blueprint.metadata(files.dtypes), name=base.name, revision=base.commit)
     metadata = replace(metadata, may_lack_template=base.may_hide_template)

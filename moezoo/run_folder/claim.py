@@ -13,7 +13,6 @@ from pathlib import Path
 import filelock
 
 from moezoo.checkpoints.metrics import METRICS_FILE
-from moezoo.console import warn
 from moezoo.errors import OutputError, some
 from moezoo.ranks import exchange, on_first_rank
 from moezoo.recipe import Recipe
@@ -49,8 +48,6 @@ def _locked(recipe: Recipe, resume: bool) -> Iterator[Path]:
         raise OutputError(
             f"{path} is in use by a run that is still going. Stop it, or choose another --output."
         ) from None
-    except NotImplementedError:
-        warn(f"The file system of {path} has no locks, so nothing stops a second run from using it.")
     try:
         _check_unused(path, resume)  # again, as a run may have come and gone before the lock was taken
         yield path

@@ -52,7 +52,7 @@ def export(name: str, options: ExportOptions, base: str | None) -> None:
     elif (source := source_with_base(name, None, base)).adapter and not options.merge:
         _copy_adapter(source, source.adapter, options, is_rebased=base is not None)
     else:
-        _export_model(source, options, is_rebased=base is not None)
+        _export_model(source, options)
 
 
 def serving_command(folder: str) -> str:
@@ -63,9 +63,9 @@ def serving_command(folder: str) -> str:
     return how_to_serve(folder, spec, gpus)
 
 
-def _export_model(source: Source, options: ExportOptions, *, is_rebased: bool) -> None:
+def _export_model(source: Source, options: ExportOptions) -> None:
     blueprint, card = Blueprint(source, torch.device("cpu")), _own_card(source, source.licence)
-    weights = fetch_weights(blueprint, strict=not is_rebased)
+    weights = fetch_weights(blueprint)
     metadata = weights.metadata.in_dtype(DTYPES.get(options.dtype or "")).with_files(card)
     read = merged(blueprint.model, partial(weights.read, widened=metadata.dtype), metadata)
     seed = 0 if source.adapter or card else None  # a model that was not tuned here has no small updates to keep

@@ -19,7 +19,7 @@ from moezoo.tokenizer.sandbox import compile_template
 from moezoo.tokenizer.templates import BUILT_IN, PLAIN
 from moezoo.weights import tiktoken_bpe
 from moezoo.weights.repository import parse_object
-from moezoo.weights.source import TEMPLATE_FILE, Name, Source
+from moezoo.weights.source import TEMPLATE_FILE, Name, Source, has_template
 from moezoo.weights.stopping import generation_config, stop_tokens
 from moezoo.weights.tokenizer_files import set_ends, special_ends, token_text
 
@@ -37,7 +37,7 @@ def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bo
 
 def template_fault(source: Source) -> str:
     """Says why the hub cannot tell whether a model has a chat template, or nothing if that is known."""
-    if TEMPLATE_FILE in source.files or b'"chat_template"' in source.files.get("tokenizer_config.json", b""):
+    if has_template(source.files):
         return ""
     repositories = [source.adapter] if source.adapter else []
     with suppress(ModelError):  # an adapter's own tokenizer needs no base
@@ -185,7 +185,7 @@ def _older_added_tokens(files: Mapping[str, bytes]) -> dict[str, Any]:
 def _own_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, str]:
     """Returns the chat templates by name. Files of their own overrule those in the config."""
     paths = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
-    in_files = {name: files[path].decode(errors="replace") for name, path in paths.items() if path in files}
+    in_files = {name: files[path].decode() for name, path in paths.items() if path in files}
     listed = {} if "default" in in_files else config.get("chat_template") or {}
     if not (listed or in_files) and "chat_template.json" in files:  # where a model with images may keep its only one
         listed = parse_object(files["chat_template.json"], "chat_template.json").get("chat_template") or {}

@@ -26,12 +26,16 @@ from moezoo.weights.pieces import Piece, pieces
 from moezoo.weights.repository import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes
 from moezoo.weights.rounding import rounded
 from moezoo.weights.shards import gather, reshard
-from moezoo.weights.source import TEMPLATE_FILE, Name, has_tower
+from moezoo.weights.source import TEMPLATE_FILE, Name, has_template, has_tower
 from moezoo.weights.stopping import GENERATION_CONFIG, generation_config
 from moezoo.weights.tokenizer_files import portable_tokenizer
 from moezoo.weights.tower import TOWER_FILE
 
 SHARD_BYTES = 4 * 10**9
+_NO_TEMPLATE = (
+    "The hub could not be asked for the base's chat template, so the result refuses chats. "
+    f"Replace its {TEMPLATE_FILE} with the base's, or delete that file if the base has none."
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,9 @@ def write_model(
     """
     folder, overwrite = options.output, options.overwrite
     metadata = (replace(metadata, carried=None) if options.text_only else metadata).with_tower_merged()
+    if metadata.may_lack_template and not has_template(metadata.files):  # with none, chats would pass as plain
+        warn(_NO_TEMPLATE)
+        metadata = metadata.with_files({TEMPLATE_FILE: f"{{{{ raise_exception({_NO_TEMPLATE!r}) }}}}".encode()})
     with torch.device("meta"):
         table = pieces(Decoder(spec), metadata.layout)
     sizes = {piece.key: math.prod(piece.shape) * metadata.dtypes[piece.parameter].itemsize for piece in table}
@@ -104,11 +111,6 @@ def write_model(
                 files[INDEX_FILE] = json_bytes({"metadata": {"total_size": total}, "weight_map": places})
             write_files(staging, files)
 
-    has_template = TEMPLATE_FILE in metadata.files or b'"chat_template"' in metadata.files.get(
-        "tokenizer_config.json", b""
-    )
-    if metadata.may_lack_template and not has_template:
-        warn("The hub could not be asked for the base's chat template. If it has one, copy it into the result.")
     on_first_rank(lambda: check_disk(total, check_destination(folder, overwrite), "The model", "Free some space."))
     on_first_rank(write, lockstep=tensors)
 

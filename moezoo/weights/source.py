@@ -51,16 +51,16 @@ class Source:
     ) -> None:
         self._token = token
         self._named = _open(name, revision, token)
-        self._named_is_adapter = self._named.has(ADAPTER_CONFIG) and not _holds_model(self._named)
-        self.adapter = self._named if self._named_is_adapter else None
+        self.named_is_adapter = self._named.has(ADAPTER_CONFIG) and not _holds_model(self._named)
+        self.adapter = self._named if self.named_is_adapter else None
         if adapter is not None:
-            if self._named_is_adapter:
+            if self.named_is_adapter:
                 raise UsageError(f"{name} is an adapter already, and only one can be loaded. Give its base instead.")
             self.adapter = _open(adapter, None, token)
 
     @cached_property
     def base(self) -> Repository:
-        if not self._named_is_adapter:
+        if not self.named_is_adapter:
             return self._named
         config = self._named.json(ADAPTER_CONFIG)
         name, hint = (
@@ -102,6 +102,10 @@ class Source:
         """The files that say how images are prepared for the base's vision tower."""
         names = PROCESSOR_FILES if has_tower(self.base.json(CONFIG)) else ()
         return {file: self.base.read(file) for file in filter(self.base.has, names)}
+
+
+def has_template(files: Mapping[str, bytes]) -> bool:
+    return TEMPLATE_FILE in files or b'"chat_template"' in files.get("tokenizer_config.json", b"")
 
 
 def has_tower(config: Mapping[str, Any]) -> bool:

@@ -96,12 +96,12 @@ def test_keys_that_the_model_will_not_see_are_named(learned, capsys):
 
 def test_long_examples_are_cut_or_left_out_and_counted(learned, capsys):
     records = [PAIR, {"prompt": "Q" * 9, "completion": "B"}, {"prompt": "Q", "completion": "B" * 9}]
-    assert learned(records, template="none", max_length=5) == ["<s>Q[B</s>]", "<s>Q[BBB]"]
+    assert learned(records, template="none", max_length=5, on_long="cut") == ["<s>Q[B</s>]", "<s>Q[BBB]"]
     cut, unusable = capsys.readouterr().err.splitlines()
     assert "cut" in cut and "1 of 3" in cut and "line 3" in cut
     assert "unusable" in unusable and "1 of 3" in unusable and "line 2" in unusable
     with pytest.raises(moezoo.MoezooError, match="nothing to learn from"):
-        learned(records[1:2], template="none", max_length=5)
+        learned(records[1:2], template="none", max_length=5, on_long="cut")
 
 
 def test_long_examples_can_be_dropped(learned, capsys):
@@ -255,7 +255,7 @@ def test_a_record_labelled_false_is_left_out_but_a_class_is_no_verdict(learned, 
     assert "3 of 5 records left out" in (said := capsys.readouterr().err) and '"label" is false' in said
 
 
-@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "label_mask"])
 def test_a_mask_beside_tokens_says_which_are_learned(learned, key):
     record = {"input_ids": [0, 2, 3, 1, 1], key: [0, 1, 0, 1, 1], "attention_mask": [1, 1, 1, 1, 0]}
     assert learned([record, record | {"labels": [0, -100, 3, 1, 1]}]) == [

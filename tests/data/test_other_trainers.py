@@ -78,6 +78,14 @@ def test_a_verdict_leaves_out_an_answer_and_other_keys_do_not(learned):
     assert learned(records, template="none") == ["<s>Q[b</s>]"]
 
 
+def test_a_flag_of_the_whole_record_is_followed_or_refused(learned):
+    records = [chat("a") | flag for flag in ({"Weight": "0"}, {"train": False}, {"masked": True}, {"loss_weight": 0.0})]
+    assert learned([*records, chat("b") | {"weight": 70, "loss_weight": 1}], template="none") == ["<s>Q[b</s>]"]
+    for key, value in (("loss_mask", [0, 0]), ("loss_scale", 0.5)):
+        with pytest.raises(moezoo.MoezooError, match=f'"{key}" of the record must be'):
+            learned([chat("a") | {key: value}])
+
+
 BARE = TOOLS[0]["function"]
 SPELLINGS = {
     "bare tools": {"messages": PLAIN, "tools": json.dumps([BARE])},
@@ -194,6 +202,15 @@ def test_thinking_is_switched_on_for_reasoning_unless_the_user_has_chosen(name, 
     assert both[0].startswith(result.apply_chat_template([user("Q")], add_generation_prompt=True) + "[")
     assert under(name, reasoned, template_options={switch: False}) == both[1:]
     assert "reasoning that is not learned" in capsys.readouterr().err
+
+
+def test_a_run_that_learned_only_reasoned_answers_is_prompted_to_reason(train, own_checkpoint):
+    base, template = own_checkpoint(vocab_size=320), (SHIPPED / "gemma4_v10.jinja").read_text()
+    tokenizer_for(template)._backend.save(str(base / "tokenizer.json"))
+    tiny.edit_json(base / "tokenizer_config.json", chat_template=template)
+    run = train("lora", model__name=base, data__train=tiny.write_lines(Path("a.jsonl"), [chat(thinking("x", "a"))]))
+    prompts = [moezoo.load_tokenizer(each).apply_chat_template([user("Q")]) for each in (base, run)]
+    assert ["<|think|>" in prompt for prompt in prompts] == [False, True]
 
 
 def test_both_sides_of_a_pair_get_the_same_prompt_where_one_has_reasoning():

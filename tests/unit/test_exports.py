@@ -84,7 +84,10 @@ def test_an_adapter_notices_that_it_was_merged_into_its_base(train, command, own
     assert "now holds the merged model" in said and "applied twice" not in said
     for adapter in (run, "copy"):
         assert "applied twice" in command("export", adapter, "--merge", "--output=twice", status=2).err
-        moezoo.from_pretrained(adapter)
+        assert "applied twice" in command("generate", adapter, "--prompt=Q", status=2).err
+        with pytest.raises(moezoo.MoezooError, match="applied twice"):
+            moezoo.from_pretrained(adapter)
+        moezoo.from_pretrained(base, adapter=adapter)
         assert "applied twice" in capsys.readouterr().err
     assert "applied twice" in command("export", run, "--merge", "--output=twice", f"--set=model.name={base}").err
 

@@ -124,6 +124,8 @@ def test_a_hub_that_does_not_list_files_still_gives_the_whole_model(hub, templat
 def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, template, cache, command):
     for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         open_repository(QWEN).fetch(file)
+    for file in hub.folder.glob("*.safetensors*"):
+        open_repository(QWEN).fetch(file.name)
     hub.failing = DOWN
     with pytest.raises(moezoo.MoezooError, match=r"chat_template\.jinja is not in the cache"):
         moezoo.load_tokenizer(QWEN)
@@ -136,6 +138,9 @@ def test_a_template_that_the_cache_lacks_is_never_passed_over_in_silence(hub, te
         assert "data.template=plain" in command("data", chats, "--model", QWEN, *more, status=2).err
     command("data", chats, "--model", QWEN, "--set=data.template=plain")
     command("data", tiny.write_lines(cache / "texts.jsonl", [{"text": "T"}]), "--model", QWEN)
+    command("export", QWEN, "--output=out")
+    assert "result refuses chats" in " ".join(command("data", chats, "--model=out", status=2).err.split())
+    command("generate", "out", "--prompt=Q", "--raw", "--max-new-tokens=1")
 
 
 def test_a_model_that_is_known_to_have_no_template_needs_no_hub(hub):

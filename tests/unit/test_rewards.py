@@ -97,6 +97,10 @@ def answers(*sizes):
     return [answer(" ab", "ab" if size else None, "Q", {"size": size}, line) for line, size in enumerate(sizes, 1)]
 
 
+def test_exact_takes_either_form_of_an_accent_and_never_a_cut_thought():
+    assert Rewards("exact").score([answer("caf\u00e9", "cafe\u0301"), answer("<think>a", "<think>b")]) == [1, 0]
+
+
 def test_rewards_are_summed_where_they_apply():
     given = answers(2, None)
     assert Rewards(["exact", "rewards.py:length"]).score(given) == [2.5, None]

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import moezoo
 from moezoo.data import batching
 from moezoo.data.examples import Examples
 from moezoo.inference import routing
+from moezoo.nn.decoder import Decoder
 from moezoo.parallel.world import World
 from moezoo.spec import BalanceSpec
 from moezoo.training.utilization import Utilization
@@ -108,10 +110,23 @@ def test_a_run_gives_the_same_and_says_what_it_saves(train, command, checkpoint,
     firsts = [tiny.read_lines(run / "metrics.jsonl")[0] for run in (shared, plain)]
     assert [(line["tokens"], line["computed_tokens"]) for line in firsts] == [(tokens, computed), (tokens, tokens)]
     saving = f"saves {1 - computed / tokens:.1%} of the tokens"
-    assert saving in capsys.readouterr().err and saving in command("data", data, "--model", checkpoint()).out
+    assert saving in capsys.readouterr().err
+    assert saving in command("data", data, "--model", checkpoint(), "--set=train.batch_tokens=16384").out
 
     rewind(plain, 1)
     tiny.assert_close(tiny.outcome(train("lora", resume=True, output__dir=plain, **settings)), expected)
+
+
+@pytest.mark.parametrize(("prompt", "computed"), [(20, 12 * 23), (200, 200 + 12 * 3)])
+def test_a_hybrid_shares_only_what_outweighs_a_chunk_for_each_branch(
+    train, command, checkpoint, monkeypatch, prompt, computed
+):
+    data = tiny.write_lines(Path("forks.jsonl"), [{"input_ids": [7] * prompt + [n] * 3} for n in range(10, 22)])
+    seen, loss_sums = [], Decoder.loss_sums
+    monkeypatch.setattr(Decoder, "loss_sums", lambda *given: seen.append(given[1].computed_tokens) or loss_sums(*given))
+    train("lora", "qwen3_next", data__train=data, train__steps=1)
+    command("eval", checkpoint("qwen3_next"), "--data", data)
+    assert seen == [computed] * 2
 
 
 def test_dropout_turns_sharing_off(train, capsys):
