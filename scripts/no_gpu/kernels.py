@@ -4,7 +4,8 @@ B rows, H query heads, T queries, U keys, S head size; R rows, I inputs, O outpu
 """
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.utils._pytree import tree_leaves
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
@@ -109,6 +111,29 @@ CUDA_ONLY: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _enlarge_blocks(executor: Any, constants: dict[str, Any]) -> None:
+    """Inductor may tune XBLOCK freely, and the interpreter takes as long for a block of one row as for many."""
+    if "xnumel" in executor.arg_names and "XBLOCK" in constants and not hasattr(executor, "block"):
+        most = 4096 if {"ynumel", "r0_numel"}.isdisjoint(executor.arg_names) else 128
+        times = max(1, min(most // constants["XBLOCK"], 1 << (executor.grid[0] - 1).bit_length()))
+        executor.block, executor.grid = constants["XBLOCK"] * times, (-(-executor.grid[0] // times), *executor.grid[1:])
+    if hasattr(executor, "block"):  # a CUDA graph launches it again
+        constants["XBLOCK"] = executor.block
+
+
+def _reduce_in_pairs(reduction: Any, inputs: Any) -> list[Any]:
+    """Combines whole blocks, where the interpreter would take an element at a time. Each side is a power of two."""
+    axis, dtypes = reduction.axis or 0, [x.dtype for x in inputs]
+    arrays = [x.handle.data.flatten() if reduction.axis is None else x.handle.data for x in inputs]
+    while (size := arrays[0].shape[axis]) > 1:
+        halves = (x.take(range(first, size, 2), axis) for first in (0, 1) for x in arrays)
+        combined = reduction.combine_fn.fn(*map(reduction.to_tensor, halves, 2 * dtypes))
+        arrays = [x.handle.data for x in tree_leaves(combined)]
+    if not reduction.keep_dims:
+        arrays = [x.squeeze(axis) for x in arrays]
+    return list(map(reduction.to_tensor, arrays, dtypes))
+
+
 def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]], None]) -> None:
     """Has `launch` start each kernel, and completes Triton's interpreter.
 
@@ -144,6 +169,8 @@ def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]],
         )
 
     def quietly(executor: Any, *args: Any, **kwargs: Any) -> None:
+        patch_language.cache_clear()
+        _enlarge_blocks(executor, kwargs)
         with np.errstate(all="ignore"):  # masked lanes overflow and divide by zero
             run(executor, *args, **kwargs)
 
@@ -151,6 +178,10 @@ def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]],
         setattr(libdevice, name, partial(elementwise, getattr(torch, name)))
     for name, function in {"nearbyint": torch.round, "isnan": torch.isnan, "isinf": torch.isinf}.items():
         setattr(libdevice, name, partial(elementwise, function))
+    # For speed: it would patch the language again in each nested call, and repeat each integer sum in 64 bits.
+    interpreter._patch_lang = patch_language = cache(interpreter._patch_lang)
+    interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    interpreter.ReduceOps.generic_reduce = _reduce_in_pairs
     builder.create_dot = lambda self, a, b, *others: dot(self, widened(a), widened(b), *others)
     builder.cast_impl = builder.create_fp_to_fp = rounding_cast
     interpreter.GridExecutor.__call__ = lambda self, *args, **kwargs: launch(partial(quietly, self), args, kwargs)

@@ -59,8 +59,9 @@ class _Card(threading.local):
             _plainly(work)
 
     def call(self, operator: Any, own: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args = _as_declared(operator, args)
         if self.depth:
-            return own.call_boxed(keys, *_as_declared(operator, args), **kwargs)
+            return own.call_boxed(keys, *args, **kwargs)
         if self._driver.strays:
             raise RuntimeError(f"Before {operator}, a CUDA kernel was launched whose values the simulation lacks.")
         function = CUDA_ONLY.get(operator, operator)
@@ -69,7 +70,7 @@ class _Card(threading.local):
         self.depth = 1
         self._driver.mute(True)
         try:
-            results = own.call_boxed(keys, *_as_declared(operator, args), **kwargs)
+            results = own.call_boxed(keys, *args, **kwargs)
         finally:
             self.depth = 0
             self._driver.mute(False)
@@ -112,15 +113,21 @@ def _uploaded(value: Tensor, device: torch.device) -> Tensor:
     return result
 
 
-def _as_declared(operator: Any, args: tuple[Any, ...]) -> list[Any]:
+def _as_declared(operator: Any, args: tuple[Any, ...]) -> Any:
     """Python gets a number where C++ had wrapped one in a tensor, and the way back takes only tensors."""
     like = next((each for each in args if isinstance(each, Tensor)), None)
     return [
-        torch.tensor(value, dtype=torch.result_type(like, value), device="cpu")
+        torch.tensor(value, dtype=_dtype_of_number(like, value), device="cpu")
         if like is not None and isinstance(value, int | float) and str(argument.type) == "Tensor"
         else value
         for value, argument in zip(args, operator._schema.arguments, strict=False)
     ]
+
+
+def _dtype_of_number(like: Tensor, number: float) -> torch.dtype:
+    """A kernel does not round a number to 16 bits. With no dimensions, it leaves the dtype to a tensor that has some."""
+    dtype = torch.result_type(like, number)
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 and like.ndim else dtype
 
 
 def _seeded(operator: Any, arguments: list[Any]) -> Callable[..., Any]:
