@@ -43,6 +43,7 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
         "optimizer.schedule": "constant",
         "optimizer.precision": dtype if case.narrow_state else "float32",
         "optimizer.warmup": 0,
+        "train.batch_tokens": 16384,  # or the kernels would be chosen for the small steps of so little data
         "train.micro_batch_tokens": case.own_tokens or case.tokens,
         "train.share_prefixes": "auto" if case.shares else False,
         "train.balance_weight": 0,  # the peer computes none

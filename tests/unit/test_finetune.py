@@ -55,6 +55,7 @@ def test_a_loss_function_gets_each_examples_labels_and_gives_the_gradient(checkp
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
     overrides = {"model.name": checkpoint(), "model.dtype": "float32", "train.compile": False}
     overrides |= {"train.balance_weight": 0, "train.share_prefixes": share, "train.micro_batch_tokens": 64}
+    overrides |= {"train.batch_examples": len(records)}
     lines = []
     moezoo.finetune(moezoo.Recipe.load("full", overrides=overrides), data=records, loss=focal, on_step=lines.append)
     assert (lines[0]["loss"], lines[0]["grad_norm"]) == pytest.approx((expected.item(), norm.item()), rel=1e-4)
