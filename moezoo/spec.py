@@ -139,7 +139,7 @@ class RouterSpec:
             raise ValueError(f"{self.experts} experts cannot form {self.groups} groups with {self.top_groups} chosen")
         if self.sigmoid and self.top_groups < self.groups == self.experts:
             raise ValueError("a group must have at least two experts")
-        if self.top_k > (offered := self.experts // self.groups * self.top_groups):
+        if (offered := self.experts // self.groups * self.top_groups) < self.top_k or not self.top_k:
             raise ValueError(f"num_experts_per_tok is {self.top_k}, but a token has {offered} experts to choose from")
 
 

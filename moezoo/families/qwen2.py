@@ -20,6 +20,8 @@ class Qwen2(Config):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def spec(self) -> ModelSpec:
+        if "sliding_attention" in (self.layer_types or ()) and not self.use_sliding_window:
+            raise ValueError("layer_types has sliding_attention, but use_sliding_window is false")
         usual = ["sliding_attention" if self._slides(n) else "full_attention" for n in range(self.num_hidden_layers)]
         return self.decoder(
             usual_layer(self.grouped_query(window=self._window(kind), **self._attention()), self._feed_forward(index))
