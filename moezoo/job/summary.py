@@ -10,7 +10,7 @@ from moezoo.errors import counted, some
 from moezoo.job.job import Job
 from moezoo.job.resume import say_how_schedule_changes
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.parts import tuned_experts
+from moezoo.nn.parts import embedding_names, patches, tuned_experts
 from moezoo.nn.roles import Role, slots
 from moezoo.planning.advice import on_the_batch, usage
 
@@ -75,7 +75,8 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
 
 
 def _tuned_tokens(job: Job) -> list[int]:
-    return [token for patch in job.model.patches.values() for token in patch.ids if job.data.report.has_chats]
+    tables = embedding_names(job.model) if job.data.report.has_chats else []
+    return [token for name, patch in patches(job.model).items() if name in tables for token in patch.ids]
 
 
 def _trained_by_group(model: Decoder) -> Counter[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -119,8 +119,8 @@ class Dpo:
             order = prefixes.tree_order(documents)
             batch = batching.pack(documents[order], limit, shares)
             bounds_D2, sides_D = map(torch.from_numpy, (_bounds(documents.labelled_N, order), sides))
-            own = vars(batch) | {"bounds_D2": bounds_D2, "sides_D": sides_D, "reference_P2": reference_N2[group]}
-            yield group, PairBatch(**own, chosen_share=part)
+            own: dict[str, Any] = vars(batch) | {"bounds_D2": bounds_D2, "sides_D": sides_D}
+            yield group, PairBatch(**own, reference_P2=reference_N2[group], chosen_share=part)
 
 
 def _chosen_labels(pairs: Examples) -> int:
