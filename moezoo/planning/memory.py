@@ -36,7 +36,9 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
     weights, gradients, optimizer = _state(work, settings)
     if settings.sharding.offload and machine.is_gpu:
         weights = gradients = optimizer = 0
-    if settings.reduce_once:
+    if settings.sharding.replicas > 1 and accumulates and not settings.reduce_once:
+        gradients *= 4 / state_bytes(settings)  # they wait for the other replicas in the dtype of the sum
+    if settings.reduce_once and accumulates:
         gradients += 4 * sum(computed_values(w, settings) * n for w, n in work.weights.items() if _in_fsdp(w, settings))
     blocks = work.memory_of_blocks(settings, machine.is_gpu)
     activations = tokens * sum((block.saved + block.held) * count for block, count in blocks)
@@ -46,11 +48,13 @@ def peak(work: Work, settings: Settings, machine: Machine, tokens: int, *, accum
     in_layer = tokens * max(block.working for block, _ in blocks)
     in_layer += max(_in_block(work, unit, settings, machine) for unit in work.blocks)
     working = max(in_layer, _at_the_ends(work, settings, machine, tokens))
-    if machine.is_gpu and not accumulates:  # gradients take the place of activations, so an end of backward is the peak
-        beyond_gradients = max(activations + working - gradients, in_layer)
-        working = min(working, beyond_gradients)
-        activations = beyond_gradients - working
     buffers = _gathered(work, settings) + working
+    if machine.is_gpu and not accumulates:
+        # Gradients take the place of activations and of weights kept gathered, so an end of backward is the peak.
+        at_last = _gathered(work, settings, kept=False) + in_layer
+        beyond_gradients = max(activations + buffers - gradients, at_last)
+        buffers = min(buffers, beyond_gradients)
+        activations = beyond_gradients - buffers
     if machine.is_gpu:
         overhead = CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * (activations + buffers)
     else:
@@ -101,13 +105,15 @@ def _state(work: Work, settings: Settings) -> tuple[float, float, float]:
     return sum(shares.values()) + keeps_start * trained, trained, 2 * trained
 
 
-def _gathered(work: Work, settings: Settings) -> float:
-    """Counts the all-gathered weights: the embedding and head, the block that computes, and the next one."""
+def _gathered(work: Work, settings: Settings, *, kept: bool = True) -> float:
+    """Counts the all-gathered weights: the embedding and head, the next block, and one or all of the others."""
     if not settings.sharding.uses_fsdp:
         return 0
     blocks = {unit: sum(work.gathered(w, settings) for w in unit if _in_fsdp(w, settings)) for unit in work.blocks}
-    kept = max(blocks.values()) if settings.sharding.reshard else sum(blocks[u] * n for u, n in work.blocks.items())
-    return sum(work.gathered(weight, settings) for weight in work.root) + kept + max(blocks.values())
+    root, largest = sum(work.gathered(weight, settings) for weight in work.root), max(blocks.values())
+    if settings.sharding.reshard or not kept:
+        return root + 2 * largest
+    return root + sum(blocks[unit] * count for unit, count in work.blocks.items()) + largest
 
 
 def _in_fsdp(weight: Weight, settings: Settings) -> bool:
