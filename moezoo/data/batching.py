@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from moezoo.nn.batch import Batch
 
 GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
-ENOUGH_STEPS = 64  # an epoch, which the default batch gives wherever the data has as many examples
-USUAL_PROMPTS = 8  # a step, where the model writes the answers
+ENOUGH_STEPS = 128  # an epoch, which the default batch gives wherever the data has as many examples
+USUAL_PROMPTS, ENOUGH_SAMPLINGS = 8, 64  # prompts a step and steps an epoch, where the model writes the answers
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
 MOST_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
@@ -84,7 +84,7 @@ def runs_within(examples: Examples, tokens: int) -> Iterator[Examples]:
 def default_batch(examples: Examples) -> dict[str, int]:
     """Returns the usual batch as a key of [train], or the largest that still gives an epoch enough steps."""
     if not examples.label_tokens:  # they are prompts, whose length says little of what they teach
-        return {"batch_examples": max(1, min(USUAL_PROMPTS, len(examples) // ENOUGH_STEPS))}
+        return {"batch_examples": max(1, min(USUAL_PROMPTS, len(examples) // ENOUGH_SAMPLINGS))}
     lengths_N = examples.lengths_N
 
     def is_too_large(tokens: int) -> bool:  # a longer example is one step, however long

@@ -46,7 +46,7 @@ def test_the_default_batch_gives_enough_steps_of_whole_examples(lengths, copies)
 
 @pytest.mark.parametrize(
     ("lengths", "tokens"),
-    [([50] * 16, 50), ([50] * 200, 156), ([50] * 200 + [100_000], 158), ([512] * 2048, 16384), ([512] * 9999, 16384)],
+    [([50] * 16, 50), ([50] * 200, 78), ([50] * 200 + [100_000], 78), ([512] * 4096, 16384), ([512] * 9999, 16384)],
 )
 def test_the_default_batch_is_the_usual_one_or_the_largest_that_gives_enough_steps(lengths, tokens):
     assert default_batch(of_lengths(lengths)) == {"batch_tokens": tokens}
