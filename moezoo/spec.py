@@ -164,7 +164,7 @@ class SublayerSpec:
     """One residual branch of a layer. The names are those of its modules, and so of their parameters."""
 
     name: str
-    body: Hashable  # a spec whose type is in `nn.block.SUBLAYERS`
+    body: Hashable  # a spec whose type is in `nn.decoder.SUBLAYERS`
     norm: str | None
     norm_after: str | None = None
 

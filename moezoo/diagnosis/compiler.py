@@ -67,7 +67,7 @@ def _compile_something(device: torch.device) -> str:
     factor = random.uniform(1, 2)  # a kernel from the cache would prove nothing
     try:
         x = torch.linspace(0, 1, 64, device=device)
-        agrees = torch.allclose(compile_apart(_wave, dynamic=False)(x, factor), _wave(x, factor), atol=1e-4)
+        agrees = torch.allclose(compile_apart(_wave)(x, factor), _wave(x, factor), atol=1e-4)
     except Exception as error:  # whatever a compiler raises
         lines = str(error).strip().splitlines() or [type(error).__name__]
         return " ".join([lines[0], *[line for line in lines[1:] if "error:" in line][:1]])[:300]

@@ -40,8 +40,8 @@ def measure(
         routings, real = model.routings(batch.to(world.device)), slice(batch.computed_tokens)
         copies_T = torch.ones(batch.tokens, dtype=torch.long) if batch.sharing is None else batch.sharing.copies_T[real]
         factors_T = copies_T.to(sums_2LE)
-        for layer, (_, scores_TE, experts_TK) in enumerate(routings):
-            weights_TK, zeros_TE = routers[layer].weigh_by_score(scores_TE, experts_TK), torch.zeros_like(scores_TE)
+        for layer, (_, scores_TE, experts_TK, _) in enumerate(routings):
+            weights_TK, zeros_TE = routers[layer].weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)
             for sums_LE, values_TK in zip(sums_2LE, (torch.ones_like(weights_TK), weights_TK), strict=True):
                 sums_LE[layer] += factors_T @ zeros_TE.scatter(1, experts_TK, values_TK)[real].double()
         if choices:

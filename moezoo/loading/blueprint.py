@@ -3,20 +3,19 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Final, get_args
+from typing import Final
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.console import warn
-from moezoo.errors import UsageError, suggest
+from moezoo.errors import UsageError
 from moezoo.families import read_config
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.parts import embedding_names
 from moezoo.nn.roles import Role
-from moezoo.spec import Recompute
 from moezoo.storage import DENSE, MEMORY_ONLY, STORAGES, storage_for
 from moezoo.weights.adapter import attach_adapter
 from moezoo.weights.dtypes import DTYPES, dtype_name
@@ -182,10 +181,3 @@ class Blueprint:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device=self.device))
         return model.eval()
-
-
-def set_recompute(model: Decoder, recompute: str) -> None:
-    if recompute not in (choices := ("auto", *get_args(Recompute))):
-        raise UsageError(f"recompute cannot be {recompute!r}. {suggest(str(recompute), choices)}")
-    for block in model.blocks:
-        block.recompute = "none" if recompute == "auto" else recompute  # only the trainer knows the batch

@@ -7,8 +7,9 @@ import torch
 from moezoo.data.encoder import Encoder, context_length
 from moezoo.data.encoders import encoder_for
 from moezoo.loading.base_weights import BaseWeights
-from moezoo.loading.blueprint import Blueprint, set_recompute
+from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.transforms import set_recompute
 from moezoo.ops.gemm import native_dtype
 from moezoo.parallel.fsdp import pin_offloaded, shard_for_trainer
 from moezoo.parallel.sharding import Sharding
@@ -45,7 +46,7 @@ def build(
 
     def shard(model: Decoder) -> None:
         model.compute_dtype, model.may_compile = dtype, may_compile
-        set_recompute(model, recompute)
+        set_recompute(model.blocks, recompute)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])

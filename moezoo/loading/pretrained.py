@@ -11,8 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moezoo.errors import ResourceError, UsageError, suggest
 from moezoo.loading.base_weights import BaseWeights, fetch_weights, fill_randomly
-from moezoo.loading.blueprint import Blueprint, set_recompute
+from moezoo.loading.blueprint import Blueprint
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.transforms import set_recompute
 from moezoo.parallel.fsdp import shard_for_user
 from moezoo.ranks import leaders_first, together
 from moezoo.recipe import Quantize
@@ -79,7 +80,7 @@ def _load(
 
     def download() -> tuple[Blueprint, BaseWeights | None]:
         blueprint = Blueprint(open_source(), device)
-        set_recompute(blueprint.model, recompute)
+        set_recompute(blueprint.model.blocks, recompute)
         if device.type == "meta":
             return blueprint, None
         _check_weights_fit(blueprint, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))

@@ -1,6 +1,6 @@
 """The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -10,16 +10,83 @@ from torch import Tensor, nn
 
 from moezoo.errors import UsageError
 from moezoo.nn.batch import Batch, unpad
-from moezoo.nn.block import Block
-from moezoo.nn.linear import Embedding, Linear, RMSNorm
-from moezoo.nn.moe import Moe
+from moezoo.nn.linear import Embedding, Linear, Mlp, RMSNorm
+from moezoo.nn.mixers.attention import GroupedQueryAttention
+from moezoo.nn.mixers.delta_rule import DeltaRule
+from moezoo.nn.mixers.latent import LatentAttention
+from moezoo.nn.mixers.mamba import Mamba
+from moezoo.nn.moe import Moe, Routing, normed
 from moezoo.nn.roles import Role, Slot, slots
-from moezoo.nn.sublayer import Cache, Call, Context, Decoding, Room, Routing, Sublayer
+from moezoo.nn.sublayer import Cache, Context, Decoding, Room, Sublayer
 from moezoo.ops import balance
 from moezoo.ops.balance import Balance
 from moezoo.ops.gemm import linear
 from moezoo.ops.loss import Softmax, capped, cross_entropies, cross_entropy_sum
-from moezoo.spec import ModelSpec
+from moezoo.ops.marks import marked
+from moezoo.spec import (
+    DeltaRuleSpec,
+    GroupedQuerySpec,
+    LatentSpec,
+    LayerSpec,
+    MambaSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    NormedMoeSpec,
+)
+
+SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
+    GroupedQuerySpec: GroupedQueryAttention,
+    LatentSpec: LatentAttention,
+    DeltaRuleSpec: DeltaRule,
+    MambaSpec: Mamba,
+    MlpSpec: Mlp,
+    MoeSpec: Moe,
+    NormedMoeSpec: Moe,
+}
+
+
+class Block(nn.Module):
+    def __init__(self, model: ModelSpec, spec: LayerSpec) -> None:
+        super().__init__()
+        for each in spec.sublayers:
+            if each.norm:
+                self.add_module(each.norm, RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset))
+            self.add_module(each.name, SUBLAYERS[type(each.body)](model, each.body))
+            if each.norm_after:
+                self.add_module(each.norm_after, RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset))
+        self.layer_scalar = nn.Buffer(torch.empty(1)) if spec.scaled else None
+        self.roles, self.initial = {"layer_scalar": Role.STATE}, {"layer_scalar": 1.0}
+        self.names = tuple((each.norm, each.name, each.norm_after) for each in spec.sublayers)
+        self.residual_scale = model.residual_scale
+
+    def forward(self, x_TD: Tensor, inputs: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
+        """Returns the residual stream, and the routing of each MoE."""
+        routings = []
+        for index, own in enumerate(inputs or self.prepare(Context.of_one_document(x_TD))):
+            with marked(self.branch_modules(index)[1].PROFILE_LABEL):
+                x_TD, routing = self.branch(x_TD, own, index)
+            routings += [] if routing is None else [routing]
+        return x_TD if self.layer_scalar is None else x_TD * self.layer_scalar.to(x_TD.dtype), routings
+
+    def branch(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
+        norm, layer, norm_after = self.branch_modules(index)
+        output = layer(normed(norm, x_TD), inputs)
+        y_TD, routing = output if isinstance(output, tuple) else (output, None)
+        y_TD = normed(norm_after, y_TD)
+        # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.
+        return x_TD + (y_TD if self.residual_scale == 1 else y_TD * self.residual_scale), routing
+
+    def branch_modules(self, index: int) -> list[Any]:
+        """Returns the norm before a sublayer, the sublayer, and the norm after it. Either norm may be None."""
+        return [getattr(self, name) if name else None for name in self.names[index]]
+
+    @property
+    def sublayers(self) -> dict[str, Sublayer]:
+        return {name: getattr(self, name) for _, name, _ in self.names}
+
+    def prepare(self, context: Context) -> list[Any]:
+        return [sublayer.prepare(context) for sublayer in self.sublayers.values()]
 
 
 @dataclass
@@ -208,10 +275,10 @@ class Decoder(nn.Module):
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
         with _no_autocast(self.device):
-            for block, calls in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding), strict=True):
+            for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding), strict=True):
                 if states is not None:
                     states.append(x_TD)
-                x_TD, routed = block(x_TD, calls)
+                x_TD, routed = block(x_TD, inputs)
                 routings += routed
             x_TD = self.norm(x_TD)
             if states is not None:
@@ -226,10 +293,15 @@ class Decoder(nn.Module):
 
     def paths(self, dtype: torch.dtype, tokens: int) -> dict[str, str]:
         """Names the kernels for "attention" and "experts" on this device, in micro-batches of this many tokens."""
-        batch = Batch.pack(torch.zeros(0), None, [], tokens)
-        context = Context(batch, self.device, dtype, self.may_compile, self.strategy)
+        context = self.context_for(dtype, tokens)
         with _no_autocast(self.device):
             return {part: path for each in self.sublayers.values() for part, path in each.paths(context).items()}
+
+    def context_for(self, dtype: torch.dtype, tokens: int) -> Context:
+        """Stands for a micro-batch of this many tokens, to choose kernels for."""
+        return Context(
+            Batch.pack(torch.zeros(0), None, [], tokens), self.device, dtype, self.may_compile, self.strategy
+        )
 
     def keep_paths(self, dtype: torch.dtype, tokens: int, *, experts: str) -> dict[str, str]:
         """Fixes the experts' strategy, as the one named if it works on this device. Returns `paths`."""
@@ -239,7 +311,7 @@ class Decoder(nn.Module):
         return paths
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Call]]:
+    def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Any]]:
         replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
         context = Context(batch, self.device, dtype, self.may_compile, self.strategy, decoding, replayed)
         return [block.prepare(context) for block in self.blocks]
@@ -274,7 +346,7 @@ class Decoder(nn.Module):
         if not routings:
             return None
         real, sharing = slice(batch.computed_tokens), batch.sharing
-        scores, experts = (torch.stack(layers)[:, real] for layers in list(zip(*routings, strict=True))[1:])
+        scores, experts = (torch.stack(layers)[:, real] for layers in list(zip(*routings, strict=True))[1:3])
         if self.spec.moes[0].router.sigmoid:
             scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
         measure = partial(balance.measure, self.spec.balance, scores, experts, len(batch.lengths))

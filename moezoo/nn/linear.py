@@ -1,6 +1,6 @@
-"""Projections, embeddings and norms. Each computes in its input's dtype, whatever its weights are stored in.
+"""Projections, MLPs, embeddings and norms. Each computes in its input's dtype, however its weights are stored.
 
-T tokens, I inputs, O outputs, A LoRA's rank.
+T tokens, D hidden size, I inputs, O outputs, A LoRA's rank.
 """
 
 from typing import ClassVar
@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moezoo.nn.roles import Role
-from moezoo.nn.sublayer import Conditions
+from moezoo.nn.sublayer import Context, Sublayer
+from moezoo.ops.activations import ACTIVATIONS
 from moezoo.ops.compiled import not_kept
 from moezoo.ops.gemm import linear
+from moezoo.spec import MlpSpec, ModelSpec
 from moezoo.storage import DENSE, STORAGES
 
 
@@ -63,10 +65,6 @@ class Linear(nn.Module):
         # In this order the compiler folds the sum into the large GEMM, which hides its read.
         return y_TO if self.lora is None else self.lora(x_TI, thin_TA) + y_TO
 
-    def dropout_bytes(self, itemsize: int) -> int:
-        """Returns what LoRA's dropout saves for each token: its result and its mask."""
-        return self.inputs * (itemsize + 1) if self.lora and self.lora.dropout else 0
-
     def extra_repr(self) -> str:
         return f"{self.inputs} -> {self.weight.shape[0]}, bias={self.bias is not None}"
 
@@ -88,6 +86,32 @@ def _joinable_a(projection: Linear) -> Tensor | None:
     return lora.a
 
 
+class Mlp(Sublayer):
+    """A dense feed-forward layer, which also serves as a shared expert."""
+
+    GROUP = "mlp"
+
+    def __init__(self, model: ModelSpec, spec: MlpSpec) -> None:
+        super().__init__()
+        self.spec, hidden, inputs = spec, model.hidden_size, ACTIVATIONS[spec.activation].inputs
+        self._first = ("gate_up_proj",) if spec.joined else ("gate_proj", "up_proj")[-inputs:]
+        for name in self._first:
+            self.add_module(name, Linear(hidden, inputs * spec.width // len(self._first), spec.bias))
+        self.down_proj = Linear(spec.width, hidden, spec.bias)
+
+    def prepare(self, context: Context) -> None:
+        return None
+
+    def forward(self, x_TD: Tensor, inputs: None = None) -> Tensor:
+        projected = project_all(x_TD, *[getattr(self, name) for name in self._first])
+        return self.down_proj(not_kept(_activate, self.spec.activation, *projected))
+
+
+def _activate(name: str, *projected: Tensor) -> Tensor:
+    function, inputs = ACTIVATIONS[name]
+    return function(*(projected if len(projected) == inputs else projected[0].chunk(inputs, dim=-1)))[0]
+
+
 class Embedding(nn.Embedding):
     roles: ClassVar = {"weight": Role.EMBEDDING}
 
@@ -102,11 +126,6 @@ class RMSNorm(nn.Module):
 
     def forward(self, x_TI: Tensor) -> Tensor:
         return not_kept(_rms_norm, x_TI, self.weight, self.eps, self.offset)
-
-    def saved_bytes(self, conditions: Conditions) -> int:
-        """Returns what it saves for each value beside its input: a float32 copy, and on a CPU the normalised value."""
-        copies = (conditions.itemsize < 4) + (self.weight.requires_grad and not conditions.is_gpu)
-        return 0 if conditions.compiled else 4 * copies
 
 
 def _rms_norm(x_TI: Tensor, weight_I: Tensor, eps: float, offset: float) -> Tensor:

@@ -1,136 +1,86 @@
 """A mixture of experts: route, dispatch, run the experts, and combine.
 
-T tokens, D hidden size, E experts, K experts per token.
+T tokens, D hidden size, E experts, K experts per token, N groups of experts.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from moezoo.experts import by_token
 from moezoo.nn import paths
 from moezoo.nn.experts import Experts, Run, run_experts
-from moezoo.nn.linear import Linear
-from moezoo.nn.mlp import Mlp
+from moezoo.nn.linear import Linear, Lora, Mlp, RMSNorm
 from moezoo.nn.patch import TunedExperts
 from moezoo.nn.roles import Role
-from moezoo.nn.router import Router
-from moezoo.nn.sublayer import Call, Conditions, Context, Memory, Routing, Sublayer, matrix_flops
-from moezoo.ops.activations import ACTIVATIONS
-from moezoo.ops.compiled import Compiler
+from moezoo.nn.sublayer import Context, Sublayer
 from moezoo.ops.marks import EXPERTS
-from moezoo.ops.recomputing import output_unwanted
-from moezoo.spec import ModelSpec, MoeSpec
+from moezoo.spec import ModelSpec, MoeSpec, NormedMoeSpec, RouterSpec
 from moezoo.storage import MULTIPLIED
 
-_FLOAT, _INDEX = 4, 8  # bytes
-RECEIVED_SHARE = 0.75  # tokens that arrive for each row. 8 ranks and top 6 give this; fewer ranks or a larger K less
 
-Meanwhile = Callable[[], Tensor | None]
-
-
-class Route(Protocol):
-    """Takes one micro-batch's tokens to their experts, and the results back."""
-
+class Routing(NamedTuple):
+    logits_TE: Tensor
+    scores_TE: Tensor
     experts_TK: Tensor
-
-    def __call__(
-        self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run, meanwhile: Meanwhile
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the experts' output, and the result of `meanwhile`, which runs while the tokens travel."""
+    dispatcher: Any = None  # that took the tokens to other ranks, if any did
 
 
-class LocalRoute:
-    """The route when this process holds all the experts. `parallel.experts.AllToAllRoute` is the other."""
-
-    def __init__(self, experts_TK: Tensor) -> None:
-        self.experts_TK = experts_TK
-
-    def __call__(
-        self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run, meanwhile: Meanwhile
-    ) -> tuple[Tensor, Tensor | None]:
-        return experts(x_TD, weights_TK, self.experts_TK, strategy, run), meanwhile()
+class MoeInputs(NamedTuple):
+    strategy: str  # of the experts' GEMMs
+    replay_TK: Tensor | None = None  # the experts to use in place of the router's, or -1
+    dispatcher: Any = None  # of the pass that this one recomputes
 
 
 class Moe(Sublayer):
-    GROUP, PROFILE_LABEL, IS_RECOMPUTED = "mlp", EXPERTS, True  # the group is that of its shared expert
+    GROUP, PROFILE_LABEL = "mlp", EXPERTS  # the group is that of its shared expert
 
     def __init__(self, model: ModelSpec, spec: MoeSpec) -> None:
         super().__init__()
-        self.spec, self.hidden_size = spec, model.hidden_size
-        self.router = Router(model.hidden_size, spec.router)
+        self.spec, self.hidden_size, is_normed = spec, model.hidden_size, isinstance(spec, NormedMoeSpec)
+        self.router = Router(model.hidden_size, spec.router, model.norm_eps if is_normed else None)
         self.experts = Experts(model.hidden_size, spec)
         self.tuned: TunedExperts | None = None
         self.shared = Mlp(model, spec.shared) if spec.shared else None
         self.shared_gate = Linear(model.hidden_size, 1, role=Role.GATE) if spec.shared_gate else None
-        self.dispatch: Callable[[Tensor], Route] = LocalRoute
-        self._run_experts: Run = run_experts
-        self._run_shared: Callable[..., Tensor] = type(self)._shared_output
+        self.shared_norm, self.shared_norm_after, self.experts_norm, self.experts_norm_after = (
+            RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset) if is_normed else None for _ in range(4)
+        )
+        self.run_experts: Run = run_experts
+        self.dispatch: Callable[[Tensor], Any] | None = None  # set if other ranks hold some of the experts
 
-    @property
-    def waits_for_sizes(self) -> bool:
-        """Whether the host must read how many rows go to each rank or stack, which no compiled region can do."""
-        return self.dispatch is not LocalRoute or self.tuned is not None
+    def forward(self, x_TD: Tensor, inputs: MoeInputs | None = None) -> tuple[Tensor, Routing]:
+        inputs = inputs or self.prepare(Context.of_one_document(x_TD))
+        weights_TK, routing = self.router(x_TD, inputs.replay_TK)
+        tokens_TD, run = normed(self.experts_norm, x_TD), self.tuned or self.run_experts
+        if self.dispatch is None:
+            routed_TD = self.experts(tokens_TD, weights_TK, routing.experts_TK, inputs.strategy, run)
+            shared_TD = self.shared_output(x_TD)
+        else:  # the shared expert runs while the tokens travel
+            routing = routing._replace(dispatcher=inputs.dispatcher or self.dispatch(routing.experts_TK))
+            shared = partial(self.shared_output, x_TD)
+            routed_TD, shared_TD = routing.dispatcher(tokens_TD, weights_TK, self.experts, inputs.strategy, run, shared)
+        routed_TD = normed(self.experts_norm_after, routed_TD)
+        return routed_TD if shared_TD is None else routed_TD + shared_TD, routing
 
-    def prepare(self, context: Context) -> Call:
-        strategy = context.shared(self.spec, partial(self.paths, context))["experts"]
-        return Call(middle=partial(self._middle, strategy), choose=partial(self._choose, context.replayed.get(self)))
-
-    def begin(self, x_TD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits_TE = self.router(x_TD)
-        return x_TD, logits_TE, self.router.score(logits_TE)
-
-    def _choose(self, given_TK: Tensor | None, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor) -> Route:
-        """Chooses the experts. Recomputed scores could break a tie another way."""
-        experts_TK = self.router.choose(scores_TE)
-        return self.dispatch(experts_TK if given_TK is None else experts_TK.where(given_TK < 0, given_TK))
-
-    def _middle(
-        self, strategy: str, x_TD: Tensor, logits_TE: Tensor, scores_TE: Tensor, route: Route
-    ) -> tuple[tuple[Any, ...], Routing]:
-        outputs: tuple[Tensor | None, ...] = ()
-        if self.waits_for_sizes:
-            weights_TK, run = self.router.weigh(scores_TE, route.experts_TK), self.tuned or self._run_experts
-            shared = partial(self._run_shared, self, x_TD) if self.shared else lambda: None
-            outputs = route(self._for_experts(x_TD), weights_TK, self.experts, strategy, run, shared)
-        return (x_TD, scores_TE, route.experts_TK, strategy, *outputs), Routing(logits_TE, scores_TE, route.experts_TK)
-
-    def forward(
-        self,
-        x_TD: Tensor,
-        scores_TE: Tensor,
-        experts_TK: Tensor,
-        strategy: str,
-        routed_TD: Tensor | None = None,
-        shared_TD: Tensor | None = None,
-    ) -> Tensor:
-        """Runs the chosen experts and the shared one, unless the middle has had to and gives their outputs."""
-        if routed_TD is None:
-            weights_TK = self.router.weigh(scores_TE, experts_TK)
-            routed_TD = self.experts(self._for_experts(x_TD), weights_TK, experts_TK, strategy)
-            shared_TD = None if self.shared is None else self._shared_output(x_TD)
-        routed_TD = self._from_experts(routed_TD)
-        return routed_TD if shared_TD is None else routed_TD + shared_TD
-
-    def _for_experts(self, x_TD: Tensor) -> Tensor:
-        return x_TD
-
-    def _from_experts(self, routed_TD: Tensor) -> Tensor:
-        return routed_TD
-
-    def _shared_output(self, x_TD: Tensor) -> Tensor:
-        assert self.shared is not None
-        shared_TD = self.shared(x_TD)
+    def shared_output(self, x_TD: Tensor) -> Tensor | None:
+        if self.shared is None:
+            return None
+        shared_TD = normed(self.shared_norm_after, self.shared(normed(self.shared_norm, x_TD)))
         return shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid()
 
-    def recomputing(self) -> AbstractContextManager[None]:
-        """Skips the down projection, unless a user's hook could make the gradient depend on its output."""
-        is_hooked = self._forward_hooks or (self.experts._forward_hooks and not self.waits_for_sizes)
-        return nullcontext() if is_hooked else output_unwanted()
+    def prepare(self, context: Context) -> MoeInputs:
+        strategy = context.shared(self.spec, partial(self.paths, context))["experts"]
+        if self in context.replayed:
+            return MoeInputs(strategy, context.replayed[self].to(torch.long, copy=True))
+        if not torch.is_grad_enabled():
+            return MoeInputs(strategy)
+        # Recomputation replays the choice, and must run the same graph as the first pass.
+        shape = len(context.batch.positions_T), self.spec.router.top_k
+        return MoeInputs(strategy, context.shared(shape, partial(torch.full, shape, -1, device=context.device)))
 
     def paths(self, context: Context) -> dict[str, str]:
         rounds = context.may_compile and torch.is_grad_enabled() and self.experts.storage in MULTIPLIED
@@ -138,28 +88,83 @@ class Moe(Sublayer):
         place = context.device, context.dtype, self.hidden_size
         return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.strategy, rounds)}
 
-    def compile_middle(self, compiler: Compiler) -> None:
-        self._run_experts = compiler.for_training(run_experts)
-        self._run_shared = compiler.for_training(type(self)._shared_output)
+    @property
+    def waits_for_sizes(self) -> bool:
+        """Whether the host must read how many rows go to each rank or stack, which no compiled region can do."""
+        return self.dispatch is not None or self.tuned is not None
 
-    def memory(self, conditions: Conditions) -> Memory:
-        size, hidden, width, router = conditions.itemsize, self.hidden_size, self.spec.width, self.spec.router
-        received = size * hidden * conditions.all_to_all * RECEIVED_SHARE
-        projected = ACTIVATIONS[self.spec.activation].inputs * width
-        row = size * projected + received + 4 * _INDEX
-        if lora := self.experts.any_lora:  # its x @ A.T, and its dropout's masks
-            row += size * 2 * lora.rank + (hidden + width) * bool(lora.dropout)
-            if conditions.is_gpu and not lora.dropout and by_token.pays(router.experts, lora.rank, router.top_k, size):
-                row += size * router.experts * lora.rank / router.top_k * (not conditions.all_to_all)
-        shared = (self.shared.memory(conditions).saved if self.shared else 0) + size * hidden * self.spec.shared_gate
-        # A backward pass has all rows' inputs, outputs and gradients at once, unless it takes an expert at a time.
-        at_once = conditions.is_gpu or self.experts.storage in MULTIPLIED
-        working = size * (3 * hidden + 2 * projected + 3 * width if at_once else hidden) + 2 * received
-        for_balance_loss = 3 * _FLOAT * router.experts + 2 * _INDEX * router.top_k
-        return Memory(router.top_k * row + shared, max(router.top_k * working, 1.5 * shared), for_balance_loss)
 
-    def weight_flops(self) -> float:
-        """Counts the active experts. A tuned one replaces a frozen one, and adds only its weights' gradients."""
-        routed = matrix_flops(self.experts) + (matrix_flops(self.tuned) / 3 if self.tuned else 0)
-        dense = sum(matrix_flops(each) for each in (self.router, self.shared, self.shared_gate) if each)
-        return dense + routed * self.spec.router.top_k / self.spec.router.experts
+def normed(norm: nn.Module | None, x_TD: Tensor) -> Tensor:
+    return x_TD if norm is None else norm(x_TD)
+
+
+class Router(nn.Module):
+    def __init__(self, hidden: int, spec: RouterSpec, norm_eps: float | None = None) -> None:
+        """With `norm_eps` it is Gemma 4's, which norms its input and has a trained scale for each expert."""
+        super().__init__()
+        self.spec, self.norm_eps = spec, norm_eps
+        self.weight = nn.Parameter(torch.empty(spec.experts, hidden))
+        self.bias = nn.Buffer(torch.empty(spec.experts)) if spec.sigmoid else None
+        self.logit_bias = nn.Parameter(torch.empty(spec.experts)) if spec.logit_bias else None
+        self.scale = None if norm_eps is None else nn.Parameter(torch.empty(hidden))
+        self.per_expert_scale = None if norm_eps is None else nn.Parameter(torch.empty(spec.experts))
+        self.initial = {"scale": 1.0, "per_expert_scale": 1.0}
+        self.roles = {"weight": Role.ROUTER, "bias": Role.STATE, "logit_bias": Role.BIAS}
+        self.roles |= dict.fromkeys(self.initial, Role.SCALAR)
+        self.lora: Lora | None = None
+
+    def forward(self, x_TD: Tensor, replay_TK: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """Returns the weights of each token's experts, and how they were chosen."""
+        logits_TE = self.logits(x_TD)
+        scores_TE = logits_TE.sigmoid() if self.spec.sigmoid else logits_TE.softmax(dim=-1)
+        experts_TK = self.choose(scores_TE)
+        if replay_TK is not None:
+            experts_TK = experts_TK.where(replay_TK < 0, replay_TK)
+        weights_TK = self.weigh(scores_TE, experts_TK)
+        if self.per_expert_scale is not None:
+            # An index's gradient would add with atomics, and so not be repeatable. This gather reads no place twice.
+            weights_TK = weights_TK * self.per_expert_scale.float().expand_as(scores_TE).gather(1, experts_TK)
+        return weights_TK, Routing(logits_TE, scores_TE, experts_TK)
+
+    def logits(self, x_TD: Tensor) -> Tensor:
+        if self.scale is not None:
+            x_TD = F.rms_norm(x_TD.float(), self.scale.shape, self.scale.float() * x_TD.shape[1] ** -0.5, self.norm_eps)
+        # In bfloat16, close scores tie and the choice of expert flips.
+        if x_TD.is_cuda and x_TD.dtype == self.weight.dtype == torch.bfloat16:
+            logits_TE = _WideLinear.apply(x_TD, self.weight)
+        else:
+            logits_TE = F.linear(x_TD.float(), self.weight.float())
+        if self.logit_bias is not None:
+            logits_TE = logits_TE + self.logit_bias.float()
+        return logits_TE if self.lora is None else logits_TE + self.lora(x_TD.float())
+
+    def choose(self, scores_TE: Tensor) -> Tensor:
+        scores_TE = scores_TE.detach() if self.bias is None else scores_TE.detach() + self.bias
+        if self.spec.top_groups < self.spec.groups:
+            grouped = scores_TE.unflatten(-1, (self.spec.groups, -1))
+            best_TN = grouped.topk(2 if self.spec.sigmoid else 1).values.sum(dim=-1)
+            best_groups = best_TN.topk(self.spec.top_groups).indices
+            closed_TN = torch.ones_like(best_TN, dtype=torch.bool).scatter(1, best_groups, False)
+            scores_TE = grouped.masked_fill(closed_TN[..., None], -torch.inf).flatten(1)
+        return scores_TE.topk(self.spec.top_k).indices
+
+    def weigh(self, scores_TE: Tensor, experts_TK: Tensor) -> Tensor:
+        weights_TK = scores_TE.gather(1, experts_TK)
+        if self.spec.normalize:
+            weights_TK = weights_TK / weights_TK.sum(dim=-1, keepdim=True).clamp(min=1e-20)  # sigmoids can all be 0
+        return weights_TK * self.spec.scale
+
+
+class _WideLinear(torch.autograd.Function):
+    """Keeps the float32 sums of a bfloat16 GEMM. Its products are exact, so widening the operands would add nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x_TD: Tensor, weight_ED: Tensor) -> Tensor:
+        ctx.save_for_backward(x_TD, weight_ED)
+        return torch.mm(x_TD, weight_ED.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TE: Tensor) -> tuple[Tensor, Tensor | None]:
+        x_TD, weight_ED = ctx.saved_tensors
+        grad_TE = grad_TE.to(x_TD.dtype)
+        return grad_TE @ weight_ED, grad_TE.T @ x_TD if ctx.needs_input_grad[1] else None

@@ -90,20 +90,15 @@ def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale
 
 @cache
 def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float, sinks: bool = False) -> bool:
-    """Tries two lengths, because the second compiles the kernel for any length, which is the one that training runs."""
-
-    def works(*lengths: int) -> bool:
-        positions_T = torch.cat([torch.arange(length, device="cpu") for length in lengths])
-        return _agrees(
-            "FlexAttention",
-            lambda q, k, v, *rest: attention.flex(positions_T.to(device), 270)(q, k, v, scale, *rest),
-            lambda q, k, v, *rest: reference.attention(q, k, v, scale, positions_T, 270, *rest),
-            [(len(positions_T), *head) for head in heads] + sinks * [heads[0][:1]],
-            device,
-            dtype,
-        )
-
-    return works(290, 3, 91) and works(30, 551)
+    positions_T = torch.cat([torch.arange(length, device="cpu") for length in (290, 3, 41)])  # so one block is whole
+    return _agrees(
+        "FlexAttention",
+        lambda q, k, v, *rest: attention.Flex(positions_T.to(device), 270)(q, k, v, scale, *rest),
+        lambda q, k, v, *rest: reference.attention(q, k, v, scale, positions_T, 270, *rest),
+        [(len(positions_T), *head) for head in heads] + sinks * [heads[0][:1]],
+        device,
+        dtype,
+    )
 
 
 def sdpa_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:

@@ -1,30 +1,17 @@
-"""What a block asks of each of its sublayers: a mixer such as attention, an MLP, or a mixture of experts.
-
-T tokens, D hidden size, E experts, K experts per token, N documents.
-"""
+"""What a block gives each of its sublayers: a mixer such as attention, an MLP, or a mixture of experts."""
 
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from moezoo.errors import UsageError
 from moezoo.nn.batch import Batch
-from moezoo.nn.roles import slots
-from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import REST
 
 Value = TypeVar("Value")
-
-
-class Routing(NamedTuple):
-    logits_TE: Tensor
-    scores_TE: Tensor
-    experts_TK: Tensor
 
 
 class Room(NamedTuple):
@@ -72,6 +59,14 @@ class Context:
     replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, its part of `batch.experts_LTK`
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
+    @classmethod
+    def of_one_document(cls, x_TD: Tensor) -> Self:
+        """Serves a layer that is called by itself."""
+        if x_TD.ndim != 2:
+            raise UsageError(f"A layer takes the rows of one document, [tokens, hidden size], not {list(x_TD.shape)}.")
+        batch = Batch.pack(torch.zeros(len(x_TD)), None, [len(x_TD)])
+        return cls(batch.to(x_TD.device), x_TD.device, x_TD.dtype)
+
     def shared(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Makes a value, such as an attention mask, once for all the layers that ask with the same key."""
         if key not in self._shared:
@@ -79,49 +74,15 @@ class Context:
         return self._shared[key]
 
 
-class Call(NamedTuple):
-    """What a sublayer needs for one micro-batch, made before the first layer runs."""
-
-    arguments: tuple[Any, ...] = ()  # for `begin`, after the hidden states
-    # Runs uncompiled, from the results of `begin` to the arguments of `forward`. An MoE also returns its routing.
-    middle: Callable[..., tuple[tuple[Any, ...], Routing | None]] = lambda *inputs: (inputs, None)
-    # Makes a choice from the results of `begin` that recomputation must not repeat. `middle` gets it after them.
-    choose: Callable[..., Any] | None = None
-
-
-class Conditions(NamedTuple):
-    """How a step is run, as far as that bears on a layer's memory."""
-
-    itemsize: int  # of the compute dtype
-    is_gpu: bool
-    compiled: bool
-    all_to_all: bool = False
-
-
-class Memory(NamedTuple):
-    """Bytes for each token."""
-
-    saved: float  # for backward, unless it is recomputed
-    working: float = 0  # needed beside that, for a moment
-    held: float = 0  # until the end of the step, whatever is recomputed
-
-
 class Sublayer(nn.Module):
-    """A residual branch. It runs as `begin`, its call's `middle`, and then `forward`, whose result joins the stream.
-
-    The first and the last are compiled.
-    """
+    """A residual branch, called as `layer(x, inputs)`. It returns its output, alone or followed by a record."""
 
     GROUP: ClassVar[str]  # the LoRA target that names its projections
     PROFILE_LABEL: ClassVar[str] = REST
-    IS_RECOMPUTED: ClassVar[bool] = False  # under train.recompute = "selective"
 
-    def prepare(self, context: Context) -> Call:
-        return Call()
-
-    def begin(self, x_TD: Tensor, *arguments: Any) -> tuple[Any, ...]:
-        """Takes the normed hidden states."""
-        return (x_TD,)
+    def prepare(self, context: Context) -> Any:
+        """Makes the `inputs` for one micro-batch."""
+        return context
 
     def new_cache(self, room: Room) -> Cache:
         return Cache()
@@ -129,26 +90,3 @@ class Sublayer(nn.Module):
     def paths(self, context: Context) -> dict[str, str]:
         """Names the kernels that it takes on this device, which are checked on their first use."""
         return {}
-
-    def compile_middle(self, compiler: Compiler) -> None:
-        """Compiles any part of its `middle` that can be."""
-
-    def recomputing(self) -> AbstractContextManager[None]:
-        """Returns the context in which its block is recomputed, if nothing there needs this sublayer's output."""
-        return nullcontext()
-
-    def memory(self, conditions: Conditions) -> Memory:
-        raise NotImplementedError
-
-    def weight_flops(self) -> float:
-        """Returns the FLOPs of one token's products with weights, forward and backward."""
-        return matrix_flops(self)
-
-    def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
-        """Returns the FLOPs between the tokens of documents of these lengths, forward and backward."""
-        return 0
-
-
-def matrix_flops(module: nn.Module) -> int:
-    """Counts 2 FLOPs a weight for forward, 2 for the input's gradient, and 2 more if the weight is trained."""
-    return sum(slot.values * (6 if slot.tensor.requires_grad else 4) for slot in slots(module) if slot.role.decays)

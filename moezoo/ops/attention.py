@@ -6,7 +6,7 @@ T tokens, U keys, H query heads, G key-value heads, S head size, V value size, B
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -149,7 +149,24 @@ def _window_starts(positions_T: Tensor, window: int) -> Tensor:
     return order_T[torch.searchsorted(sorted_T, depths_T * tokens + index_T, right=True) - 1]
 
 
-def document_mask(positions_T: Tensor, window: int | None, ends_T: Tensor | None = None) -> BlockMask:
+class DocumentMask(NamedTuple):
+    """A block mask as plain tensors, so that one compiled graph takes it at any length."""
+
+    ends_T: Tensor  # a key is seen by the queries before this place
+    earliest_T: Tensor  # and a query sees the keys from this place on
+    blocks: list[Tensor]  # the lists of partial and of whole blocks, by query and then by key
+
+    def for_tokens(self, tokens: int) -> BlockMask:
+        ends_T, earliest_T, blocks = self
+
+        def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < ends_T[key]) & (key >= earliest_T[query])
+
+        listed: list[Any] = [each[None, None] for each in blocks]
+        return BlockMask((tokens, tokens), *listed, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=is_seen)  # type: ignore[misc]
+
+
+def document_mask(positions_T: Tensor, window: int | None, ends_T: Tensor | None = None) -> DocumentMask:
     """Builds the block mask from each block's extremes, and not from all T * T pairs. A tree gives its `ends`."""
     tokens, padding = len(positions_T), (0, -len(positions_T) % FLEX_BLOCK)
     if ends_T is None:
@@ -164,30 +181,37 @@ def document_mask(positions_T: Tensor, window: int | None, ends_T: Tensor | None
     stops_B = starts_B + FLEX_BLOCK
     touched_BB = ((starts_B[:, None] < most_end_B) & (least_earliest_B1 < stops_B)).tril()
     whole_BB = ((stops_B[:, None] <= least_end_B) & (most_earliest_B1 <= starts_B)).tril(-1)
+    blocks = []
+    for chosen_BB in (touched_BB & ~whole_BB, whole_BB, (touched_BB & ~whole_BB).T, whole_BB.T):
+        chosen_BB = chosen_BB.int().contiguous()
+        blocks += [chosen_BB.sum(dim=-1).int(), chosen_BB.argsort(dim=-1, descending=True, stable=True).int()]
+    _of_any_size(ends_T, earliest_T, *blocks)
+    return DocumentMask(ends_T, earliest_T, blocks)
 
-    def listed(chosen_BB: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = chosen_BB[None, None].int()
-        return chosen.sum(dim=-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()
 
-    return BlockMask.from_kv_blocks(
-        *listed(touched_BB & ~whole_BB),
-        *listed(whole_BB),
-        BLOCK_SIZE=FLEX_BLOCK,
-        mask_mod=lambda batch, head, query, key: (key <= query) & (query < ends_T[key]) & (key >= earliest_T[query]),
-        seq_lengths=(tokens, tokens),
-    )
+def _of_any_size(*tensors: Tensor, dims: int = 2) -> None:
+    for tensor in () if torch.compiler.is_compiling() else tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(dims, tensor.ndim))))
 
 
 def _flex(
-    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks_H: Tensor | None, card: Card | None
+    q_THS: Tensor,
+    k_TGS: Tensor,
+    v_TGV: Tensor,
+    scale: float,
+    sinks_H: Tensor | None,
+    mask: DocumentMask,
+    card: Card | None,
 ) -> Tensor:
-    """Compiled, this returns no view, just as SDPA does not, so that the region after either has one graph."""
+    q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
     tiles = card.flex_tiles(max(q.shape[-1], v.shape[-1]), q.dtype) if card else None
-    options: dict[str, Any] = {"block_mask": mask, "scale": scale, "enable_gqa": True, "kernel_options": tiles}
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": True, "kernel_options": tiles}
     if sinks_H is None:
-        out = flex_attention(q, k, v, **options)
+        out = flex_attention(q, k, v, block_mask=mask.for_tokens(q.shape[2]), **options)
     else:
-        out, aux = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
+        out, aux = flex_attention(
+            q, k, v, None, mask.for_tokens(q.shape[2]), **options, return_aux=AuxRequest(lse=True)
+        )
         assert aux.lse is not None
         out = (out * (aux.lse - sinks_H[:, None]).sigmoid()[..., None]).to(q.dtype)
     return out.squeeze(0).transpose(0, 1).contiguous()
@@ -195,32 +219,34 @@ def _flex(
 
 @cache
 def _compiled_flex(*kind: object) -> Callable[..., Tensor]:
-    """Gives each kind of call its own cache of graphs, in which only the number of tokens varies."""
-    return compile_apart(_flex, dynamic=None)
+    """Gives each kind of call its own graph, in which only the number of tokens varies."""
+    return compile_apart(_flex)
 
 
-def flex(
-    positions_T: Tensor, window: int | None, otherwise: Attend | None = None, ends_T: Tensor | None = None
-) -> Attend:
-    """Returns FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
-    mask, card = document_mask(positions_T, window, ends_T), card_of(positions_T.device)
+class Flex:
+    """FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
 
-    def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
-        q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
+    def __init__(
+        self, positions_T: Tensor, window: int | None, otherwise: Attend | None = None, ends_T: Tensor | None = None
+    ) -> None:
+        self._mask, self._card = document_mask(positions_T, window, ends_T), card_of(positions_T.device)
+        self._otherwise = otherwise
+
+    def __call__(
+        self, q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None
+    ) -> Tensor:
+        arguments = q_THS, k_TGS, v_TGV, scale, sinks_H
         if torch.compiler.is_compiling():
-            return _flex(q, k, v, mask, scale, sinks_H, card)
-        tensors = [
-            (x.shape[1:], x.dtype, x.device, x.requires_grad) for x in (q_THS, k_TGS, v_TGV, sinks_H) if x is not None
-        ]
+            return _flex(*arguments, self._mask, self._card)
+        _of_any_size(q_THS, k_TGS, v_TGV, dims=1)
+        tensors = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in arguments if isinstance(x, Tensor)]
         kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference())
-        if otherwise is None or kind not in _failed_kinds:
+        if self._otherwise is None or kind not in _failed_kinds:
             try:
-                return _compiled_flex(*kind)(q, k, v, mask, scale, sinks_H, card)
+                return _compiled_flex(*kind)(*arguments, self._mask, self._card)
             except Exception as error:
-                if otherwise is None or not is_compiler_error(error):
+                if self._otherwise is None or not is_compiler_error(error):
                     raise
                 _failed_kinds.add(kind)
                 warn(f"FlexAttention did not compile ({cause_of(error)}), so SDPA is used.", any_rank=True)
-        return otherwise(q_THS, k_TGS, v_TGV, scale, sinks_H)
-
-    return attend
+        return self._otherwise(*arguments)

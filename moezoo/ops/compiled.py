@@ -4,10 +4,9 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -75,14 +74,14 @@ def _opaque_write(x: Tensor) -> None:
     """Does nothing, which the compiler cannot know."""
 
 
-def compile_apart(function: Callable[..., Any], *, dynamic: bool | None) -> Callable[..., Any]:
+def compile_apart(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a copy of a function, whole. Graphs are cached on the code object, so each caller needs its own."""
     from torch._functorch import config
     from torch._inductor import list_options
 
-    copy = FunctionType(function.__code__.replace(), function.__globals__)
+    copy = FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
     options: dict[str, Any] = {name: _OPTIONS[name] for name in _OPTIONS.keys() & list_options()}  # by torch's version
-    compiled = torch.compile(copy, fullgraph=True, dynamic=dynamic, options=options)
+    compiled = torch.compile(copy, fullgraph=True, dynamic=False, options=options)
 
     @wraps(copy)
     def call(*arguments: Any) -> Any:
@@ -117,18 +116,18 @@ class Compiler:
 
     def __init__(self, on_failure: Callable[[Exception], None] | None = None) -> None:
         self.on_failure, self.has_failed = on_failure, False
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._compiled: dict[object, Callable[..., Any]] = {}
         self.is_off = False  # set between steps, it has every call run eagerly
 
-    def once(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Compiles a function once for all its callers."""
-        if function not in self._compiled:
-            self._compiled[function] = self.for_any_length(function)
-        return self._compiled[function]
+    def once(self, function: Callable[..., Any], kind: object = None) -> Callable[..., Any]:
+        """Compiles a function once for all its callers of one kind."""
+        if (function, kind) not in self._compiled:
+            self._compiled[function, kind] = self.for_any_length(function)
+        return self._compiled[function, kind]
 
-    def for_training(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def for_training(self, function: Callable[..., Any], kind: object = None) -> Callable[..., Any]:
         """Compiles a function once for all its callers. Evaluation runs it eagerly, as more graphs would not pay."""
-        compiled = self.once(function)
+        compiled = self.once(function, kind)
         return lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
 
     def for_any_length(
@@ -138,13 +137,12 @@ class Compiler:
 
         `eager` stands in for a function that would be wasteful uncompiled, and is never recomputed.
         """
-        compiled, at_limit = compile_apart(function, dynamic=False), False
+        compiled, at_limit = compile_apart(function), False
         from_cache = eager or torch._dynamo.run(compiled.__wrapped__)  # type: ignore[attr-defined]
 
         def call(*arguments: Any) -> Any:
             nonlocal at_limit
-            flat = chain.from_iterable(each if isinstance(each, tuple) else (each,) for each in arguments)
-            rows = [argument for argument in flat if isinstance(argument, Tensor) and argument.ndim]
+            rows = list(_rows_in(arguments))
             if self.is_off or any(len(argument) < 2 for argument in rows):  # no row, or one, would get its own graph
                 return (eager or function)(*arguments)
             for argument in rows:
@@ -163,3 +161,11 @@ class Compiler:
             return from_cache(*arguments)
 
         return call
+
+
+def _rows_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, tuple):
+        for each in value:
+            yield from _rows_in(each)
+    elif isinstance(value, Tensor) and value.ndim:
+        yield value

@@ -17,7 +17,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from moezoo.experts import STRATEGIES, combine, count_choices, inverse, sort_by_expert
 from moezoo.nn.experts import Experts, Options, Run
-from moezoo.nn.moe import Meanwhile, Moe
+from moezoo.nn.moe import Moe
+
+Meanwhile = Callable[[], Tensor | None]
 
 SPARE_ROWS = 2  # of zeros, after those received: the compiler would treat no row, and one, as cases of their own
 
@@ -37,7 +39,7 @@ class AllToAllRoute:
     """Sends one micro-batch's tokens to the ranks that hold their experts. Recomputation uses it again."""
 
     def __init__(self, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
-        self.experts_TK, self._group = experts_TK, group
+        self.tokens, self._group = len(experts_TK), group
         ranks, own = group.size(), count // group.size()
         rank_TK = experts_TK // own
         is_repeat_TK = (rank_TK[:, :, None] == rank_TK[:, None]).tril(-1).any(dim=-1)
@@ -63,6 +65,7 @@ class AllToAllRoute:
     def __call__(
         self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, strategy: str, run: Run, meanwhile: Meanwhile
     ) -> tuple[Tensor, Tensor | None]:
+        """Returns the experts' output, and the result of `meanwhile`, which runs while the tokens travel."""
         counts_N = self._known_N if STRATEGIES[strategy].reads_counts else self._counts_N
 
         def run_locally(x: Tensor, weights: Tensor, choices: Tensor, options: Options, parameters: Any) -> Tensor:

@@ -21,7 +21,6 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.moe import LocalRoute
 from moezoo.nn.roles import Role, slots
 from moezoo.parallel.experts import divide_experts
 from moezoo.parallel.pinning import pin
@@ -100,7 +99,7 @@ def gathered_whole(model: Decoder) -> Iterator[None]:
             replace(unit, "_forward_pre_hooks", {})
             replace(unit, "_forward_hooks", {})
         for moe in model.moes.values():
-            replace(moe, "dispatch", LocalRoute)
+            replace(moe, "dispatch", None)
             if moe.tuned:
                 replace(moe.tuned, "first", 0)
         yield
@@ -131,8 +130,7 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
     for slot in model.slots().values():
         may_differ = slot.role in (Role.ROUTER, Role.NORM) and slot.tensor.requires_grad
         if may_differ and slot.tensor.dtype != model.head_VD.dtype:
-            # A router's scales are read after its forward pass.
-            _fully_shard(slot.module, mesh=mesh, reshard_after_forward=slot.role is not Role.ROUTER)
+            _fully_shard(slot.module, mesh=mesh)
     for module in (*model.layers, model):
         _fully_shard(module, mesh=mesh)
     model.shard_added = shard_added

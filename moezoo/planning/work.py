@@ -13,10 +13,11 @@ import torch
 
 from moezoo.loading.blueprint import Blueprint
 from moezoo.methods import method_for
-from moezoo.nn.block import Block
+from moezoo.nn.decoder import Block
 from moezoo.nn.roles import Role, Slot, slots
-from moezoo.nn.sublayer import Conditions, Memory, Room
+from moezoo.nn.sublayer import Room
 from moezoo.parallel.sharding import Sharding
+from moezoo.planning.layers import Conditions, Memory, block_memory, mixing_flops, weight_flops
 from moezoo.recipe import Recipe
 from moezoo.spec import Recompute
 from moezoo.storage import STORAGES
@@ -100,7 +101,9 @@ class Work:
         # The blocks are asked now, for every way to run them, because a plan must not keep its model in memory.
         ways = [Conditions(self.compute_bytes, *flags) for flags in product((False, True), repeat=3)]
         self._memory = {
-            (way, recompute): [(kinds[unit].memory(way, recompute), n) for unit, n in self.blocks.items()]
+            (way, recompute): [
+                (block_memory(kinds[unit], self.spec.hidden_size, way, recompute), n) for unit, n in self.blocks.items()
+            ]
             for way, recompute in product(ways, get_args(Recompute))
         }
         may_decode = recipe.grpo or not any(weight.trained for unit in units for weight in unit)
@@ -110,7 +113,7 @@ class Work:
         ]
         lengths_N = np.array([recipe.data.planned_length])
         self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
-            each.weight_flops() + each.mixing_flops(lengths_N) / recipe.data.planned_length
+            weight_flops(each) + mixing_flops(each, lengths_N) / recipe.data.planned_length
             for each in model.sublayers.values()
         )
         self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])

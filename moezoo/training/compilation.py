@@ -6,10 +6,9 @@ from moezoo.console import warn
 from moezoo.errors import ResourceError
 from moezoo.experts import STRATEGIES
 from moezoo.job.job import Job
-from moezoo.loading.blueprint import set_recompute
 from moezoo.nn import paths
-from moezoo.nn.block import compile_blocks
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.ops import loss
 from moezoo.ops.compiled import Compiler, cause_of
 
@@ -27,11 +26,12 @@ def compile_model(job: Job) -> Compiler | None:
             raise ResourceError(f"train.compile is true, but {failed}. Use --set train.compile=false.") from error
         warn(f"{failed}, so the run goes on eagerly. moezoo doctor checks the compiler.", any_rank=True)
         if job.sharding.expert_degree == 1:  # or this rank would repeat all-to-alls that the others do not
-            set_recompute(job.model, job.plan.recompute_when_eager())
+            set_recompute(job.model.blocks, job.plan.recompute_when_eager())
 
     if not job.model.may_compile:
         return None
-    compile_blocks(job.model.blocks, compiler := Compiler(on_failure))
+    context = job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
+    compile_blocks(job.model.blocks, compiler := Compiler(on_failure), context)
     if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
         job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
         if not job.sharding.uses_fsdp:  # which lays the weights out itself
@@ -51,4 +51,4 @@ def fold_lora(model: Decoder) -> None:
 
 def stop_compiling(job: Job, compiler: Compiler) -> None:
     compiler.is_off, job.model.may_compile, job.model.fused_softmax = True, False, None
-    set_recompute(job.model, job.plan.recompute_when_eager())
+    set_recompute(job.model.blocks, job.plan.recompute_when_eager())

@@ -12,6 +12,7 @@ from moezoo.console import Harmless
 from moezoo.data.batching import Step
 from moezoo.nn.batch import Batch
 from moezoo.nn.decoder import Decoder
+from moezoo.planning.layers import mixing_flops, weight_flops
 from moezoo.planning.machine import figures_of
 
 
@@ -23,7 +24,7 @@ class Utilization:
         if device.type == "cuda" and dtype == "bfloat16" and (peak := peak_flops(torch.cuda.get_device_name(device))):
             self.peak_flops = peak * ranks
         self._sublayers = list(model.sublayers.values())
-        self._flops_a_token = sum(sublayer.weight_flops() for sublayer in self._sublayers)
+        self._flops_a_token = sum(weight_flops(sublayer) for sublayer in self._sublayers)
         self._flops_a_label = model.head_VD.numel() * (6 if model.head_VD.requires_grad else 4)
 
     def read(self, step: Step, seconds: float, saved_flops: float = 0) -> dict[str, float]:
@@ -47,7 +48,7 @@ class Utilization:
         return 0
 
     def _flops(self, lengths_N: NDArray[np.int64], labels: int) -> float:
-        mixing = sum(sublayer.mixing_flops(lengths_N) for sublayer in self._sublayers)
+        mixing = sum(mixing_flops(sublayer, lengths_N) for sublayer in self._sublayers)
         return float(int(lengths_N.sum()) * self._flops_a_token + labels * self._flops_a_label + mixing)
 
 

@@ -14,7 +14,7 @@ import moezoo
 from benchmark.cases import Case
 from moezoo.data.inspection import read
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.router import Router
+from moezoo.nn.moe import Router
 
 Record = dict[str, list[int]]
 

@@ -125,7 +125,7 @@ def _as_declared(operator: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _dtype_of_number(like: Tensor, number: float) -> torch.dtype:
-    """A kernel does not round a number to 16 bits. With no dimensions, it leaves the dtype to a tensor that has some."""
+    """A kernel does not round a number to 16 bits, and a tensor with dimensions decides the result's dtype."""
     dtype = torch.result_type(like, number)
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 and like.ndim else dtype
 

@@ -29,7 +29,7 @@ from triton.runtime import interpreter  # noqa: E402
 
 import moezoo  # noqa: E402
 from moezoo.nn.batch import Batch  # noqa: E402
-from moezoo.nn.block import compile_blocks  # noqa: E402
+from moezoo.nn.transforms import compile_blocks  # noqa: E402
 from moezoo.ops import loss  # noqa: E402
 from moezoo.ops.compiled import Compiler  # noqa: E402
 

@@ -22,7 +22,7 @@ for head in sys.argv[3:]:
     dtype, *sizes = head.split(",")
     shapes = [(384, 4, int(sizes[0])), *((384, 2, int(size)) for size in sizes)]
     inputs = [torch.zeros(shape, device="cuda", dtype=getattr(torch, dtype), requires_grad=True) for shape in shapes]
-    attention.flex(torch.arange(384, device="cuda"), None)(*inputs, 0.1).sum().backward()
+    attention.Flex(torch.arange(384, device="cuda"), None)(*inputs, 0.1).sum().backward()
     kernels = set(Path("cache/triton").glob("*/triton_tem*.json")) - seen
     print(head, json.dumps(sorted(json.loads(each.read_text())["shared"] // 2**10 for each in kernels)), flush=True)
     seen |= kernels

@@ -6,7 +6,7 @@ import torch
 import moezoo
 from moezoo.experts import STRATEGIES
 from moezoo.nn import paths
-from moezoo.nn.block import compile_blocks
+from moezoo.nn.transforms import compile_blocks
 from moezoo.ops import attention, kv_cache, loss, reference
 from moezoo.ops.compiled import Compiler
 from moezoo.parallel.pinning import HostCopies

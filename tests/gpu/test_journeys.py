@@ -31,7 +31,7 @@ MODELS = {
     "sinks": ("gpt_oss", {"head_dim": 16, "intermediate_size": 32, "sliding_window": 40}),
 }
 SYSTEM = "Spell out the sum."  # long enough to be computed once for all the prompts
-SUMS = {"1+1": "two", "2+1": "three", "2+2": "four", "9+8": "seventeen", "0+1": "one"}
+SUMS = {"1+1": "two", "2+2": "four", "3+3": "six", "9+9": "eighteen", "0+0": "nil"}
 FLOAT32, EAGER = "model.dtype=float32", "train.compile=false"
 ROUNDING, EXACT = 0.03, 1e-3  # relative, in bfloat16 and in float32
 
@@ -179,10 +179,10 @@ def test_a_model_answers_a_file_and_a_chat_and_is_scored(on_cpu, on_device, monk
     assert_answers_a_file(on_device, run, sums)
 
     def chat(on):
-        monkeypatch.setattr(sys, "stdin", io.StringIO("9+8\n2+2\n"))
+        monkeypatch.setattr(sys, "stdin", io.StringIO("9+9\n2+2\n"))
         return on("generate", run, "--chat", "--system", SYSTEM, "--max-new-tokens=12", settings=[FLOAT32]).out
 
-    assert chat(on_device) == (expected := chat(on_cpu)) and expected.startswith("seventeen\n")
+    assert chat(on_device) == (expected := chat(on_cpu)) and expected.startswith("eighteen\n")
     scored = [json.loads(on("eval", run, "--data", sums, "--metric=exact", "--json").out) for on in (on_cpu, on_device)]
     assert [each["score"] for each in scored] == [1, 1]
     assert scored[1]["loss"] == pytest.approx(scored[0]["loss"], rel=ROUNDING)

@@ -9,7 +9,7 @@ import torch
 import moezoo
 from moezoo.errors import RewardError
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.router import Router
+from moezoo.nn.moe import Router
 from moezoo.training.objectives.grpo import Grpo
 from moezoo.training.utilization import Utilization
 from tests import tiny

@@ -37,7 +37,7 @@ def inputs(kv_heads=2, value_size=16, tokens=450):
 def attend_by(path, tree, window):
     if path == "flex":
         ends = None if tree.is_flat else torch.from_numpy(tree.ends())
-        return attention.flex(torch.from_numpy(tree.positions()), window, ends_T=ends)
+        return attention.Flex(torch.from_numpy(tree.positions()), window, ends_T=ends)
     if path == "a GPU's blocks":
         return partial(attention._in_blocks, list(query_blocks(tree, window, torch.device("cpu"))))
     return attention.without_flex(tree, window)
@@ -110,6 +110,7 @@ def test_a_query_may_see_none_of_its_blocks_first_keys():
 def test_a_trees_block_mask_misses_no_block_and_skips_no_masking(window):
     tree = Tree.grow([700, 450, 600, 130, 300], [0, 400, 270, 0, 129])[0]
     mask = attention.document_mask(torch.from_numpy(tree.positions()), window, torch.from_numpy(tree.ends()))
+    mask = mask.for_tokens(sum(tree.spans))
     expected = flex_attention.create_block_mask(mask.mask_mod, None, None, *mask.seq_lengths, device="cpu")
     assert (mask.to_dense() >= expected.to_dense()).all() and (
         window or torch.equal(mask.to_dense(), expected.to_dense())
@@ -123,16 +124,19 @@ def test_a_trees_block_mask_misses_no_block_and_skips_no_masking(window):
 def test_block_mask_lists_the_blocks_that_torch_finds(lengths, window):
     """The uncompiled kernel ignores the lists of blocks, so they get a test of their own."""
     mask = attention.document_mask(torch.cat([torch.arange(length) for length in lengths]), window)
+    mask = mask.for_tokens(sum(lengths))
     expected = flex_attention.create_block_mask(mask.mask_mod, None, None, sum(lengths), sum(lengths), device="cpu")
     assert torch.equal(mask.to_dense(), expected.to_dense())
     assert torch.equal(mask.full_kv_num_blocks, expected.full_kv_num_blocks)
     assert torch.equal(mask.full_kv_indices, expected.full_kv_indices)
+    for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):
+        assert torch.equal(getattr(mask, name), getattr(expected, name))
 
 
 @pytest.mark.full
 def test_compiled_flex_matches_the_reference():
     qkv = [tensor.detach() for tensor in inputs()]
-    tiny.assert_close(attention.flex(POSITIONS, 200)(*qkv, 0.3), reference.attention(*qkv, 0.3, POSITIONS, 200))
+    tiny.assert_close(attention.Flex(POSITIONS, 200)(*qkv, 0.3), reference.attention(*qkv, 0.3, POSITIONS, 200))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -155,6 +159,6 @@ def test_flex_that_does_not_compile_gives_way_to_sdpa(monkeypatch, capsys):
 
     monkeypatch.setattr(attention, "_compiled_flex", lambda *_: fails)
     monkeypatch.setattr(attention, "_failed_kinds", set())
-    attend, qkv = attention.flex(POSITIONS, 5, attention.per_document(LENGTHS, 5)), inputs()
+    attend, qkv = attention.Flex(POSITIONS, 5, attention.per_document(LENGTHS, 5)), inputs()
     tiny.assert_close([attend(*qkv, 0.3), attend(*qkv, 0.3)], 2 * [reference.attention(*qkv, 0.3, POSITIONS, 5)])
     assert capsys.readouterr().err.count("so SDPA is used") == 1

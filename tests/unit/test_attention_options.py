@@ -2,9 +2,9 @@
 
 import pytest
 
-from moezoo.nn.block import compile_blocks
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.sublayer import Conditions
+from moezoo.nn.transforms import compile_blocks
+from moezoo.planning.layers import Conditions, block_memory
 from moezoo.spec import GroupedQuerySpec, MlpSpec, ModelSpec, RotarySpec, usual_layer
 from tests import tiny
 from tests.unit.test_layers import LENGTHS, TOKENS, run_block, saved_bytes
@@ -31,5 +31,5 @@ def test_declared_saved_bytes_are_the_measured_ones(monkeypatch, name, compiled)
         compile_blocks([block])
     run_block(block, 256)
     measured = (saved_bytes(block, 2 * LENGTHS) - saved_bytes(block, LENGTHS)) / TOKENS
-    declared = block.memory(Conditions(4, False, compiled), "none")
+    declared = block_memory(block, 256, Conditions(4, False, compiled), "none")
     assert declared.saved + declared.held == pytest.approx(measured, rel=0.05)

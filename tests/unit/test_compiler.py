@@ -12,8 +12,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import moezoo
 from moezoo.experts import sort_by_expert
 from moezoo.nn.batch import Batch
-from moezoo.nn.block import compile_blocks
 from moezoo.nn.sublayer import Context
+from moezoo.nn.transforms import compile_blocks
 from moezoo.ops import attention
 from moezoo.ops.compiled import Compiler
 from tests import tiny
@@ -38,7 +38,7 @@ def gradients(model, ids):
 
 
 @pytest.mark.parametrize("strategy", ["fused", "bmm"])
-def test_three_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, strategy):
+def test_four_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, strategy):
     tiny.compile_with(monkeypatch, counter := CompileCounterWithBackend("aot_eager"))
     monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
     model = moezoo.from_pretrained(checkpoint(num_hidden_layers=4))
@@ -48,7 +48,7 @@ def test_three_graphs_serve_every_layer_and_length(checkpoint, monkeypatch, stra
     expected = [gradients(model, ids) for ids in batches]
     compile_blocks(model.layers)
     tiny.assert_close([gradients(model, ids) for ids in batches], expected)
-    assert counter.frame_count == 3
+    assert counter.frame_count == 4  # the MoE's branch, and around SDPA the norm, `qkv` and `output`
 
 
 @pytest.mark.parametrize(("family", "rank"), [("qwen2_moe", 16), ("deepseek_v2", 6)])
@@ -71,9 +71,9 @@ def test_the_gpu_path_traces_a_block_whole(checkpoint, monkeypatch, family, rank
         assert (actual - expected).norm() < 0.1 * expected.norm()
 
 
-@pytest.mark.parametrize(("part", "number"), [("forward", 1), ("backward", 4)])
+@pytest.mark.parametrize(("part", "number"), [("forward", 1), ("backward", 5)])
 def test_a_run_goes_on_eagerly_when_the_compiler_fails(train, monkeypatch, capsys, part, number):
-    """The fourth graph is the second layer's, so the first layer is recomputed with the graphs that it has."""
+    """The fifth graph is the second layer's, so the first layer is recomputed with the graphs that it has."""
     settings = {"family": "deepseek_v2", "train__steps": 2, "train__recompute": "full"}
     expected = tiny.outcome(train(**settings))
     tiny.compile_with(monkeypatch, failing_at(part, number))
@@ -123,10 +123,9 @@ def test_a_users_own_checkpointing_and_compiling_nest_either_way(checkpoint, mon
     tiny.assert_close(gradients(model, ids), expected)
 
 
-def test_hooks_on_sublayers_fire(checkpoint):
-    model, seen = moezoo.from_pretrained(checkpoint("deepseek_v2", num_hidden_layers=2)), []
-    modules = [model.layers[0].self_attn, model.layers[0].mlp, model.layers[1].mlp.shared, model.layers[1].mlp]
-    for module in modules:
-        module.register_forward_hook(lambda module, *_: seen.append(module))
-    model(tiny.token_ids())
-    assert seen == modules
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_a_user_can_compile_a_block_that_is_recomputed(checkpoint, monkeypatch, recompute):
+    model, ids = moezoo.from_pretrained(checkpoint(), recompute=recompute).train(), tiny.token_ids()
+    expected = gradients(model, ids)
+    model.layers[1].compile(backend="aot_eager")
+    tiny.assert_close(gradients(model, ids), expected)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.nn.block import compile_blocks
 from moezoo.nn.parts import add_patches, embedding_names, tune_experts
+from moezoo.nn.transforms import compile_blocks
 from tests import tiny
 
 

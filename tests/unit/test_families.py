@@ -9,10 +9,10 @@ import torch
 import moezoo
 from moezoo.bundled import bundled
 from moezoo.families import read_config
-from moezoo.nn.mlp import Mlp
-from moezoo.nn.moe import Moe
-from moezoo.nn.router import Router
-from moezoo.ops import balance, rotary
+from moezoo.nn.linear import Mlp
+from moezoo.nn.mixers import attention
+from moezoo.nn.moe import Moe, Router
+from moezoo.ops import balance
 from moezoo.spec import BalanceSpec
 from tests import tiny
 
@@ -42,7 +42,7 @@ def test_deepseek_v2_lite_has_the_authors_scale_and_ramp(tmp_path):
     lite = moezoo.from_pretrained(tmp_path, device="meta").spec
     assert lite.layers[0].sublayers[0].body.scale == pytest.approx(0.1147213868)
     assert lite.rotary.amplitude == 1
-    kept = rotary.frequencies(lite.rotary, torch.device("cpu")) * 10000 ** (torch.arange(32) / 32)
+    kept = attention.frequencies(lite.rotary, torch.device("cpu")) * 10000 ** (torch.arange(32) / 32)
     tiny.assert_close(kept, torch.cat([torch.ones(10), torch.linspace(1, 1 / 40, 14), torch.full((8,), 1 / 40)]))
 
 
@@ -50,7 +50,7 @@ def test_kimi_k2_slows_all_frequencies_after_the_twentieth_alike(tmp_path):
     tiny.write_published_config(tmp_path, bundled("models") / "kimi-k2.toml")
     kimi = moezoo.from_pretrained(tmp_path, device="meta").spec
     assert kimi.layers[0].sublayers[0].body.scale == pytest.approx(0.1308608)
-    kept = rotary.frequencies(kimi.rotary, torch.device("cpu")) * 50000 ** (torch.arange(32) / 32)
+    kept = attention.frequencies(kimi.rotary, torch.device("cpu")) * 50000 ** (torch.arange(32) / 32)
     tiny.assert_close(kept, torch.cat([torch.ones(20), torch.full((12,), 1 / 32)]))
 
 
@@ -92,13 +92,13 @@ def test_yarn_scales_the_latent_softmax():
 def test_adjacent_pairs_turn_together():
     cos, sin = torch.tensor([[[0.0, 1.0]]]), torch.tensor([[[1.0, 0.0]]])  # a quarter turn, and none
     x = torch.tensor([[[1.0, 2.0, 3.0, 4.0]]])
-    assert rotary.rotate(x, cos, sin, adjacent=True).flatten().tolist() == [-2, 3, 1, 4]
-    assert rotary.rotate(x, cos, sin).flatten().tolist() == [-3, 2, 1, 4]
+    assert attention.rotate(x, cos, sin, adjacent=True).flatten().tolist() == [-2, 3, 1, 4]
+    assert attention.rotate(x, cos, sin).flatten().tolist() == [-3, 2, 1, 4]
 
 
 def test_llama3_scaling_uses_the_configs_factor():
     scaling = {"rope_type": "llama3", "factor": 32, "original_max_position_embeddings": 64}
-    plain, scaled = (rotary.frequencies(spec("llama", rope_scaling=s).rotary, "cpu") for s in (None, scaling))
+    plain, scaled = (attention.frequencies(spec("llama", rope_scaling=s).rotary, "cpu") for s in (None, scaling))
     assert (plain / scaled)[[0, -1]].tolist() == pytest.approx([1, 32])
 
 

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 
 from moezoo.experts import rows
 from moezoo.nn.batch import Batch
-from moezoo.nn.block import Block, compile_blocks
+from moezoo.nn.decoder import Block
 from moezoo.nn.linear import Lora
 from moezoo.nn.patch import TunedExperts
 from moezoo.nn.roles import slots
 from moezoo.nn.sublayer import Context
+from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormedMoeSpec, RouterSpec, SublayerSpec
 from tests import tiny
 
@@ -25,8 +26,8 @@ MOES = {
 every_moe = pytest.mark.parametrize("spec", MOES.values(), ids=MOES)
 
 
-def block_of(body):
-    layer = LayerSpec((SublayerSpec("mlp", body, None),))
+def block_of(*bodies):
+    layer = LayerSpec(tuple(SublayerSpec("mlp" + "_" * n, body, None) for n, body in enumerate(bodies)))
     block = Block(ModelSpec(9, 24, (layer,), None, 1e-6, False, 0.02), layer)
     torch.manual_seed(0)
     for parameter in block.parameters():
@@ -85,14 +86,23 @@ def test_tuned_experts_match_those_in_the_stack(spec):
 @pytest.mark.parametrize(("kind", "hooked", "runs"), [("biases", False, 1), ("biases", True, 2), ("normed", False, 2)])
 def test_recomputation_repeats_the_down_projection_only_if_it_is_needed(monkeypatch, recompute, kind, hooked, runs):
     kept, recomputed = block_of(MOES[kind]), block_of(MOES[kind])
-    recomputed.recompute = recompute
+    set_recompute([recomputed], recompute)
     for block in (kept, recomputed) * hooked:
-        block.mlp.register_forward_hook(lambda module, inputs, output: output.tanh())
+        block.mlp.register_forward_hook(lambda module, inputs, output: (output[0].tanh(), output[1]))
     branch(kept)
     output, calls = rows.output, []
     monkeypatch.setattr(rows, "output", lambda *inputs: calls.append(1) or output(*inputs))
     branch(recomputed)
     assert len(calls) == runs * len(recomputed.mlp.experts.down)
+    tiny.assert_close(*([each.grad for each in block.parameters()] for block in (recomputed, kept)))
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize("second", [MOES["no gate"], MlpSpec(20)], ids=["moe", "mlp"])
+def test_recomputation_keeps_the_output_of_an_moe_that_another_sublayer_reads(recompute, second):
+    kept, recomputed = (block_of(MOES["biases"], second) for _ in range(2))
+    set_recompute([recomputed], recompute)
+    tiny.assert_close(branch(recomputed), branch(kept))
     tiny.assert_close(*([each.grad for each in block.parameters()] for block in (recomputed, kept)))
 
 

@@ -1,4 +1,4 @@
-"""A layer answers for itself: its declared costs are the measured ones, and a new kind needs one line in a table."""
+"""The planner's costs of a layer are the measured ones, and a new kind of layer needs one line in a table."""
 
 from dataclasses import dataclass, replace
 
@@ -13,12 +13,13 @@ from moezoo.experts import STRATEGIES, fused
 from moezoo.experts.strategy import Strategy
 from moezoo.inference.generation import Sampling, decode
 from moezoo.nn.batch import Batch
-from moezoo.nn.block import SUBLAYERS, compile_blocks
-from moezoo.nn.decoder import Decoder
+from moezoo.nn.decoder import SUBLAYERS, Decoder
 from moezoo.nn.linear import Linear
 from moezoo.nn.parts import tune_experts
-from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Memory, Sublayer
+from moezoo.nn.sublayer import Cache, Context, Sublayer
+from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.ops import reference
+from moezoo.planning.layers import Conditions, block_memory, mixing_flops, weight_flops
 from moezoo.spec import LayerSpec, SublayerSpec
 from tests import tiny
 
@@ -63,7 +64,7 @@ def test_declared_flops_of_weights_are_the_counted_ones(checkpoint, monkeypatch,
         run_block(block, 48)  # which checks the strategy, uncounted
         with FlopCounterMode(display=False) as counter:
             run_block(block, 48)[0].sum().backward()
-        assert TOKENS * sum(each.weight_flops() for each in block.sublayers.values()) == counter.get_total_flops()
+        assert TOKENS * sum(weight_flops(each) for each in block.sublayers.values()) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v2"])
@@ -76,7 +77,7 @@ def test_declared_flops_of_attention_are_those_of_its_visible_pairs(checkpoint, 
     with FlopCounterMode(display=False) as counter:
         reference.attention(q, k, v, 1.0, positions, window).sum().backward()
     visible = int((positions + 1).clamp(max=window or TOKENS).sum())
-    assert attention.mixing_flops(np.array(LENGTHS)) == counter.get_total_flops() * visible // TOKENS**2
+    assert mixing_flops(attention, np.array(LENGTHS)) == counter.get_total_flops() * visible // TOKENS**2
 
 
 @CASES
@@ -90,7 +91,7 @@ def test_declared_saved_bytes_are_the_measured_ones(checkpoint, monkeypatch, fam
     for block in model.blocks:
         run_block(block, 256)  # which checks the strategy, unmeasured
         measured = (saved_bytes(block, 2 * LENGTHS) - saved_bytes(block, LENGTHS)) / TOKENS
-        declared = block.memory(Conditions(4, False, compiled), "none")
+        declared = block_memory(block, 256, Conditions(4, False, compiled), "none")
         assert declared.saved + declared.held == pytest.approx(measured, rel=0.05)
 
 
@@ -118,27 +119,13 @@ class RunningSum(Sublayer):
     def new_cache(self, room):
         return Cache((torch.zeros(room.rows, self.out_proj.inputs),))
 
-    def prepare(self, context):
-        lengths, decoding = context.batch.spans, context.decoding
-
-        def middle(x):
-            sums = [part.cumsum(dim=0) for part in x.split(lengths)]
-            if decoding:
-                (totals,) = decoding.caches[self].by_row
-                for row, each in zip(decoding.rows or range(len(x)), sums, strict=True):
-                    totals[row] = each.add_(totals[row])[-1]
-            return (torch.cat(sums),), None
-
-        return Call(middle=middle)
-
-    def begin(self, x):
-        return (self.in_proj(x),)
-
-    def forward(self, x):
-        return self.out_proj(x)
-
-    def memory(self, conditions):
-        return Memory(conditions.itemsize * self.out_proj.inputs)
+    def forward(self, x, context):
+        sums = [part.cumsum(dim=0) for part in self.in_proj(x).split(context.batch.spans)]
+        if decoding := context.decoding:
+            (totals,) = decoding.caches[self].by_row
+            for row, each in zip(decoding.rows or range(len(x)), sums, strict=True):
+                totals[row] = each.add_(totals[row])[-1]
+        return self.out_proj(torch.cat(sums))
 
 
 def test_a_new_mixer_is_a_line_in_a_table(checkpoint, monkeypatch):
@@ -152,8 +139,7 @@ def test_a_new_mixer_is_a_line_in_a_table(checkpoint, monkeypatch):
     assert model.layers[0].mixer.in_proj.lora is not None
 
     def gradients(recompute):
-        for block in model.blocks:
-            block.recompute = recompute
+        set_recompute(model.blocks, recompute)
         return torch.autograd.grad(model(ids, labels=ids).loss, [p for p in model.parameters() if p.requires_grad])
 
     tiny.assert_close(gradients("full"), gradients("none"))

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.nn.router import Router
+from moezoo.nn.moe import Router
 from moezoo.ops import loss, reference
 from tests import tiny
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import moezoo
-from moezoo.nn.mlp import Mlp
+from moezoo.nn.linear import Mlp
 from moezoo.nn.moe import Moe
 from moezoo.storage import nf4
 from tests import tiny

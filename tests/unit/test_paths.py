@@ -9,6 +9,7 @@ import moezoo
 from moezoo.experts import STRATEGIES, routed_experts
 from moezoo.experts.rows import Projection, Stack
 from moezoo.nn import paths
+from moezoo.nn.moe import MoeInputs
 from moezoo.ops import attention
 from moezoo.spec import MoeSpec, RouterSpec
 from tests import tiny
@@ -119,8 +120,7 @@ def test_a_grouped_layer_reads_nothing_and_has_as_many_operators_for_any_number_
             moezoo.add_lora(model)
         moe, x = model.layers[0].mlp, torch.empty(64, 48, device="meta", dtype=torch.bfloat16, requires_grad=True)
         with Operators() as operators:
-            scores = moe.router.score(moe.router(x))
-            moe(x, scores, moe.router.choose(scores), "grouped").sum().backward()
+            moe(x, MoeInputs("grouped"))[0].sum().backward()
         assert operators.host_reads == 0
         counts.append(operators.count)
     assert counts[0] == counts[1]

@@ -8,10 +8,12 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from moezoo.nn.batch import Batch
-from moezoo.nn.block import Block, compile_blocks
-from moezoo.nn.sublayer import Conditions, Context, Decoding, Room
+from moezoo.nn.decoder import Block
+from moezoo.nn.sublayer import Context, Decoding, Room
+from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.ops import chunks, reference
 from moezoo.ops.tree import Tree
+from moezoo.planning.layers import Conditions, block_memory, mixing_flops
 from moezoo.spec import DeltaRuleSpec, LayerSpec, MambaSpec, ModelSpec, SublayerSpec
 from tests import tiny
 
@@ -47,12 +49,12 @@ def run(block, x, lengths, shared=(), decoding=None):
 
 def slowly(block, x):
     mixer, conv = block.mixer, block.mixer.conv1d
-    mixed, gates, z = mixer.begin(block.norm(x))
+    mixed, gates, z = mixer.project(block.norm(x))
     mixed = F.conv1d(F.pad(mixed.T, (conv.taps - 1, 0)), conv.weight, conv.bias, groups=conv.channels).T
     q, k, v = mixer.heads(mixed)
     v = v.unflatten(1, (gates.shape[2], -1))
     y = reference.recurrence(q, k, v, *gates.unbind(1), mixer.IS_DELTA)
-    return x + mixer(y if mixer.IS_DELTA else y + mixer.D[:, None] * v, z)
+    return x + mixer.output(y if mixer.IS_DELTA else y + mixer.D[:, None] * v, z)
 
 
 def with_gradients(block, x, y):
@@ -92,7 +94,7 @@ def test_whole_chunks_stand_any_decay(monkeypatch, kind, at_once, dtype, toleran
 @KINDS
 def test_recomputation_changes_nothing(small_chunks, kind):
     block = build(SPECS[kind])
-    block.recompute = "full"
+    set_recompute([block], "full")
     assert_near(*both_ways(block, [12, 14], [0, 5]), 2e-5)
 
 
@@ -135,7 +137,7 @@ def test_declared_flops_are_those_of_the_reference(kind):
     with FlopCounterMode(display=False) as counter:
         inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
         reference.recurrence(*inputs, mixer.IS_DELTA).sum().backward()
-    assert mixer.mixing_flops(np.array([20, 30])) == counter.get_total_flops()
+    assert mixing_flops(mixer, np.array([20, 30])) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("spec", [DeltaRuleSpec(2, 4, 48, 64, taps=4), MambaSpec(8, 32, 48, groups=2, taps=4)])
@@ -152,5 +154,5 @@ def test_declared_saved_bytes_are_the_measured_ones(monkeypatch, spec, compiled)
             run(block, torch.randn(tokens, 128, requires_grad=True), [tokens])
         return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values())
 
-    declared = block.memory(Conditions(4, False, compiled), "none")
+    declared = block_memory(block, 128, Conditions(4, False, compiled), "none")
     assert declared.saved + declared.held == pytest.approx((saved_bytes(256) - saved_bytes(128)) / 128, rel=0.05)

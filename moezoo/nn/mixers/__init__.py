@@ -1,1 +1,1 @@
-"""Sublayers that mix tokens with each other. Each is one file, and a line in `nn.block.SUBLAYERS`."""
+"""Sublayers that mix tokens with each other. Each is one file, and a line in `nn.decoder.SUBLAYERS`."""

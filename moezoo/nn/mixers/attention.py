@@ -1,24 +1,32 @@
-"""What all kinds of softmax attention share. Each kind's `begin` returns queries, keys and values, and then
-anything else that its `forward` takes.
+"""Softmax attention: what its kinds share, grouped-query attention, and rotary position embeddings.
 
-T tokens, H query heads, V value size, N documents.
+T tokens, D hidden size, H query heads, G key-value heads, S head size, V value size, P rotated pairs.
 """
 
+import math
 from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from moezoo.nn import paths
-from moezoo.nn.linear import Linear
-from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Decoding, Memory, Room, Sublayer
-from moezoo.ops import attention, kv_cache, rotary
+from moezoo.nn.linear import Linear, RMSNorm, project_all
+from moezoo.nn.roles import Role
+from moezoo.nn.sublayer import Cache, Context, Decoding, Room, Sublayer
+from moezoo.ops import attention, kv_cache
 from moezoo.ops.attention import Attend
 from moezoo.ops.marks import ATTENTION
-from moezoo.spec import GroupedQuerySpec, LatentSpec, RotarySpec
+from moezoo.spec import GroupedQuerySpec, LatentSpec, ModelSpec, RotarySpec
 
 FLEX, SDPA = "FlexAttention", "SDPA"
+
+
+class AttentionInputs(NamedTuple):
+    rope: tuple[Tensor, ...]  # cosine and sine, or nothing
+    attend: Attend  # over the micro-batch's documents, or over a cache
+    cache: Cache | None = None
 
 
 class Attention(Sublayer):
@@ -31,14 +39,12 @@ class Attention(Sublayer):
         self.rotary = rotary
         self.sinks: Tensor | None = None
 
-    def prepare(self, context: Context) -> Call:
-        attend = self.attend(context)
-        return Call(
-            self.tables(context), lambda q, k, v, *rest: ((attend(q, k, v, self.spec.scale, self.sinks), *rest), None)
-        )
-
-    def forward(self, heads_THV: Tensor) -> Tensor:
-        return self.o_proj(heads_THV.flatten(1))
+    def prepare(self, context: Context) -> AttentionInputs:
+        positions_T, rotary = context.batch.positions_T, self.rotary
+        rope = context.shared(rotary, partial(rotary_tables, rotary, positions_T)) if rotary else ()
+        if context.decoding:
+            return AttentionInputs(rope, self._over_cache(context, context.decoding), context.decoding.caches[self])
+        return AttentionInputs(rope, context.shared(self.spec, partial(self._over_documents, context)))
 
     def new_cache(self, room: Room) -> Cache:
         return Cache(tuple(self._slots(room, heads) for heads in self.spec.shapes[1:]))
@@ -48,16 +54,6 @@ class Attention(Sublayer):
             context.device, context.dtype, self.spec.shapes, self.spec.scale, self.sinks is not None
         )
         return {"attention": FLEX if is_flex else SDPA}
-
-    def tables(self, context: Context) -> tuple[Tensor, ...]:
-        if self.rotary is None:
-            return ()
-        return context.shared(self.rotary, partial(rotary.tables, self.rotary, context.batch.positions_T))
-
-    def attend(self, context: Context) -> Attend:
-        if context.decoding:
-            return self._over_cache(context, context.decoding)
-        return context.shared(self.spec, partial(self._over_documents, context))
 
     def _slots(self, room: Room, heads: tuple[int, int]) -> Tensor:
         tokens = min(room.length, self.spec.window or room.length)
@@ -76,27 +72,91 @@ class Attention(Sublayer):
         sdpa = attention.without_flex(batch.tree, window)
         # One block of tokens gains nothing from a block mask, and would need kernels of its own.
         if len(batch.positions_T) > attention.FLEX_BLOCK and self.paths(context)["attention"] == FLEX:
-            return attention.flex(
-                batch.positions_T, window, sdpa, None if batch.sharing is None else batch.sharing.ends_T
-            )
+            return attention.Flex(batch.positions_T, window, sdpa, batch.sharing and batch.sharing.ends_T)
         return sdpa
 
-    def memory(self, conditions: Conditions) -> Memory:
-        queries, keys, values = (heads * size for heads, size in self.spec.shapes)
-        if conditions.is_gpu and conditions.compiled and attention.suits_flex(self.spec.shapes):
-            in_kernel = values + (self.sinks is not None) * self.o_proj.inputs
-        elif not conditions.is_gpu and (conditions.itemsize < 4 or self.sinks is not None):
-            in_kernel = values  # and the output, which is the input of o_proj
-        else:  # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one
-            in_kernel = keys + queries
-        saved = conditions.itemsize * (queries + keys + in_kernel + self.o_proj.inputs)
-        return Memory(saved + sum(each.dropout_bytes(conditions.itemsize) for each in self._projections()))
 
-    def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
-        (heads, size), _, (_, value_size) = self.spec.shapes
-        seen_N = lengths_N.clip(max=self.spec.window) if self.spec.window else lengths_N
-        pairs = int((seen_N * (seen_N + 1) // 2 + (lengths_N - seen_N) * seen_N).sum())
-        return 6 * pairs * heads * (size + value_size)
+class GroupedQueryAttention(Attention):
+    spec: GroupedQuerySpec
 
-    def _projections(self) -> list[Linear]:
-        return [child for child in self.children() if isinstance(child, Linear)]
+    def __init__(self, model: ModelSpec, spec: GroupedQuerySpec) -> None:
+        super().__init__(spec.rotary or model.rotary)
+        self.spec, self.eps, hidden = spec, model.norm_eps, model.hidden_size
+        self.q_proj = Linear(hidden, (1 + spec.output_gate) * spec.heads * spec.head_size, spec.qkv_bias)
+        self.k_proj = Linear(hidden, spec.kv_heads * spec.head_size, spec.qkv_bias)
+        if not spec.keys_are_values:
+            self.v_proj = Linear(hidden, spec.kv_heads * spec.head_size, spec.qkv_bias)
+        self.o_proj = Linear(spec.heads * spec.head_size, hidden, spec.out_bias)
+        if spec.qk_norm:
+            heads = (1, 1) if spec.qk_norm == "head" else (spec.heads, spec.kv_heads)
+            self.q_norm, self.k_norm = (RMSNorm(n * spec.head_size, self.eps, model.norm_offset) for n in heads)
+        self.sinks = nn.Parameter(torch.empty(spec.heads)) if spec.sinks else None
+        self.roles = {"sinks": Role.SCALAR}
+
+    def forward(self, x_TD: Tensor, inputs: AttentionInputs | None = None) -> tuple[Tensor, None]:
+        """Returns a pair, as in `transformers`, whose second part would be the attention's weights."""
+        inputs = inputs or self.prepare(Context.of_one_document(x_TD))
+        q_THS, k_TGS, v_TGS, *gate = self.qkv(x_TD, inputs.rope)
+        return self.output(inputs.attend(q_THS, k_TGS, v_TGS, self.spec.scale, self.sinks), *gate), None
+
+    def qkv(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        spec, gates = self.spec, []
+        projected = project_all(x_TD, self.q_proj, self.k_proj, *(() if spec.keys_are_values else (self.v_proj,)))
+        q, k, v = projected[0], projected[1], projected[-1]
+        if spec.output_gate:
+            q, *gates = (x.flatten(1) for x in q.unflatten(-1, (spec.heads, 2, -1)).unbind(2))
+        if spec.qk_norm == "all":
+            q, k = self.q_norm(q), self.k_norm(k)
+        if spec.clip is not None:
+            q, k, v = (x.clamp(-spec.clip, spec.clip) for x in (q, k, v))
+        q_THS, k_TGS, v_TGS = (x.unflatten(-1, (-1, spec.head_size)) for x in (q, k, v))
+        if spec.qk_norm == "head":
+            q_THS, k_TGS = self.q_norm(q_THS), self.k_norm(k_TGS)
+        if spec.value_norm:
+            v_TGS = F.rms_norm(v_TGS.float(), (spec.head_size,), eps=self.eps).to(v_TGS.dtype)
+        if len(rope) > 0:
+            q_THS, k_TGS = rotate(q_THS, *rope), rotate(k_TGS, *rope)
+        return q_THS, k_TGS, v_TGS, *gates
+
+    def output(self, heads_THS: Tensor, gate: Tensor | None = None) -> Tensor:
+        return self.o_proj(heads_THS.flatten(1) if gate is None else heads_THS.flatten(1) * gate.sigmoid())
+
+
+def rotate(x_THS: Tensor, cos_T1P: Tensor, sin_T1P: Tensor, *, adjacent: bool = False) -> Tensor:
+    """Turns pairs (i, i + P), or adjacent ones, at the start of each head.
+
+    The result is in halves either way, which no dot product notices.
+    """
+    size, rest = 2 * cos_T1P.shape[-1], []
+    if size < x_THS.shape[-1]:
+        x_THS, *rest = x_THS.split([size, x_THS.shape[-1] - size], dim=-1)
+    first_THP, second_THP = (x_THS[..., 0::2], x_THS[..., 1::2]) if adjacent else x_THS.chunk(2, dim=-1)
+    turned = (first_THP * cos_T1P - second_THP * sin_T1P, second_THP * cos_T1P + first_THP * sin_T1P)
+    return torch.cat([half.to(x_THS.dtype) for half in turned] + rest, dim=-1)
+
+
+def rotary_tables(spec: RotarySpec, positions_T: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns cosine and sine, [T, 1, P] in float32. They are no buffers, so no cast of the model can spoil them."""
+    angles_T1P = positions_T[:, None, None] * frequencies(spec, positions_T.device)
+    return angles_T1P.cos() * spec.amplitude, angles_T1P.sin() * spec.amplitude
+
+
+def frequencies(spec: RotarySpec, device: torch.device) -> Tensor:
+    index_P = torch.arange(spec.size // 2, dtype=torch.float32, device=device)
+    base_P = 1.0 / spec.theta ** (2 * index_P / spec.size)
+    if spec.turning is not None:
+        base_P = base_P * (index_P < spec.turning)
+    ramp = spec.ramp
+    if ramp is None:
+        return base_P / spec.factor
+    if ramp.kind == "llama3":
+        slowed_P = (ramp.fast - base_P * ramp.context / math.tau) / (ramp.fast - ramp.slow)
+    else:
+        first, last = (
+            spec.size / 2 * math.log(ramp.context / (turns * math.tau), spec.theta) for turns in (ramp.fast, ramp.slow)
+        )
+        if ramp.whole_indices:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, spec.size - 1)
+        slowed_P = (index_P - first) / (last - first or 0.001)
+    return base_P.lerp(base_P / spec.factor, slowed_P.clamp(0, 1))

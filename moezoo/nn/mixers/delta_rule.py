@@ -31,7 +31,7 @@ class DeltaRule(Recurrent):
         self.norm = RMSNorm(spec.value_size, model.norm_eps)
         self.out_proj = Linear(self.values, hidden)
 
-    def begin(self, x_TD: Tensor) -> tuple[Tensor, ...]:
+    def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
         qkv_TW, z, b_TH, a_TH = self._project(x_TD)
         decay_TH = -self.A_log.float().exp() * F.softplus(a_TH.float() + self.dt_bias.float())
         return qkv_TW, torch.stack([decay_TH, b_TH.float().sigmoid()], dim=1), z

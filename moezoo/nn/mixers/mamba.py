@@ -25,7 +25,7 @@ class Mamba(Recurrent):
         self.norm = RMSNorm(self.values, model.norm_eps)
         self.out_proj = Linear(self.values, model.hidden_size, spec.bias)
 
-    def begin(self, x_TD: Tensor) -> tuple[Tensor, ...]:
+    def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
         z, x_TW, step_TH = self.in_proj(x_TD).split(self.widths, dim=1)
         step_TH = F.softplus(step_TH.float() + self.dt_bias.float()).clamp(*self.spec.step_limits)
         # Backward keeps z, and a view would keep the whole projection.

@@ -1,7 +1,5 @@
 """What the recurrent mixers share: a causal convolution, and a state in each head that decays.
 
-Each kind's `begin` returns the convolution's input, each head's log decay and beta, and the gate of the output.
-
 T tokens, N chunks, C tokens in a chunk, U those with the ones before them, P taps, W channels, G key heads, R value
 heads for each, H = G * R, K key size, V value size.
 """
@@ -9,27 +7,21 @@ heads for each, H = G * R, K key size, V value size.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.nn.linear import Linear
 from moezoo.nn.roles import Role
-from moezoo.nn.sublayer import Cache, Call, Conditions, Context, Decoding, Memory, Room, Sublayer
+from moezoo.nn.sublayer import Cache, Context, Decoding, Room, Sublayer
 from moezoo.ops import recurrence
 from moezoo.ops.chunk_maths import FORGOTTEN, Inputs
 from moezoo.ops.chunks import Chunks, cut
-from moezoo.ops.compiled import Compiler
 from moezoo.ops.marks import ATTENTION
 from moezoo.ops.tree import Tree
-from moezoo.spec import chunk_size
-
-_FLOAT = 4  # bytes
 
 
 class Convolution(nn.Module):
@@ -67,7 +59,16 @@ class Recurrent(Sublayer):
         self.dt_bias = nn.Parameter(torch.empty(heads))
         self.roles = dict.fromkeys(("A_log", "dt_bias"), Role.SCALAR)
         self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}  # so a state loses about 4% at each token
-        self._regions, self._kernels = EAGER, recurrence.EAGER
+        self.kernels = recurrence.EAGER
+
+    def forward(self, x_TD: Tensor, inputs: Context | None = None) -> Tensor:
+        x_TW, gates_T2H, z = self.project(x_TD)
+        y_THV = self._scan(x_TW, gates_T2H, inputs or Context.of_one_document(x_TD))
+        return self.output(y_THV, z)
+
+    def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
+        """Returns the convolution's input, each head's log decay and beta, and the gate of the output."""
+        raise NotImplementedError
 
     def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Activates the convolution's output. Returns queries and keys as [N, C, G, K], and values as [N, C, H * V]."""
@@ -80,19 +81,18 @@ class Recurrent(Sublayer):
     def with_skip(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
         return y_NGRVC
 
-    def prepare(self, context: Context) -> Call:
-        decoding, taps = context.decoding, self.conv1d.taps
-        if decoding is None:
-            chunks = context.shared((Chunks, taps), lambda: cut(context.batch.tree, taps, context.device))
-            mix = partial(self._over_documents, chunks)
-        elif decoding.rows is None:
-            mix = partial(self._step, decoding.caches[self])
-        else:
-            mix = partial(self._over_prompts, context, decoding)
-        return Call(middle=lambda x, gates, z: ((mix(x, gates), z), None))
-
-    def forward(self, y_THV: Tensor, z: Tensor) -> Tensor:
+    def output(self, y_THV: Tensor, z: Tensor) -> Tensor:
         return self.out_proj(_recomputed(self.gated, y_THV, z))
+
+    def split_heads(self, x_NCW: Tensor) -> tuple[Tensor, ...]:
+        """Returns the queries, keys and values, laid out as the recurrence takes them."""
+        q, k, v = (x.to(x_NCW.dtype) for x in _recomputed(self.heads, x_NCW))
+        v_NGRVC = v.mT.contiguous().unflatten(1, self.state_shape[:3])
+        return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v_NGRVC
+
+    def join_heads(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
+        """Returns the outputs as [N, C, H, V]."""
+        return self.with_skip(y_NGRVC, v_NGRVC).flatten(1, 2).movedim(-1, 1).contiguous()
 
     def new_cache(self, room: Room) -> Cache:
         """Holds each row's last inputs to the convolution, and its state."""
@@ -100,29 +100,15 @@ class Recurrent(Sublayer):
         history = torch.zeros(shape, dtype=room.dtype, device=room.device)
         return Cache((history, history.new_zeros(room.rows, *self.state_shape, dtype=torch.float32)))
 
-    def compile_middle(self, compiler: Compiler) -> None:
-        self._regions = Regions(*map(compiler.for_training, EAGER))
-        self._kernels = recurrence.Kernels(*map(compiler.once, recurrence.EAGER))
-
-    def memory(self, conditions: Conditions) -> Memory:
-        size, chunk = conditions.itemsize, chunk_size(conditions.is_gpu)
-        channels, heads, state = self.conv1d.channels, len(self.A_log), math.prod(self.state_shape)
-        convolution = channels * (2 + self.conv1d.weight.requires_grad * (1 + (self.conv1d.taps - 1) / chunk))
-        in_chunks = state / chunk + self.IS_DELTA * heads * chunk
-        saved = size * (convolution + in_chunks + self.values * (2 if conditions.compiled else 3)) + 6 * _FLOAT * heads
-        saved += sum(each.dropout_bytes(size) for each in self.children() if isinstance(each, Linear))
-        at_once = _FLOAT * 2 * state / chunk + size * (8 * self.values + 4 * heads * chunk)
-        in_convolution = channels * (3 * size + _FLOAT * (0 if conditions.compiled else 3))
-        return Memory(saved, max(in_convolution, conditions.is_gpu * at_once))
-
-    def mixing_flops(self, lengths_N: NDArray[np.int64]) -> int:
-        """Counts writing and reading the state at each token, and not the further products of the chunked form."""
-        return 6 * int(lengths_N.sum()) * math.prod(self.state_shape) * (2 + self.IS_DELTA)
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
-    def _over_documents(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+    def _scan(self, x_TW: Tensor, gates_T2H: Tensor, context: Context) -> Tensor:
+        if decoding := context.decoding:
+            if decoding.rows is None:
+                return self._step(decoding.caches[self], x_TW, gates_T2H)
+            return self._over_prompts(context, decoding, x_TW, gates_T2H)
+        taps, kernels = self.conv1d.taps, self.kernels if torch.is_grad_enabled() else recurrence.EAGER
+        chunks = context.shared((Chunks, taps), lambda: cut(context.batch.tree, taps, context.device))
         x = self._in_chunks(chunks, x_TW, gates_T2H)
-        kernels = self._kernels if torch.is_grad_enabled() else recurrence.EAGER
         return self._by_token(recurrence.recur(x, self.IS_DELTA, chunks, kernels), x).index_select(0, chunks.places_T)
 
     def _over_prompts(self, context: Context, decoding: Decoding, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
@@ -153,39 +139,15 @@ class Recurrent(Sublayer):
         return self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
-        x_NCW = self._regions.convolve(self.conv1d, x_NUW, positions_NC, self.conv1d.by_lag())
-        q, k, v = self._regions.enter(self, x_NCW)
+        q, k, v = self.split_heads(self.conv1d(x_NUW, positions_NC, self.conv1d.by_lag()))
         decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
         # Beside a far larger decay, float32 would lose the later ones from the sum.
         return Inputs(q, k, v, decay.clamp(min=FORGOTTEN).cumsum(dim=-1).contiguous(), beta.contiguous(), positions_NC)
 
     def _by_token(self, y_NGRVC: Tensor, x: Inputs) -> Tensor:
-        return self._regions.leave(self, y_NGRVC, x.v_NGRVC).flatten(0, 1)
-
-
-def _enter(mixer: Recurrent, x_NCW: Tensor) -> tuple[Tensor, ...]:
-    """Returns the queries, keys and values, laid out as the recurrence takes them."""
-    q, k, v = (x.to(x_NCW.dtype) for x in _recomputed(mixer.heads, x_NCW))
-    v_NGRVC = v.mT.contiguous().unflatten(1, mixer.state_shape[:3])
-    return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v_NGRVC
-
-
-def _leave(mixer: Recurrent, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
-    """Returns the outputs as [N, C, H, V]."""
-    return mixer.with_skip(y_NGRVC, v_NGRVC).flatten(1, 2).movedim(-1, 1).contiguous()
+        return self.join_heads(y_NGRVC, x.v_NGRVC).flatten(0, 1)
 
 
 def _recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
     """Calls a function of which backward keeps only the inputs, and not their copies in float32."""
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
-class Regions(NamedTuple):
-    """What compiles around the recurrence. With the first two joined, backward would convolve again."""
-
-    convolve: Callable[..., Any]
-    enter: Callable[..., Any]
-    leave: Callable[..., Any]
-
-
-EAGER = Regions(Convolution.forward, _enter, _leave)

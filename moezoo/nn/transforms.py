@@ -1,0 +1,141 @@
+"""Compiles and recomputes a finished model's blocks, by wrapping their methods. The layers know of neither."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from moezoo.errors import UsageError, suggest
+from moezoo.nn.decoder import Block
+from moezoo.nn.experts import run_experts
+from moezoo.nn.linear import Mlp
+from moezoo.nn.mixers.attention import FLEX, Attention
+from moezoo.nn.mixers.recurrent import Recurrent
+from moezoo.nn.moe import Moe, MoeInputs, Routing
+from moezoo.nn.sublayer import Context, Sublayer
+from moezoo.ops import recurrence
+from moezoo.ops.attention import Flex
+from moezoo.ops.compiled import Compiler
+from moezoo.ops.recomputing import output_unwanted
+from moezoo.spec import Recompute
+
+RECOMPUTED = Mlp | Moe  # under train.recompute = "selective"
+
+
+def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, context: Context | None = None) -> None:
+    """Compiles each branch whole, or where its shapes depend on the data, the parts around that.
+
+    A graph serves all the layers of one kind, and any number of tokens. `context` tells which attention will run.
+    """
+    compiler = compiler or Compiler()
+    for block in blocks:
+        whole = {}
+        for index, layer in enumerate(block.sublayers.values()):
+            if _is_traceable(layer, context):
+                whole[index] = compiler.for_training(Block.branch, type(layer))
+            else:
+                _compile_parts(compiler, *block.branch_modules(index))
+        branch = partial(_compiled_branch, block, whole)
+        if isinstance(recomputed := vars(block).get("branch"), _RecomputedBranch):
+            recomputed.branch = branch
+        else:
+            vars(block)["branch"] = branch
+
+
+def _is_traceable(layer: Sublayer, context: Context | None) -> bool:
+    if isinstance(layer, Attention):
+        return context is not None and layer.paths(context)["attention"] == FLEX
+    return isinstance(layer, Mlp) or (isinstance(layer, Moe) and not layer.waits_for_sizes)
+
+
+def _compiled_branch(block: Block, whole: dict[int, Callable[..., Any]], x_TD: Tensor, inputs: Any, index: int) -> Any:
+    is_short = hasattr(inputs, "attend") and not isinstance(inputs.attend, Flex)  # a few tokens take SDPA
+    return (Block.branch if is_short else whole.get(index, Block.branch))(block, x_TD, inputs, index)
+
+
+def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, norm_after: nn.Module | None) -> None:
+    def compile_methods(module: nn.Module | None, *names: str) -> None:
+        for name in names if module else ():
+            vars(module)[name] = partial(compiler.for_training(getattr(type(module), name)), module)
+
+    compile_methods(norm, "forward")
+    compile_methods(norm_after, "forward")
+    if isinstance(layer, Attention):
+        compile_methods(layer, "qkv", "output")
+    elif isinstance(layer, Recurrent):  # joined to `split_heads`, the convolution would be repeated in backward
+        compile_methods(layer, "project", "split_heads", "join_heads", "output")
+        compile_methods(layer.conv1d, "forward")
+        layer.kernels = recurrence.Kernels(*map(compiler.once, recurrence.EAGER))
+    elif isinstance(layer, Moe):
+        compile_methods(layer.router, "forward")
+        compile_methods(layer if layer.shared else None, "shared_output")
+        layer.run_experts = compiler.for_training(run_experts)
+
+
+def set_recompute(blocks: Iterable[Block], recompute: str) -> None:
+    """Has backward compute each block's MLP or MoE again, or the whole block, in place of keeping its activations."""
+    if recompute not in (choices := ("auto", *get_args(Recompute))):
+        raise UsageError(f"recompute cannot be {recompute!r}. {suggest(str(recompute), choices)}")
+    for block in blocks:
+        methods = vars(block)
+        methods.pop("forward", None)
+        if isinstance(recomputed := methods.get("branch"), _RecomputedBranch):
+            methods["branch"] = recomputed.branch
+        if recompute == "full":
+            methods["forward"] = partial(_recomputed_block, block)
+        elif recompute == "selective":
+            methods["branch"] = _RecomputedBranch(block, methods.get("branch") or partial(Block.branch, block))
+
+
+class _RecomputedBranch:
+    def __init__(self, block: Block, branch: Callable[..., Any]) -> None:
+        self.block, self.branch = block, branch
+
+    def __call__(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
+        if not isinstance(self.block.branch_modules(index)[1], RECOMPUTED):
+            return self.branch(x_TD, inputs, index)
+        branch, given = self.branch, [inputs]
+        x_TD, routing = _checkpoint(lambda x: branch(x, given[0], index), x_TD, _is_only_added(self.block, index))
+        _replay(given, [routing] if routing else [])
+        return x_TD, routing
+
+
+def _recomputed_block(block: Block, x_TD: Tensor, inputs: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
+    given = list(inputs or block.prepare(Context.of_one_document(x_TD)))
+    moes = [index for index, each in enumerate(given) if isinstance(each, MoeInputs)]
+    skips_output = moes == [len(given) - 1] and _is_only_added(block, -1)  # any later sublayer would read it
+    x_TD, routings = _checkpoint(lambda x: Block.forward(block, x, given), x_TD, skips_output)
+    _replay(given, routings)
+    return x_TD, routings
+
+
+def _checkpoint(function: Callable[[Tensor], Any], x_TD: Tensor, skips_output: bool) -> Any:
+    if not torch.is_grad_enabled():
+        return function(x_TD)
+    if torch.compiler.is_compiling():  # by the user. The compiler keeps the choice of experts, and drops what is unused
+        return checkpoint(function, x_TD, use_reentrant=False, context_fn=_keeping_choices)
+    again = output_unwanted if skips_output else nullcontext
+    return checkpoint(function, x_TD, use_reentrant=False, context_fn=lambda: (nullcontext(), again()))
+
+
+_keeping_choices = partial(create_selective_checkpoint_contexts, [torch.ops.aten.topk.default])
+
+
+def _replay(given: list[Any], routings: Sequence[Routing]) -> None:
+    """Has recomputation take the experts of the first pass, as recomputed scores could break a tie another way."""
+    if not torch.compiler.is_compiling():
+        moes = [index for index, each in enumerate(given) if isinstance(each, MoeInputs)]
+        for index, routing in zip(moes, routings, strict=True):
+            given[index] = given[index]._replace(replay_TK=routing.experts_TK, dispatcher=routing.dispatcher)
+
+
+def _is_only_added(block: Block, index: int) -> bool:
+    """Whether no gradient depends on an MoE's output, so that recomputation can skip its down projection."""
+    _, moe, norm_after = block.branch_modules(index)
+    if not isinstance(moe, Moe) or norm_after or moe.experts_norm_after:
+        return False
+    return not (moe._forward_hooks or (moe.experts._forward_hooks and not moe.waits_for_sizes))
