@@ -69,7 +69,9 @@ def _estimate(event: Any, card: Card) -> tuple[str, float]:
         kind = "large GEMMs" if min(*left[-2:], *right[-2:]) >= _THIN else "thin GEMMs"
         flops = 2 * math.prod(left) * right[-1] / (2 if name in _IN_8_BITS else 1)
     elif re.match("triton_tem.*flex_attention", name):
-        (*queries, size), value_size = shapes[0], shapes[2][-1]  # tokens and heads, in either order
+        q, k, v = map(math.prod, shapes[:3])  # their shapes are those of whichever buffers they are views of
+        queries, size = shapes[3], q / math.prod(shapes[3])  # the log-sum-exp has one number for each token and head
+        value_size = size * v / k
         keys = (min(max(queries), DOCUMENT) + _FLEX_BLOCK) / 2  # blocks on the diagonal are computed whole
         kind = "attention"
         flops = 2 * math.prod(queries) * keys * (size + value_size) * (3.5 if "backward" in name else 1)
