@@ -176,8 +176,8 @@ def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]],
 
     for name in ["exp", "exp2", "expm1", "log", "log1p", "log2", "rsqrt", "sqrt", "sin", "cos", "tanh", "erf", "pow"]:
         setattr(libdevice, name, partial(elementwise, getattr(torch, name)))
-    for name, function in {"nearbyint": torch.round, "isnan": torch.isnan, "isinf": torch.isinf}.items():
-        setattr(libdevice, name, partial(elementwise, function))
+    for name, same in {"nearbyint": "round", "isnan": "isnan", "isinf": "isinf"}.items():
+        setattr(libdevice, name, partial(elementwise, getattr(torch, same)))
     # For speed: it would patch the language again in each nested call, and repeat each integer sum in 64 bits.
     interpreter._patch_lang = patch_language = cache(interpreter._patch_lang)
     interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)

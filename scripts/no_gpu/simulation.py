@@ -65,7 +65,7 @@ class _Card(threading.local):
         if self._driver.strays:
             raise RuntimeError(f"Before {operator}, a CUDA kernel was launched whose values the simulation lacks.")
         function = CUDA_ONLY.get(operator, operator)
-        if function is operator and torch.Tag.nondeterministic_seeded in operator.tags:
+        if operator not in CUDA_ONLY and torch.Tag.nondeterministic_seeded in operator.tags:
             function = _seeded(operator, tree_leaves((args, kwargs)))
         self.depth = 1
         self._driver.mute(True)
@@ -192,7 +192,7 @@ def _replace_nccl() -> None:
     dist.init_process_group = init_process_group
 
 
-_LIBRARIES = []  # a registration lasts as long as its library
+_LIBRARIES: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
 def simulate(driver: Driver) -> None:

@@ -30,8 +30,8 @@ MODELS = {
     "mamba": ("nemotron_h", {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "head_dim": 16}),
     "sinks": ("gpt_oss", {"head_dim": 16, "intermediate_size": 32, "sliding_window": 40}),
 }
-SYSTEM = "Spell out the sum."  # long enough to be computed once for all the prompts
-SUMS = {"1+1": "two", "2+2": "four", "3+3": "six", "9+9": "eighteen", "0+0": "nil"}
+SYSTEM = "Name the digit."  # long enough to be computed once for all the prompts
+DIGITS = {"1" * 9: "one", "2" * 7: "two", "6" * 8: "six", "8" * 11: "eight", "0" * 6: "nil"}
 FLOAT32, EAGER = "model.dtype=float32", "train.compile=false"
 ROUNDING, EXACT = 0.03, 1e-3  # relative, in bfloat16 and in float32
 
@@ -42,10 +42,10 @@ def model(checkpoint):
 
 
 @pytest.fixture
-def sums(tmp_path):
-    turns = ({"system": SYSTEM, "user": question, "assistant": answer} for question, answer in SUMS.items())
+def digits(tmp_path):
+    turns = ({"system": SYSTEM, "user": question, "assistant": answer} for question, answer in DIGITS.items())
     chats = ({"messages": [{"role": role, "content": text} for role, text in each.items()]} for each in turns)
-    return tiny.write_lines(tmp_path / "sums.jsonl", chats)
+    return tiny.write_lines(tmp_path / "digits.jsonl", chats)
 
 
 @pytest.fixture
@@ -127,7 +127,8 @@ def test_a_run_loads_trains_evaluates_saves_and_exports(
     tolerance = EXACT if FLOAT32 in settings else ROUNDING
     assert_tuned_path(printed, device, torch.float32 if FLOAT32 in settings else torch.bfloat16)
     assert_alike(("loss", "eval_loss", "label_tokens"), tolerance)
-    assert_alike(("grad_norm",), 5 * tolerance)
+    # Rounding soon parts the weights, and a tiny model's gradient is sensitive to that.
+    assert metrics("run", "grad_norm")[0] == pytest.approx(metrics("expected", "grad_norm")[0], rel=3 * tolerance)
     command("export", "run/checkpoints/step-2", "--output=exported", *["--merge"] * (recipe != "full"))
     losses = [
         json.loads(on("eval", "exported", "--data", documents, "--json").out)["loss"] for on in (on_cpu, on_device)
@@ -135,9 +136,11 @@ def test_a_run_loads_trains_evaluates_saves_and_exports(
     assert losses == pytest.approx(2 * metrics("run", "eval_loss")[:1], rel=ROUNDING / 3)
 
 
-@pytest.mark.parametrize("settings", [(EAGER,), (EAGER, FLOAT32)], ids=["bfloat16", "float32"])
-def test_a_run_with_no_compiler_trains(train_on_both, model, documents, settings):
-    train_on_both("lora", model("sinks"), documents, "train.share_prefixes=true", *settings)
+@pytest.mark.parametrize(
+    ("name", "settings"), [("sinks", ()), *((name, (FLOAT32,)) for name in MODELS)], ids=["bfloat16", *MODELS]
+)
+def test_a_run_with_no_compiler_trains(train_on_both, model, documents, name, settings):
+    train_on_both("lora", model(name), documents, "train.share_prefixes=true", EAGER, *settings)
     assert_alike(("loss", "grad_norm"), EXACT if FLOAT32 in settings else 3 * ROUNDING)
 
 
@@ -157,33 +160,36 @@ def test_a_run_stops_on_a_signal_and_resumes(on_cpu, on_device, device, model, d
 
 
 @pytest.fixture
-def teach(on_cpu, sums):
-    """Has a model learn the sums by heart on the CPU, so that rounding changes none of its greedy answers."""
+def teach(on_cpu, digits):
+    """Has a model learn the answers by heart on the CPU, so that rounding changes none of its greedy answers."""
 
     def run(model, *settings):
-        settings = ("train.steps=80", "train.batch_examples=5", "optimizer.lr=0.01", *settings)
-        on_cpu("train", "lora", "--model", model, "--data", sums, "--output=taught", settings=settings)
+        settings = ("train.steps=60", "train.batch_examples=5", "optimizer.lr=0.01", *settings)
+        on_cpu("train", "lora", "--model", model, "--data", digits, "--output=taught", settings=settings)
+        assert metrics("taught", "loss")[-1] < 0.04  # or two answers may still tie
         return "taught"
 
     return run
 
 
-def assert_answers_a_file(on_device, run, sums, *settings):
-    on_device("generate", run, "--data", sums, "--output=answers.jsonl", "--batch=3", settings=settings)
-    assert [line["completion"] for line in tiny.read_lines(Path("answers.jsonl"))] == list(SUMS.values())
+def assert_answers_a_file(on_device, run, digits, *settings):
+    on_device("generate", run, "--data", digits, "--output=answers.jsonl", "--batch=3", settings=settings)
+    assert [line["completion"] for line in tiny.read_lines(Path("answers.jsonl"))] == list(DIGITS.values())
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_answers_a_file_and_a_chat_and_is_scored(on_cpu, on_device, monkeypatch, teach, model, sums, name):
+def test_a_model_answers_a_file_and_a_chat_and_is_scored(on_cpu, on_device, monkeypatch, teach, model, digits, name):
     run = teach(model(name))
-    assert_answers_a_file(on_device, run, sums)
+    assert_answers_a_file(on_device, run, digits)
 
     def chat(on):
-        monkeypatch.setattr(sys, "stdin", io.StringIO("9+9\n2+2\n"))
+        monkeypatch.setattr(sys, "stdin", io.StringIO("88888888888\n2222222\n"))
         return on("generate", run, "--chat", "--system", SYSTEM, "--max-new-tokens=12", settings=[FLOAT32]).out
 
-    assert chat(on_device) == (expected := chat(on_cpu)) and expected.startswith("eighteen\n")
-    scored = [json.loads(on("eval", run, "--data", sums, "--metric=exact", "--json").out) for on in (on_cpu, on_device)]
+    assert chat(on_device) == (expected := chat(on_cpu)) and expected.startswith("eight\n")
+    scored = [
+        json.loads(on("eval", run, "--data", digits, "--metric=exact", "--json").out) for on in (on_cpu, on_device)
+    ]
     assert [each["score"] for each in scored] == [1, 1]
     assert scored[1]["loss"] == pytest.approx(scored[0]["loss"], rel=ROUNDING)
 
@@ -196,7 +202,9 @@ def test_a_seed_repeats_a_long_sample(on_device, model):
 
 
 @pytest.mark.parametrize("format", ["nf4", "int8", "fp8", "block-fp8", "mxfp4"])
-def test_quantized_weights_train_and_answer(train_on_both, on_device, teach, model, documents, sums, tmp_path, format):
+def test_quantized_weights_train_and_answer(
+    train_on_both, on_device, teach, model, documents, digits, tmp_path, format
+):
     base, quantize = model(), f"model.quantize={format}"
     if format in ("block-fp8", "mxfp4"):
         base = quantized.write(model("sinks", num_hidden_layers=1) if format == "mxfp4" else base, tmp_path)[0]
@@ -204,7 +212,7 @@ def test_quantized_weights_train_and_answer(train_on_both, on_device, teach, mod
     train_on_both("lora", base, documents, quantize)
     assert_alike(("loss",), ROUNDING)
     assert_alike(("grad_norm",), 5 * ROUNDING)
-    assert_answers_a_file(on_device, teach(base, quantize), sums, quantize)
+    assert_answers_a_file(on_device, teach(base, quantize), digits, quantize)
 
 
 def test_dpo(train_on_both, device, model, tmp_path):
@@ -231,8 +239,8 @@ def grpo_model(model):
 @pytest.mark.parametrize(
     ("name", "settings"), [("plain", ()), ("latent", (FLOAT32, EAGER, "grpo.beta=0.1"))], ids=["tuned", "float32"]
 )
-def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_model, sums, name, settings):
-    train_on_both("grpo", grpo_model(name), sums, *GRPO, f"data.eval={sums}", *settings)
+def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_model, digits, name, settings):
+    train_on_both("grpo", grpo_model(name), digits, *GRPO, f"data.eval={digits}", *settings)
     (*_, groups), cut = metrics("run", "equal_groups")[:2], metrics("run", "cut_answers")
     assert groups == metrics("expected", "equal_groups")[1] > 0 and 0 < cut[0] < 16
     assert max(metrics("run", "log_prob_gap")) < (EXACT if settings else ROUNDING)
@@ -244,10 +252,10 @@ def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_mod
     ("recipe", "layout"),
     [("full", "parallel.expert_degree=2"), ("grpo", "parallel.expert_degree=1"), ("grpo", "parallel.expert_degree=2")],
 )
-def test_two_ranks_give_the_result_of_one(on_cpu, torchrun, device, grpo_model, sums, documents, recipe, layout):
+def test_two_ranks_give_the_result_of_one(on_cpu, torchrun, device, grpo_model, digits, documents, recipe, layout):
     if device.type == "cuda" and torch.cuda.device_count() < 2 and "no_gpu.simulation" not in sys.modules:
         pytest.skip("it needs two cards")
-    train = ("train", recipe, "--model", str(grpo_model()), "--data", str(sums if recipe == "grpo" else documents))
+    train = ("train", recipe, "--model", str(grpo_model()), "--data", str(digits if recipe == "grpo" else documents))
     settings = ("train.steps=3", "optimizer.lr=0.003", FLOAT32, EAGER, *GRPO[0 if recipe == "grpo" else -1 :])
     on_cpu(*train, "--output=expected", settings=settings)
     torchrun("-m", "moezoo", *train, "--output=run", *flags(f"model.device={device.type}", layout, *settings))

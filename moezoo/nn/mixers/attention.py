@@ -72,7 +72,8 @@ class Attention(Sublayer):
         sdpa = attention.without_flex(batch.tree, window)
         # One block of tokens gains nothing from a block mask, and would need kernels of its own.
         if len(batch.positions_T) > attention.FLEX_BLOCK and self.paths(context)["attention"] == FLEX:
-            return attention.Flex(batch.positions_T, window, sdpa, batch.sharing and batch.sharing.ends_T)
+            ends_T = None if batch.sharing is None else batch.sharing.ends_T
+            return attention.Flex(batch.positions_T, window, sdpa, ends_T)
         return sdpa
 
 
