@@ -50,6 +50,10 @@ class Saver:
             if self._writer:
                 self._writer.join()
             self._copies.release()
+            if kind is None and not self._error:
+                barrier()  # another rank may still be in the group's last collective
+            if self._group:
+                dist.destroy_process_group(self._group)
         if kind is None:
             self.check()
 

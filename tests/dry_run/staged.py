@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from no_gpu.cards import CARDS
-from no_gpu.driver import Driver
+from no_gpu.driver import Driver, build
 
-DRIVER = Driver(CARDS["h100-80g"], Path.cwd(), Path.cwd() / "cache", holds_values=True)
+build(CARDS["h100-80g"], Path.cwd(), holds_values=True)
+DRIVER = Driver(Path.cwd(), Path.cwd() / "cache")
 
 import torch  # noqa: E402  # it must find the stand-in loaded
 from no_gpu.ranks import Links  # noqa: E402

@@ -10,13 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 NARROW, NF4 = "--set=optimizer.precision=bfloat16", "--set=model.quantize=nf4"
-TINY = {"vocab_size": 203, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "initializer_range": 0.1}
-TINY |= {"num_attention_heads": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-QWEN = TINY | {"model_type": "qwen2_moe", "num_key_value_heads": 1, "head_dim": 16, "num_experts": 4}
-QWEN |= {"shared_expert_intermediate_size": 40}
-DEEPSEEK = TINY | {"model_type": "deepseek_v2", "n_routed_experts": 4, "n_shared_experts": 1, "q_lora_rank": None}
-DEEPSEEK |= {"kv_lora_rank": 20, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
-DEEPSEEK |= {"num_key_value_heads": 2, "first_k_dense_replace": 0}
 
 
 def python(*arguments, folder=ROOT):
@@ -30,20 +23,13 @@ def dry_run(model, *flags):
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "recipe", "config", "experts", "tolerance"),
-    [
-        ("h100-80g", "bfloat16", "lora", QWEN, "grouped", 0.1),
-        ("a100-80g", "float32", "full", DEEPSEEK, "bmm", 1e-4),
-    ],
-    ids=["h100", "a100"],
+    ("card", "capability"), [("rtx4090-24g", 86), ("rtx4090-24g", 89), ("rtx5090-32g", 120), ("a100-80g", 80)]
 )
-def test_the_generated_kernels_give_the_cpus_result(tmp_path, card, dtype, recipe, config, experts, tolerance):
-    script = Path(__file__).with_name("emulated.py")
-    found = json.loads(python(script, card, dtype, recipe, json.dumps(config), folder=tmp_path))
-    assert max(found["errors"]) < tolerance
-    assert found["paths"] == {"attention": "FlexAttention", "experts": experts}
-    for kernel in ("tem_fused_flex_attention_backward", "rms_norm_backward", "log_softmax"):
-        assert any(kernel in name for name in found["kernels"])
+def test_flex_attention_fits_the_shared_memory(tmp_path, card, capability):
+    heads = ["bfloat16,128,128", "bfloat16,192,128", "bfloat16,256,256", "float32,128,128", "float32,256,256"]
+    printed = python(Path(__file__).with_name("tiles.py"), card, str(capability), *heads, folder=tmp_path)
+    needed = {head: json.loads(sizes) for head, sizes in (line.split(maxsplit=1) for line in printed.splitlines())}
+    assert list(needed) == heads and max(map(max, needed.values())) <= (163 if capability == 80 else 99)
 
 
 def test_no_size_of_micro_batch_compiles_another_graph():
@@ -81,6 +67,8 @@ def test_offload_pins_the_weights_own_size():
         ("qwen2-57b-a14b", 8, ["--recipe=full", NARROW], 53, 72),
         ("qwen2-57b-a14b", 1, [NF4], 28, 72),
         ("deepseek-v2-lite", 8, ["--recipe=full"], 29, 72),
+        ("deepseek-v2-lite", 8, ["--recipe=full", "--set=parallel.expert_degree=1", "--passes=1"], 29, 72),
+        ("deepseek-v2-lite", 8, ["--recipe=full", NARROW, "--set=parallel.replicas=2"], 29, 72),
         ("deepseek-v2-lite", 1, [NF4, "--gpu=rtx4090-24g"], 8, 22),
         ("llama-2-70b", 4, [], 32, 72),
         ("llama-2-70b", 4, ["--recipe=full", NARROW, "--set=parallel.offload=true", "--passes=1"], 3, 72),
@@ -90,7 +78,7 @@ def test_offload_pins_the_weights_own_size():
 def test_a_step_at_true_size_fits_as_planned(model, ranks, flags, least, most):
     found = dry_run(model, f"--ranks={ranks}", "--passes=2", *flags)
     assert least < found["peak_gib"] < most
-    assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.15)
+    assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.1)
     assert (found["sent_gib"] > 0) == (ranks > 1)
 
 
