@@ -103,7 +103,7 @@ def _bound(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> C
 def _fill(targets: list[Any], compute: Callable[[], Any]) -> None:
     """A function of `CUDA_ONLY` may leave out the last results, which only its backward would read."""
     for target, value in zip(targets, tree_leaves(compute()), strict=False):
-        if isinstance(target, Tensor) and value is not None:
+        if isinstance(target, Tensor) and target.numel() and value is not None:
             target.copy_(value.view(target.shape))
 
 

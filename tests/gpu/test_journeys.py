@@ -207,7 +207,7 @@ def test_quantized_weights_train_and_answer(
 ):
     base, quantize = model(), f"model.quantize={format}"
     if format in ("block-fp8", "mxfp4"):
-        base = quantized.write(model("sinks", num_hidden_layers=1) if format == "mxfp4" else base, tmp_path)[0]
+        base = quantized.write(model("sinks") if format == "mxfp4" else base, tmp_path)[0]
         quantize = "model.quantize=stored"
     train_on_both("lora", base, documents, quantize)
     assert_alike(("loss",), ROUNDING)
