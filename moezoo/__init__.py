@@ -9,30 +9,30 @@ from typing import TYPE_CHECKING, Any
 from moezoo.errors import MoezooError
 
 if TYPE_CHECKING:
-    from moezoo.inference.generation import generate as generate
-    from moezoo.loading.pretrained import from_config as from_config
-    from moezoo.loading.pretrained import from_pretrained as from_pretrained
-    from moezoo.nn.disabling import disable_adapter as disable_adapter
+    from moezoo.hf.peft_write import merge_lora as merge_lora
+    from moezoo.hf.peft_write import save_adapter as save_adapter
+    from moezoo.hf.write import save_pretrained as save_pretrained
+    from moezoo.inference.generate import generate as generate
+    from moezoo.load.api import from_config as from_config
+    from moezoo.load.api import from_pretrained as from_pretrained
     from moezoo.nn.lora import add_lora as add_lora
+    from moezoo.nn.lora import disable_adapter as disable_adapter
     from moezoo.recipe import Recipe as Recipe
     from moezoo.tokenizer.tokenizer import load_tokenizer as load_tokenizer
-    from moezoo.training.loop import finetune as finetune
-    from moezoo.weights.adapter_export import save_adapter as save_adapter
-    from moezoo.weights.export import save_pretrained as save_pretrained
-    from moezoo.weights.merge import merge_lora as merge_lora
+    from moezoo.train.loop import finetune as finetune
 
 _HOMES = {
     "Recipe": "recipe",
     "add_lora": "nn.lora",
-    "disable_adapter": "nn.disabling",
-    "finetune": "training.loop",
-    "from_config": "loading.pretrained",
-    "from_pretrained": "loading.pretrained",
-    "generate": "inference.generation",
+    "disable_adapter": "nn.lora",
+    "finetune": "train.loop",
+    "from_config": "load.api",
+    "from_pretrained": "load.api",
+    "generate": "inference.generate",
     "load_tokenizer": "tokenizer.tokenizer",
-    "merge_lora": "weights.merge",
-    "save_adapter": "weights.adapter_export",
-    "save_pretrained": "weights.export",
+    "merge_lora": "hf.peft_write",
+    "save_adapter": "hf.peft_write",
+    "save_pretrained": "hf.write",
 }
 __all__ = ["MoezooError"]
 __all__ += list(_HOMES)

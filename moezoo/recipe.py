@@ -18,19 +18,18 @@ from pydantic import (
 )
 
 from moezoo.errors import UsageError, suggest
-from moezoo.recipe_file import SHORT, as_toml, parse_toml, read_tables
-from moezoo.recipe_keys import advice
+from moezoo.recipe_file import SHORT, advice, as_toml, parse_toml, read_tables
 from moezoo.spec import Recompute
 
-MOST_STEPS = 1_000_000
-MOST_RANK = 8192
+MAX_STEPS = 1_000_000
+MAX_RANK = 8192
 USUAL_LENGTH, USUAL_BATCH = 2048, 16384  # in tokens
 
 Auto = Literal["auto"]
 Quantize = Literal["none", "nf4", "nf4-all", "int8", "fp8", "stored"]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
-Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]
-Rank = Annotated[int, Field(gt=0, le=MOST_RANK)]
+Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
+Rank = Annotated[int, Field(gt=0, le=MAX_RANK)]
 Positive = Annotated[float, Field(gt=0, le=1e30)]  # so that float32 holds it
 NotNegative = Annotated[float, Field(ge=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -49,7 +48,7 @@ class DataFile(Table):
     """An entry of `data.train` or `data.eval`: a file, a glob or a hub path."""
 
     path: Location
-    weight: Annotated[float, Field(gt=0, le=MOST_STEPS)] = 1.0  # how often an epoch holds each example
+    weight: Annotated[float, Field(gt=0, le=MAX_STEPS)] = 1.0  # how often an epoch holds each example
     limit: Count | None = None  # of its first records
 
 

@@ -90,7 +90,7 @@ class DeltaRuleSpec:
     value_heads: int  # consecutive ones share a key head
     key_size: int
     value_size: int
-    taps: int  # of the convolution
+    kernel_size: int  # of the convolution
     joined: bool = False  # two input projections, with rows grouped by key head, in place of four
 
     def __post_init__(self) -> None:
@@ -104,7 +104,7 @@ class MambaSpec:
     head_size: int
     state_size: int
     groups: int  # consecutive heads share a group's B and C
-    taps: int  # of the convolution
+    kernel_size: int  # of the convolution
     norm_groups: int = 1  # the output is normed within each
     bias: bool = False  # of the input and output projections
     convolution_bias: bool = True
@@ -119,7 +119,7 @@ class MambaSpec:
 class MlpSpec:
     width: int
     bias: bool = False
-    activation: str = "swiglu"  # a name in `ops.activations.ACTIVATIONS`
+    activation: str = "swiglu"  # a name in `kernels.activations.ACTIVATIONS`
     joined: bool = False  # gate and up are the two halves of one projection
 
 

@@ -34,7 +34,7 @@ def encode(record: dict[str, Any], tokenizer: Any) -> Example:
         return ids, record.get("labels", ids)
     asked = tokenizer.apply_chat_template(record["messages"][:-1], add_generation_prompt=True)
     whole = tokenizer.apply_chat_template(record["messages"])
-    start = len(os.path.commonprefix([asked, whole]))
+    start = next((n for n, (a, b) in enumerate(zip(asked, whole, strict=False)) if a != b), len(asked))
     before, after = (tokenizer.encode(text, add_special_tokens=False) for text in (whole[:start], whole[start:]))
     return before + after, [IGNORE] * len(before) + after
 

@@ -38,7 +38,7 @@ def ours(model: str, file: str) -> int:
     """Does all that `moezoo train` does with data before its first step."""
     import moezoo
     from moezoo.data.batching import plan_steps
-    from moezoo.data.inspection import read
+    from moezoo.data.overview import read
 
     recipe = moezoo.Recipe.load("lora", overrides={"model.name": model})
     return sum(step.tokens for step in plan_steps(read([file], recipe)[0].examples, recipe.train))

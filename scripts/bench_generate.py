@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from moezoo.cli.process import tune
+from moezoo.cli import tune
 
 tune()  # for both sides, and before torch is imported
 
@@ -21,10 +21,10 @@ import transformers  # noqa: E402
 from torch.nn.utils.rnn import pad_sequence  # noqa: E402
 
 import moezoo  # noqa: E402
-from moezoo.inference import prefixes  # noqa: E402
-from moezoo.ops.gemm import native_dtype  # noqa: E402
-from moezoo.weights.dtypes import DTYPES  # noqa: E402
-from moezoo.weights.stopping import stop_tokens  # noqa: E402
+from moezoo.hf.source import stop_tokens  # noqa: E402
+from moezoo.hf.tensors import DTYPES  # noqa: E402
+from moezoo.inference import cache  # noqa: E402
+from moezoo.kernels.gemm import native_dtype  # noqa: E402
 
 PROMPT = "Write a long story about a lighthouse keeper."
 OURS, UNSHARED = "moezoo", "moezoo, no sharing"
@@ -72,11 +72,11 @@ def main() -> None:
             theirs.set_experts_implementation(side)
             output = theirs.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False)
         else:
-            with patch.object(prefixes, "LEAST_SHARED", prefixes.LEAST_SHARED if side == OURS else sys.maxsize):
+            with patch.object(cache, "MIN_SHARED", cache.MIN_SHARED if side == OURS else sys.maxsize):
                 output = moezoo.generate(ours, ids, attention_mask=mask, max_new_tokens=tokens)
         return [through_stop(row, stops) for row in output[:, ids.shape[1] :].tolist()]
 
-    computed = sum(len(part.ids) for part in {part for path in prefixes.split_shared(prompts) for part in path})
+    computed = sum(len(part.ids) for part in {part for path in cache.split_shared(prompts) for part in path})
     total = sum(map(len, prompts))
     print(f"{len(prompts)} prompts of {total} tokens, of which sharing saves {1 - computed / total:.0%}; {dtype}")
     speeds: dict[str, list[float]] = {side: [] for side in (OURS, *[UNSHARED] * (computed < total), *options.peers)}

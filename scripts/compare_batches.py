@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import moezoo
-from moezoo.checkpoints.metrics import read_metrics
+from moezoo.run.metrics import read_metrics
 
 BATCHES = {
     "the default": {},

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import moezoo
-from moezoo.data.inspection import read
+from moezoo.data.overview import read
+from moezoo.kernels.gemm import linear
 from moezoo.nn.batch import Batch
-from moezoo.ops.gemm import linear
 
 FORMATS = {  # model.quantize, the dtype, and whether 8-bit GEMMs are used
     "bfloat16": ("none", "bfloat16", False),
@@ -43,7 +43,7 @@ def batches_of(model: str, data: str, count: int) -> list[Batch]:
 def log_probabilities(
     name: str, device: str, batches: Sequence[Batch], quantize: str, dtype: str, multiplies: bool
 ) -> Tensor:
-    with patch("moezoo.storage.gains", return_value=multiplies):
+    with patch("moezoo.quant.gains", return_value=multiplies):
         model = moezoo.from_pretrained(name, device=device, quantize=quantize)
     model.compute_dtype = getattr(torch, dtype)
     moved = (batch.to(model.device) for batch in batches)

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from moezoo.checkpoints.metrics import read_metrics
+from moezoo.run.metrics import read_metrics
 
 METHODS = {
     "ESFT": ("esft",),

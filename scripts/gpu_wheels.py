@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 # These are too large to carry, or transformers needs the versions that it came with.
 PRESENT = {"torch", "transformers", "numpy", "tokenizers", "safetensors", "huggingface-hub"}
-MOST_BYTES = 50_000_000
+MAX_BYTES = 50_000_000
 
 
 def needs(wheel: Path) -> Iterator[Requirement]:
@@ -58,7 +58,7 @@ def main() -> None:
         except RuntimeError as error:
             parser.exit(2, f"error: {error}\n")
         sizes = {file.name: file.stat().st_size for file in Path(scratch).iterdir()}
-        if (total := sum(sizes.values())) > MOST_BYTES:
+        if (total := sum(sizes.values())) > MAX_BYTES:
             largest = max(sizes, key=sizes.__getitem__)
             parser.exit(2, f"error: The wheels take {total / 1e6:.0f} MB, over the limit. The largest is {largest}.\n")
         shutil.rmtree(WHEELS, ignore_errors=True)

@@ -17,7 +17,6 @@ from hypothesis import settings
 
 import moezoo
 from moezoo import cli
-from moezoo.cli import process
 from tests import tiny
 
 collect_ignore = ["dry_run"]  # it needs a CUDA build of torch, and runs in `make test-dry-run`
@@ -88,8 +87,8 @@ def train(checkpoint, data):
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line in this process, which it may not tune."""
-    monkeypatch.setattr(process, "tune", lambda: None)
-    monkeypatch.setattr(process.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(cli, "tune", lambda: None)
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["moezoo", *map(os.fspath, arguments)])
@@ -111,7 +110,8 @@ def torchrun():
         with socket.create_server(("127.0.0.1", 0)) as free:
             place = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
         launcher = [sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={ranks // nodes}"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
         environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         with ExitStack() as stack:
             out, err = (stack.enter_context(tempfile.TemporaryFile("a+")) for _ in range(2))

@@ -1,45 +1,205 @@
+"""`moezoo export`: from a stored result or a checkpoint to a folder for `transformers` or PEFT.
+
+A whole model passes through memory one parameter and one output file at a time.
+"""
+
+import json
+import re
+import shlex
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 
-import click
-from pydantic import ByteSize, TypeAdapter, ValidationError
+import torch
 
-from moezoo.cli.options import set_option, settings
-from moezoo.console import say
-
-
-def _bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    with suppress(ValidationError):
-        if count := TypeAdapter(ByteSize).validate_python(text):
-            return int(count)
-    raise click.BadParameter("give a size such as 500MB or 2GiB.")
-
-
-@click.command("export")
-@click.argument("source")
-@click.option("--output", metavar="DIR", required=True, help="The folder to write.")
-@click.option("--merge", is_flag=True, help="Fold an adapter into its base, and write a whole model.")
-@click.option("--overwrite", is_flag=True, help="Replace a result that is already in DIR.")
-@click.option(
-    "--dtype",
-    type=click.Choice(["bfloat16", "float16", "float32"]),
-    help="By default the source's, or a checkpoint's output.dtype.",
+from moezoo.checkpoint import MODEL_FOLDER, Checkpoint, TensorReader
+from moezoo.console import warn
+from moezoo.errors import ModelError
+from moezoo.hf.card import CARD, is_ours, with_licence
+from moezoo.hf.folder import check_destination, result_folder, write_files, write_tensors
+from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, Repository, json_bytes, open_repository
+from moezoo.hf.metadata import Carried, stored_tower
+from moezoo.hf.peft_write import merged
+from moezoo.hf.source import (
+    ADAPTER_FILES,
+    BASE_DIGEST_FILE,
+    GENERATION_CONFIG,
+    Source,
+    adapter_file,
+    is_checkpoint,
+    licence_files,
+    needs_no_base,
+    source_with_base,
 )
-@click.option("--shard-size", "shard_bytes", metavar="SIZE", callback=_bytes, help="Of each file; by default 4GB.")
-@click.option("--text-only", is_flag=True, help="Leave out a vision tower and layers for multi-token prediction.")
-@set_option
-def export_command(source: str, overrides: dict[str, Any], **target: Any) -> None:
-    """Write a result for transformers or PEFT.
+from moezoo.hf.tensors import DTYPES, open_tensors
+from moezoo.hf.tokenizer_files import portable_tokenizer
+from moezoo.hf.write import ExportOptions, write_model
+from moezoo.load.meta_model import BaseWeights, MetaModel, Vocabulary, fetch_weights
+from moezoo.methods import method_for
+from moezoo.methods.method import Trained
+from moezoo.nn.lora import add_patches
+from moezoo.run.result import with_card
+from moezoo.spec import MambaSpec, ModelSpec
 
-    SOURCE is a run's folder, one of its checkpoints, an adapter or a model. If an adapter's base has moved,
-    name it with --set model.name=BASE.
-    """
-    recipe = settings(overrides)
-    from moezoo.run_folder.exporting import export, serving_command
-    from moezoo.weights.export import ExportOptions
+_META = torch.device("meta")
 
-    export(source, ExportOptions(**target), recipe.model.name)
-    say(f"result    {target['output']}")
-    say(f"serve     {serving_command(target['output'])}")
+
+def export(name: str, options: ExportOptions, base: str | None) -> None:
+    check_destination(options.output, options.overwrite)
+    if is_checkpoint(path := Path(name).expanduser()):
+        _export_checkpoint(Checkpoint.open(path), options, base)
+    elif (source := source_with_base(name, None, base)).adapter and not options.merge:
+        _copy_adapter(source, source.adapter, options, is_rebased=base is not None)
+    else:
+        _export_model(source, options)
+
+
+def serving_command(folder: str) -> str:
+    spec = gpus = None
+    with suppress(ModelError):  # an adapter's base need not be at hand
+        base = MetaModel(Source(folder).without_adapter(), _META)
+        spec, gpus = base.model.spec, gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
+    return how_to_serve(folder, spec, gpus)
+
+
+def _export_model(source: Source, options: ExportOptions) -> None:
+    meta_model, card = MetaModel(source, torch.device("cpu")), _own_card(source, source.licence)
+    weights = fetch_weights(meta_model)
+    metadata = weights.metadata.in_dtype(DTYPES.get(options.dtype or "")).with_files(card)
+    read = merged(meta_model.model, partial(weights.read, widened=metadata.dtype), metadata)
+    seed = 0 if source.adapter or card else None  # a model that was not tuned here has no small updates to keep
+    write_model(meta_model.model.spec, metadata, read, options, seed=seed)
+    if source.adapter and source.base.folder.samefile(Path(options.output).expanduser()):
+        warn(f"{options.output} was the adapter's base, and now holds the merged model. Use it without the adapter.")
+
+
+def _copy_adapter(source: Source, adapter: Repository, options: ExportOptions, *, is_rebased: bool) -> None:
+    options.check_fits_adapter()
+    config, licence = adapter.json(ADAPTER_CONFIG), licence_files(adapter)
+    if is_rebased:
+        MetaModel(source, _META)  # checks that the adapter fits that base
+        config |= {"base_model_name_or_path": source.base.name, "revision": source.base.commit}
+    with suppress(ModelError):  # an adapter can be copied without its base
+        licence = source.licence
+    files = portable_tokenizer(source.files) | licence | _own_card(source, licence)
+    files[ADAPTER_CONFIG] = json_bytes(config)
+    files |= {BASE_DIGEST_FILE: adapter.read(BASE_DIGEST_FILE)} if adapter.has(BASE_DIGEST_FILE) else {}
+    with open_tensors(adapter_file(adapter)) as file:
+        tensors = {key: file.get_tensor(key).contiguous().clone() for key in file.keys()}  # noqa: SIM118
+    with result_folder(options.output, options.overwrite) as staging:
+        write_tensors(staging / ADAPTER_FILES[0], tensors)
+        write_files(staging, files)
+
+
+def _own_card(source: Source, licence: dict[str, bytes]) -> dict[str, bytes]:
+    card = (source.adapter or source.base).folder / CARD
+    return {CARD: with_licence(card.read_bytes(), licence.get(CARD))} if is_ours(card) else {}
+
+
+def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str | None) -> None:
+    manifest, began_from, reader = checkpoint.manifest, checkpoint.manifest.base, TensorReader(checkpoint.path)
+    method = method_for(manifest.recipe)
+    meta_model = MetaModel(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
+    if base is not None and not method.FREEZES_BASE and began_from.carried is None:
+        raise needs_no_base(str(checkpoint.path))
+    fetch = cache(partial(_fetch_base, checkpoint, base, meta_model.model.spec.vocab_size))
+    metadata = meta_model.metadata({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
+    metadata = replace(metadata, name=began_from.name, revision=began_from.revision, digest=began_from.weights_digest)
+    metadata = with_card(metadata, method, checkpoint.run, manifest.step)
+    metadata = replace(metadata, tower=stored_tower(checkpoint.path / MODEL_FOLDER))
+    if began_from.carried is not None:
+        carried = Carried(began_from.name, began_from.revision, meta_model.config.is_carried, began_from.carried)
+        metadata = replace(metadata, carried=carried)
+    if base is not None:  # an adapter names its base's new place
+        moved = fetch().metadata
+        metadata = replace(metadata, name=moved.name, revision=moved.revision)
+        metadata = replace(metadata, carried=moved.carried) if metadata.carried and moved.carried else metadata
+    method.restore(meta_model.model, reader)
+    add_patches(meta_model.model, manifest.patches)
+    dtype = DTYPES.get(options.dtype or manifest.recipe.output.dtype)
+    trained = Trained(meta_model.model, metadata, reader.weight, lambda: partial(fetch().read, widened=dtype))
+    method.write(trained, options)
+
+
+def _fetch_base(checkpoint: Checkpoint, name: str | None, vocab_size: int) -> BaseWeights:
+    """Opens the base that a checkpoint was trained on, and checks that its weights have not changed."""
+    began_from, hint = checkpoint.manifest.base, "Name its base with --set model.name=BASE."
+    try:
+        source = Source(name) if name else Source(began_from.name, revision=began_from.revision)
+    except ModelError as error:
+        raise ModelError(f"The base of {checkpoint.path} cannot be opened. {hint}\n{error}") from error
+    weights = fetch_weights(MetaModel(source, _META, Vocabulary(size=vocab_size)))
+    if weights.files.digest() != began_from.digest:
+        raise ModelError(
+            f"The weights or the config of {source.base.name} are not those that {checkpoint.path} was trained on. "
+            + hint
+        )
+    return weights
+
+
+# Writes the command that serves an export with vLLM, from a reading of the loader in vLLM 0.35.
+
+
+_GPU_BYTES = 60 * 10**9  # of an 80 GB GPU, what the weights may take beside the KV cache
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+
+
+def gpus_to_serve(parameters: int, heads: int) -> int:
+    """Returns the fewest 80 GB GPUs that hold a model in 16 bits. vLLM needs their number to divide the heads."""
+    counts = [2**power for power in range(heads.bit_length()) if heads % 2**power == 0]
+    return next((count for count in counts if 2 * parameters <= count * _GPU_BYTES), counts[-1])
+
+
+def how_to_serve(folder: str, spec: ModelSpec | None, gpus: int | None) -> str:
+    """Returns a shell command. Without the model's `spec` and `gpus`, it has a placeholder for their number."""
+    result = open_repository(folder)
+    folder = result.name if folder.startswith(("~", "-")) else folder  # quoted, those would not be read as paths
+    options = ["--tensor-parallel-size", str(gpus or "GPUS")]
+    if result.has(GENERATION_CONFIG):  # it has the token on which the trained answers end
+        options += ["--generation-config", f"./{folder}" if folder in ("auto", "vllm") else folder]
+    if result.has(CONFIG):
+        return shlex.join(["vllm", "serve", folder, *options])
+    config = result.json(ADAPTER_CONFIG)
+    ranks = [config.get("r"), *dict(config.get("rank_pattern") or {}).values()]
+    room = next((most for most in _RANKS if all(isinstance(rank, int) and rank <= most for rank in ranks)), None)
+    if found := _obstacles(result, spec, gpus) + [f"a rank over {_RANKS[-1]}"] * (room is None):
+        merge = shlex.join(["moezoo", "export", folder, "--merge", "--output", "DIR"])
+        return f"only when merged, as vLLM refuses or misreads an adapter with {' or '.join(found)}: {merge}"
+    command = ["vllm", "serve", str(config.get("base_model_name_or_path") or "BASE")]
+    command += ["--revision", str(config["revision"])] if config.get("revision") else []
+    command += ["--tokenizer", folder] if result.has("tokenizer_config.json") else []  # it has the trained template
+    command += ["--enable-lora", "--max-lora-rank", str(room), *options]
+    module = {"name": Path(result.name).name, "path": folder}
+    if any("experts" in target for target in config.get("target_parameters") or ()):
+        stacked = json.dumps(module | {"is_3d_lora_weight": True})
+        return shlex.join([*command, "--enable-mixed-moe-lora-format", "--lora-modules", stacked])
+    is_plain = not set(folder) & set(",=")
+    return shlex.join([*command, "--lora-modules", "=".join(module.values()) if is_plain else json.dumps(module)])
+
+
+def _obstacles(adapter: Repository, spec: ModelSpec | None, gpus: int | None) -> list[str]:
+    """Names what vLLM refuses in an adapter, leaves out, or puts in the wrong place."""
+    config = adapter.json(ADAPTER_CONFIG)
+    with open_tensors(adapter_file(adapter)) as file:
+        modules = {key.partition(".lora_")[0] for key in file.keys()}  # noqa: SIM118
+
+    def adapts(pattern: str) -> bool:
+        return any(re.search(rf"\.({pattern})$", module) for module in modules)
+
+    stacks = {target.rpartition(".")[2] for target in config.get("target_parameters") or ()}
+    # vLLM gives each GPU one stretch of B. Where the GPUs cannot share out Mamba's groups, a GPU's rows are others.
+    divides_groups = spec and gpus and all(mamba.groups % gpus == 0 for mamba in spec.bodies(MambaSpec))
+    obstacles = {
+        "whole modules": config.get("modules_to_save"),
+        "trained tokens": config.get("trainable_token_indices"),
+        "DoRA": config.get("use_dora"),
+        "biases": config.get("lora_bias") or config.get("bias", "none") != "none",
+        "LoRA on routers": adapts(r"gate|router|router\.(layer|proj)"),
+        "LoRA on a vision tower": adapts(r"(visual|vision_tower|embed_vision|audio_tower|embed_audio)\..*"),
+        "stacked experts that lack a gate's or a down projection's factors": adapts("experts")
+        and not {"gate_up_proj", "down_proj"} <= stacks,
+        "LoRA on joined input projections, on several GPUs": (gpus != 1 and adapts("in_proj_qkvz|in_proj_ba"))
+        or (not divides_groups and adapts("in_proj")),
+    }
+    return [obstacle for obstacle, is_there in obstacles.items() if is_there]

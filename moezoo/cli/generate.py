@@ -1,119 +1,148 @@
-import json
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+"""Streams a stored model's answers, to one prompt or in a conversation."""
 
-import click
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from moezoo.cli.options import DATA_HELP, MEASURING_KEYS, adapter_option, batch_option, set_option, settings
-from moezoo.console import printable, say
+import torch
 
-if TYPE_CHECKING:
-    from moezoo.job.answering import Piece
+from moezoo.cli.evaluate import load, open_model, plan_for
+from moezoo.console import warn
+from moezoo.data.chat import shows
+from moezoo.data.encoder import Encoder
+from moezoo.data.messages import Message
+from moezoo.data.replies import Parser, Reply
+from moezoo.distributed.memory import explain_out_of_memory
+from moezoo.distributed.world import World, pick_device
+from moezoo.hf.hub import CONFIG
+from moezoo.hf.source import GENERATION_CONFIG, generation_config, stop_tokens
+from moezoo.inference.generate import Sampling, decode, unpadded
+from moezoo.load.api import make_encoder
+from moezoo.load.meta_model import MetaModel
+from moezoo.nn.decoder import Decoder
+from moezoo.recipe import ParallelSettings, Recipe
 
-_STREAMING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize"]
-_STREAMING_KEYS += ["data.template", "data.template_options", "train.compile", "train.check_memory"]
-# The options that each way of asking has no use for.
-_REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--chat": ("--output", "--batch", "--raw")}
+_CHAT_TOKENS = 2048  # that memory is planned for. A conversation may grow past them
 
 
-@click.command("generate")
-@click.argument("model")
-@click.option("--prompt", metavar="TEXT", help="The user's turn.")
-@click.option("--chat", is_flag=True, help="Hold a conversation, one line a turn.")
-@click.option("--system", metavar="TEXT", help="The system prompt, for --prompt or --chat.")
-@click.option("--data", metavar="FILE", multiple=True, help=f"Answer each record. {DATA_HELP}")
-@click.option("--output", metavar="FILE", help="JSON Lines, for the answers to --data. If stopped, run it again.")
-@batch_option
-@adapter_option
-@click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), default=256, show_default=True)
-@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
-@click.option("--temperature", metavar="T", type=float, default=0.0, help="Sample; by default it is greedy.")
-@click.option("--top-p", metavar="P", type=float, default=1.0, help="Sample from the likeliest tokens that reach P.")
-@click.option("--seed", metavar="N", type=int, help="Repeat a sample.")
-@set_option
-def generate_command(
-    model: str,
-    prompt: str | None,
-    chat: bool,
-    system: str | None,
-    data: tuple[str, ...],
-    output: str | None,
-    batch: int | None,
+class Piece(NamedTuple):
+    """Holds what an answer has gained. Its calls come with the last piece."""
+
+    reply: Reply
+    is_last: bool
+
+
+def answer(
+    name: str,
     adapter: str | None,
+    prompt: str,
+    recipe: Recipe,
+    sampling: Sampling,
+    *,
     max_new_tokens: int,
     raw: bool,
-    overrides: dict[str, Any],
-    **drawing: Any,
-) -> None:
-    """Answer a prompt or a file of them, or chat.
-
-    MODEL is a hub id, a model's folder, an adapter or a run's folder.
-    """
-    flags: dict[str, object] = {
-        "--prompt": prompt,
-        "--data": data or None,
-        "--chat": chat or None,
-        "--raw": raw or None,
-    }
-    flags |= {"--system": system, "--output": output, "--batch": batch}
-    _check([flag for flag, value in flags.items() if value is not None])
-    if data and raw:
-        overrides |= {"data.template": "none"}
-    recipe = settings(overrides, *(MEASURING_KEYS if data else _STREAMING_KEYS))
-    from moezoo.inference.generation import Sampling
-    from moezoo.job.answering import answer, converse
-    from moezoo.job.completing import Request, write_answers
-    from moezoo.job.run_settings import as_in_run
-
-    recipe = as_in_run(recipe, adapter or model, data)
-    sampling = Sampling(**drawing)
-    if output is not None:
-        write_answers(Request(model, adapter, data, recipe, max_new_tokens, batch), sampling, Path(output).expanduser())
-    elif prompt is None:
-        _show(converse(model, adapter, _questions(), recipe, sampling, max_new_tokens=max_new_tokens, system=system))
-    else:
-        _show(answer(model, adapter, prompt, recipe, sampling, max_new_tokens=max_new_tokens, raw=raw, system=system))
+    system: str | None,
+) -> Iterator[Piece]:
+    """Yields a model's answer to a prompt, a piece at a time."""
+    speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=not raw)
+    ids = speaker.checked(speaker.tokenizer.encode(prompt) if raw else speaker.ask(speaker.opening(system), prompt))
+    yield from speaker.stream(speaker.load(len(ids)), ids)
 
 
-def _check(given: list[str]) -> None:
-    if len(ways := [flag for flag in _REFUSED if flag in given]) != 1:
-        raise click.UsageError("Give one of --prompt TEXT, --data FILE and --chat.")
-    if idle := [flag for flag in _REFUSED[ways[0]] if flag in given]:
-        fix = 'Give the records a "system" key.' if idle[0] == "--system" else "Leave it out."
-        raise click.UsageError(f"{idle[0]} does not go with {ways[0]}. {fix}")
-    if "--raw" in given and "--system" in given:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out. Give only one of them.")
-    if "--data" in given and "--output" not in given:
-        raise click.UsageError("--data needs --output, a new file for the answers.")
+def converse(
+    name: str,
+    adapter: str | None,
+    questions: Iterable[str],
+    recipe: Recipe,
+    sampling: Sampling,
+    *,
+    max_new_tokens: int,
+    system: str | None,
+) -> Iterator[Piece]:
+    """Yields each answer a piece at a time. It takes a question only when it is ready for one."""
+    speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=True)
+    turns = speaker.opening(system)
+    model = speaker.load(max(_CHAT_TOKENS, len(speaker.checked(speaker.ask(turns, "Hello")))))
+    for question in questions:
+        reply = yield from speaker.stream(model, speaker.checked(speaker.ask(turns, question)))
+        turns += [{"role": "user", "content": question}, reply.message()]
 
 
-def _questions() -> Iterator[str]:
-    if is_terminal := sys.stdin.isatty():
-        with suppress(ImportError):  # Windows has none
-            import_module("readline")  # which gives `input` editing, and lines of any length
-        say("Each line is a turn. Ctrl-D or Ctrl-C ends the chat.")
-    with suppress(EOFError):
-        while True:
-            if (line := input("> " if is_terminal and sys.stdout.isatty() else "")).strip():
-                yield line
+def stops_of(meta_model: MetaModel, encoder: Encoder, *, is_chat: bool) -> list[int]:
+    stops = stop_tokens(generation_config(meta_model.files, meta_model.source.base.json(CONFIG)))
+    if is_chat and GENERATION_CONFIG not in meta_model.files and (end := encoder.chat.end_of_turn) is not None:
+        stops.append(end)  # config.json often names only the end of a document, or no token at all
+    return stops
 
 
-def _show(pieces: Iterable["Piece"]) -> None:
-    """Prints each answer and then its calls, one a line. Reasoning goes to standard error."""
-    is_thinking = has_text = False
-    for (content, reasoning, calls), is_last in pieces:
-        if reasoning:
-            click.secho(printable(reasoning), nl=False, err=True, dim=True)
-        if (is_thinking := is_thinking or bool(reasoning)) and (content or is_last):
-            click.echo(err=True)
-            is_thinking = False
-        if is_last:
-            lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
-            content = "\n".join([content] * bool(has_text or content) + list(map(printable, lines))) + "\n"
-        has_text = not is_last and bool(has_text or content)
-        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
-        click.echo(printable(content) if sys.stdout.isatty() else content, nl=False, color=True)
+class _Speaker:
+    """Checks a prompt with no weights, and answers it once they are loaded."""
+
+    def __init__(
+        self, name: str, adapter: str | None, recipe: Recipe, sampling: Sampling, max_new_tokens: int, *, is_chat: bool
+    ) -> None:
+        self._world = World(pick_device(recipe.model.device))
+        self._recipe = recipe.model_copy(update={"parallel": ParallelSettings()})
+        self._meta_model = open_model(name, adapter, self._recipe, self._world)
+        self._encoder = make_encoder(self._meta_model, self._recipe)
+        self._sampling, self._max_new_tokens, self._is_chat = sampling, max_new_tokens, is_chat
+        self.tokenizer, self._stops = (
+            self._encoder.tokenizer,
+            stops_of(self._meta_model, self._encoder, is_chat=is_chat),
+        )
+        self._parser = Parser(self.tokenizer, self._encoder.files, self._stops)
+
+    def opening(self, system: str | None) -> list[Message]:
+        if system is None:
+            return []
+        turns = [{"role": "system", "content": system}]
+        if not shows(self.tokenizer.decode(self.ask(turns, "Hello")), system):
+            warn("The chat template leaves out or changes the system prompt. Put it in your first message instead.")
+        return turns
+
+    def ask(self, turns: Sequence[Message], question: str) -> list[int]:
+        """Returns the prompt that training would put before the answer."""
+        self.tokenizer.encode(question)  # which refuses an argument that is not Unicode
+        return self._encoder.chat.prompt([*turns, {"role": "user", "content": question}], None, None, {})
+
+    def checked(self, ids: list[int]) -> list[int]:
+        if len(ids) > self._encoder.context:
+            warn(f"The prompt has {len(ids):,} tokens, and the model was made for {self._encoder.context:,}.")
+        return unpadded(self._meta_model.model, torch.tensor([ids], dtype=torch.long))[0]
+
+    def load(self, tokens: int) -> Decoder:
+        plan = plan_for(self._meta_model, self._recipe, self._world, tokens, is_alone=True)
+        with _explaining():
+            return load(self._meta_model, self._recipe, self._world, plan)
+
+    def stream(self, model: Decoder, prompt: list[int]) -> Generator[Piece, None, Reply]:
+        ids, shown, limit = list[int](), Reply(""), self._max_new_tokens
+        with _explaining():
+            for token in decode(model, [prompt], self._sampling, max_new_tokens=limit, stops=self._stops):
+                ids.append(token.id)
+                is_last = token.id in self._stops or len(ids) == limit
+                reply = self._read(prompt, ids, is_last)
+                gained = _gain(shown.content, reply.content), _gain(shown.reasoning, reply.reasoning)
+                yield Piece(Reply(*gained, reply.tool_calls if is_last else ()), is_last)
+                shown = Reply(
+                    reply.content if gained[0] else shown.content, reply.reasoning if gained[1] else shown.reasoning
+                )
+        if self._is_chat and ids[-1] not in self._stops:
+            place = "" if reply.content or not reply.reasoning else ", inside its reasoning"
+            warn(f"The answer was cut at {limit:,} tokens{place}. Raise --max-new-tokens for longer ones.")
+        return reply
+
+    def _read(self, prompt: list[int], ids: list[int], is_whole: bool) -> Reply:
+        if self._is_chat:
+            return self._parser.parse(prompt, ids, is_whole=is_whole)
+        text = self.tokenizer.decode((token for token in ids if token not in self._stops), skip_special_tokens=True)
+        return Reply(text if is_whole else text.rstrip("\ufffd"))  # a character may take several tokens
+
+
+def _gain(shown: str, text: str) -> str:
+    """Returns what a text adds. If what was shown has turned out to be reasoning, the text starts on a new line."""
+    return text[len(shown) :] if text.startswith(shown) or shown.startswith(text) else f"\n{text}"
+
+
+def _explaining() -> AbstractContextManager[None]:
+    return explain_out_of_memory(lambda: "Try --set model.quantize=nf4, a shorter prompt, or fewer --max-new-tokens.")

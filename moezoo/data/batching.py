@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moezoo.console import progress
-from moezoo.data import prefixes
-from moezoo.data.examples import Examples
+from moezoo.data.cache import Data
+from moezoo.data.examples import Examples, grouped, least_savings, shared_lengths, tree_order, worth_sharing
 from moezoo.errors import DataError, UsageError
-from moezoo.recipe import MOST_STEPS, USUAL_BATCH, Share, TrainSettings
+from moezoo.recipe import MAX_STEPS, USUAL_BATCH, Share, TrainSettings
 
 if TYPE_CHECKING:
     from moezoo.nn.batch import Batch
@@ -26,7 +26,7 @@ GPU_TOKENS, CPU_TOKENS = 4096, 2048  # in the usual micro-batch
 ENOUGH_STEPS = 128  # an epoch, which the default batch gives wherever the data has as many examples
 USUAL_PROMPTS, ENOUGH_SAMPLINGS = 8, 64  # prompts a step and steps an epoch, where the model writes the answers
 LENGTH_MULTIPLE = 32  # keeps the set of GEMM shapes small
-MOST_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
+MAX_EXAMPLES = 200_000_000  # over all epochs, as the plan holds 24 bytes for each
 _ROUNDS = 16  # of micro-batches that are packed at a time, where there are no steps
 _WORTH_SHARING = 0.02  # of a step's tokens. Less would not pay for the costlier attention over a tree
 
@@ -123,9 +123,9 @@ def plan_steps(
     settings = with_batch(settings, examples)
     steps = epoch_steps(examples, settings, 0)
     epochs = settings.steps / len(steps) if settings.steps else settings.epochs
-    if (not settings.steps and epochs * len(steps) > MOST_STEPS) or epochs * len(examples) > MOST_EXAMPLES:
+    if (not settings.steps and epochs * len(steps) > MAX_STEPS) or epochs * len(examples) > MAX_EXAMPLES:
         raise UsageError(
-            f"A run may have {MOST_STEPS:,} steps and {MOST_EXAMPLES:,} examples over all its epochs, and this has "
+            f"A run may have {MAX_STEPS:,} steps and {MAX_EXAMPLES:,} examples over all its epochs, and this has "
             f"about {epochs * len(steps):,.0f} and {epochs * len(examples):,.0f}. Lower train.steps or train.epochs."
         )
     for epoch in count(1):
@@ -165,25 +165,25 @@ def real_tokens(examples: Examples, limit: int, ranks: int, share: Share) -> lis
     """Returns the tokens that each of a step's micro-batches computes, without its padding."""
     groups, shares = divided(examples, limit, ranks, share)
     parts = (examples[group].documents for group in groups)
-    return [part.tokens - shares * sum(_shared(part[prefixes.tree_order(part)])) for part in parts]
+    return [part.tokens - shares * sum(_shared(part[tree_order(part)])) for part in parts]
 
 
 def divided(examples: Examples, limit: int, ranks: int, share: Share) -> tuple[list[list[int]], bool]:
     """Returns the indices of the examples in each micro-batch of all the ranks, and whether they share prefixes."""
     if share:
         trunks, lengths_N = examples.trunks()
-        order = prefixes.tree_order(trunks)
-        shared = prefixes.shared_lengths(trunks[order])
-        saved = examples.tokens - lengths_N.sum() + sum(prefixes.worth_sharing(shared, examples.branch_padding))
+        order = tree_order(trunks)
+        shared = shared_lengths(trunks[order])
+        saved = examples.tokens - lengths_N.sum() + sum(worth_sharing(shared, examples.branch_padding))
         if saved > (_WORTH_SHARING * examples.tokens if share == "auto" else 0) or examples.longest() > limit:
-            savings = prefixes.least_savings(shared, examples.branch_padding)
-            groups = prefixes.grouped(lengths_N[order].tolist(), savings, limit, ranks)
+            savings = least_savings(shared, examples.branch_padding)
+            groups = grouped(lengths_N[order].tolist(), savings, limit, ranks)
             return [[order[index] for index in group] for group in groups], True
     return _bins(examples, limit, ranks), False
 
 
 def _shared(documents: Examples) -> list[int]:
-    return prefixes.worth_sharing(prefixes.shared_lengths(documents), documents.branch_padding)
+    return worth_sharing(shared_lengths(documents), documents.branch_padding)
 
 
 def _bins(examples: Examples, limit: int, ranks: int) -> list[list[int]]:
@@ -221,3 +221,24 @@ def pack(examples: Examples, limit: int, shares: bool) -> "Batch":
     ids, labels = (torch.from_numpy(np.concatenate([np.empty(0, np.int32), *(x[i] for x in examples)])) for i in (0, 1))
     shared = _shared(examples) if shares else []
     return Batch.pack(ids, labels, examples.lengths_N.tolist(), padded(len(ids) - sum(shared), limit), shared)
+
+
+# Draws an epoch's examples from several files, each by its weight.  N examples.
+
+
+def drawn(data: Data, examples: Examples, seed: int, epoch: int) -> Examples:
+    """Returns an epoch's draw from `examples`, which are some of the data's.
+
+    The epochs go round each source in one seeded order, so a fractional weight favours no example for long.
+    """
+    if all(source.weight == 1 for source in data.sources):
+        return examples
+    sources_N, chosen = data.sources_of(examples), []
+    if sum(source.weight * (sources_N == n).sum() for n, source in enumerate(data.sources)) > MAX_EXAMPLES:
+        raise UsageError(f"The weights in data.train give an epoch over {MAX_EXAMPLES:,} examples. Lower them.")
+    for number, source in enumerate(data.sources):
+        if len(own := np.flatnonzero(sources_N == number)):
+            count = max(1, round(source.weight * len(own)))
+            turns = np.arange(epoch * count, (epoch + 1) * count) % len(own)
+            chosen.append(np.sort(own[shuffled(len(own), seed, number, 1)[turns]]))
+    return examples[np.concatenate(chosen)]

@@ -21,18 +21,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from moezoo.atomic import staged
 from moezoo.console import progress, warn
-from moezoo.data.encoder import ENTRY, Chunk, Encoder
+from moezoo.data.encoder import ENTRY, Chunk, Encoder, Report, place
 from moezoo.data.examples import Examples
 from moezoo.data.files import File, locate
 from moezoo.data.reader import Raw, Reader
 from moezoo.data.records import Document
-from moezoo.data.report import Report, place
 from moezoo.data.workers import encode_all
 from moezoo.errors import DataError, ResourceError, some
 from moezoo.recipe import DataFile, data_files
 from moezoo.tokenizer.tokenizer import chosen_template
-from moezoo.weights.atomic import staged
 
 CHUNK_CHARACTERS = 2**19
 KEPT_DAYS = 30  # since it was last used
@@ -158,7 +157,7 @@ def _key(sources: list[_Source], encoder: Encoder) -> str:
     ]
     parts += [content for _, content in sorted(encoder.files.items())]
     modules = (
-        module for folder in ("data", "tokenizer") for module in Path(__file__).parents[1].glob(f"{folder}/*.py")
+        each for folder in ("data", "tokenizer", "hf") for each in Path(__file__).parents[1].glob(f"{folder}/*.py")
     )
     parts += [module.read_bytes() for module in sorted(modules)]
     for file in _files(sources):

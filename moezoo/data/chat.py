@@ -6,24 +6,29 @@ example if the context of the later one holds the earlier one unchanged.
 
 import json
 import math
+import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from itertools import accumulate
+from os.path import commonprefix
+from typing import Any, NamedTuple, Self
 
-from moezoo.data import frames
-from moezoo.data.answers import Answer, Notes, shows, write_answer
-from moezoo.data.dialect import Dialect
-from moezoo.data.frames import Frame, Span
-from moezoo.data.messages import Message, is_learned
-from moezoo.data.values import check_unicode
+from moezoo.data.messages import Message, check_unicode, is_learned, reasoning_key, split_thought
+from moezoo.data.template_probe import OTHER_TEMPLATE, PROBE, TemplateProbe, inside_tags, think_block, without_reasoning
+from moezoo.errors import DataError
 from moezoo.spec import IGNORE
 from moezoo.tokenizer.tokenizer import Tokenizer
 
 Pair = tuple["array[int]", "array[int]"]  # ids and labels
+
+Span = tuple[int, int]  # of characters
 Piece = tuple[str, list[Span]]  # an example's text, and what is learned of it
 
 _CHARACTERS_A_TOKEN = 4  # a first guess, which only decides when a context's tokens are counted
+
+Notes = dict[str, str]  # a record's fates in the report, each with a detail
 
 
 class Labelled(NamedTuple):
@@ -31,10 +36,58 @@ class Labelled(NamedTuple):
     notes: Notes
 
 
+class Answer(NamedTuple):
+    prompt: str  # the turns before it, with the generation prompt
+    body: str = ""
+    stop: str = ""
+    trailer: str = ""  # what the template writes after the stop token, which is not learned
+    reasoning: str | None = None
+
+    def end_in(self, text: str, stops: Iterable[str]) -> int | None:
+        """Returns where this answer ends in a text, if that holds it whole and in its own context."""
+        if text.startswith(self.prompt):
+            # Some templates give the last answer an empty think block, and nothing is lost without it.
+            shorter = self.body if self.reasoning is not None else _EMPTY_THOUGHT.sub("", self.body)
+            for written in (body + stop for body in (self.body, shorter) for stop in (self.stop, *stops)):
+                if text.startswith(written, len(self.prompt)):
+                    return len(self.prompt) + len(written)
+        return None
+
+    def why_missing_from(self, later: str) -> str:
+        """Returns the report's reason for splitting a chat whose later context does not hold this answer."""
+        if self.reasoning and not shows(later, self.reasoning):
+            return "split_reasoning"
+        return "split_answer" if later.startswith(self.prompt) else "split_context"
+
+
+class Frame(NamedTuple):
+    between: list[str]  # the texts around the contents
+    answers: list[tuple[int, int, int]]  # each one's index, and how far its span reaches before and after its content
+
+    @classmethod
+    def of(cls, roles: Sequence[str], text: str, spans: list[Span]) -> Self:
+        """Makes a frame from a probe's rendering and the spans of its answers."""
+        contents = list(_CONTENT.finditer(text))
+        answers = zip((index for index, role in enumerate(roles) if role == "assistant"), spans, strict=True)
+        reaches = [(i, contents[i].start() - start, end - contents[i].end()) for i, (start, end) in answers]
+        return cls(_CONTENT.split(text), reaches)
+
+    def spans(self, messages: list[Message], text: str) -> list[Span] | None:
+        """Returns the spans of a chat's answers, or None if it has reasoning or does not render in this frame."""
+        parts = [""] * (2 * len(messages) + 1)
+        parts[::2], parts[1::2] = self.between, [message["content"] for message in messages]
+        if "".join(parts) != text or any("think>" in parts[2 * index + 1] for index, _, _ in self.answers):
+            return None
+        ends = list(accumulate(map(len, parts)))
+        return [(ends[2 * i] - before, ends[2 * i + 1] + after) for i, before, after in self.answers]
+
+
 class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._dialect = lru_cache(256)(lambda has_tools, options: Dialect(tokenizer, has_tools, json.loads(options)))
+        self._dialect = lru_cache(256)(
+            lambda has_tools, options: TemplateProbe(tokenizer, has_tools, json.loads(options))
+        )
         self._frame = lru_cache(256)(self._make_frame)
         tokens = [token for token in {tokenizer.eos_token_id, *tokenizer._stops} if token is not None]
         self._stops = list(filter(None, map(tokenizer._backend.id_to_token, tokens)))  # any may end an answer
@@ -50,7 +103,7 @@ class Chat:
         dialect = self._dialect_for(tools, options)
         messages = dialect.prepare(messages)
         text, notes = dialect.render(messages, tools), {"tools": ""} if tools and not dialect.shows_tools else {}
-        frame = not tools and frames.is_plain(messages) and self._frame(dialect, *[each["role"] for each in messages])
+        frame = not tools and is_plain(messages) and self._frame(dialect, *[each["role"] for each in messages])
         if frame and (spans := frame.spans(messages, text)):
             return Labelled([self._tokenize(text, spans)], notes)
         pieces = self._join(self._answers(dialect, messages, tools, text, limit, notes), text, notes)
@@ -64,11 +117,11 @@ class Chat:
         text = dialect.prompt(dialect.prepare(messages), tools)
         return list(self._tokenizer._ids(check_unicode(text)))
 
-    def _dialect_for(self, tools: Any, options: Any) -> Dialect:
+    def _dialect_for(self, tools: Any, options: Any) -> TemplateProbe:
         return self._dialect(bool(tools), json.dumps(options, default=str) if options else "{}")
 
     def _answers(
-        self, dialect: Dialect, messages: list[Message], tools: Any, text: str, limit: float, notes: Notes
+        self, dialect: TemplateProbe, messages: list[Message], tools: Any, text: str, limit: float, notes: Notes
     ) -> Iterator[Answer]:
         """Yields the answers to learn, at two renderings each. A context of over `limit` tokens has an empty one."""
         seen, is_long, long_from = 0, False, limit * _CHARACTERS_A_TOKEN
@@ -116,9 +169,9 @@ class Chat:
             pieces.append((text if end else own + answer.trailer, [*spans, (start, end or len(own))]))
         return pieces
 
-    def _make_frame(self, dialect: Dialect, *roles: str) -> Frame | None:
-        chat, notes = frames.probe(roles), Notes()
-        if not (text := dialect.attempt(chat, None)) or not frames.shows_in_order(chat, text):
+    def _make_frame(self, dialect: TemplateProbe, *roles: str) -> Frame | None:
+        chat, notes = probe_frame(roles), Notes()
+        if not (text := dialect.attempt(chat, None)) or not shows_in_order(chat, text):
             return None
         pieces = self._join(self._answers(dialect, chat, None, text, math.inf, notes), text, notes)
         return None if notes or [whole for whole, _ in pieces] != [text] else Frame.of(roles, text, pieces[0][1])
@@ -131,3 +184,121 @@ class Chat:
             stop = max(last, before_last + 1)
             labels[first:stop] = ids[first:stop]
         return ids, labels
+
+
+# Writes an answer as the model should generate it: whole, with its reasoning, up to the token on which it stops.
+
+
+_EMPTY_THOUGHT = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
+
+
+def write_answer(
+    dialect: TemplateProbe, message: Message, number: int, tools: Any, prompt: str, closed: str | None, notes: Notes
+) -> Answer:
+    """Writes an answer as the template does, and puts back what that leaves out. `closed` is the chat through it."""
+    key, tags = reasoning_key(message), dialect.think_tags(prompt)
+    thought, said = (think_block(message[key]), message["content"]) if key else split_thought(message["content"])
+    if "think>" in said:  # a template would take a mention of the tags for reasoning
+        masked = message | {"content": message["content"].removesuffix(said) + PROBE}
+        answer = write_answer(dialect, masked, number, tools, prompt, None, notes)
+        return answer._replace(body=answer.body.replace(PROBE, said))
+
+    if closed is not None and closed.startswith(prompt):
+        text, follows_prompt = closed[len(prompt) :], True
+    else:
+        text, follows_prompt = dialect.alone(message, tools, tags)
+    is_keyed = bool(key) and dialect.reads_reasoning_key(message)
+    is_printed = follows_prompt and "</think>" not in tags and _has_thought(tags + text, thought, is_keyed)
+    is_lost = bool(thought) and not is_printed
+    if is_lost:
+        text = dialect.alone(without_reasoning(message, said), tools)[0]
+
+    is_dropped = bool(said.strip()) and "tool_calls" in message and not dialect.prints_text_beside_call
+    _check_calls(message, number, text, ("" if is_lost else thought) + ("" if is_dropped else said))
+    if is_dropped and (is_lost or not thought) and (lead := _before_call(dialect, said, tools, text)):
+        text = lead + text
+    elif is_dropped or not shows(text, said):
+        notes.setdefault("beside" if is_dropped else "hidden", f"message {number}.")
+
+    is_open = bool(tags) and "</think>" not in tags
+    markup = dialect.thought_of_calls if key and not is_keyed else None
+    closing = dialect.closing_of_thought(prompt)
+    if closing is not None and not (closed or "").startswith(prompt):
+        bare = dialect.alone(without_reasoning(message, said), tools)[0]
+        text = (inside_tags(thought).strip("\n") + closing if thought else closing.lstrip()) + bare
+    elif markup and follows_prompt:
+        text = inside_tags(thought).strip("\n").join(markup) + text
+    elif is_lost and (is_open or not (tags or is_keyed or markup)):
+        text = _after(tags, thought) + _EMPTY_THOUGHT.sub("", text)
+    elif is_lost:
+        notes.setdefault("reasoning", f'"{key}" of message {number}.' if key else f"<think> in message {number}.")
+    elif is_open and not thought and "</think>" not in text:
+        text = _after(tags, think_block("")) + text
+    return Answer(prompt, *_cut_at_stop(dialect, message, text), inside_tags(thought) if thought else None)
+
+
+def shows(text: str, part: str) -> bool:
+    """Tells whether a rendering holds a part of a message, which a template may respace or quote."""
+    if part.strip() in text or "".join(part.split()) in "".join(text.split()):
+        return True
+    return json.dumps(part, ensure_ascii=False)[1:-1] in text
+
+
+def _has_thought(turn: str, thought: str, is_keyed: bool) -> bool:
+    """Tells whether a turn holds a think block once. A template that reads it from a key may have other tags for it."""
+    is_closed = is_keyed or turn.count("</think>") == thought.count("</think>")
+    return is_closed and turn.count("<think>") <= max(1, thought.count("<think>")) and shows(turn, inside_tags(thought))
+
+
+def _after(tags: str, thought: str) -> str:
+    """Returns what is left to write of a think block after a prompt that ends with these tags."""
+    if not thought.lstrip().startswith("<think>"):
+        return thought if tags else f"<think>\n{thought}"
+    return thought.lstrip()[len(commonprefix([tags, thought.lstrip()])) :]  # noqa: RUF071
+
+
+def _cut_at_stop(dialect: TemplateProbe, message: Message, text: str) -> tuple[str, str, str]:
+    _, stop, trailer, replaced = dialect.ending(message)
+    if replaced is not None:
+        return text.removesuffix(replaced), stop, ""
+    if text.endswith(stop + trailer):
+        return text.removesuffix(stop + trailer), stop, trailer
+    return text.rpartition(stop) if stop in text else (text, stop, "")
+
+
+def _before_call(dialect: TemplateProbe, said: str, tools: Any, call: str) -> str:
+    """Returns a text as it goes before a call, or nothing if the template wraps a text in markup of its own."""
+    lead, text, _ = dialect.alone({"role": "assistant", "content": said}, tools)[0].partition(said.strip())
+    return "" if lead.strip() else lead + text + ("" if call.startswith(("<", "[")) else "\n\n")
+
+
+def _check_calls(message: Message, number: int, text: str, prose: str) -> None:
+    """Refuses an answer whose text lacks one of its calls. The `prose` beside the calls may name their tools too."""
+    names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    if any(text.count(name) < count + prose.count(name) for name, count in names.items()):
+        raise DataError(
+            f"the chat template leaves out the tool call of message {number}, so it would not be learned. "
+            f"{OTHER_TEMPLATE}, or write the call as the message's content."
+        )
+
+
+# Labels a plain chat from one rendering, where the general way takes two for each answer.
+# Most chats render as their contents within a frame that depends on the roles alone. The rule is applied once, to a
+# probe with those roles, and gives the spans of every chat that renders in the same frame.
+
+
+_CONTENT = re.compile(rf"{PROBE}\d{{3}}")
+_MAX_MESSAGES = 32
+
+
+def is_plain(messages: list[Message]) -> bool:
+    """Tells whether a chat is short, and each message has only a role and a content."""
+    return len(messages) <= _MAX_MESSAGES and sum(map(len, messages)) == 2 * len(messages)
+
+
+def probe_frame(roles: Sequence[str]) -> list[Message]:
+    return [{"role": role, "content": f"{PROBE}{index:03}"} for index, role in enumerate(roles)]
+
+
+def shows_in_order(chat: list[Message], text: str) -> bool:
+    return _CONTENT.findall(text) == [message["content"] for message in chat]

@@ -7,10 +7,9 @@ from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from moezoo.data.encoder import Encoder, Fitted
-from moezoo.data.messages import Message, are_messages, read_messages
-from moezoo.data.pairs import Pairs
+from moezoo.data.examples import Pairs
+from moezoo.data.messages import Message, are_messages, fold, read_messages, shown, structured
 from moezoo.data.records import ANSWERS, SIDES, Conversation, Record, Rejected, Shape, Shapes, read_pair, read_turns
-from moezoo.data.values import fold, shown, structured
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
 

@@ -13,12 +13,25 @@ from numpy.typing import NDArray
 
 from moezoo.data.encoder import Encoder, Fitted
 from moezoo.data.examples import Examples
-from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools, split_thought
+from moezoo.data.messages import (
+    Message,
+    are_messages,
+    check_unicode,
+    fold,
+    is_learned,
+    read_messages,
+    read_tools,
+    refuse_media,
+    shown,
+    split_thought,
+    structured,
+    text_of,
+)
+from moezoo.data.preferences import PairEncoder
 from moezoo.data.records import Conversation, Document, Shape, Shapes, Tokens, is_marked_bad, read_pair
 from moezoo.data.replies import Parser
-from moezoo.data.values import check_unicode, fold, refuse_media, shown, structured, text_of
 from moezoo.errors import DataError
-from moezoo.recipe import DataSettings
+from moezoo.recipe import DataSettings, Recipe
 from moezoo.spec import IGNORE
 
 _KNOWN = (  # the first that fits is taken
@@ -205,3 +218,11 @@ class PromptEncoder(Encoder):
         text = json.dumps([prompt, answer, columns, line], default=str)
         ints = array("i", (text + " " * (-len(text) % 4)).encode())
         return array("i", [len(ints)]) + ints
+
+
+# By the recipe's table. With none, it is `Encoder`.
+ENCODERS: dict[str, type[Encoder]] = {"dpo": PairEncoder, "grpo": PromptEncoder}
+
+
+def encoder_for(recipe: Recipe) -> type[Encoder]:
+    return next((encoder for table, encoder in ENCODERS.items() if getattr(recipe, table)), Encoder)

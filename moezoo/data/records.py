@@ -4,8 +4,20 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
-from moezoo.data.messages import Message, are_messages, is_learned, read_messages, read_tools, take_record_flag
-from moezoo.data.values import fold, is_off, refuse_media, shown, structured, text_of
+from moezoo.data.messages import (
+    Message,
+    are_messages,
+    fold,
+    is_learned,
+    is_off,
+    read_messages,
+    read_tools,
+    refuse_media,
+    shown,
+    structured,
+    take_record_flag,
+    text_of,
+)
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
 from moezoo.spec import IGNORE

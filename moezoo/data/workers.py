@@ -20,13 +20,13 @@ from typing import Any
 from moezoo.data.encoder import Chunk, EncodedChunk, Encoder
 from moezoo.errors import MoezooError, ResourceError
 
-MOST_WORKERS = 16
+MAX_WORKERS = 16
 FEW_CHUNKS = 8  # take less time than starting a worker does
 
 
 def worker_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_WORKERS)
+    return min(cores or 1, MAX_WORKERS)
 
 
 def encode_all(encoder: Encoder, chunks: Iterable[Chunk]) -> Iterator[EncodedChunk]:

@@ -1,21 +1,22 @@
-"""Routed experts: sort the tokens by expert, run a strategy on the rows, and sum each token's results.
+"""Routed experts: sort the tokens by expert, run a backend on the rows, and sum each token's results.
 
 T tokens, K experts per token, R = T * K rows, D hidden size, E experts, A LoRA's rank.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts import by_token, few
+from moezoo.experts import by_token, decode
 from moezoo.experts.bmm import BMM
 from moezoo.experts.fused import FUSED
 from moezoo.experts.grouped import GROUPED
 from moezoo.experts.rows import Rows, Stack, stack_of
 
-STRATEGIES = {"grouped": GROUPED, "bmm": BMM, "fused": FUSED}
+BACKENDS = {"grouped": GROUPED, "bmm": BMM, "fused": FUSED}
 
 
 def routed_experts(
@@ -24,16 +25,16 @@ def routed_experts(
     experts_TK: Tensor,
     stack: Stack,
     *,
-    strategy: str,
+    backend: str,
     dropout: float = 0.0,
 ) -> Tensor:
     """Returns the weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
-    if not dropout and few.suits(x_TD, stack, strategy):
-        return few.routed_experts(x_TD, weights_TK, experts_TK, stack)
+    if not dropout and decode.suits(x_TD, stack, backend):
+        return decode.routed_experts(x_TD, weights_TK, experts_TK, stack)
     order_R, counts_E = sort_by_expert(experts_TK, stack.down.weight_EOI.shape[0])
-    if STRATEGIES[strategy].reads_counts:
+    if BACKENDS[backend].reads_counts:
         counts_E = counts_E.cpu()  # the layer's one wait for the device, shared by both passes
-    return on_rows(x_TD, weights_TK, experts_TK, order_R, counts_E, stack, strategy, dropout)
+    return on_rows(x_TD, weights_TK, experts_TK, order_R, counts_E, stack, backend, dropout)
 
 
 def on_rows(
@@ -43,11 +44,11 @@ def on_rows(
     order_R: Tensor,
     counts_E: Tensor,
     stack: Stack,
-    strategy: str,
+    backend: str,
     dropout: float = 0,
 ) -> Tensor:
     """Runs the experts on choices that are already sorted. Any that `order` leaves out add nothing."""
-    rows, choices, arrange = order_R.shape[0], experts_TK.numel(), STRATEGIES[strategy].arrange
+    rows, choices, arrange = order_R.shape[0], experts_TK.numel(), BACKENDS[backend].arrange
     keeps = [
         torch.rand(rows, a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
         for a in (stack.gate_up.a_EAI, stack.down.a_EAI)
@@ -60,11 +61,11 @@ def on_rows(
 
     def run(stack: Stack, thin_RA: Tensor | None = None) -> tuple[Tensor, ...]:
         trained = tuple(x is not None and x.requires_grad for x in stack.tensors())
-        options = strategy, stack.activation, stack.storage, trained, bool(rows < choices)
+        options = backend, stack.activation, stack.storage, trained, bool(rows < choices)
         tensors = x_TD, weights_TK.to(x_TD.dtype), thin_RA, order_R, row_TK, counts_E, *keeps, *stack.tensors()
         return _RoutedExperts.apply(options, *tensors)
 
-    if STRATEGIES[strategy].is_traced and not dropout and by_token.suits(stack, experts_TK.shape[1]):
+    if BACKENDS[backend].is_traced and not dropout and by_token.suits(stack, experts_TK.shape[1]):
         return by_token.around(run, x_TD, stack, experts_TK, order_R, row_TK)
     return run(stack)[0]
 
@@ -132,24 +133,49 @@ class _RoutedExperts(torch.autograd.Function):
         keep_RF: Tensor | None,
         *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        strategy, activation, storage, _, is_partial = ctx.options = options
+        backend, activation, storage, _, is_partial = ctx.options = options
         weight_R1 = F.pad(weights_TK.flatten(), (1, 0))[1 + order_R, None]
         rows = Rows(order_R.clamp(min=0) // weights_TK.shape[1], weight_R1, keep_RD, keep_RF, thin_RA)
-        y_RD, *saved = STRATEGIES[strategy].forward(x_TD, rows, stack_of(tensors, activation, storage), counts_E)
+        y_RD, *saved = BACKENDS[backend].forward(x_TD, rows, stack_of(tensors, activation, storage), counts_E)
         ctx.save_for_backward(x_TD, row_TK, counts_E, *rows[:4], *saved, *tensors)
         y_TD = combine(y_RD, row_TK, is_partial)
         return (y_TD,) if thin_RA is None else (y_TD, saved[-1])
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor, d_thin_RA: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        strategy, activation, storage, trained, is_partial = ctx.options
+        backend, activation, storage, trained, is_partial = ctx.options
         x_TD, row_TK, counts_E, token_R, weight_R1, keep_RD, keep_RF, *rest = ctx.saved_tensors
         rows = Rows(token_R, weight_R1, keep_RD, keep_RF, d_thin_RA)
         saved, stack = list(rest[: -len(trained)]), stack_of(rest[-len(trained) :], activation, storage)
-        dx_RD, d_weight_R1, *grads = STRATEGIES[strategy].backward(
+        dx_RD, d_weight_R1, *grads = BACKENDS[backend].backward(
             x_TD, rows, stack, counts_E, dy_TD, saved, list(trained)
         )
         remaining = iter(grads)  # torch 2.11 compiles a starred target as a tuple, which has no pop
         stack_grads = [next(remaining) if wanted else None for wanted in trained]
         dx_TD, d_weights_TK = combine(dx_RD, row_TK, is_partial), _with_zeros(d_weight_R1, is_partial)[row_TK, 0]
         return None, dx_TD, d_weights_TK, None if d_thin_RA is None else grads[-1], *[None] * 5, *stack_grads
+
+
+# Routed experts that are divided among several stacks.  T tokens, K experts per token, D hidden size, E experts.
+
+
+def over_stacks(
+    x_TD: Tensor, weights_TK: Tensor, choices: Sequence[Tensor], stacks: Sequence[Stack], *, backend: str
+) -> Tensor:
+    """Does the work of `routed_experts`. Each stack has its own `choices`, negative where another has the expert."""
+    orders, counts = zip(*(_sort(*each) for each in zip(choices, stacks, strict=True)), strict=True)
+    on_host = torch.cat(counts).cpu().split(list(map(len, counts)))  # the layer's one wait for the device
+    y_TD = torch.zeros_like(x_TD)
+    for experts_TK, stack, order_R, counts_E, known_E in zip(choices, stacks, orders, counts, on_host, strict=True):
+        rows = order_R[: int(known_E.sum())], known_E if BACKENDS[backend].reads_counts else counts_E
+        y_TD = y_TD + on_rows(x_TD, weights_TK * (experts_TK >= 0), experts_TK, *rows, stack, backend)
+    return y_TD
+
+
+def _sort(experts_TK: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
+    """Sorts the choices of one stack by expert. Those of other stacks go last, and are not counted."""
+    absent = len(stack.down.weight_EOI)
+    experts_TK = torch.where(experts_TK < 0, absent, experts_TK)
+    experts_TK[0, 0] %= absent  # one row is always computed, if with no weight, so that each rank has a gradient
+    order_R, counts_E = sort_by_expert(experts_TK, absent + 1)
+    return order_R, counts_E[:absent]

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from moezoo.experts.rows import Projection, Stack
-from moezoo.ops.gemm import linear
+from moezoo.kernels.gemm import linear
 
 # The most multiply-adds to spend for each value that is not moved, by the dtype's size: about an A100's balance.
-MOST_PRODUCTS = {2: 256, 4: 16}
+MAX_PRODUCTS = {2: 256, 4: 16}
 
 
 def pays(experts: int, rank: int, top_k: int, itemsize: int) -> bool:
-    return experts * rank <= top_k * MOST_PRODUCTS.get(itemsize, 0)
+    return experts * rank <= top_k * MAX_PRODUCTS.get(itemsize, 0)
 
 
 def suits(stack: Stack, top_k: int) -> bool:

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts.room import filled
-from moezoo.experts.strategy import traced
-from moezoo.ops.gemm import gemm_dtype
-from moezoo.ops.recomputing import IS_OUTPUT_WANTED
+from moezoo.experts.rows import filled, traced
+from moezoo.kernels.compile import IS_OUTPUT_WANTED
+from moezoo.kernels.gemm import gemm_dtype
 
 
 def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:

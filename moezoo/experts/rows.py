@@ -1,4 +1,4 @@
-"""The maths of routed experts on rows sorted by expert, forward and backward. A strategy supplies the GEMMs.
+"""The maths of routed experts on rows sorted by expert, forward and backward. A backend supplies the GEMMs.
 
 The routing weight is applied before the down projection, so backward never needs that projection's output. It keeps
 the gate/up output and LoRA's thin product `x @ A.T`, and recomputes the activation.
@@ -7,17 +7,17 @@ R rows, D hidden size, F expert width, G the gate/up output's width, E experts, 
 J = I + A.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts.room import has_room
-from moezoo.ops.activations import activate
-from moezoo.ops.compiled import kept_as_it_is
-from moezoo.ops.gemm import gemm_dtype
-from moezoo.storage import DENSE, MULTIPLIED, STORAGES
+from moezoo.kernels.activations import activate
+from moezoo.kernels.compile import kept_as_it_is, not_before
+from moezoo.kernels.gemm import gemm_dtype
+from moezoo.quant import DENSE, FORMATS, MULTIPLIED
 
 
 class Projection(NamedTuple):
@@ -145,7 +145,7 @@ def _dropped(x_RI: Tensor, keep_RI: Tensor | None) -> Tensor:
 
 
 def _bias_input(x_RI: Tensor, weight_R1: Tensor | None) -> Tensor:
-    """A bias is a matrix with one input, so that a strategy needs nothing for it but its GEMMs."""
+    """A bias is a matrix with one input, so that a backend needs nothing for it but its GEMMs."""
     return x_RI.new_ones(x_RI.shape[0], 1) if weight_R1 is None else weight_R1
 
 
@@ -180,7 +180,7 @@ def _project(
             codes_RI, scales_R1, of.weight_EOI, inputs.x_RI.dtype, gemm.counts_E, is_output=is_output
         )
     else:
-        y_RO = gemm.matmul(inputs.x_RI, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
+        y_RO = gemm.matmul(inputs.x_RI, FORMATS[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
     if of.bias_EO1 is not None:
         y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
     return y_RO if b_EOA is None else gemm.matmul(inputs.thin_RA, b_EOA.mT, y_RO)
@@ -195,7 +195,7 @@ def _input_grad(
     if _is_multiplied(gemm, of, storage):
         dx_RI = MULTIPLIED[storage].input_grad(dy_RO, of.weight_EOI, inputs.x_RI.shape[1], gemm.counts_E)
     else:
-        dx_RI = gemm.matmul(dy_RO, STORAGES[storage].unpack(of.weight_EOI, inputs.x_RI, dy_RO))
+        dx_RI = gemm.matmul(dy_RO, FORMATS[storage].unpack(of.weight_EOI, inputs.x_RI, dy_RO))
     if of.a_EAI is None or d_thin_RA is None:
         return dx_RI
     if inputs.keep_RI is None:
@@ -216,3 +216,70 @@ def _weight_grads(
     if trains_bias:
         grads.append(gemm.outer(dy_RO, _bias_input(x_RI, bias_weight_R1)))
     return grads
+
+
+# Room beside a frozen stack for one of LoRA's factors, so that one GEMM gives `x @ W + thin @ factor`.
+# That GEMM is `[x | thin] @ [W; factor]`. Apart, the second product is written out and read again, and for an MoE's
+# many rows that takes several times longer than its FLOPs. The stack stays a view with its own shape. The room is
+# scratch memory between its rows or its experts, which each GEMM fills just before it runs.
+# E experts, I inputs, O outputs, A LoRA's rank, J = I + A.
+
+
+ALIGNMENT = 8  # every size must be a multiple of this, for strides that are multiples of 16 bytes
+
+
+def with_room(stack: Tensor, dim: int, rank: int) -> Tensor:
+    """Returns an equal stack, with room for `rank` more entries along `dim`, which is -1 or -2."""
+    return F.pad(stack, (0, 0) * (-1 - dim) + (0, rank)).narrow(dim, 0, stack.shape[dim])
+
+
+def has_room(weight_EIO: Tensor, factor_EAO: Tensor) -> bool:
+    (_, inputs, outputs), rank = weight_EIO.shape, factor_EAO.shape[1]
+    if inputs % ALIGNMENT or outputs % ALIGNMENT or rank % ALIGNMENT or weight_EIO.dtype != factor_EAO.dtype:
+        return False
+    joined = inputs + rank
+    return weight_EIO.stride() in ((joined * outputs, outputs, 1), (joined * outputs, 1, joined))
+
+
+def filled(weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
+    """Returns `[weight; factor]` with no copy of the weight. It must run inside an operator, hidden from autograd."""
+    experts, inputs, outputs = weight_EIO.shape
+    joined_EJO = weight_EIO.data.as_strided((experts, inputs + factor_EAO.shape[1], outputs), weight_EIO.stride())
+    joined_EJO[:, inputs:] = factor_EAO
+    return joined_EJO
+
+
+# A backend is a forward and a backward pass over sorted rows, given the number of rows of each expert.
+# The shapes are those of `rows`.
+
+
+Pass = Callable[..., list[Tensor]]
+# Pads the sorted rows. From their choices and counts, it makes each new row's old one, which for padding is the one
+# after the last, and the counts that the passes take.
+Arrange = Callable[[Tensor, Tensor, str], tuple[Tensor, Tensor]]  # the string names the weights' storage
+
+
+class Backend(NamedTuple):
+    forward: Pass  # (x, rows, stack, counts)
+    backward: Pass  # (x, rows, stack, counts, dy, saved, trained)
+    reads_counts: bool  # on the host
+    is_traced: bool = False  # the compiler sees all but the GEMMs
+    arrange: Arrange | None = None
+
+
+def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange: Arrange | None = None) -> Backend:
+    """Makes a backend that takes all rows at once. `gemm` gets the counts, and whether it computes the output."""
+
+    def forward_all(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
+        weighted_RF, *saved = before_output(gemm(counts_E, False), x_TD, rows, stack, encoded(x_TD, stack))
+        return [output(gemm(counts_E, True), weighted_RF, saved[-1], rows, stack), *saved]
+
+    def backward_all(
+        x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor, dy_TD: Tensor, *rest: Any
+    ) -> list[Tensor]:
+        # The copies make the compiler recompute the gather and the activation, instead of saving them.
+        rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), *rows[2:])
+        dy_RD = dy_TD.index_select(0, rows.token_R)
+        return backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, *rest)
+
+    return Backend(forward_all, backward_all, reads_counts, is_traced=True, arrange=arrange)

@@ -6,26 +6,25 @@ from pydantic import ValidationError
 
 from moezoo.errors import ModelError
 from moezoo.families.config import Config
-from moezoo.families.deepseek_v2 import DeepseekV2
-from moezoo.families.deepseek_v3 import DeepseekV3
+from moezoo.families.deepseek import DeepseekV2, DeepseekV3, Glm4Moe, Glm4MoeLite, KimiK2
 from moezoo.families.gemma4 import Gemma4, Gemma4Text
-from moezoo.families.glm4_moe import Glm4Moe, Glm4MoeLite
 from moezoo.families.gpt_oss import GptOss
-from moezoo.families.granitemoe import GraniteMoe
-from moezoo.families.granitemoehybrid import GraniteMoeHybrid
-from moezoo.families.kimi_k2 import KimiK2
-from moezoo.families.llama import Llama
+from moezoo.families.granite import GraniteMoe, GraniteMoeHybrid
+from moezoo.families.llama import Llama, Mistral, Mixtral
 from moezoo.families.minimax_m2 import MiniMaxM2
-from moezoo.families.mistral import Mistral
-from moezoo.families.mixtral import Mixtral
 from moezoo.families.nemotron_h import NemotronH
 from moezoo.families.olmoe import Olmoe
-from moezoo.families.qwen2 import Qwen2
-from moezoo.families.qwen2_moe import Qwen2Moe
-from moezoo.families.qwen3 import Qwen3
-from moezoo.families.qwen3_5 import Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
-from moezoo.families.qwen3_moe import Qwen3Moe
-from moezoo.families.qwen3_next import Qwen3Next
+from moezoo.families.qwen import (
+    Qwen2,
+    Qwen2Moe,
+    Qwen3,
+    Qwen3Moe,
+    Qwen3Next,
+    Qwen35,
+    Qwen35Moe,
+    Qwen35MoeText,
+    Qwen35Text,
+)
 
 FAMILIES: dict[str, type[Config]] = {
     "deepseek_v2": DeepseekV2,

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+from moezoo.hf.layout import Layout
+from moezoo.hf.source import text_settings
 from moezoo.spec import GroupedQuerySpec, LayerSpec, MlpSpec, ModelSpec, Ramp, RotarySpec
-from moezoo.weights.nesting import text_settings
-from moezoo.weights.pieces import Layout
 
 Kind = TypeVar("Kind")
 

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config, Share
+from moezoo.hf.layout import BESIDE_TOWER, TRANSFORMERS_5_STACKS, Layout, under
+from moezoo.hf.source import text_settings
 from moezoo.spec import (
     GroupedQuerySpec,
     LayerSpec,
@@ -15,8 +17,6 @@ from moezoo.spec import (
     RouterSpec,
     SublayerSpec,
 )
-from moezoo.weights.nesting import text_settings
-from moezoo.weights.pieces import BESIDE_TOWER, TRANSFORMERS_5_STACKS, Layout, under
 
 Kind = Literal["sliding_attention", "full_attention"]
 

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config, RopeScaling
+from moezoo.hf.layout import TRANSFORMERS_5_STACKS, Layout
 from moezoo.spec import ModelSpec, MoeSpec, RouterSpec, usual_layer
-from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 _RENAMED = (
     ("mlp.router.logit_bias", "mlp.router.bias"),

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config, StepLimits
+from moezoo.hf.layout import Layout, under
 from moezoo.spec import LayerSpec, MambaSpec, MlpSpec, ModelSpec, MoeSpec, RouterSpec, SublayerSpec
-from moezoo.weights.pieces import Layout, under
 
 _LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _RENAMED = (
@@ -94,7 +94,7 @@ class NemotronH(Config):
             head_size=self.mamba_head_dim,
             state_size=self.ssm_state_size,
             groups=self.n_groups,
-            taps=self.conv_kernel,
+            kernel_size=self.conv_kernel,
             norm_groups=self.n_groups,
             bias=self.use_bias,
             convolution_bias=self.use_conv_bias,

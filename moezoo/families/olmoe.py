@@ -3,8 +3,8 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config
+from moezoo.hf.layout import TRANSFORMERS_5_STACKS, Layout
 from moezoo.spec import BalanceSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
-from moezoo.weights.pieces import TRANSFORMERS_5_STACKS, Layout
 
 
 class Olmoe(Config):

@@ -6,12 +6,12 @@ import math
 from torch import Tensor
 
 from moezoo.data.batching import first_tokens
+from moezoo.distributed.sync import on_rank_zero
 from moezoo.errors import UsageError
-from moezoo.inference.routing import measure
+from moezoo.inference.evaluate import measure_routing
 from moezoo.methods.method import Method, Probe
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.parts import tune_experts
-from moezoo.ranks import on_first_rank
+from moezoo.nn.lora import tune_experts
 from moezoo.recipe import Recipe
 
 PROBE_TOKENS = 131_072
@@ -39,10 +39,10 @@ class Esft(Method):
         """Measures routing on a separate load of the base, as FSDP cannot take new parameters once it has run."""
         examples = first_tokens(probe.examples.documents, self.recipe.train.seed, PROBE_TOKENS)
         share = self.recipe.train.share_prefixes
-        usage = measure(probe.load_base(), examples, probe.world, probe.micro_batch_tokens, share=share)
+        usage = measure_routing(probe.load_base(), examples, probe.world, probe.micro_batch_tokens, share=share)
         gc.collect()
         chosen = {layer: self._top_experts(mass_E) for layer, mass_E in zip(usage.layers, usage.mass_LE, strict=True)}
-        tune_experts(model, on_first_rank(lambda: chosen))
+        tune_experts(model, on_rank_zero(lambda: chosen))
 
     def _top_experts(self, mass_E: Tensor) -> list[int]:
         """Returns the fewest experts whose routing weights add up to the recipe's gate mass."""

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from moezoo.checkpoints.tensors import Reader
+from moezoo.checkpoint import TensorReader
 from moezoo.console import warn
 from moezoo.errors import some
+from moezoo.hf.peft_write import merged, write_adapter
+from moezoo.hf.write import ExportOptions, write_model
 from moezoo.methods.method import Method, Trained
 from moezoo.nn import linear
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.lora import adapted, add_lora, lora_scale, sites
-from moezoo.nn.parts import train_whole, whole_parts
+from moezoo.nn.lora import adapted, add_lora, lora_scale, sites, train_whole, whole_parts
 from moezoo.recipe import LoraSettings, Recipe
-from moezoo.weights.adapter_export import write_adapter
-from moezoo.weights.export import ExportOptions, write_model
-from moezoo.weights.merge import merged
 
 
 class Lora(Method):
@@ -36,7 +34,7 @@ class Lora(Method):
         add_lora(model, **dict(self._settings))
         return self.recipe
 
-    def restore(self, model: Decoder, checkpoint: Reader) -> None:
+    def restore(self, model: Decoder, checkpoint: TensorReader) -> None:
         """Takes the targets from the checkpoint, as a run that continued an adapter has that adapter's."""
         train_whole(model, list(filter(checkpoint.has, model.state_dict())))
         for site in (site for site in sites(model) if checkpoint.has(f"{site.path}.b")):

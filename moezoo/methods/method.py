@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from moezoo.checkpoints.tensors import Reader
+from moezoo.checkpoint import TensorReader
 from moezoo.data.examples import Examples
+from moezoo.distributed.world import World
+from moezoo.hf.metadata import ModelMetadata
+from moezoo.hf.peft_write import Read, as_trained
+from moezoo.hf.tensors import DTYPES
+from moezoo.hf.write import ExportOptions, write_model
 from moezoo.nn.decoder import Decoder
-from moezoo.parallel.world import World
 from moezoo.recipe import Recipe
-from moezoo.weights.dtypes import DTYPES
-from moezoo.weights.export import ExportOptions, write_model
-from moezoo.weights.merge import Read, as_trained
-from moezoo.weights.metadata import ModelMetadata
 
 
 class Probe(NamedTuple):
@@ -55,7 +55,7 @@ class Method(ABC):
     def before_loading(self, model: Decoder, probe: Probe) -> None:  # noqa: B027
         """Lets the data decide what trains. A resumed run skips this, and takes its checkpoint's patches."""
 
-    def restore(self, model: Decoder, checkpoint: Reader) -> None:  # noqa: B027
+    def restore(self, model: Decoder, checkpoint: TensorReader) -> None:  # noqa: B027
         """Gives a base model without weights what `write` needs from a checkpoint, apart from the patches."""
 
     @property
@@ -75,3 +75,12 @@ class Method(ABC):
 
     def _whole_model(self, trained: Trained) -> Read:
         return as_trained(trained.model, trained.open_base(), trained.read) if self.FREEZES_BASE else trained.read
+
+
+class Full(Method):
+    NAME, TITLE, RECIPE_HAS = "full", "A full fine-tune", "is a full fine-tune, with no [lora] or [esft]"
+    FREEZES_BASE = False
+
+    def apply(self, model: Decoder) -> Recipe:
+        model.requires_grad_(True)
+        return self.recipe

@@ -9,20 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import UsageError
-from moezoo.nn.batch import Batch, unpad
+from moezoo.kernels.compile import marked
+from moezoo.kernels.gemm import linear
+from moezoo.kernels.loss import Balance, Softmax, capped, cross_entropies, cross_entropy_sum, measure_balance
+from moezoo.nn.attention import GroupedQueryAttention
+from moezoo.nn.batch import Batch, Cache, CacheShape, Context, Decoding, Sublayer, unpad
+from moezoo.nn.delta_rule import DeltaRule
+from moezoo.nn.latent import LatentAttention
 from moezoo.nn.linear import Embedding, Linear, Mlp, RMSNorm
-from moezoo.nn.mixers.attention import GroupedQueryAttention
-from moezoo.nn.mixers.delta_rule import DeltaRule
-from moezoo.nn.mixers.latent import LatentAttention
-from moezoo.nn.mixers.mamba import Mamba
+from moezoo.nn.mamba import Mamba
 from moezoo.nn.moe import Moe, Routing, normed
-from moezoo.nn.roles import Role, Slot, slots
-from moezoo.nn.sublayer import Cache, Context, Decoding, Room, Sublayer
-from moezoo.ops import balance
-from moezoo.ops.balance import Balance
-from moezoo.ops.gemm import linear
-from moezoo.ops.loss import Softmax, capped, cross_entropies, cross_entropy_sum
-from moezoo.ops.marks import marked
+from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.spec import (
     DeltaRuleSpec,
     GroupedQuerySpec,
@@ -130,7 +127,7 @@ class Decoder(nn.Module):
         self.trained_whole: list[str] = []  # the base's tensors that belong to the adapter, whole
         self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the weights'
         self.compute_device: torch.device | None = None  # by default, the embedding's
-        self.strategy = ""  # for the experts, once `keep_paths` has fixed it
+        self.backend = ""  # for the experts, once `keep_paths` has fixed it
         self.shard_added: Callable[[nn.Module], None] | None = None  # set while a sharded model can still take LoRA
         self.may_compile = True  # FlexAttention is only worth having compiled
         self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
@@ -152,10 +149,10 @@ class Decoder(nn.Module):
         numbered = ((n, each) for n, block in enumerate(self.blocks) for each in block.sublayers.values())
         return {n: each for n, each in numbered if isinstance(each, Moe)}
 
-    def slots(self) -> dict[str, Slot]:
+    def slots(self) -> dict[str, ParamRef]:
         return {slot.name: slot for slot in slots(self)}
 
-    def quantizable(self) -> list[Slot]:
+    def quantizable(self) -> list[ParamRef]:
         return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.trained_whole]
 
     @property
@@ -287,7 +284,7 @@ class Decoder(nn.Module):
 
     def new_caches(self, rows: int, length: int, within: nn.Module | None = None) -> dict[Sublayer, Cache]:
         """Makes the caches of all the sublayers, or of those `within` one block."""
-        room = Room(rows, length, self.dtype_in_use(), self.device)
+        room = CacheShape(rows, length, self.dtype_in_use(), self.device)
         with _no_autocast(self.device):
             return {each: each.new_cache(room) for each in (within or self).modules() if isinstance(each, Sublayer)}
 
@@ -299,21 +296,19 @@ class Decoder(nn.Module):
 
     def context_for(self, dtype: torch.dtype, tokens: int) -> Context:
         """Stands for a micro-batch of this many tokens, to choose kernels for."""
-        return Context(
-            Batch.pack(torch.zeros(0), None, [], tokens), self.device, dtype, self.may_compile, self.strategy
-        )
+        return Context(Batch.pack(torch.zeros(0), None, [], tokens), self.device, dtype, self.may_compile, self.backend)
 
     def keep_paths(self, dtype: torch.dtype, tokens: int, *, experts: str) -> dict[str, str]:
-        """Fixes the experts' strategy, as the one named if it works on this device. Returns `paths`."""
-        self.strategy = experts
+        """Fixes the experts' backend, as the one named if it works on this device. Returns `paths`."""
+        self.backend = experts
         paths = self.paths(dtype, tokens)
-        self.strategy = paths.get("experts", "")
+        self.backend = paths.get("experts", "")
         return paths
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Any]]:
         replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
-        context = Context(batch, self.device, dtype, self.may_compile, self.strategy, decoding, replayed)
+        context = Context(batch, self.device, dtype, self.may_compile, self.backend, decoding, replayed)
         return [block.prepare(context) for block in self.blocks]
 
     def _embed(self, input_ids_T: Tensor) -> Tensor:
@@ -349,7 +344,7 @@ class Decoder(nn.Module):
         scores, experts = (torch.stack(layers)[:, real] for layers in list(zip(*routings, strict=True))[1:3])
         if self.spec.moes[0].router.sigmoid:
             scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
-        measure = partial(balance.measure, self.spec.balance, scores, experts, len(batch.lengths))
+        measure = partial(measure_balance, self.spec.balance, scores, experts, len(batch.lengths))
         if sharing is None:
             return measure((batch.positions_T[real] == 0).cumsum(dim=0) - 1)
         return measure(sharing.first_T[real], sharing.copies_T[real])

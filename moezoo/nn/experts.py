@@ -10,21 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.experts import by_token, on_rows, routed_experts
-from moezoo.experts.room import ALIGNMENT, with_room
-from moezoo.experts.rows import Projection, Stack
+from moezoo.experts import by_token, on_rows, over_stacks, routed_experts
+from moezoo.experts.rows import ALIGNMENT, Projection, Stack, with_room
+from moezoo.kernels.activations import inputs_of
+from moezoo.kernels.gemm import matmul
 from moezoo.nn.linear import Lora
 from moezoo.nn.roles import Role
-from moezoo.ops.activations import inputs_of
+from moezoo.quant import DENSE
 from moezoo.spec import MoeSpec
-from moezoo.storage import DENSE
 
 _GATED = {"gate_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
 _UNGATED = {"up_proj": "up", "down_proj": "down"}
 
 
 class Options(NamedTuple):
-    strategy: str
+    backend: str
     activation: str
     storage: str
     lora_scale: float
@@ -38,8 +38,8 @@ def run_experts(
     stack = make_stack(options, parameters, x_TD.dtype)
     if len(ordered) > 0:
         order_R, counts_E = ordered
-        return on_rows(x_TD, weights_TK, experts_TK, order_R, counts_E, stack, options.strategy, options.lora_dropout)
-    return routed_experts(x_TD, weights_TK, experts_TK, stack, strategy=options.strategy, dropout=options.lora_dropout)
+        return on_rows(x_TD, weights_TK, experts_TK, order_R, counts_E, stack, options.backend, options.lora_dropout)
+    return routed_experts(x_TD, weights_TK, experts_TK, stack, backend=options.backend, dropout=options.lora_dropout)
 
 
 def make_stack(options: Options, parameters: Sequence[Any], dtype: torch.dtype) -> Stack:
@@ -97,7 +97,7 @@ class Experts(nn.Module):
         return self.gate_proj or self.up_proj or self.down_proj
 
     def forward(
-        self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, strategy: str, run: Run = run_experts
+        self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, backend: str, run: Run = run_experts
     ) -> Tensor:
         lora = self.any_lora
         scale, dropout = (lora.scale, lora.dropout if self.training else 0.0) if lora else (0.0, 0.0)
@@ -109,7 +109,7 @@ class Experts(nn.Module):
             *factors(self.down_proj),
         ]
         return run(
-            x_TD, weights_TK, experts_TK, Options(strategy, self.activation, self.storage, scale, dropout), parameters
+            x_TD, weights_TK, experts_TK, Options(backend, self.activation, self.storage, scale, dropout), parameters
         )
 
     @torch.no_grad()
@@ -147,3 +147,64 @@ def join_gate_up(
     rank = gate_b_EFA.shape[2]
     diagonal = [F.pad(gate_b_EFA, (0, rank)), F.pad(up_b_EFA, (rank, 0))]
     return torch.cat([gate_a_EAD, up_a_EAD], dim=1), torch.cat(diagonal, dim=1)
+
+
+# Training a few rows of a frozen parameter: tokens of an embedding, or experts of a stack.
+# T tokens, D hidden size, K experts per token, E experts, N rows that are trained, V vocab, O outputs.
+
+
+class TrainableRows(nn.Module):
+    """Holds trainable `values` that stand in for the rows `ids` of a frozen weight.
+
+    They are held as one matrix, so that FSDP cuts even a single expert evenly among all ranks.
+    """
+
+    def __init__(self, weight: Tensor, ids: Sequence[int], role: Role = Role.TUNED_TOKENS) -> None:
+        super().__init__()
+        self.ids, self.roles = list(ids), {"values": role}
+        self.values = nn.Parameter(weight.new_empty(len(ids), *weight.shape[1:], dtype=torch.float32).flatten(0, -2))
+
+    def over(self, weight_VD: Tensor) -> Tensor:
+        return weight_VD.index_copy(0, _sent(self.ids, weight_VD.device), self.values.to(weight_VD.dtype))
+
+    def over_lookup(self, x_TD: Tensor, input_ids_T: Tensor) -> Tensor:
+        is_row_TN = input_ids_T[:, None] == _sent(self.ids, x_TD.device)
+        return torch.where(is_row_TN.any(dim=1, keepdim=True), matmul(is_row_TN.to(x_TD.dtype), self.values), x_TD)
+
+    def stacked(self) -> Tensor:
+        return self.values.unflatten(0, (len(self.ids), -1))
+
+
+class TunedExperts(nn.Module):
+    """Holds the trained experts of a layer as a second stack, beside the frozen one. Their biases stay frozen."""
+
+    down: TrainableRows
+
+    def __init__(self, stacks: Mapping[str, Tensor], ids: Sequence[int]) -> None:
+        super().__init__()
+        for name, stack in stacks.items():
+            self.add_module(name, TrainableRows(stack, ids, Role.TUNED_EXPERTS))
+        self.first = 0  # of the experts that this rank computes
+
+    def forward(
+        self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any], *_: Any
+    ) -> Tensor:
+        """Takes the place of `run_experts`, for experts that have no LoRA."""
+        frozen, count = make_stack(options, parameters, x_TD.dtype), len(parameters[1])
+        slots = {expert - self.first: slot for slot, expert in enumerate(self.down.ids)}
+        places = [expert % count for expert in slots]  # another rank's expert gets no rows here, so any bias will do
+
+        def projection(patch: Any, bias_EO1: Tensor | None) -> Projection:
+            bias_NO1 = None if bias_EO1 is None else bias_EO1[_sent(places, x_TD.device)]
+            return Projection(patch.stacked(), bias_EO1=bias_NO1)
+
+        gate_up, down = map(projection, self.children(), (frozen.gate_up.bias_EO1, frozen.down.bias_EO1))
+        tuned = Stack(gate_up, down, options.activation)
+        slot_of = [slots.get(expert, -1) for expert in range(count)]
+        slots_TK = _sent([*slot_of, -1], x_TD.device)[experts_TK]  # the last is for another rank's experts
+        choices = experts_TK.masked_fill(slots_TK >= 0, -1), slots_TK
+        return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), backend=options.backend)
+
+
+def _sent(numbers: list[int], device: torch.device) -> Tensor:
+    return torch.tensor(numbers, device="cpu").to(device, non_blocking=True)

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moezoo.kernels.activations import ACTIVATIONS
+from moezoo.kernels.compile import not_kept
+from moezoo.kernels.gemm import linear
+from moezoo.nn.batch import Context, Sublayer
 from moezoo.nn.roles import Role
-from moezoo.nn.sublayer import Context, Sublayer
-from moezoo.ops.activations import ACTIVATIONS
-from moezoo.ops.compiled import not_kept
-from moezoo.ops.gemm import linear
+from moezoo.quant import DENSE, FORMATS
 from moezoo.spec import MlpSpec, ModelSpec
-from moezoo.storage import DENSE, STORAGES
 
 
 class Lora(nn.Module):
@@ -59,7 +59,7 @@ class Linear(nn.Module):
 
     def forward(self, x_TI: Tensor, thin_TA: Tensor | None = None) -> Tensor:
         """`thin` is LoRA's `x @ A.T`, if the caller has it."""
-        y_TO = STORAGES[self.storage].linear(x_TI, self.weight)
+        y_TO = FORMATS[self.storage].linear(x_TI, self.weight)
         if self.bias is not None:
             y_TO = y_TO + self.bias.to(y_TO.dtype)
         # In this order the compiler folds the sum into the large GEMM, which hides its read.

@@ -1,20 +1,22 @@
 """Finds the projections that can take LoRA, and adds it to them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from moezoo.errors import UsageError, suggest
+from moezoo.errors import UsageError, some, suggest
 from moezoo.nn.decoder import Decoder, unwrap
-from moezoo.nn.experts import Experts
+from moezoo.nn.experts import Experts, TrainableRows, TunedExperts
 from moezoo.nn.linear import Lora
-from moezoo.nn.parts import train_whole, whole_parts
-from moezoo.nn.roles import Role, Slot, slots
-from moezoo.recipe import MOST_RANK
+from moezoo.nn.moe import Moe
+from moezoo.nn.roles import ParamRef, Role, slots
+from moezoo.recipe import MAX_RANK
 
 GROUPS = ("attention", "mlp", "experts")
 _GATES = {Role.ROUTER: "gate", Role.GATE: "shared_expert_gate"}
@@ -28,7 +30,7 @@ class Site:
 
     group: str
     name: str  # as PEFT knows it, such as "q_proj"
-    slot: Slot  # of its weight
+    slot: ParamRef  # of its weight
 
     @property
     def is_routed(self) -> bool:
@@ -98,7 +100,7 @@ def sites(model: Decoder) -> Iterator[Site]:
         yield from sorted(found, key=lambda site: (*GROUPS, "gates").index(site.group))
 
 
-def _sites_of(slot: Slot, group: str) -> list[Site]:
+def _sites_of(slot: ParamRef, group: str) -> list[Site]:
     if slot.role is Role.PROJECTION:
         return [Site(group, slot.name.split(".")[-2], slot)]
     if slot.role is Role.EXPERT:
@@ -136,8 +138,8 @@ def add_lora(
     """
     decoder = unwrap(model)
     for name, value in {"rank": rank, "expert_rank": rank if expert_rank is None else expert_rank}.items():
-        if not (isinstance(value, int) and 0 < value <= MOST_RANK):
-            raise UsageError(f"LoRA's {name} must be a whole number from 1 to {MOST_RANK:,}, not {value!r}.")
+        if not (isinstance(value, int) and 0 < value <= MAX_RANK):
+            raise UsageError(f"LoRA's {name} must be a whole number from 1 to {MAX_RANK:,}, not {value!r}.")
     if not (isinstance(alpha, int | float) and alpha > 0):
         raise UsageError(f"LoRA's alpha must be above 0, not {alpha!r}.")
     if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
@@ -184,3 +186,135 @@ def _select(model: Decoder, targets: list[str]) -> list[Site]:
         present = dict.fromkeys(site.group for site in everything)
         raise UsageError(f"The LoRA targets {targets} match nothing in this model. It has: {', '.join(present)}.")
     return chosen
+
+
+# What trains in a frozen model apart from LoRA: some rows of a parameter (a patch), or a few whole parameters.
+
+
+WHOLE_PARTS = ("routers", "embeddings")
+
+
+def embedding_names(model: Decoder) -> list[str]:
+    """Names the parameters that have a row for each token: the embedding, and the head unless it is tied."""
+    return ["embed_tokens.weight", *["lm_head.weight"] * (model.lm_head is not None)]
+
+
+def patch_names(model: Decoder) -> dict[str, str]:
+    """Maps the name of each patched parameter to the name of the values that train in place of its rows."""
+    names = {f"{table}.weight": f"patches.{table}.values" for table in model.patches}
+    for path, moe in model.sublayers.items():
+        if isinstance(moe, Moe) and moe.tuned:
+            names |= {f"{path}.experts.{stack}": f"{path}.tuned.{stack}.values" for stack in moe.experts.stacks}
+    return names
+
+
+def patches(model: Decoder) -> dict[str, TrainableRows]:
+    """Maps the name of each patched parameter to its patch."""
+    return {name: attrgetter(values.removesuffix(".values"))(model) for name, values in patch_names(model).items()}
+
+
+def add_patches(model: Decoder, rows: Mapping[str, Sequence[int]]) -> None:
+    """Makes these rows of each named parameter train, in place of any that did."""
+    named, layers = model.slots(), {id(moe.experts): layer for layer, moe in model.moes.items()}
+    for name, ids in rows.items():
+        if (slot := named[name]).role is Role.EXPERT:
+            tune_experts(model, {layers[id(slot.module)]: ids})
+        elif name not in model.trained_whole:
+            model.patches[name.removesuffix(".weight")] = TrainableRows(slot.tensor, ids)
+
+
+def tune_experts(model: Decoder, chosen: Mapping[int, Sequence[int]]) -> None:
+    """Makes these experts of each layer train, in place of any that did."""
+    for layer, ids in chosen.items():
+        moe = model.moes[layer]
+        moe.tuned = TunedExperts(moe.experts.stacks, ids)
+
+
+def tuned_experts(model: Decoder) -> dict[int, list[int]]:
+    return {layer: moe.tuned.down.ids for layer, moe in model.moes.items() if moe.tuned}
+
+
+def whole_parts(model: Decoder, parts: Iterable[str]) -> list[str]:
+    """Names the parameters that the values of `also_train` stand for."""
+    names = []
+    modules = [moe.router for moe in model.moes.values()]
+    routers = [slot.name for slot in slots(model) if slot.module in modules and slot.role in (Role.ROUTER, Role.BIAS)]
+    for part in [parts] if isinstance(parts, str) else parts:
+        if part not in WHOLE_PARTS:
+            raise UsageError(f"also_train cannot have {part!r}. {suggest(str(part), WHOLE_PARTS)}")
+        if part == "routers" and not routers:
+            raise UsageError("also_train has routers, but this model is dense. Leave them out.")
+        names += embedding_names(model) if part == "embeddings" else routers
+    if any(type(weight := model.get_parameter(n)) is not nn.Parameter and weight.itemsize < 4 for n in names):
+        raise UsageError('A sharded weight cannot be widened for also_train. Load the model with dtype="float32".')
+    return names
+
+
+def train_whole(model: Decoder, names: Iterable[str]) -> None:
+    """Makes these parameters of the base part of the adapter, and trainable in float32."""
+    whole = dict.fromkeys([*model.trained_whole, *names])
+    for name in list(whole):
+        if isinstance(weight := attrgetter(name)(model), nn.Parameter):
+            if weight.requires_grad_().dtype != torch.float32:
+                weight.data = weight.data.float()
+            # PEFT stores a module whole, and so a router's buffer with its weight.
+            path = name.rpartition(".")[0]
+            whole |= {slot.name: None for slot in slots(model.get_submodule(path), path) if slot.role is Role.STATE}
+            if path in model.patches:
+                del model.patches[path]
+    model.trained_whole = list(whole)
+
+
+# Runs a model without its adapter: its LoRA, and the patches of added tokens and of ESFT's experts.
+
+
+_disabled: list[nn.Module] = []  # so that blocks may nest
+
+
+@contextmanager
+def disable_adapter(model: nn.Module) -> Iterator[None]:
+    """Makes the model compute as its base does, until the block ends.
+
+    It refuses a model whose base weights train in place, in a full fine-tune or through `also_train`.
+    """
+    decoder = unwrap(model)
+    if decoder.trained_whole:
+        raise UsageError(
+            f"disable_adapter cannot undo also_train: the adapter has replaced {some(decoder.trained_whole)}, and the "
+            "base's values are not kept. Train without also_train, or load the base as a second model."
+        )
+    if not (parts := list(_adapter_parts(decoder))) and decoder not in _disabled:
+        raise UsageError(
+            "The model has no adapter to disable, and a merge or a full fine-tune cannot be undone. Call "
+            "moezoo.add_lora first, or load the base as a second model."
+        )
+    _disabled.append(decoder)
+    try:
+        with _without(parts):
+            yield
+    finally:
+        _disabled.remove(decoder)
+
+
+def without_lora(model: nn.Module) -> AbstractContextManager[None]:
+    """Leaves out LoRA's factors alone, which changes no result while every B is zero."""
+    return _without([each for each in _adapter_parts(model) if isinstance(each[-1], Lora)])
+
+
+@contextmanager
+def _without(parts: list[tuple[nn.Module, str, nn.Module]]) -> Iterator[None]:
+    try:
+        for owner, name, _ in parts:
+            setattr(owner, name, None)
+        yield
+    finally:
+        for owner, name, part in parts:
+            setattr(owner, name, part.train(owner.training))
+
+
+def _adapter_parts(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, Lora | TrainableRows | TunedExperts):
+            yield module, name, child
+        else:
+            yield from _adapter_parts(child)

@@ -11,15 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moezoo.nn import paths
-from moezoo.nn.experts import Experts, Run, run_experts
+from moezoo.kernels.compile import EXPERTS
+from moezoo.nn import backends as paths
+from moezoo.nn.batch import Context, Sublayer
+from moezoo.nn.experts import Experts, Run, TunedExperts, run_experts
 from moezoo.nn.linear import Linear, Lora, Mlp, RMSNorm
-from moezoo.nn.patch import TunedExperts
 from moezoo.nn.roles import Role
-from moezoo.nn.sublayer import Context, Sublayer
-from moezoo.ops.marks import EXPERTS
+from moezoo.quant import MULTIPLIED
 from moezoo.spec import ModelSpec, MoeSpec, NormedMoeSpec, RouterSpec
-from moezoo.storage import MULTIPLIED
 
 
 class Routing(NamedTuple):
@@ -30,7 +29,7 @@ class Routing(NamedTuple):
 
 
 class MoeInputs(NamedTuple):
-    strategy: str  # of the experts' GEMMs
+    backend: str  # of the experts' GEMMs
     replay_TK: Tensor | None = None  # the experts to use in place of the router's, or -1
     dispatcher: Any = None  # of the pass that this one recomputes
 
@@ -57,12 +56,12 @@ class Moe(Sublayer):
         weights_TK, routing = self.router(x_TD, inputs.replay_TK)
         tokens_TD, run = normed(self.experts_norm, x_TD), self.tuned or self.run_experts
         if self.dispatch is None:
-            routed_TD = self.experts(tokens_TD, weights_TK, routing.experts_TK, inputs.strategy, run)
+            routed_TD = self.experts(tokens_TD, weights_TK, routing.experts_TK, inputs.backend, run)
             shared_TD = self.shared_output(x_TD)
         else:  # the shared expert runs while the tokens travel
             routing = routing._replace(dispatcher=inputs.dispatcher or self.dispatch(routing.experts_TK))
             shared = partial(self.shared_output, x_TD)
-            routed_TD, shared_TD = routing.dispatcher(tokens_TD, weights_TK, self.experts, inputs.strategy, run, shared)
+            routed_TD, shared_TD = routing.dispatcher(tokens_TD, weights_TK, self.experts, inputs.backend, run, shared)
         routed_TD = normed(self.experts_norm_after, routed_TD)
         return routed_TD if shared_TD is None else routed_TD + shared_TD, routing
 
@@ -73,20 +72,20 @@ class Moe(Sublayer):
         return shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid()
 
     def prepare(self, context: Context) -> MoeInputs:
-        strategy = context.shared(self.spec, partial(self.paths, context))["experts"]
+        backend = context.shared(self.spec, partial(self.paths, context))["experts"]
         if self in context.replayed:
-            return MoeInputs(strategy, context.replayed[self].to(torch.long, copy=True))
+            return MoeInputs(backend, context.replayed[self].to(torch.long, copy=True))
         if not torch.is_grad_enabled():
-            return MoeInputs(strategy)
+            return MoeInputs(backend)
         # Recomputation replays the choice, and must run the same graph as the first pass.
         shape = len(context.batch.positions_T), self.spec.router.top_k
-        return MoeInputs(strategy, context.shared(shape, partial(torch.full, shape, -1, device=context.device)))
+        return MoeInputs(backend, context.shared(shape, partial(torch.full, shape, -1, device=context.device)))
 
     def paths(self, context: Context) -> dict[str, str]:
         rounds = context.may_compile and torch.is_grad_enabled() and self.experts.storage in MULTIPLIED
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
-        return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.strategy, rounds)}
+        return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.backend, rounds)}
 
     @property
     def waits_for_sizes(self) -> bool:

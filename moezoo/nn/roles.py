@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from torch import Tensor, nn
 
-from moezoo.storage import DENSE, STORAGES, Storage
+from moezoo.quant import DENSE, FORMATS, QuantFormat
 
 
 class Role(Enum):
@@ -49,7 +49,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParamRef:
     """The place of a parameter or a buffer. The tensor in it changes as a model is quantized, sharded and loaded."""
 
     name: str
@@ -71,8 +71,8 @@ class Slot:
         return self.attribute in getattr(self.module, "unpacked_shapes", ())
 
     @property
-    def storage(self) -> Storage:
-        return STORAGES[vars(self.module)["storage"] if self.is_packed else DENSE]
+    def storage(self) -> QuantFormat:
+        return FORMATS[vars(self.module)["storage"] if self.is_packed else DENSE]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,15 +86,15 @@ class Slot:
     def hold_as(self, storage: str) -> None:
         """Freezes a weight that has no values yet, and gives it the shape and dtype of a packed format."""
         shapes = getattr(self.module, "unpacked_shapes", {}) | {self.attribute: self.shape}
-        held = STORAGES[storage].empty(self.shape, self.tensor.dtype)
+        held = FORMATS[storage].empty(self.shape, self.tensor.dtype)
         setattr(self.module, self.attribute, nn.Parameter(held, requires_grad=False))
         vars(self.module).update(storage=storage, unpacked_shapes=shapes)
 
 
-def slots(model: nn.Module, prefix: str = "") -> list[Slot]:
+def slots(model: nn.Module, prefix: str = "") -> list[ParamRef]:
     """Lists a module's parameters and buffers, its children's included."""
     return [
-        Slot(f"{path}.{attribute}".lstrip("."), module, attribute, role)
+        ParamRef(f"{path}.{attribute}".lstrip("."), module, attribute, role)
         for path, module in model.named_modules(prefix=prefix)
         for attribute, role in getattr(module, "roles", {}).items()
         if getattr(module, attribute) is not None

@@ -10,17 +10,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moezoo.errors import UsageError, suggest
+from moezoo.kernels.attention import Flex
+from moezoo.kernels.compile import Compiler, output_unwanted
+from moezoo.kernels.scan import EAGER, Kernels
+from moezoo.nn.attention import FLEX, Attention
+from moezoo.nn.batch import Context, Sublayer
 from moezoo.nn.decoder import Block
 from moezoo.nn.experts import run_experts
 from moezoo.nn.linear import Mlp
-from moezoo.nn.mixers.attention import FLEX, Attention
-from moezoo.nn.mixers.recurrent import Recurrent
 from moezoo.nn.moe import Moe, MoeInputs, Routing
-from moezoo.nn.sublayer import Context, Sublayer
-from moezoo.ops import recurrence
-from moezoo.ops.attention import Flex
-from moezoo.ops.compiled import Compiler
-from moezoo.ops.recomputing import output_unwanted
+from moezoo.nn.recurrent import Recurrent
 from moezoo.spec import Recompute
 
 RECOMPUTED = Mlp | Moe  # under train.recompute = "selective"
@@ -69,7 +68,7 @@ def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, 
     elif isinstance(layer, Recurrent):  # joined to `split_heads`, the convolution would be repeated in backward
         compile_methods(layer, "project", "split_heads", "join_heads", "output")
         compile_methods(layer.conv1d, "forward")
-        layer.kernels = recurrence.Kernels(*map(compiler.once, recurrence.EAGER))
+        layer.kernels = Kernels(*map(compiler.once, EAGER))
     elif isinstance(layer, Moe):
         compile_methods(layer.router, "forward")
         compile_methods(layer if layer.shared else None, "shared_output")

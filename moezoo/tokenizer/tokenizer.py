@@ -1,31 +1,40 @@
 """Loads a checkpoint's tokenizer and chat template."""
 
+import json
 import re
 from array import array
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import AddedToken
 
-from moezoo.errors import ModelError, UsageError
-from moezoo.tokenizer import sentencepiece_bpe
-from moezoo.tokenizer.parts import Encoded, PartEncoder
-from moezoo.tokenizer.sandbox import compile_template
-from moezoo.tokenizer.templates import BUILT_IN, PLAIN
-from moezoo.weights import tiktoken_bpe
-from moezoo.weights.repository import parse_object
-from moezoo.weights.source import TEMPLATE_FILE, Name, Source, has_template
-from moezoo.weights.stopping import generation_config, stop_tokens
-from moezoo.weights.tokenizer_files import set_ends, special_ends, token_text
+from moezoo.console import warn
+from moezoo.errors import ModelError, UsageError, some
+from moezoo.hf.hub import json_bytes, parse_object
+from moezoo.hf.source import TEMPLATE_FILE, Name, Source, generation_config, has_template, stop_tokens
+from moezoo.hf.tokenizer_files import (
+    TIKTOKEN_FILE,
+    convert_sentencepiece,
+    convert_tiktoken,
+    missing_spaces,
+    set_ends,
+    set_spaces,
+    special_ends,
+    token_text,
+)
+from moezoo.recipe import ModelSettings
+from moezoo.tokenizer.templates import BUILT_IN, PLAIN, compile_template
 
 Messages = Sequence[Mapping[str, Any]]
 
-_CONVERTERS = {"tokenizer.model": sentencepiece_bpe.convert, tiktoken_bpe.FILE: tiktoken_bpe.convert}
+_CONVERTERS = {"tokenizer.model": convert_sentencepiece, TIKTOKEN_FILE: convert_tiktoken}
 VOCABULARIES = ("tokenizer.json", *_CONVERTERS)  # the first that a model has is read
 
 
@@ -43,6 +52,9 @@ def template_fault(source: Source) -> str:
     with suppress(ModelError):  # an adapter's own tokenizer needs no base
         repositories.append(source.base)
     return next((each.fault for each in repositories if each.may_hide_template), "")
+
+
+Encoded = tuple["array[int]", list[int]]  # the ids, and how many of them have ended by each mark
 
 
 class Tokenizer:
@@ -85,7 +97,7 @@ class Tokenizer:
         before, after = special_ends(self._backend, config | self._special)
         set_ends(self._backend, before, after)
         self._ends = array("i", before), array("i", after)
-        self._missing_spaces = sentencepiece_bpe.missing_spaces(self._backend, self._special.get("bos_token"))
+        self._missing_spaces = missing_spaces(self._backend, self._special.get("bos_token"))
         self._parts = PartEncoder(self._backend)
         self._own_template = own.get("default")
         self._template = (self._own_template or PLAIN) if template == "auto" else chosen_template(template)
@@ -171,7 +183,7 @@ def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -
     # Llama 2's file puts a space after every special token, whatever its config says.
     is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
     if is_llamas and getattr(backend.model, "byte_fallback", False) and backend.pre_tokenizer is None:
-        sentencepiece_bpe.set_spaces(backend, config, backend.encode("a", add_special_tokens=False).tokens != ["a"])
+        set_spaces(backend, config, backend.encode("a", add_special_tokens=False).tokens != ["a"])
     return backend
 
 
@@ -202,3 +214,128 @@ def chosen_template(choice: str) -> str:
             f"data.template must be auto, {', '.join(BUILT_IN)} or a Jinja file in UTF-8, "
             f"and {choice} cannot be read: {error}."
         ) from error
+
+
+# Adds a recipe's tokens to a tokenizer's files. They get the ids after its last, which are often spare rows.
+
+
+_CONFIG = "tokenizer_config.json"
+
+
+class Added(NamedTuple):
+    files: Mapping[str, bytes]
+    ids: dict[str, int]  # of all that were asked for
+    new: list[int]  # those that the tokenizer did not have
+
+
+def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -> Added:
+    if both := set(settings.add_tokens) & set(settings.add_special_tokens):
+        raise UsageError(f"model.add_tokens and model.add_special_tokens both have {some(both)}. Keep it in one.")
+    is_special = dict.fromkeys(settings.add_tokens, False) | dict.fromkeys(settings.add_special_tokens, True)
+    if not is_special:
+        return Added(files, {}, [])
+    backend = Tokenizer(files, name)._backend
+    known = backend.get_vocab()
+    whole = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([AddedToken(t, special=s, normalized=False) for t, s in is_special.items() if t not in whole])
+    vocab = backend.get_vocab()
+    ids = {token: vocab[token] for token in is_special}
+    if taken := {token for token in ids.keys() - known.keys() if ids[token] <= max(known.values())}:
+        raise UsageError(f"The ids in the tokenizer of {name} have gaps, so {some(taken)} cannot be given its own.")
+    config = parse_object(files.get(_CONFIG, b"{}"), _CONFIG)
+    listed = json.loads(saved := backend.to_str())["added_tokens"]
+    config["added_tokens_decoder"] = {str(entry.pop("id")): entry for entry in listed}
+    changed = {"tokenizer.json": saved.encode(), _CONFIG: json_bytes(config)}
+    if "added_tokens.json" in files:
+        changed["added_tokens.json"] = json_bytes(parse_object(files["added_tokens.json"], "added_tokens.json") | ids)
+    return Added({**files, **changed}, ids, [index for token, index in ids.items() if token not in known])
+
+
+def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
+    """Returns the ids that one tokenizer has and the `other` lacks, and warns of ids whose text differs."""
+    if not all(each.keys() & set(VOCABULARIES) for each in (files, other)):
+        return []
+    ours, theirs = (
+        {index: token for token, index in Tokenizer(each, name)._backend.get_vocab().items()} for each in (files, other)
+    )
+    if differing := [theirs[index] for index in ours.keys() & theirs.keys() if ours[index] != theirs[index]]:
+        warn(f"The tokenizer of {name} differs in {some(differing)}, so those ids are other text to it.")
+    return sorted(ours.keys() - theirs.keys())
+
+
+# Tokenizes a text in parts, with the same result as for the whole.
+# No merge crosses an added token, so a text is cut before each, and a part that recurs, such as a system prompt, is
+# tokenized once. A long part goes a window at a time: `tokenizers` needs about 200 bytes of memory for each character,
+# and its regular expressions panic on a run of millions.
+
+
+WINDOW = 2**16  # characters
+_LONGEST_HEADER = 64  # characters
+_INERT = "\U0010fffd"  # a private character, which merges with no other
+
+
+class PartEncoder:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend, self._short = backend, lru_cache(256)(self._encode_short)
+        added = [token for token in backend.get_added_tokens_decoder().values() if not token.normalized]
+        longest_first = sorted((token.content for token in added), key=len, reverse=True)
+        can_cut = added and not any(token.lstrip or token.rstrip or token.single_word for token in added)
+        self._added = re.compile("|".join(map(re.escape, longest_first)) if can_cut else "(?!)")
+
+    def encode(self, text: str, marks: Sequence[int] = ()) -> Encoded:
+        """Adds no special tokens. `marks` are positions of characters, in ascending order."""
+        ids, counts = array("i"), list[int]()
+        for start, stop in pairwise([0, *(match.start() for match in self._added.finditer(text)), len(text)]):
+            inside = [mark - start for mark in marks[len(counts) : bisect_left(marks, stop)]]
+            encode = self._short if stop - start <= WINDOW else self._encode_long
+            part, part_counts = encode(text[start:stop], *inside)
+            counts += [len(ids) + count for count in part_counts]
+            ids += part
+        return ids, counts + [len(ids)] * (len(marks) - len(counts))
+
+    def _encode_short(self, text: str, *marks: int) -> Encoded:
+        # Offsets are a quarter of the cost, and are not needed to find where a header such as a role's name ends.
+        if len(marks) <= 1 and sum(marks) <= _LONGEST_HEADER:
+            ids = array("i", self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+            headers = [self._short(text[:mark])[0] for mark in marks]
+            if all(header == ids[: len(header)] for header in headers):
+                return ids, list(map(len, headers))
+        encoded: Any = self._backend.encode(text, add_special_tokens=False)
+        tokens = range(len(encoded))
+        counts = [bisect_right(tokens, mark, key=lambda token: encoded.token_to_chars(token)[1]) for mark in marks]
+        return array("i", encoded.ids), counts
+
+    def _encode_long(self, text: str, *marks: int) -> Encoded:
+        ids, ends = array("i"), array("i")
+        for window_ids, window_ends in _windows(self._backend, text):
+            ids.fromlist(window_ids)
+            ends.fromlist(window_ends)
+        return ids, [bisect_right(ends, mark) for mark in marks]
+
+
+def _windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[tuple[list[int], list[int]]]:
+    """Yields the ids of each window, and the character at which each token ends."""
+    start, lead, skipped = 0, "", 0
+    while True:
+        encoded = backend.encode(lead + text[start : start + WINDOW], add_special_tokens=False)
+        offsets, shift, is_last = encoded.offsets, start - len(lead), start + WINDOW >= len(text)
+        stop = len(offsets) if is_last else _cut(encoded, backend)
+        yield encoded.ids[skipped:stop], [shift + end for _, end in offsets[skipped:stop]]
+        if is_last:
+            return
+        start = shift + offsets[stop][0] if stop < len(offsets) else start + WINDOW
+        if backend.encode("a", add_special_tokens=False).tokens != ["a"]:  # it starts a text with a space
+            lead, skipped = _INERT, len(backend.encode(_INERT, add_special_tokens=False))
+
+
+def _cut(encoded: tokenizers.Encoding, backend: tokenizers.Tokenizer) -> int:
+    """Returns the token that starts the next window. No merge crosses the start of a token, so none is lost there."""
+    ids, offsets, words, added = encoded.ids, encoded.offsets, encoded.word_ids, backend.get_added_tokens_decoder()
+    # The last tokens may change with the text that follows them, and the first of a word is the safest.
+    between = [
+        index
+        for index in range(1, len(ids))
+        if WINDOW // 2 <= offsets[index][0] == offsets[index - 1][1] <= WINDOW * 15 // 16
+        if ids[index - 1] not in added or ids[index] in added
+    ]
+    return max(between, key=lambda index: (words[index] != words[index - 1], index), default=len(ids))

@@ -4,15 +4,15 @@ import tomllib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moezoo.bundled import bundled
-from moezoo.weights.nesting import edited, text_settings
+from moezoo.hf.source import edited_config, text_settings
+from moezoo.recipe_file import bundled
 
 _BY_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "hybrid_override_pattern")
 
 
 def first_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     lists = {key: value[:layers] for key, value in text_settings(config).items() if key in _BY_LAYER and value}
-    return edited(config, num_hidden_layers=layers, **lists)
+    return edited_config(config, num_hidden_layers=layers, **lists)
 
 
 @dataclass(frozen=True)

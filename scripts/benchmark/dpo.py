@@ -26,7 +26,7 @@ def write_inputs(setup: Setup) -> None:
     A step's pairs are sorted by length, which spares the peer some padding.
     """
     import moezoo
-    from moezoo.data.inspection import read
+    from moezoo.data.overview import read
 
     count, path = setup.records * (setup.steps + 1), setup.folder / "texts.json"
     problems = [json.loads(line) for line in setup.data.read_text(encoding="utf-8").splitlines()[: count + 1]]

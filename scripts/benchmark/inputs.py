@@ -12,7 +12,7 @@ from torch import Tensor
 
 import moezoo
 from benchmark.cases import Case
-from moezoo.data.inspection import read
+from moezoo.data.overview import read
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.moe import Router
 

@@ -58,10 +58,9 @@ def trained_values(model: Any) -> int:
 def our_trainer(recipe: str, setup: Setup, overrides: dict[str, Any]) -> Any:
     """Sets up `moezoo train` on its default settings, apart from the size of a step."""
     import moezoo
-    from moezoo.job.setup import load, prepare
-    from moezoo.parallel.devices import pick_device
-    from moezoo.parallel.world import World
-    from moezoo.training.step import Trainer
+    from moezoo.distributed.world import World, pick_device
+    from moezoo.train.setup import load, prepare
+    from moezoo.train.step import Trainer
 
     settings = {"model.name": setup.model, "model.device": setup.device, "model.dtype": setup.dtype}
     common = {"optimizer.lr": LR, "train.batch_examples": setup.records, "train.steps": setup.steps + 1}

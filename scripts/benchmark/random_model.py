@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models
 
-from moezoo.loading.blueprint import Blueprint
-from moezoo.weights.export import ExportOptions, write_model
-from moezoo.weights.source import Source
+from moezoo.hf.source import Source
+from moezoo.hf.write import ExportOptions, write_model
+from moezoo.load.meta_model import MetaModel
 
 _DRAWN = 2**24 + 43  # values, which are then repeated; a prime, so that no two rows are alike
 
@@ -23,9 +23,9 @@ def write_empty_tokenizer(folder: Path) -> None:
 def write_random_model(config: dict[str, Any], folder: Path) -> None:
     (source := folder.with_name(f"{folder.name}-config")).mkdir()
     (source / "config.json").write_text(json.dumps(config))
-    blueprint, generator = Blueprint(Source(source), torch.device("meta")), torch.Generator().manual_seed(0)
-    slots = blueprint.model.slots()
-    pool = (blueprint.model.spec.init_std * torch.randn(_DRAWN, generator=generator)).bfloat16()
+    meta_model, generator = MetaModel(Source(source), torch.device("meta")), torch.Generator().manual_seed(0)
+    slots = meta_model.model.slots()
+    pool = (meta_model.model.spec.init_std * torch.randn(_DRAWN, generator=generator)).bfloat16()
 
     def draw(name: str) -> torch.Tensor:
         shape = slots[name].shape
@@ -34,4 +34,4 @@ def write_random_model(config: dict[str, Any], folder: Path) -> None:
         shifted = pool.roll(int(torch.randint(_DRAWN, (), generator=generator)))
         return shifted.repeat(math.ceil(math.prod(shape) / _DRAWN))[: math.prod(shape)].view(shape)
 
-    write_model(blueprint.model.spec, blueprint.metadata(torch.bfloat16), draw, ExportOptions(folder))
+    write_model(meta_model.model.spec, meta_model.metadata(torch.bfloat16), draw, ExportOptions(folder))

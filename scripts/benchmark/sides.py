@@ -15,10 +15,9 @@ from benchmark.cases import Case
 from benchmark.inputs import Record
 from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
-from moezoo.job.setup import load, prepare
-from moezoo.parallel.devices import pick_device
-from moezoo.parallel.world import World
-from moezoo.training.step import Trainer
+from moezoo.distributed.world import World, pick_device
+from moezoo.train.setup import load, prepare
+from moezoo.train.step import Trainer
 
 
 class Side(NamedTuple):

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import psutil
 
 from benchmark.cases import Case
-from moezoo.cli.process import tune
+from moezoo.cli import tune
 
 Result = TypeVar("Result")
 
@@ -79,7 +79,7 @@ def describe(device: str) -> dict[str, str]:
     import transformers
 
     import moezoo
-    from moezoo.job.choices import compute_dtype
+    from moezoo.train.settings import compute_dtype
 
     if device == "cuda":
         hardware = torch.cuda.get_device_name()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from moezoo import cli
-from moezoo.cli.process import tune
+from moezoo.cli import tune
 
 
 def join(device: str) -> None:
@@ -19,8 +19,7 @@ def join(device: str) -> None:
     import torch
     import torch.distributed as dist
 
-    from moezoo.parallel.devices import pick_device
-    from moezoo.parallel.world import TIMEOUT
+    from moezoo.distributed.world import TIMEOUT, pick_device
 
     if device == "cuda":
         if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
@@ -40,9 +39,9 @@ def watch(notes: Path, fatal_step: int) -> None:
     import torch
     import torch.distributed as dist
 
-    from moezoo.nn.paths import strategies
-    from moezoo.training.step import Trainer
-    from moezoo.weights.dtypes import DTYPES
+    from moezoo.hf.tensors import DTYPES
+    from moezoo.nn.backends import backends
+    from moezoo.train.step import Trainer
 
     take_step, taken = Trainer.step, []
 
@@ -57,7 +56,7 @@ def watch(notes: Path, fatal_step: int) -> None:
             "ranks": job.world.size,
             "steps_taken": taken,
             "paths": ["compiled" if job.model.may_compile else "eager", *job.paths],
-            "has_grouped_gemms": "grouped" in strategies(device, DTYPES[job.recipe.model.dtype]),
+            "has_grouped_gemms": "grouped" in backends(device, DTYPES[job.recipe.model.dtype]),
             # A GPU's measured peak is that of its tensors, and a CPU's that of the whole process.
             "planned_gib": (peak.total - peak.overhead * (device.type == "cuda")) / 2**30,
             "reserved_gib": torch.cuda.max_memory_reserved(device) / 2**30 if device.type == "cuda" else None,

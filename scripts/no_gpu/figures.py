@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import utils
 
-from moezoo.planning import memory
+from moezoo.plan import memory
 from no_gpu.cards import Card
 from no_gpu.driver import Driver
 from no_gpu.roofline import Cost, costs_of, totals

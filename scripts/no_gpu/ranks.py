@@ -18,7 +18,7 @@ class Links:
     def __init__(self, ranks: int) -> None:
         self.collectives, self.sent_bytes = 0, 0.0
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-        patch("moezoo.ranks._alone", lambda: True).start()
+        patch("moezoo.distributed.sync._alone", lambda: True).start()
         for name, (whole, times) in _COLLECTIVES.items():
             patch.object(dist, name, partial(self._count, whole, times)).start()
 

@@ -17,22 +17,22 @@ import moezoo
 from benchmark.random_model import write_empty_tokenizer
 from moezoo.data.batching import Step
 from moezoo.data.cache import load_data
+from moezoo.distributed.experts import AllToAllDispatcher
+from moezoo.distributed.world import World
 from moezoo.errors import UsageError
-from moezoo.inference.cached import CachedModel
-from moezoo.inference.generation import Sampling
-from moezoo.job.job import PlannedJob
-from moezoo.job.setup import load, prepare
-from moezoo.nn import patch as tuned
+from moezoo.inference.cache import CachedModel
+from moezoo.inference.generate import Sampling
+from moezoo.nn import experts as tuned
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.parts import tune_experts, tuned_experts
-from moezoo.parallel.experts import AllToAllRoute
-from moezoo.parallel.world import World
-from moezoo.planning.machine import published
+from moezoo.nn.lora import tune_experts, tuned_experts
+from moezoo.plan.machine import published
 from moezoo.recipe import Recipe, changed
-from moezoo.training.optimizer import Optimizer
-from moezoo.training.references import References
-from moezoo.training.rollouts import Sampler
-from moezoo.training.step import Trainer
+from moezoo.run.job import PlannedJob
+from moezoo.train.objectives.dpo import References
+from moezoo.train.objectives.grpo import Sampler
+from moezoo.train.optimizer import Optimizer
+from moezoo.train.setup import load, prepare
+from moezoo.train.step import Trainer
 from no_gpu.cards import Card
 from no_gpu.driver import Driver
 from no_gpu.ranks import Links
@@ -60,10 +60,10 @@ class Run:
             write_empty_tokenizer(folder)
         self._write(recipe, options.tokens)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
-        patch("moezoo.planning.placement.of_world", lambda *_, **__: machine).start()
-        patch("moezoo.job.setup.fetch_base", _no_weights).start()
+        patch("moezoo.plan.placement.of_world", lambda *_, **__: machine).start()
+        patch("moezoo.train.setup.fetch_base", _no_weights).start()
         patch("moezoo.methods.esft.Esft.before_loading", _spread_tuned_experts).start()
-        patch("moezoo.nn.paths._agrees", _runs).start()
+        patch("moezoo.nn.backends._agrees", _runs).start()
         patch.object(References, "of", lambda _, pairs: torch.zeros(len(pairs), 2).double()).start()
         patch.object(Sampler, "_scored", lambda _, own: [(each.ids, place) for place, each in enumerate(own)]).start()
         patch.object(CachedModel, "_replay", lambda cached, rows: cached._step(rows, cached._length)).start()
@@ -104,9 +104,9 @@ class _Routing:
         self._driver, self._rows = driver, 0
         self._top_k = max((moe.router.top_k for moe in job.model.spec.moes), default=0)
         driver.answer = lambda experts: self._shares(self._rows, experts, skew)
-        read, over_stacks = AllToAllRoute._read, tuned.over_stacks
+        read, over_stacks = AllToAllDispatcher._read, tuned.over_stacks
 
-        def even_splits(route: AllToAllRoute, counts: Tensor) -> Tensor:
+        def even_splits(route: AllToAllDispatcher, counts: Tensor) -> Tensor:
             """Each rank gets the tokens that random choices would send it."""
             ranks, own = counts.shape[1], counts.shape[2] - 1
             missed = math.comb((ranks - 1) * own, self._top_k) / math.comb(ranks * own, self._top_k)
@@ -114,16 +114,16 @@ class _Routing:
             with self._answering(2 * ranks * [tokens, *self._shares(self._rows // ranks, own, skew)]):
                 return read(route, counts)
 
-        def with_tuned_rows(x_TD: Tensor, weights_TK: Tensor, choices: Any, stacks: Any, strategy: str) -> Tensor:
+        def with_tuned_rows(x_TD: Tensor, weights_TK: Tensor, choices: Any, stacks: Any, backend: str) -> Tensor:
             """Tuned experts take their share of the rows from the frozen stack."""
             frozen, trained = (len(stack.down.weight_EOI) for stack in stacks)
             taken = self._rows * trained // job.model.spec.moes[0].router.experts
             with self._answering(self._shares(self._rows - taken, frozen, skew) + self._shares(taken, trained, 1)):
-                return over_stacks(x_TD, weights_TK, choices, stacks, strategy=strategy)
+                return over_stacks(x_TD, weights_TK, choices, stacks, backend=backend)
 
-        patch.object(AllToAllRoute, "_read", even_splits).start()
+        patch.object(AllToAllDispatcher, "_read", even_splits).start()
         patch.object(tuned, "over_stacks", with_tuned_rows).start()
-        patch("moezoo.nn.paths._seconds", lambda *_: 0.0).start()
+        patch("moezoo.nn.backends._seconds", lambda *_: 0.0).start()
 
     def expect(self, tokens: int) -> None:
         self._rows = tokens * self._top_k
@@ -158,8 +158,8 @@ def _no_experts(cached: Any, row: int) -> Tensor | None:
 
 
 def _no_weights(job: PlannedJob, earlier: None) -> tuple[Any, None]:
-    metadata = job.blueprint.metadata(job.blueprint.stored_dtype)
-    return SimpleNamespace(blueprint=job.blueprint, metadata=metadata, fill=lambda model: None), None
+    metadata = job.meta_model.metadata(job.meta_model.stored_dtype)
+    return SimpleNamespace(meta_model=job.meta_model, metadata=metadata, fill=lambda model: None), None
 
 
 def _spread_tuned_experts(method: Any, model: Decoder, probe: Any) -> None:

@@ -16,11 +16,9 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.checkpoints import saver
-from moezoo.cli.process import own_process
-from moezoo.run_folder import trackers
-from moezoo.training import interrupts
-from moezoo.training.step import Trainer
+from moezoo.cli import own_process
+from moezoo.run import metrics, saver
+from moezoo.train.step import Trainer
 from tests import tiny
 
 
@@ -40,8 +38,8 @@ def finetune(checkpoint, data):
 @pytest.fixture
 def sigterm(monkeypatch):
     """Exits on SIGTERM, as the command line does."""
-    monkeypatch.setattr(interrupts, "TICK", 0.02)
-    monkeypatch.setattr(interrupts, "_STUCK", float("inf"))  # which would end this process
+    monkeypatch.setattr(saver, "TICK", 0.02)
+    monkeypatch.setattr(saver, "_STUCK", float("inf"))  # which would end this process
     inherited = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     yield
     signal.signal(signal.SIGTERM, inherited)
@@ -99,7 +97,7 @@ def test_running_out_of_memory_saves_the_step_before(finetune, monkeypatch):
 
 
 def test_weights_that_are_not_finite_never_take_a_checkpoints_place(finetune, monkeypatch):
-    monkeypatch.setattr("moezoo.training.step.learning_rate", lambda _, step, steps: 1e300 if step == 2 else 0.01)
+    monkeypatch.setattr("moezoo.train.step.learning_rate", lambda _, step, steps: 1e300 if step == 2 else 0.01)
     with pytest.raises(moezoo.MoezooError, match="After step 2 the trained weights are not finite"):
         finetune({"output.save_every": 1, "output.keep": 1})
     assert saved() == [1]
@@ -153,8 +151,8 @@ def test_a_thread_saves_when_a_function_catches_every_interruption(finetune, mon
                 continue
 
     ends = []
-    monkeypatch.setattr(interrupts, "_STUCK", 6)
-    monkeypatch.setattr(interrupts, "os", SimpleNamespace(_exit=lambda status: ends.append((status, saved()))))
+    monkeypatch.setattr(saver, "_STUCK", 6)
+    monkeypatch.setattr(saver, "os", SimpleNamespace(_exit=lambda status: ends.append((status, saved()))))
     with pytest.raises(SystemExit):
         finetune(on_step=at_third_call(retries_for_ever))
     assert ends[0] == (143, [3])
@@ -171,7 +169,7 @@ def test_a_forked_worker_can_be_terminated_at_once(finetune, monkeypatch, is_com
         worker.kill()
 
     statuses = []
-    monkeypatch.setattr("moezoo.cli.process.tune", lambda: None)
+    monkeypatch.setattr("moezoo.cli.tune", lambda: None)
     with own_process() if is_command else nullcontext():
         finetune(on_step=fork_and_terminate)
     assert statuses == [-signal.SIGTERM] * 4 and Path("run/final").exists()
@@ -223,7 +221,7 @@ def test_settings_at_their_extremes_train_or_stop_with_a_message(train):
 )
 def test_a_reporter_that_fails_warns_once_and_the_run_finishes(finetune, monkeypatch, capsys, reporter):
     monkeypatch.setattr(f"moezoo.{reporter}", lambda *_, **__: 1 / 0)
-    monkeypatch.setitem(trackers._OPEN, "tensorboard", lambda *_: nullcontext(len))
+    monkeypatch.setitem(metrics._OPEN, "tensorboard", lambda *_: nullcontext(len))
     Path("reward.py").write_text("def f(completions, **_): return [*range(len(completions))]")
     settings = {"data.train": tiny.write_lines(Path("a.jsonl"), [{"prompt": f"{n}?"} for n in range(4)])}
     settings |= {"grpo.reward": "reward.py:f", "grpo.group": 2, "grpo.max_new_tokens": 2, "train.steps": 2}

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import moezoo
-from moezoo.checkpoints.checkpoint import _checksum
-from moezoo.job import datasets, setup
-from moezoo.nn import paths
-from moezoo.training.step import Trainer
+from moezoo.checkpoint import _checksum
+from moezoo.nn import backends
+from moezoo.train import datasets, setup
+from moezoo.train.step import Trainer
 from tests import tiny
 from tests.runs import rewind
 
@@ -133,19 +133,19 @@ def test_files_may_move_and_what_leaves_the_result_alone_may_change(train, own_c
     assert [path.name for path in Path("moved/checkpoints").iterdir()] == ["step-6"]
 
 
-def test_a_resumed_run_keeps_its_dtype_its_timed_strategy_and_its_templates_date(train, monkeypatch):
+def test_a_resumed_run_keeps_its_dtype_its_timed_backend_and_its_templates_date(train, monkeypatch):
     class Later(datetime):
         now = classmethod(lambda cls: cls(2099, 1, 1))
 
     def on_machine(native, faster):
-        monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: native)
-        monkeypatch.setattr(paths, "_winners", {})
-        monkeypatch.setattr(paths, "_seconds", lambda *arguments: arguments[-1] != faster)
+        monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: native)
+        monkeypatch.setattr(backends, "_winners", {})
+        monkeypatch.setattr(backends, "_seconds", lambda *arguments: arguments[-1] != faster)
 
     Path("dated.jinja").write_text('{{ strftime_now("%Y") }}' + tiny.CHATML)
     chats = tiny.write_lines(Path("chats.jsonl"), [{"prompt": "2+2", "completion": "four"}])
     settings = RUN | {"data__train": chats, "data__template": "dated.jinja", "model__dtype": "auto"}
-    monkeypatch.setattr(paths, "strategies", lambda *_: ("bmm", "fused"))
+    monkeypatch.setattr(backends, "backends", lambda *_: ("bmm", "fused"))
     on_machine(False, "fused")
     expected = tiny.outcome(run := train(**settings))
     rewind(run, 2)

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.checkpoints import saver, tensors
-from moezoo.training.step import Trainer
+from moezoo import checkpoint as tensors
+from moezoo.run import saver
+from moezoo.train.step import Trainer
 from tests import tiny
 
 RUN = {"train__steps": 5, "train__batch_examples": 4, "optimizer__lr": 0.01, "output__dir": "run"}
@@ -31,7 +32,7 @@ def test_the_due_steps_and_the_last_are_saved_and_the_newest_kept(train, every, 
 
 @pytest.mark.parametrize("memory", [10**12, 0])
 def test_a_slow_save_holds_its_own_step_and_is_waited_for(train, command, monkeypatch, memory):
-    write, in_background, present = tensors.write, [], []
+    write, in_background, present = tensors.write_tensors, [], []
 
     def slowly(*arguments, **options):
         in_background.append(threading.current_thread() is not threading.main_thread())
@@ -51,7 +52,7 @@ def test_a_slow_save_holds_its_own_step_and_is_waited_for(train, command, monkey
 
 
 def test_a_lora_checkpoint_holds_only_what_it_trains(train):
-    index = tensors.Reader(train("lora", **RUN) / "checkpoints/step-5").read_metadata().state_dict_metadata
+    index = tensors.TensorReader(train("lora", **RUN) / "checkpoints/step-5").read_metadata().state_dict_metadata
     assert {key.rpartition(".")[2] for key in index} == {"a", "b", "expert_load"}
 
 
@@ -138,7 +139,7 @@ def test_an_index_cannot_run_code(tmp_path):
 
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
     with pytest.raises(moezoo.MoezooError, match=r"builtins\.print, which was not loaded"):
-        tensors.Reader(tmp_path).fill({"x": torch.zeros(1)})
+        tensors.TensorReader(tmp_path).fill({"x": torch.zeros(1)})
 
 
 @pytest.mark.parametrize("is_readable", [True, False])
@@ -148,9 +149,9 @@ def test_the_index_of_a_later_torch_opens_or_names_both_versions(tmp_path, monke
     with monkeypatch.context() as later:
         later.setattr(torch, "__version__", "9.0")
         later.setattr(properties, "__getstate__", lambda self: (*state(self), (1,)) if is_readable else (1, 2))
-        tensors.write({"weights/x": torch.ones(3)}, tmp_path, None, on_host=True)
+        tensors.write_tensors({"weights/x": torch.ones(3)}, tmp_path, None, on_host=True)
     if is_readable:
-        assert tensors.Reader(tmp_path).weight("x").tolist() == [1, 1, 1]
+        assert tensors.TensorReader(tmp_path).weight("x").tolist() == [1, 1, 1]
     else:
         with pytest.raises(moezoo.MoezooError, match=f"torch 9.0, and this is torch {torch.__version__[:4]}"):
-            tensors.Reader(tmp_path).weight("x")
+            tensors.TensorReader(tmp_path).weight("x")

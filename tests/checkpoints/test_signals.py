@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from moezoo.nn.decoder import Decoder
-from moezoo.training.step import Trainer
+from moezoo.train.step import Trainer
 from tests import tiny
 
 RUN = {"train__steps": 4, "train__batch_examples": 4, "train__micro_batch_tokens": 40, "output__dir": "run"}

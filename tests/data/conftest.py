@@ -5,8 +5,8 @@ import pytest
 
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder
+from moezoo.hf.source import Source
 from moezoo.recipe import DataSettings
-from moezoo.weights.source import Source
 from tests import tiny
 
 

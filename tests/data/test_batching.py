@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from moezoo.data import batching
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError, UsageError
-from moezoo.job.datasets import read_datasets
 from moezoo.recipe import DataSettings, Recipe, TrainSettings
+from moezoo.train.datasets import read_datasets
 from tests import tiny
 from tests.data import templates
 

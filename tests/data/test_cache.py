@@ -63,7 +63,7 @@ def test_the_digest_is_of_each_examples_length_ids_and_labels(encoder):
 
 def test_a_killed_build_or_a_cut_entry_is_never_taken_for_whole(encoder, builds, command, checkpoint):
     arguments = ["data", "a.jsonl", "--model", str(checkpoint()), "--json"]
-    kill = "import os, moezoo.cli, moezoo.weights.atomic as a; a.sync = lambda _: os.kill(os.getpid(), 9)"
+    kill = "import os, moezoo.cli, moezoo.atomic as a; a.sync = lambda _: os.kill(os.getpid(), 9)"
     kill += "; moezoo.cli.main()"
     assert subprocess.run([sys.executable, "-c", kill, *arguments]).returncode == -9
     assert [entry.suffix for entry in entries()] == [".partial"]

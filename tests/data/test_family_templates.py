@@ -7,8 +7,8 @@ import pytest
 
 from moezoo.data.chat import Chat
 from moezoo.data.messages import read_messages
-from moezoo.data.result_files import files_after_training
-from moezoo.weights.stopping import generation_config
+from moezoo.data.template_probe import files_after_training
+from moezoo.hf.source import generation_config
 from tests.data import templates
 from tests.data.test_the_rule import CALL, REPLY, SHIPPED, TOOLS, assistant, tokenizer_for, user
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import moezoo
-from moezoo.cli.options import read_overrides
-from moezoo.job.setup import prepare
-from moezoo.parallel.world import joined
+from moezoo.cli.commands import read_overrides
+from moezoo.distributed.world import joined
+from moezoo.train.setup import prepare
 from tests import tiny
 from tests.runs import rewind
 

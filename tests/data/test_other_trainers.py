@@ -11,7 +11,7 @@ import moezoo
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder
 from moezoo.data.preferences import PairEncoder
-from moezoo.data.result_files import files_after_training
+from moezoo.data.template_probe import files_after_training
 from moezoo.recipe import DataSettings
 from moezoo.tokenizer.tokenizer import Tokenizer
 from tests import tiny

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from moezoo.errors import ModelError
-from moezoo.tokenizer import sandbox
+from moezoo.tokenizer import templates
 
 LOOP = "{% for i in range(99999) %}"
 GROWING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = GROWN %}{% endfor %}{{ n.s }}"
@@ -20,7 +20,7 @@ HUGE = (
 
 
 def render(text):
-    return sandbox.compile_template(text, "t.jinja", datetime(2031, 4, 5))()
+    return templates.compile_template(text, "t.jinja", datetime(2031, 4, 5))()
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def render(text):
     ids=lambda text: text[-40:],
 )
 def test_a_template_past_a_limit_is_refused(monkeypatch, text, limit):
-    for name, value in {"MOST_STEPS": 1000, "MOST_OUTPUT": 2**16, "MOST_CHARACTERS": 2**19}.items():
-        monkeypatch.setattr(sandbox, name, value)
+    for name, value in {"MAX_STEPS": 1000, "MAX_OUTPUT": 2**16, "MAX_CHARACTERS": 2**19}.items():
+        monkeypatch.setattr(templates, name, value)
     with pytest.raises(ModelError, match=f"t.jinja .*{limit}"):
         render(text)
 

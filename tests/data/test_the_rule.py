@@ -12,7 +12,7 @@ import tokenizers
 
 import moezoo
 from moezoo.data.chat import Chat
-from moezoo.data.result_files import files_after_training
+from moezoo.data.template_probe import files_after_training
 from moezoo.spec import IGNORE
 from moezoo.tokenizer.tokenizer import Tokenizer
 from tests import tiny

@@ -16,8 +16,8 @@ from tokenizers import pre_tokenizers
 
 import moezoo
 from moezoo.data.chat import Chat
-from moezoo.tokenizer import parts
-from moezoo.weights.tokenizer_files import portable_tokenizer
+from moezoo.hf.tokenizer_files import portable_tokenizer
+from moezoo.tokenizer import tokenizer as parts
 from tests import tiny
 from tests.data import templates
 

@@ -17,7 +17,7 @@ def forked(tmp_path_factory, request):
     Tests of the launcher, of signals and of how a process ends use `torchrun` itself.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["moezoo.training.loop"])
+    context.set_forkserver_preload(["moezoo.train.loop"])
 
     def run(*arguments, ranks=2, nodes=1, backend=None):
         store, local = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), ranks // nodes

@@ -14,12 +14,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import moezoo
-from moezoo import ranks
-from moezoo.checkpoints import saver
-from moezoo.training import interrupts
+from moezoo.distributed import sync
+from moezoo.run import saver
 
 SETTINGS, RANK = json.loads(sys.argv[1]), int(os.environ["RANK"])
-interrupts.TICK, interrupts._STUCK, ranks.HEAD_START = 0.05, float("inf"), 0.2
+saver.TICK, saver._STUCK, sync.HEAD_START = 0.05, float("inf"), 0.2
 signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 Path(f"{RANK}.pid").write_text(str(os.getpid()))
 
@@ -53,7 +52,7 @@ def run(name, recipe="full", settings=(), **how):
 
 
 seconds, saver.SECONDS = saver.SECONDS, 0 if RANK else saver.SECONDS
-saver.free_memory, saver._MOST_WAITING = lambda device: 0, float("inf")
+saver.free_memory, saver._MAX_WAITING = lambda device: 0, float("inf")
 run("clock")
 saver.SECONDS = seconds
 run("raises", loss=at_step_3(lambda: 1 / 0))
@@ -64,6 +63,6 @@ sys.modules["mishap"] = SimpleNamespace(call=at_step_3(hang))
 Path(f"reward{RANK}.py").write_text("import mishap\ndef f(prompts): return mishap.call([0.0] * len(prompts))\n")
 run("reward", "grpo", {"grpo.reward": f"reward{RANK}.py:f", "grpo.max_new_tokens": 2, "data.train": "prompts.jsonl"})
 
-interrupts._STUCK = 6
-interrupts.os = SimpleNamespace(_exit=lambda status: (tell("sticks", status), os._exit(0)))
+saver._STUCK = 6
+saver.os = SimpleNamespace(_exit=lambda status: (tell("sticks", status), os._exit(0)))
 run("sticks", loss=at_step_3(stick))

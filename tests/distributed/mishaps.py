@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from moezoo import cli, ranks
-from moezoo.planning import placement
-from moezoo.planning.search import Plan
-from moezoo.training.step import Trainer
+from moezoo import cli
+from moezoo.distributed import sync
+from moezoo.plan import placement
+from moezoo.plan.search import Plan
+from moezoo.train.step import Trainer
 
 mishap, take_step = sys.argv.pop(1), Trainer.step
-ranks.SILENCE = 5 if mishap == "killed early" else ranks.SILENCE
+sync.SILENCE = 5 if mishap == "killed early" else sync.SILENCE
 
 
 def step(self, number, *arguments):

@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 import moezoo
-from moezoo.parallel.world import joined
+from moezoo.distributed.world import joined
 
 
 def train(source, *, lora, sharded):

@@ -12,10 +12,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import moezoo
-from moezoo.inference.lockstep import Lockstep
-from moezoo.parallel.world import joined
-from moezoo.planning.search import Plan
-from moezoo.ranks import on_first_rank
+from moezoo.distributed.sync import on_rank_zero
+from moezoo.distributed.world import joined
+from moezoo.inference.cache import Lockstep
+from moezoo.plan.search import Plan
 from tests.runs import rewind
 
 
@@ -30,6 +30,6 @@ def sampling(gathers):
 for recipe, overrides in json.loads(sys.argv[1]):
     if earlier := overrides.pop("from", None):
         with joined("cpu"):
-            on_first_rank(partial(rewind, Path(earlier), 2, Path(overrides["output.dir"])))
+            on_rank_zero(partial(rewind, Path(earlier), 2, Path(overrides["output.dir"])))
     with nullcontext() if (gathers := overrides.pop("gathers", None)) is None else sampling(gathers):
         moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=True)

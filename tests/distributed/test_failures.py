@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import moezoo
-from moezoo.parallel.sharding import shardings
+from moezoo.distributed.fsdp import shardings
 from moezoo.recipe import ParallelSettings
 from tests import tiny
 

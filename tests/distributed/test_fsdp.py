@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.bundled import bundled
+from moezoo.recipe_file import bundled
 from tests import plain_loop, tiny
 
 HERE = Path(__file__).parent
@@ -110,9 +110,9 @@ def test_eval_scores_prompts_that_have_no_loss(forked, checkpoint):
 
 def test_ranks_exchange_more_than_the_store_takes_at_once(forked):
     Path("large.py").write_text(
-        "import torch, moezoo.ranks\n"
+        "import torch, moezoo.distributed.sync\n"
         "torch.distributed.init_process_group('gloo')\n"
-        "print(sum(map(len, moezoo.ranks.exchange(bytes(9_000_000)))))\n"
+        "print(sum(map(len, moezoo.distributed.sync.exchange(bytes(9_000_000)))))\n"
     )
     assert forked("large.py").stdout.count("18000000") == 2
 

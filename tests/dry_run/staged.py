@@ -13,9 +13,9 @@ from no_gpu.ranks import Links  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.tensor import DTensor, Shard  # noqa: E402
 
-from moezoo.checkpoints import tensors  # noqa: E402
-from moezoo.parallel.pinning import HostCopies  # noqa: E402
-from moezoo.weights.shards import local  # noqa: E402
+from moezoo import checkpoint  # noqa: E402
+from moezoo.distributed.memory import HostCopies  # noqa: E402
+from moezoo.distributed.sync import local  # noqa: E402
 
 Links(1)
 mesh, staging = init_device_mesh("cuda", (1,)), HostCopies()
@@ -27,6 +27,6 @@ for _ in range(2):
     assert DRIVER.waits == waits + 1
     assert DRIVER.pinned_bytes == 4 * (5 * 300 + 7)
     assert all(local(copies[key]).is_cpu and torch.equal(local(copies[key]), value) for key, value in values.items())
-tensors.write(copies, Path("saved"), None, on_host=True)
-assert torch.equal(tensors.Reader("saved").weight("sharded"), values["weights/sharded"])
+checkpoint.write_tensors(copies, Path("saved"), None, on_host=True)
+assert torch.equal(checkpoint.TensorReader("saved").weight("sharded"), values["weights/sharded"])
 staging.release()

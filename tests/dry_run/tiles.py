@@ -15,7 +15,7 @@ Driver(Path.cwd(), Path.cwd() / "cache")
 
 import torch  # noqa: E402  # it must find the stand-in loaded
 
-from moezoo.ops import attention  # noqa: E402
+from moezoo.kernels import attention  # noqa: E402
 
 seen = set()
 for head in sys.argv[3:]:

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.experts import STRATEGIES
-from moezoo.nn import paths
+from moezoo.distributed.memory import HostCopies
+from moezoo.experts import BACKENDS, reference
+from moezoo.kernels import attention, loss
+from moezoo.kernels.compile import Compiler
+from moezoo.nn import backends
 from moezoo.nn.transforms import compile_blocks
-from moezoo.ops import attention, kv_cache, loss, reference
-from moezoo.ops.compiled import Compiler
-from moezoo.parallel.pinning import HostCopies
+from moezoo.quant import MULTIPLIED
 from moezoo.recipe import OptimizerSettings
-from moezoo.storage import MULTIPLIED
-from moezoo.training.optimizer import Optimizer
+from moezoo.train.optimizer import Optimizer
 from tests import quantized, tiny
 
 # Heads wide enough for FlexAttention. Every token takes every expert, so that rounding cannot flip a choice.
@@ -22,10 +22,10 @@ WIDE = {
 }
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_strategy_matches_the_reference(device, strategy):
-    assert paths.experts_work(strategy, device, torch.bfloat16)
-    assert paths.experts_work(strategy, device, torch.bfloat16, folded=True)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_backend_matches_the_reference(device, backend):
+    assert backends.experts_work(backend, device, torch.bfloat16)
+    assert backends.experts_work(backend, device, torch.bfloat16, folded=True)
 
 
 @pytest.mark.full
@@ -66,7 +66,7 @@ def lora_gradients(folder, place, **options):
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "gpt_oss"])
 def test_the_recurrent_mixers_and_sinks_match_the_cpus(checkpoint, device, monkeypatch, family):
     expected = lora_gradients(checkpoint(family), torch.device("cpu"))
-    monkeypatch.setattr("moezoo.ops.chunks.takes_all_at_once", lambda device: True)  # as on a GPU
+    monkeypatch.setattr("moezoo.kernels.scan.takes_all_at_once", lambda device: True)  # as on a GPU
     assert (lora_gradients(checkpoint(family), device) - expected).norm() < 1e-2 * expected.norm()
 
 
@@ -106,9 +106,9 @@ def test_a_run_learns_exports_and_answers(command, checkpoint, device, tmp_path,
 @pytest.mark.parametrize(("heads", "size", "window"), [(1, 576, None), (2, 64, 50)], ids=["latents", "window"])
 def test_a_cache_attends_where_the_flash_kernel_cannot(device, heads, size, window):
     q, k, v = torch.randn(200, 4, size), torch.randn(200, heads, size), torch.randn(200, heads, size)
-    keys, values = (kv_cache.empty(1, window or 256, (heads, size), torch.bfloat16, device) for _ in "kv")
-    prompt = kv_cache.for_prompts(keys, values, window, [0], [0], [199])
-    step = kv_cache.for_step(keys, values, kv_cache.places(torch.tensor([199], device=device), 256, keys))
+    keys, values = (attention.empty_kv_cache(1, window or 256, (heads, size), torch.bfloat16, device) for _ in "kv")
+    prompt = attention.prefill(keys, values, window, [0], [0], [199])
+    step = attention.decode_step(keys, values, attention.cache_places(torch.tensor([199], device=device), 256, keys))
     inputs = zip(*(x.to(device, torch.bfloat16).split(199) for x in (q, k, v)), strict=True)
     actual = torch.cat([attend(*each, size**-0.5) for attend, each in zip((prompt, step), inputs, strict=True)])
     expected = reference.attention(q, k, v, size**-0.5, torch.arange(200), window)

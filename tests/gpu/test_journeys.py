@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moezoo.nn.paths import strategies
+from moezoo.nn.backends import backends
 from tests import quantized, tiny
 
 pytestmark = pytest.mark.full
@@ -101,7 +101,7 @@ def train_on_both(on_cpu, on_device):
 
 def assert_tuned_path(printed, device, dtype=torch.bfloat16):
     if device.type == "cuda":
-        experts = "grouped experts" if "grouped" in strategies(device, dtype) else "experts"
+        experts = "grouped experts" if "grouped" in backends(device, dtype) else "experts"
         assert all(path in printed for path in ("compiled", "FlexAttention", experts)), printed
 
 
@@ -270,7 +270,7 @@ def test_routing(on_cpu, on_device, teach, model, documents):
 
 
 def test_doctor(command, device, monkeypatch):
-    monkeypatch.setattr("moezoo.diagnosis.doctor.DEADLINE", 600)
+    monkeypatch.setattr("moezoo.doctor.checks.DEADLINE", 600)
     report = command("doctor", *flags(f"model.device={device.type}")).out
     assert "no problem found" in report and (device.type == "cpu" or "FlexAttention works" in report), report
 

@@ -17,8 +17,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from moezoo.errors import ModelError
 from moezoo.families import FAMILIES, read_config
 from moezoo.families.config import RopeScaling
+from moezoo.hf.layout import pieces, transformers_layout
 from moezoo.nn.decoder import Decoder
-from moezoo.weights.pieces import pieces, transformers_layout
 from tests import tiny
 from tests.parity.test_models import FLAGS, LLAMA3, YARN
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import moezoo
-from moezoo.training import references
-from moezoo.training.objectives.dpo import Dpo
+from moezoo.train.objectives import dpo as references
+from moezoo.train.objectives.dpo import Dpo
 from tests import tiny
 from tests.runs import rewind
 

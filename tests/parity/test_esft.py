@@ -23,7 +23,7 @@ def tuned(run):
 
 
 @pytest.mark.parametrize(
-    ("family", "strategy", "more"),
+    ("family", "backend", "more"),
     [(family, "fused", {}) for family in tiny.MOE_FAMILIES]
     + [
         ("qwen2_moe", "bmm", {"train__recompute": "full"}),
@@ -32,8 +32,8 @@ def tuned(run):
     + [("qwen2_moe", "fused", {"train__compile": True})],
     ids=str,
 )
-def test_a_run_equals_the_plain_loop(train, checkpoint, data, monkeypatch, family, strategy, more):
-    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: strategy)
+def test_a_run_equals_the_plain_loop(train, checkpoint, data, monkeypatch, family, backend, more):
+    monkeypatch.setattr("moezoo.nn.backends.pick_experts", lambda *_: backend)
     monkeypatch.setattr(plain_loop, "DECAY", 0)  # the plain loop's would reach the frozen experts too
     with torch.compiler.set_stance(force_backend="aot_eager"):  # what is traced is tested here, and not its kernels
         run = train("esft", family, **SETTINGS | more | {"optimizer__weight_decay": 0})
@@ -68,7 +68,7 @@ def test_all_else_keeps_its_bits(train, checkpoint, stored, compute):
 def test_frozen_experts_have_no_state_and_no_gemm_for_a_gradient(train, monkeypatch):
     backward, computed = rows.backward, []
     monkeypatch.setattr(rows, "backward", lambda *given: computed.append(any(given[-1])) or backward(*given))
-    monkeypatch.setattr("moezoo.nn.paths.pick_experts", lambda *_: "fused")
+    monkeypatch.setattr("moezoo.nn.backends.pick_experts", lambda *_: "fused")
     run = train("esft", esft__gate_mass=0.45)
     chosen = sum(map(len, tuned(run).values()))
     assert (sum(computed), len(computed)) == (chosen, 8)

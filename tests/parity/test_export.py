@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import moezoo
-from moezoo.weights import export
+from moezoo.hf import write
 from tests import tiny
 
 
@@ -19,7 +19,7 @@ def assert_same_bits(folder, expected):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_published_layout_comes_back_with_the_same_keys_and_bits(checkpoint, tmp_path, monkeypatch, family, dtype):
     source = checkpoint(family, dtype=dtype, save={"max_shard_size": "40KB"})
-    monkeypatch.setattr(export, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(write, "SHARD_BYTES", 50_000)
     model = moezoo.from_pretrained(source)
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}
     moezoo.save_pretrained(model.float(), "out")

@@ -10,8 +10,8 @@ import moezoo
 from moezoo.errors import RewardError
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.moe import Router
-from moezoo.training.objectives.grpo import Grpo
-from moezoo.training.utilization import Utilization
+from moezoo.run.metrics import Utilization
+from moezoo.train.objectives.grpo import Grpo
 from tests import tiny
 from tests.runs import rewind
 

@@ -26,9 +26,9 @@ def kept_bytes(model, layer):
     return sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
 
 
-@pytest.mark.parametrize("strategy", ["grouped", "bmm", "fused"])
+@pytest.mark.parametrize("backend", ["grouped", "bmm", "fused"])
 @pytest.mark.parametrize("lora", [False, True])
-def test_an_moe_layer_keeps_at_most_half(checkpoint, strategy, lora):
+def test_an_moe_layer_keeps_at_most_half(checkpoint, backend, lora):
     folder = checkpoint("deepseek_v2", **LITE)
     ours = moezoo.from_pretrained(folder)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="grouped_mm")
@@ -40,7 +40,7 @@ def test_an_moe_layer_keeps_at_most_half(checkpoint, strategy, lora):
 
     def run_ours(x):
         scores = our_layer.router.score(our_layer.router(x))
-        return our_layer(x, scores, our_layer.router.choose(scores), strategy)
+        return our_layer(x, scores, our_layer.router.choose(scores), backend)
 
     assert kept_bytes(ours, run_ours) <= kept_bytes(theirs, lambda x: their_layer(x[None])) / 2
 
@@ -48,7 +48,7 @@ def test_an_moe_layer_keeps_at_most_half(checkpoint, strategy, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_compiling_the_grouped_layer_keeps_no_more(checkpoint, monkeypatch, lora):
     """With the partitioner that the real compiler uses to choose what is saved."""
-    monkeypatch.setattr("moezoo.ops.gemm.cpu_has_native", lambda dtype: True)
+    monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: True)
     model = moezoo.from_pretrained(checkpoint("deepseek_v2", **LITE), dtype=torch.bfloat16)
     if lora:
         moezoo.add_lora(model, targets=["experts"])

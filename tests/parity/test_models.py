@@ -149,7 +149,7 @@ def test_balance_loss_matches(checkpoint, family):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_hidden_states_router_logits_and_token_losses_match(checkpoint, monkeypatch, family):
-    monkeypatch.setattr("moezoo.ops.loss.CPU_CHUNK_LOGITS", 5 * tiny.VOCAB)
+    monkeypatch.setattr("moezoo.kernels.loss.CPU_CHUNK_LOGITS", 5 * tiny.VOCAB)
     ids, mask = tiny.token_ids(), torch.ones(2, 19, dtype=torch.long)
     mask[1, -7:] = 0
     labels, real, weights = ids.masked_fill((mask == 0) | (ids % 3 == 0), -100), mask == 1, torch.rand(2, 19)

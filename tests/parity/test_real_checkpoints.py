@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import moezoo
-from moezoo.bundled import bundled
 from moezoo.data.chat import Chat
+from moezoo.recipe_file import bundled
 from tests import tiny
 
 pytestmark = pytest.mark.full

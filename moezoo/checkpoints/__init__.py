@@ -1,1 +1,0 @@
-"""The resumable state of a run. docs/checkpoints.md gives the format."""

@@ -1,0 +1,504 @@
+"""The commands and their options. Each imports its work only when it runs."""
+
+import json
+import math
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+import moezoo
+from moezoo.console import is_first_rank, printable, say, warn
+from moezoo.errors import UsageError, counted, some
+from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, changed
+from moezoo.recipe_file import bundled, parse_toml, presets
+
+if TYPE_CHECKING:
+    from moezoo.cli.generate import Piece
+
+_TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding"]
+_TEXT_KEYS += ["model.revision"]
+TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
+# The keys of the commands that run a model over a file.
+MEASURING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
+MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
+MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
+
+
+def _value(text: str) -> Any:
+    """Reads a TOML value, forgiving the quotes that a shell removes."""
+    with suppress(ValueError):
+        return parse_toml(f"value = {text}")["value"]
+    if "," in text or text.startswith("["):
+        return [_value(part.strip("[] ")) for part in text.split(",") if part.strip("[] ")]
+    with suppress(ValueError):
+        return float(text)
+    return {"True": True, "False": False}.get(text, text)
+
+
+def _tokens(text: str) -> list[str]:
+    """Reads a list of tokens, any of which may look like a number, or be in brackets as [PAD] is."""
+    with suppress(ValueError):
+        listed = parse_toml(f"value = {text}")["value"]
+        if isinstance(listed, list) and all(isinstance(token, str) for token in listed):
+            return listed
+    bare_list = re.fullmatch(r"\[([^][]*,[^][]*)\]", text)
+    return [token.strip() for token in (bare_list[1] if bare_list else text).split(",")]
+
+
+def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for setting in settings:
+        key, equals, text = map(str.strip, setting.partition("="))
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
+        value = _tokens(text) if key in TOKEN_KEYS else _value(text)
+        is_list_of_files = key in ("data.train", "data.eval") and text[:1] + text[-1:] in ("[]", "{}")
+        is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
+        is_text |= key.startswith("data.template_options.") and isinstance(value, list) and text[0] != "["
+        overrides[key] = text if is_text and not isinstance(value, str) else value
+    return overrides
+
+
+def settings(overrides: dict[str, Any], *used: str, recipe: str = "full") -> Recipe:
+    """Builds the recipe of a command that does not train, and warns of overrides beyond `used` and model.name."""
+    of_methods = [key for key in KEYS if key.startswith(("lora.", "esft."))]
+    loaded = Recipe.load(recipe, overrides={key: value for key, value in overrides.items() if key not in of_methods})
+    if idle := {".".join(key.split(".")[:2]) for key in overrides} - {"model.name", *used}:
+        warn(f"This command does not use {some(idle)}.")
+    return loaded
+
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=lambda context, option, settings: read_overrides(settings),
+    help="Set a recipe key. Repeatable.",
+)
+DATA_HELP = "JSON Lines, JSON, CSV, TSV, Parquet or text; a glob in quotes; an hf://datasets/ path. Repeatable."
+adapter_option = click.option("--adapter", metavar="DIR", help="A PEFT adapter, or a LoRA run, to put on the model.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON alone on standard output.")
+batch_option = click.option(
+    "--batch", metavar="N", type=click.IntRange(min=1), help="Answer at most N records at once; by default, by length."
+)
+
+
+@click.command("train")
+@click.argument("recipe")
+@click.option("--model", metavar="M", help="A hub id or a folder. Short for model.name.")
+@click.option("--data", metavar="FILE", multiple=True, help=f"{DATA_HELP} Short for data.train.")
+@click.option("--output", metavar="DIR", help="The run's folder; by default a new one in runs/. Short for output.dir.")
+@click.option("--resume", is_flag=True, help="Go on from the newest checkpoint in DIR, or start if there is none.")
+@click.option("--profile", is_flag=True, help="Trace a few steps, and print where their time went.")
+@set_option
+def train_command(
+    recipe: str, model: str | None, data: tuple[str, ...], output: str | None, overrides: dict[str, Any], **how: Any
+) -> None:
+    """Fine-tune a model.
+
+    RECIPE is a TOML file, or a name from moezoo recipes. For several GPUs, start it with
+    torchrun --nproc-per-node N -m moezoo train ...
+    """
+    run = Path(recipe).expanduser().parent
+    is_a_runs_own = Path(recipe).name == "recipe.toml" and (run / "metrics.jsonl").exists()
+    if how["resume"] and is_a_runs_own and "output.dir" not in overrides:
+        output = output or str(run)  # and not the folder that the recipe names, from which the run may have moved
+    flags = {"model.name": model, "data.train": data[0] if len(data) == 1 else data or None, "output.dir": output}
+    overrides |= {key: value for key, value in flags.items() if value is not None}
+    settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
+    moezoo.finetune(settings, **how)
+
+
+@click.command("eval")
+@click.argument("model")
+@click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
+@click.option("--metric", metavar="NAME", help="Also score greedy answers: exact, number or FILE.py:FUNCTION.")
+@click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), help="Of each answer.  [default: 256]")
+@batch_option
+@adapter_option
+@json_option
+@set_option
+def eval_command(
+    model: str,
+    data: tuple[str, ...],
+    metric: str | None,
+    max_new_tokens: int | None,
+    batch: int | None,
+    adapter: str | None,
+    as_json: bool,
+    overrides: dict[str, Any],
+) -> None:
+    """Measure the loss on a file, and score answers to it.
+
+    MODEL is a hub id, a model's folder, an adapter or a run's folder.
+    """
+    if metric is None and (max_new_tokens or batch):
+        raise click.UsageError("--max-new-tokens and --batch are for answers to score. Give --metric too.")
+    recipe = settings(overrides, *MEASURING_KEYS)
+    from moezoo.cli.batch import Request, score_answers
+    from moezoo.cli.evaluate import LOSS_KEYS, MODEL_KEYS, as_in_run, evaluate_file
+
+    as_trained = as_in_run(recipe, adapter or model, data, (*LOSS_KEYS, *MODEL_KEYS))
+    # The run's limits on length are for its loss. They would leave prompts out of the score.
+    asking = changed(as_trained, {"data.max_length": recipe.data.max_length, "data.on_long": recipe.data.on_long})
+    request = Request(model, adapter, data, asking, max_new_tokens or 256, batch)
+    score = None if metric is None else score_answers(request, metric, as_trained)
+    evaluation = score.evaluation if score else evaluate_file(model, adapter, data, as_trained)
+    figures: dict[str, float | None] = {"loss": None, "perplexity": None, "label_tokens": 0}
+    lines = []
+    if evaluation:
+        loss, label_tokens = evaluation
+        perplexity = math.exp(min(loss, 700))  # beyond that, it is no float
+        figures = {"loss": loss, "perplexity": perplexity, "label_tokens": label_tokens}
+        lines.append(f"loss {loss:.4f}  perplexity {perplexity:,.3f}  over {label_tokens:,} label tokens")
+    if score:
+        figures["score"] = score.mean
+        lines.append(f"score {score.mean:.4f}  over {counted(score.records, 'record')}")
+    if is_first_rank():
+        click.echo(json.dumps(figures) if as_json else "\n".join(lines))
+
+
+_STREAMING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize"]
+_STREAMING_KEYS += ["data.template", "data.template_options", "train.compile", "train.check_memory"]
+# The options that each way of asking has no use for.
+_REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--chat": ("--output", "--batch", "--raw")}
+
+
+@click.command("generate")
+@click.argument("model")
+@click.option("--prompt", metavar="TEXT", help="The user's turn.")
+@click.option("--chat", is_flag=True, help="Hold a conversation, one line a turn.")
+@click.option("--system", metavar="TEXT", help="The system prompt, for --prompt or --chat.")
+@click.option("--data", metavar="FILE", multiple=True, help=f"Answer each record. {DATA_HELP}")
+@click.option("--output", metavar="FILE", help="JSON Lines, for the answers to --data. If stopped, run it again.")
+@batch_option
+@adapter_option
+@click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), default=256, show_default=True)
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@click.option("--temperature", metavar="T", type=float, default=0.0, help="Sample; by default it is greedy.")
+@click.option("--top-p", metavar="P", type=float, default=1.0, help="Sample from the likeliest tokens that reach P.")
+@click.option("--seed", metavar="N", type=int, help="Repeat a sample.")
+@set_option
+def generate_command(
+    model: str,
+    prompt: str | None,
+    chat: bool,
+    system: str | None,
+    data: tuple[str, ...],
+    output: str | None,
+    batch: int | None,
+    adapter: str | None,
+    max_new_tokens: int,
+    raw: bool,
+    overrides: dict[str, Any],
+    **drawing: Any,
+) -> None:
+    """Answer a prompt or a file of them, or chat.
+
+    MODEL is a hub id, a model's folder, an adapter or a run's folder.
+    """
+    flags: dict[str, object] = {
+        "--prompt": prompt,
+        "--data": data or None,
+        "--chat": chat or None,
+        "--raw": raw or None,
+    }
+    flags |= {"--system": system, "--output": output, "--batch": batch}
+    _check([flag for flag, value in flags.items() if value is not None])
+    if data and raw:
+        overrides |= {"data.template": "none"}
+    recipe = settings(overrides, *(MEASURING_KEYS if data else _STREAMING_KEYS))
+    from moezoo.cli.batch import Request, write_answers
+    from moezoo.cli.evaluate import as_in_run
+    from moezoo.cli.generate import answer, converse
+    from moezoo.inference.generate import Sampling
+
+    recipe = as_in_run(recipe, adapter or model, data)
+    sampling = Sampling(**drawing)
+    if output is not None:
+        write_answers(Request(model, adapter, data, recipe, max_new_tokens, batch), sampling, Path(output).expanduser())
+    elif prompt is None:
+        _show(converse(model, adapter, _questions(), recipe, sampling, max_new_tokens=max_new_tokens, system=system))
+    else:
+        _show(answer(model, adapter, prompt, recipe, sampling, max_new_tokens=max_new_tokens, raw=raw, system=system))
+
+
+def _check(given: list[str]) -> None:
+    if len(ways := [flag for flag in _REFUSED if flag in given]) != 1:
+        raise click.UsageError("Give one of --prompt TEXT, --data FILE and --chat.")
+    if idle := [flag for flag in _REFUSED[ways[0]] if flag in given]:
+        fix = 'Give the records a "system" key.' if idle[0] == "--system" else "Leave it out."
+        raise click.UsageError(f"{idle[0]} does not go with {ways[0]}. {fix}")
+    if "--raw" in given and "--system" in given:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out. Give only one of them.")
+    if "--data" in given and "--output" not in given:
+        raise click.UsageError("--data needs --output, a new file for the answers.")
+
+
+def _questions() -> Iterator[str]:
+    if is_terminal := sys.stdin.isatty():
+        with suppress(ImportError):  # Windows has none
+            import_module("readline")  # which gives `input` editing, and lines of any length
+        say("Each line is a turn. Ctrl-D or Ctrl-C ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if is_terminal and sys.stdout.isatty() else "")).strip():
+                yield line
+
+
+def _show(pieces: Iterable["Piece"]) -> None:
+    """Prints each answer and then its calls, one a line. Reasoning goes to standard error."""
+    is_thinking = has_text = False
+    for (content, reasoning, calls), is_last in pieces:
+        if reasoning:
+            click.secho(printable(reasoning), nl=False, err=True, dim=True)
+        if (is_thinking := is_thinking or bool(reasoning)) and (content or is_last):
+            click.echo(err=True)
+            is_thinking = False
+        if is_last:
+            lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+            content = "\n".join([content] * bool(has_text or content) + list(map(printable, lines))) + "\n"
+        has_text = not is_last and bool(has_text or content)
+        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
+        click.echo(printable(content) if sys.stdout.isatty() else content, nl=False, color=True)
+
+
+def _bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    with suppress(ValidationError):
+        if count := TypeAdapter(ByteSize).validate_python(text):
+            return int(count)
+    raise click.BadParameter("give a size such as 500MB or 2GiB.")
+
+
+@click.command("export")
+@click.argument("source")
+@click.option("--output", metavar="DIR", required=True, help="The folder to write.")
+@click.option("--merge", is_flag=True, help="Fold an adapter into its base, and write a whole model.")
+@click.option("--overwrite", is_flag=True, help="Replace a result that is already in DIR.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32"]),
+    help="By default the source's, or a checkpoint's output.dtype.",
+)
+@click.option("--shard-size", "shard_bytes", metavar="SIZE", callback=_bytes, help="Of each file; by default 4GB.")
+@click.option("--text-only", is_flag=True, help="Leave out a vision tower and layers for multi-token prediction.")
+@set_option
+def export_command(source: str, overrides: dict[str, Any], **target: Any) -> None:
+    """Write a result for transformers or PEFT.
+
+    SOURCE is a run's folder, one of its checkpoints, an adapter or a model. If an adapter's base has moved,
+    name it with --set model.name=BASE.
+    """
+    recipe = settings(overrides)
+    from moezoo.cli.export import export, serving_command
+    from moezoo.hf.write import ExportOptions
+
+    export(source, ExportOptions(**target), recipe.model.name)
+    say(f"result    {target['output']}")
+    say(f"serve     {serving_command(target['output'])}")
+
+
+@click.command("data")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--model", metavar="M", help="A hub id or a folder. Its weights are not needed. Short for model.name.")
+@click.option("--recipe", "name", metavar="R", help="Read the files as this recipe would, with its model.")
+@click.option("--json", "as_json", is_flag=True, help="Print each example's input_ids and labels, a line each.")
+@set_option
+def data_command(
+    files: tuple[str, ...], model: str | None, name: str | None, as_json: bool, overrides: dict[str, Any]
+) -> None:
+    """Show what a model would learn from a file.
+
+    FILE is JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not, a glob, or an hf://datasets/ path.
+    """
+    batching = [
+        f"train.{key}" for key in ("batch_tokens", "batch_examples", "micro_batch_tokens", "share_prefixes", "seed")
+    ]
+    used = ("model.revision", *ENCODING_KEYS, *TOKEN_KEYS, *batching)
+    recipe = settings(overrides | ({"model.name": model} if model else {}), *used, recipe=name or "full")
+    if recipe.model.name is None:
+        raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
+    from rich.console import Console
+
+    from moezoo.data.overview import describe, read
+
+    data, encoder = read(files, recipe, may_be_pairs=name is None)
+    try:
+        if as_json:
+            for record in data.examples.records():
+                print(json.dumps(record))
+        else:
+            sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+            console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+            for line in describe(data, encoder, recipe):
+                console.print(line)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as when piped to head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@click.command("plan")
+@click.argument("recipe")
+@click.option("--model", metavar="M", help="A hub id or a folder. Only its config is read. Short for model.name.")
+@click.option("--gpus", "ranks", metavar="N", type=click.IntRange(min=1), help="How many devices, over all nodes.")
+@click.option("--gpu", metavar="NAME", help="Such as a100-80g, h100-80g, h200-141g, b200-180g or rtx5090-32g.")
+@click.option("--nodes", metavar="N", type=click.IntRange(min=1), help="By default, one for every eight GPUs.")
+@click.option("--host-memory", "host_gib", metavar="GIB", type=float, help="Of each node.")
+@json_option
+@set_option
+def plan_command(recipe: str, model: str | None, as_json: bool, overrides: dict[str, Any], **machine: Any) -> None:
+    """Tell whether a recipe fits, and with which settings.
+
+    It needs no weights and no GPU, and reads data only if data.train names files that are here.
+    Without --gpu, the plan is for this machine.
+    """
+    settings = Recipe.load(recipe, overrides=overrides | ({"model.name": model} if model else {}))
+    from moezoo.plan.advice import in_full
+    from moezoo.plan.placement import from_config_alone
+    from moezoo.train.settings import as_train_would
+
+    plan = as_train_would(from_config_alone(settings, **machine)).solve()
+    if as_json:
+        peak_gib = round(plan.peak.total / 2**30, 3)
+        found = {"fits": plan.fits, "peak_gib": peak_gib, "settings": plan.settings.by_key(), "needs": plan.needs}
+        click.echo(json.dumps(found))
+    else:
+        click.echo(printable("\n".join(in_full(plan))))
+
+
+IDLE = 0.1  # of an even load
+# A cell's mark, and the multiple of an even load from which it is used.
+_SHADES = {"·": 0, "░": IDLE, "▒": 0.5, "▓": 1.5, "█": 3}
+_PLAIN = str.maketrans("·░▒▓█", ".-+*#")
+
+
+@click.command("routing")
+@click.argument("model")
+@click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
+@adapter_option
+@click.option("--compare", metavar="OTHER", help="A second model, such as the base of a full fine-tune.")
+@json_option
+@set_option
+def routing_command(
+    model: str,
+    data: tuple[str, ...],
+    adapter: str | None,
+    compare: str | None,
+    as_json: bool,
+    overrides: dict[str, Any],
+) -> None:
+    """Show which experts a model uses for a file.
+
+    With an adapter or --compare, it also shows drift: the share of tokens whose experts differ from those of the
+    adapter's base, or of OTHER.
+    """
+    recipe = settings(overrides, *MEASURING_KEYS)
+    from moezoo.cli.evaluate import LOSS_KEYS, as_in_run, route_file
+
+    recipe = as_in_run(recipe, adapter or model, data, LOSS_KEYS)
+    layers = route_file(model, adapter, compare, data, recipe)
+    if not is_first_rank():
+        return
+    text = json.dumps({"layers": layers}) if as_json else "\n".join(_table(layers))
+    try:
+        click.echo(text)
+    except UnicodeEncodeError:
+        click.echo(text.translate(_PLAIN))
+
+
+def _table(layers: list[dict[str, Any]]) -> Iterator[str]:
+    experts, has_drift = len(layers[0]["load"]), "drift" in layers[0]
+    width = max(experts, len("gate mass"))
+    beside = experts <= 32  # two maps side by side fit a terminal
+
+    def shaded(shares: list[float]) -> str:
+        marks = (
+            next(mark for mark, least in reversed(_SHADES.items()) if share * experts >= least) for share in shares
+        )
+        return "".join(marks).ljust(width)
+
+    maps = ["load", *["gate mass"] * beside]
+    yield f"layer  {'  '.join(name.ljust(width) for name in maps)}{'  drift' * has_drift}  busiest     idle"
+    for layer in layers:
+        load = layer["load"]
+        busiest = max(range(experts), key=load.__getitem__)
+        idle = [str(expert) for expert, share in enumerate(load) if share * experts < IDLE]
+        cells = [shaded(layer[name.replace(" ", "_")]) for name in maps]
+        cells += [f"{layer['drift']:>5.1%}" if layer["drift"] < 0.9995 else " 100%"] if has_drift else []
+        cells += [
+            f"{busiest:>3} {load[busiest] * experts:>5.1f}x",
+            " ".join(idle[:6]) + f" +{len(idle) - 6}" * (len(idle) > 6),
+        ]
+        yield f"{layer['layer']:>5}  {'  '.join(cells)}".rstrip()
+    if not beside:
+        yield "\nlayer  gate mass"
+        yield from (f"{layer['layer']:>5}  {shaded(layer['gate_mass'])}" for layer in layers)
+    scale = "  ".join(f"{mark} {f'from {least:g}' if least else 'idle'}" for mark, least in _SHADES.items())
+    yield f"\nA column is an expert, from 0. In multiples of an even share:  {scale}"
+
+
+def _tell(heading: str, text: str) -> None:
+    if is_first_rank():
+        click.echo(f"{heading:<10}{printable(text)}")
+
+
+@click.command("doctor")
+@set_option
+def doctor_command(overrides: dict[str, Any]) -> None:
+    """Check the machines, and name what is broken or slow.
+
+    It reads model.device and model.dtype. To compare ranks and time their links, start it as you would train:
+    torchrun --nproc-per-node N -m moezoo doctor
+    """
+    recipe = settings(overrides, "model.device", "model.dtype")
+    from moezoo.doctor.checks import examine
+    from moezoo.train.settings import compute_dtype
+
+    examine(recipe.model.device, partial(compute_dtype, recipe), _tell)
+
+
+@click.command("models")
+def models_command() -> None:
+    """List published models that are known to fit a family.
+
+    Any other model of these families loads too. A token passes through the active parameters alone.
+    """
+    rows = [("model", "family", "parameters", "active")]
+    for entry in listed_models():
+        counts = (f"{entry[key] / 1e9:.2f}B" for key in ("parameters", "active"))
+        rows.append((entry["id"], entry["figures"]["model_type"], *counts))  # type: ignore[arg-type]
+    width = max(len(row[0]) for row in rows)
+    for name, family, total, active in rows:
+        click.echo(f"{name:<{width}}  {family:<11}  {total:>10}  {active:>7}")
+
+
+@click.command("recipes")
+def recipes_command() -> None:
+    """List the recipes that train takes by name."""
+    recipes = listed_recipes()
+    for name, summary in recipes.items():
+        click.echo(f"{name:<{max(map(len, recipes))}}  {summary}")
+
+
+def listed_models() -> list[dict[str, Any]]:
+    entries = (tomllib.loads(path.read_text(encoding="utf-8")) for path in bundled("models").glob("*.toml"))
+    return sorted(entries, key=lambda entry: (entry["figures"]["model_type"], entry["parameters"], entry["id"]))
+
+
+def listed_recipes() -> dict[str, str]:
+    """Returns each bundled recipe's name, with the comment on its first line."""
+    texts = {name: path.read_text(encoding="utf-8") for name, path in presets().items()}
+    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}

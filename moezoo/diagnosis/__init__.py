@@ -1,1 +1,0 @@
-"""Finds what is slow or broken: `moezoo doctor` and `train --profile`."""

@@ -1,0 +1,135 @@
+"""Expert parallelism: each rank keeps some of a layer's experts, and tokens travel to them and back by all-to-all.
+
+A token goes once to each rank that has any of its experts, and that rank returns their weighted sum.
+
+T tokens, K experts per token, R tokens sent, S tokens received, D hidden size, E experts, P ranks, N = E / P.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from moezoo.experts import BACKENDS, combine, count_choices, inverse, sort_by_expert
+from moezoo.nn.experts import Experts, Options, Run
+from moezoo.nn.moe import Moe
+
+Meanwhile = Callable[[], Tensor | None]
+
+SPARE_ROWS = 2  # of zeros, after those received: the compiler would treat no row, and one, as cases of their own
+
+
+def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
+    """Splits the stacks, and their LoRA, along the experts. Tuned ones stay with the block, as they fall unevenly."""
+    if moe.tuned:
+        moe.tuned.first = mesh.get_local_rank() * moe.router.spec.experts // mesh.size()
+    for module in moe.experts.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            share = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
+            setattr(module, name, nn.Parameter(share, parameter.requires_grad))
+    moe.dispatch = partial(AllToAllDispatcher, moe.router.spec.experts, mesh.get_group())
+
+
+class AllToAllDispatcher:
+    """Sends one micro-batch's tokens to the ranks that hold their experts. Recomputation uses it again."""
+
+    def __init__(self, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
+        self.tokens, self._group = len(experts_TK), group
+        ranks, own = group.size(), count // group.size()
+        rank_TK = experts_TK // own
+        is_repeat_TK = (rank_TK[:, :, None] == rank_TK[:, None]).tril(-1).any(dim=-1)
+        order, tokens_P = sort_by_expert(rank_TK.masked_fill(is_repeat_TK, ranks), ranks + 1)
+        sent = torch.cat([tokens_P[:ranks, None], count_choices(experts_TK, count).view(ranks, own)], dim=1)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        sent, known = self._read(torch.stack([sent, received]))
+        self._sent, self._received = sent[:, 0].tolist(), known[:, 0].tolist()
+        order_R = order[: sum(self._sent)]
+        self._token_R, self._row_TK = order_R // experts_TK.shape[1], inverse(order_R, experts_TK)
+
+        # Other ranks' experts are negative. The spare tokens choose the first expert alone.
+        self._choices_SK = self._spread(experts_TK) - group.rank() * own
+        self._choices_SK[-SPARE_ROWS:] = -torch.arange(experts_TK.shape[1], device=experts_TK.device)
+        is_foreign_SK = (self._choices_SK < 0) | (self._choices_SK >= own)
+        self._choices_SK.masked_fill_(is_foreign_SK, -1)
+        order, counts_N = sort_by_expert(self._choices_SK.masked_fill(is_foreign_SK, own), own + 1)
+        self._counts_N, self._known_N = counts_N[:own].clone(), known[:, 1:].sum(dim=0)
+        self._known_N[0] += SPARE_ROWS
+        self._order = order[: int(self._known_N.sum())].clone()  # compiled code would guard on a view's base
+
+    def __call__(
+        self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, backend: str, run: Run, meanwhile: Meanwhile
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the experts' output, and the result of `meanwhile`, which runs while the tokens travel."""
+        counts_N = self._known_N if BACKENDS[backend].reads_counts else self._counts_N
+
+        def run_locally(x: Tensor, weights: Tensor, choices: Tensor, options: Options, parameters: Any) -> Tensor:
+            local = [None if each is None else each.to_local() for each in parameters]
+            return run(x, weights, choices, options, local, self._order, counts_N)
+
+        weights_SK = _Move.apply(weights_TK, self._spread, self._collect)
+        x_SD, result = self._spread_during(x_TD, meanwhile)
+        y_SD = experts(x_SD, weights_SK, self._choices_SK, backend, run_locally)
+        return _Move.apply(y_SD, self._collect, self._spread), result
+
+    def _read(self, counts: Tensor) -> Tensor:
+        return counts.cpu()  # the layer's one wait for the device
+
+    def _spread_during(self, x_TD: Tensor, meanwhile: Meanwhile) -> tuple[Tensor, Tensor | None]:
+        """Starts the exchange before `meanwhile` and waits after it. Autograd does the same in reverse."""
+        travelling: list[tuple[Tensor, Any]] = []
+
+        def start(send: Callable[..., tuple[Tensor, Any]], x: Tensor) -> Tensor:
+            travelling.append(send(x, async_op=True))
+            return travelling[-1][0]
+
+        def arrive(_: Tensor) -> Tensor:
+            x, work = travelling.pop()
+            work.wait()
+            return x
+
+        def start_back(dx_SD: Tensor) -> Tensor:
+            start(self._back, dx_SD)
+            return dx_SD
+
+        x_SD = _Move.apply(x_TD, partial(start, self._there), lambda dx_SD: self._sum(arrive(dx_SD)))
+        result = meanwhile()
+        return _Move.apply(x_SD, lambda x_SD: arrive(x_SD).detach(), start_back), result
+
+    def _spread(self, x_TD: Tensor) -> Tensor:
+        return self._there(x_TD)[0]
+
+    def _collect(self, y_SD: Tensor) -> Tensor:
+        return self._sum(self._back(y_SD)[0])
+
+    def _there(self, x_TD: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
+        return self._exchange(x_TD.index_select(0, self._token_R), self._sent, self._received, async_op)
+
+    def _back(self, y_SD: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
+        return self._exchange(y_SD[:-SPARE_ROWS].contiguous(), self._received, self._sent, async_op)
+
+    def _sum(self, y_RD: Tensor) -> Tensor:
+        return combine(y_RD, self._row_TK)  # a choice that sent nothing reads the first spare row
+
+    def _exchange(self, x: Tensor, sent: list[int], received: list[int], async_op: bool) -> tuple[Tensor, Any]:
+        arrived = x.new_empty(sum(received) + SPARE_ROWS, x.shape[1])
+        arrived[-SPARE_ROWS:] = 0
+        return arrived, dist.all_to_all_single(arrived[:-SPARE_ROWS], x, received, sent, self._group, async_op)
+
+
+class _Move(torch.autograd.Function):
+    """A linear map, given with its transpose. Autograd's own transpose of a gather is a scatter-add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, move: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.transpose = transpose
+        return move(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(grad), None, None

@@ -1,0 +1,1 @@
+"""Finds what is slow: `moezoo doctor` and `train --profile`."""

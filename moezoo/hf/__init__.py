@@ -1,0 +1,1 @@
+"""Reads and writes Hugging Face's files."""

@@ -1,0 +1,219 @@
+"""Writes an adapter in PEFT's format."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moezoo.console import progress
+from moezoo.distributed.sync import gather, local_rows, on_rank_zero, reshard, whole
+from moezoo.errors import UsageError
+from moezoo.hf.folder import result_folder, write_files, write_tensors
+from moezoo.hf.hub import ADAPTER_CONFIG, json_bytes
+from moezoo.hf.layout import Layout, transformers_layout
+from moezoo.hf.metadata import ModelMetadata, adapted_modules, pack_tower, tower_rank, whole_tensors
+from moezoo.hf.peft_names import Pair, factor_keys, layout_to_write, module_names, pack_parts, stack_name
+from moezoo.hf.source import ADAPTER_FILES, BASE_DIGEST_FILE, Name
+from moezoo.hf.tensors import rounded
+from moezoo.hf.write import ExportOptions, check_not_packed, check_saveable, companion_files
+from moezoo.nn.decoder import Decoder, unwrap
+from moezoo.nn.lora import Site, adapted, patch_names, patches, sites
+from moezoo.nn.roles import Role
+
+
+def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
+    """Writes the model's LoRA factors for PEFT, with the tokenizer. With several ranks, every rank calls this."""
+    decoder = unwrap(model)
+    check_saveable(decoder)
+    write_adapter(decoder, decoder.metadata, partial(gather, decoder), ExportOptions(folder, overwrite=overwrite))
+
+
+def write_adapter(
+    decoder: Decoder, metadata: ModelMetadata, read: Callable[[str], Tensor], options: ExportOptions
+) -> None:
+    """Writes an adapter without reading the base's weights. `read` gives what was trained beside LoRA."""
+    options.check_fits_adapter()
+    if not (present := adapted(decoder)):
+        raise UsageError("The model has no LoRA. Call moezoo.add_lora first, or save it with moezoo.save_pretrained.")
+    # One rank and one scale, which every reader takes: lower ranks are padded, and other scales go into B.
+    widest = max((site.lora for site in present if site.lora), key=lambda lora: lora.b.shape[-1])
+    tower, layouts = metadata.tower if metadata.carried else {}, metadata.layouts
+    rank, scale = max(widest.b.shape[-1], tower_rank(tower)), widest.scale
+    if not tower:  # one that has it fits only the class that has the tower
+        layouts = tuple(replace(each, prefix=each.causal_prefix or each.prefix) for each in layouts)
+    layout, in_memory = layout_to_write(layouts), transformers_layout(layouts)
+    if layout.stacked:  # gate and up are one matrix there, so two As lie side by side
+        rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
+    written, targets = _targets(decoder, layout, in_memory, present)
+    part_settings, parts = pack_parts(decoder, in_memory, read)
+    targets["target_modules"] += adapted_modules(tower)
+    if saved := {key.rpartition(".")[0] for key in whole_tensors(tower)}:
+        part_settings["modules_to_save"] = sorted(saved.union(part_settings.get("modules_to_save", ())))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": metadata.name,
+        "revision": metadata.revision,
+        "r": rank,
+        "lora_alpha": round(alpha) if (alpha := round(scale * rank, 10)) % 1 == 0 else alpha,
+        "lora_dropout": 0.0,  # PEFT refuses dropout on stacked experts
+        "bias": "none",
+        "inference_mode": True,
+        **targets,
+        **part_settings,
+    }
+    pairs = _pack(written, layout, in_memory, rank, scale)
+    factors = (each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True))
+    everything = chain(factors, parts, pack_tower(tower, rank, scale))
+
+    def write() -> None:
+        with result_folder(options.output, options.overwrite) as staging:
+            tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in everything}
+            write_tensors(staging / ADAPTER_FILES[0], tensors)
+            write_files(staging, {**companion_files(metadata), ADAPTER_CONFIG: json_bytes(config)})
+            if metadata.digest:
+                write_files(staging, {BASE_DIGEST_FILE: json_bytes({"weights_digest": metadata.digest})})
+
+    on_rank_zero(write, lockstep=everything)
+
+
+def _targets(
+    model: Decoder, layout: Layout, in_memory: Layout, present: list[Site]
+) -> tuple[list[Site], dict[str, list[str]]]:
+    """Returns the sites to write and PEFT's target lists. A matched site without LoRA is written as zeros."""
+    everything = list(sites(model))
+    routed = any(site.is_routed for site in present)
+    qualify = not routed and any(site.is_routed for site in everything)  # or "up_proj" would match experts
+
+    def target(site: Site) -> str:
+        if site.is_routed:
+            return in_memory.stack(site.slot.attribute) if layout.stacked else layout.projection(site.name)
+        if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
+            return ".".join(in_memory.key(site.parameter).split(".")[-3:])
+        path = module_names(site, layout)[0].split(".")
+        return ".".join(path if layout.whole_targets else path[-2 if qualify and site.group == "mlp" else -1 :])
+
+    # Serving engines want all three projections of an expert or none.
+    names = {target(site) for site in everything if site.lora or (routed and site.is_routed)}
+    stacks = {name for name in names if name in (in_memory.stacked or ()) or name.endswith(".weight")}
+    lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
+    return [site for site in everything if target(site) in names], lists
+
+
+def _is_apart_from_gate(site: Site) -> bool:
+    """Returns whether a site is the experts' up projection, with an A of its own beside the gate's."""
+    return site.sibling is not None and site.lora is not None and site.lora.a is not None
+
+
+def _pack(
+    written: list[Site], layout: Layout, in_memory: Layout, rank: int, scale: float
+) -> Iterator[tuple[str, Pair]]:
+    def factors(site: Site) -> Pair:
+        if site.lora is None:
+            a_shape, b_shape = site.shapes(rank)
+            return torch.zeros(a_shape), torch.zeros(b_shape)
+        a, b, missing = whole(site.a).float().cpu(), whole(site.lora.b).float().cpu(), rank - site.lora.b.shape[-1]
+        return F.pad(a, (0, 0, 0, missing)), F.pad(b * (site.lora.scale / scale), (0, missing))
+
+    remaining = iter(written)
+    for site in remaining:
+        a, b = factors(site)
+        if not site.is_routed:
+            yield module_names(site, in_memory if site.slot.role is Role.ROUTER else layout)[0], (a, b)
+        elif not layout.stacked:
+            yield from zip(module_names(site, layout), zip(a, b, strict=True), strict=True)
+        else:
+            if site.name == "gate_proj":
+                up_a, up_b = factors(up := next(remaining))
+                if _is_apart_from_gate(up):
+                    a, up_b = a + up_a.roll(up.a.shape[-2], dims=1), up_b.roll(up.a.shape[-2], dims=2)
+                a, b = a if site.lora else up_a, torch.cat([b, up_b], dim=1)
+            b = layout.outputs(site.slot.attribute).encode(b)
+            yield stack_name(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+
+
+# Folds LoRA and patches into the base weights.
+
+
+Read = Callable[[str], Tensor]  # a whole parameter, by name
+
+
+@torch.no_grad()
+def merge_lora(model: nn.Module) -> None:
+    """Adds each `scale * B @ A` to its weight in place, and removes the factors.
+
+    The sum is taken in float32, and rounded stochastically to a 16-bit weight, the same way each time.
+    """
+    decoder = unwrap(model)
+    reshard(decoder)
+    if not (present := adapted(decoder)):
+        raise UsageError("The model has no LoRA to merge. Call moezoo.add_lora, or load it with adapter=...")
+    check_not_packed(decoder)
+    with progress("merging", len(present)) as advance:
+        for site in present:
+            _fold(site, *local_rows(site.weight))
+            advance(1)
+    for name, patch in patches(decoder).items():
+        table, rows = local_rows(decoder.get_parameter(name))
+        for token, row in zip(patch.ids, rounded(whole(patch.values), table.dtype, name), strict=True):
+            if rows.start <= token < rows.stop:
+                table[token - rows.start] = row
+    for site in present:
+        site.attach(None)
+    dtype, weights = decoder.weights_dtype, dict(decoder.named_parameters())
+    for name in decoder.trained_whole:  # back from float32, but for a router that is stored so
+        if type(weights.get(name)) is nn.Parameter and name not in decoder.metadata.always_float32:
+            weights[name].data = rounded(weights[name].data, dtype, 0, name, 0)  # with the noise of an export
+    if decoder.embed_tokens.weight.dtype != dtype:  # a sharded one stays as wide as it is
+        decoder.compute_dtype = decoder.compute_dtype or dtype
+    decoder.patches.clear()
+    decoder.trained_whole = []
+    decoder.requires_grad_(True)
+    decoder.metadata = replace(decoder.metadata.with_tower_merged(), name=None, revision=None, digest=None)
+
+
+def merged(model: Decoder, read: Read, metadata: ModelMetadata) -> Read:
+    """Returns a reader that folds in any LoRA of `model`, which needs no other weights."""
+    present = adapted(model)
+
+    def read_merged(name: str) -> Tensor:
+        weight = read(name)
+        if weight.dtype != metadata.dtypes[name]:  # so that the sum is rounded only once, as it is written
+            weight = weight.float()
+        for site in present:
+            if site.parameter == name:
+                _fold(site, weight, slice(None))
+        return weight
+
+    return read_merged
+
+
+def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
+    """Returns a reader of the base with the rows and tensors that `model` has trained. All else keeps its bits."""
+    patched, values = patches(model), patch_names(model)
+
+    def read(name: str) -> Tensor:
+        if name in model.trained_whole:
+            return read_trained(name)
+        weight = read_base(name)
+        if name in patched:
+            weight = weight.to(torch.promote_types(weight.dtype, torch.float32))  # it is rounded as it is written
+            weight[patched[name].ids] = read_trained(values[name]).to(weight).view(-1, *weight.shape[1:])
+        return weight
+
+    return read
+
+
+@torch.no_grad()
+def _fold(site: Site, weight: Tensor, rows: slice) -> None:
+    """Adds a site's LoRA to `weight`, which holds these rows of the site's parameter."""
+    assert site.lora is not None
+    a, b = whole(site.a).float(), whole(site.lora.b).float()[rows]
+    # One expert at a time keeps the float32 copy small.
+    matrices = zip(weight[:, site.rows], a[rows], b, strict=True) if site.is_routed else [(weight, a, b)]
+    for first, (matrix, a, b) in enumerate(matrices, rows.start or 0):
+        matrix.copy_(rounded(torch.addmm(matrix.float(), b, a, alpha=site.lora.scale), weight.dtype, site.path, first))

@@ -1,0 +1,155 @@
+"""Checks a model's weight files against its config as early as possible, then streams them into the model."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moezoo.console import progress
+from moezoo.distributed.sync import local_rows
+from moezoo.errors import ModelError, some
+from moezoo.hf.hub import CONFIG, Repository
+from moezoo.hf.layout import PLAIN, Layout, Piece, pieces
+from moezoo.hf.metadata import Carried
+from moezoo.hf.tensors import STORED_DTYPES, WEIGHT_DTYPES, Opened, StoredTensors, digest, unsupported
+from moezoo.nn.decoder import Decoder
+from moezoo.quant import FORMATS, QuantFormat, dense
+
+_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+
+
+class WeightFiles:
+    """Downloads a model's weights and checks every name and shape. Tensors are read only when asked for."""
+
+    def __init__(
+        self,
+        repository: Repository,
+        model: Decoder,
+        layouts: Sequence[Layout],
+        size: int,
+        is_carried: Callable[[str], bool],
+    ) -> None:
+        self._repository, self._name, self._is_carried = repository, repository.name, is_carried
+        self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
+        self._tables = [pieces(model, layout) for layout in layouts]
+        self._files = StoredTensors(repository)
+        if self._files.listed is not None:
+            self._match(self._files.listed)
+        has_carried = any(map(is_carried, self._files.fetch(self._is_read, size)))
+        self._stored = self._files.tensors
+        self._pieces = self._match(self._stored.keys())
+        self._embedding = next(piece.key for piece in self._pieces if piece.parameter == _EMBEDDING)
+        self.dtypes: dict[str, torch.dtype] = {}  # by parameter
+        for piece in self._pieces:
+            self._check(piece)
+            dtype = self._dtype(piece.key)
+            self.dtypes[piece.parameter] = torch.promote_types(dtype, self.dtypes.get(piece.parameter, dtype))
+        if _HEAD in self._stored and _HEAD not in self.dtypes:
+            self._check_head_is_tied()
+        self.carried = Carried(self._name, repository.commit, is_carried).pinned() if has_carried else None
+
+    @cached_property
+    def packed(self) -> frozenset[str]:
+        """The parameters that can be held as the files pack them."""
+        unpacked = {piece.parameter for piece in self._pieces if not self._is_packed(piece)}
+        return frozenset(self._shapes.keys() - unpacked)
+
+    def load(self, model: Decoder, skip: Collection[str] = ()) -> None:
+        """Copies each tensor, or this rank's part of it, to its place."""
+        wanted, slots = [piece for piece in self._pieces if piece.parameter not in skip], model.slots()
+        with progress("loading", sum(self._stored[piece.key].nbytes for piece in wanted)) as advance:
+            for piece, opened in self._opened(wanted):
+                slot = slots[piece.parameter]
+                _copy(piece, opened, slot.storage, *local_rows(slot.tensor))
+                advance(opened.stored.nbytes)
+
+    def read(self, parameter: str, rows: slice | None = None, *, widened: torch.dtype | None = None) -> Tensor:
+        """Reads one parameter, or some of its rows, in its stored dtype. A quantized one may be `widened` to any."""
+        length, *rest = self._shapes[parameter]
+        rows, wanted = rows or slice(0, length), [piece for piece in self._pieces if piece.parameter == parameter]
+        dtype = widened if any(self._stored[piece.key].quantization for piece in wanted) else None
+        tensor = torch.empty(rows.stop - rows.start, *rest, dtype=dtype or self.dtypes[parameter])
+        for piece, opened in self._opened(wanted):
+            _copy(piece, opened, dense, tensor, rows)
+        return tensor
+
+    def digest(self) -> str:
+        """Identifies the config and the weights together. Checkpoints hold it, so it must never change."""
+        return digest({"": json.dumps(self._repository.json(CONFIG), sort_keys=True), **self._samples})
+
+    def weights_digest(self) -> str:
+        """Identifies the weights alone, for adapters, which still fit when a config's context length is edited."""
+        return digest(self._samples)
+
+    @cached_property
+    def _samples(self) -> dict[str, str]:
+        return self._files.samples(piece.key for piece in self._pieces)
+
+    def _opened(self, wanted: list[Piece]) -> Iterator[tuple[Piece, Opened]]:
+        by_key = {piece.key: piece for piece in wanted}
+        return ((by_key[key], opened) for key, opened in self._files.opened(by_key))
+
+    def _is_read(self, key: str) -> bool:
+        return not (key.endswith("rotary_emb.inv_freq") or self._is_carried(key))
+
+    def _is_packed(self, piece: Piece) -> bool:
+        """A codec can be applied to packed rows only if it leaves each of them whole."""
+        quantization = self._stored[piece.key].quantization
+        return quantization is not None and (piece.codec is PLAIN or quantization.IS_TRANSPOSED)
+
+    def _dtype(self, key: str) -> torch.dtype:
+        """A quantized tensor counts as having the dtype of the embedding."""
+        stored = self._stored[self._embedding if self._stored[key].quantization else key]
+        return torch.bfloat16 if stored.quantization else STORED_DTYPES[stored.entries[0].dtype]
+
+    def _match(self, keys: Collection[str]) -> list[Piece]:
+        """Returns the pieces of the layout that these keys are in, and refuses missing or extra keys."""
+        present = set(filter(self._is_read, keys))
+        table = min(self._tables, key=lambda table: len(present ^ {piece.key for piece in table}))
+        expected = {piece.key for piece in table}
+        faults = [
+            f"{verb} {some(names)}"
+            for verb, names in (("is missing", expected - present), ("has the extra", present - expected - {_HEAD}))
+            if names
+        ]
+        if faults:
+            raise ModelError(
+                f"The weights of {self._name} do not fit its config.json: the checkpoint {' and '.join(faults)}. "
+                "Download it again, or check that both come from the same model."
+            )
+        return table
+
+    def _check(self, piece: Piece) -> None:
+        shape, entries, quantization = self._stored[piece.key]
+        if not quantization and entries[0].dtype not in WEIGHT_DTYPES:
+            raise unsupported(self._name, entries[0])
+        if shape != piece.shape:
+            raise ModelError(
+                f"{self._name}: {piece.key} has shape {list(shape)}, but config.json calls for "
+                f"{list(piece.shape)}. The weights and the config must come from the same model."
+            )
+
+    def _check_head_is_tied(self) -> None:
+        if not torch.equal(*(opened.whole() for _, opened in self._files.opened([_HEAD, self._embedding]))):
+            raise ModelError(
+                f"{self._name}: config.json ties {_HEAD} to the embedding, but the checkpoint holds a different "
+                "one. Set tie_word_embeddings to false to use it."
+            )
+
+
+def _copy(piece: Piece, opened: Opened, storage: QuantFormat, local: Tensor, rows: slice) -> None:
+    """Reads what the piece has of these rows of its parameter, and no more."""
+    if piece.index:
+        expert, within = piece.index
+        if not rows.start <= expert < rows.stop:
+            return
+        local, rows = local[expert - rows.start, within], slice(0, piece.shape[0])
+    quantization = opened.stored.quantization
+    for chunk in opened.stored.chunks(rows):
+        place = local[chunk.start - rows.start : chunk.stop - rows.start]
+        if quantization and storage is FORMATS[quantization.storage]:
+            place.copy_(piece.codec.decode(opened.as_stored(chunk)))
+        else:
+            storage.store(place, piece.codec.decode(opened.values(chunk, local.device)))

@@ -1,0 +1,1 @@
+"""Functions of plain tensors, which know of no module."""

@@ -1,0 +1,219 @@
+"""The losses: the head's cross-entropy, a chunk of tokens at a time, and the balance of the experts.
+
+N labels, C of them in a chunk, D hidden, V vocab.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moezoo.kernels.gemm import gemm_dtype
+from moezoo.spec import BalanceSpec
+
+CPU_CHUNK_LOGITS = 2**25
+GPU_CHUNK_LOGITS = 2**28
+# An eager softmax takes a chunk in pieces. It makes several passes in float32, which on a CPU should stay in cache.
+CPU_CACHED_LOGITS = 2**20
+GPU_SOFTMAX_LOGITS = 2**25
+
+# (logits, targets, vocabulary size, cap) -> each row's loss. It overwrites the logits with their gradient.
+Softmax = Callable[[Tensor, Tensor, int, float | None], Tensor]
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * (logits / cap).tanh()
+
+
+def cross_entropy_sum(
+    hidden_ND: Tensor,
+    head_VD: Tensor,
+    targets_N: Tensor,
+    softmax: Softmax | None = None,
+    *,
+    cap: float | None = None,
+    weights_N: Tensor | None = None,
+) -> Tensor:
+    """Returns the summed cross-entropy of `hidden @ head.T`, in float32. The weights get no gradient."""
+    if not torch.is_grad_enabled():
+        hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    return _CrossEntropySum.apply(hidden_ND, head_VD, _Labels(targets_N, softmax or softmax_in_pieces, cap), weights_N)
+
+
+def cross_entropies(
+    hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, softmax: Softmax | None = None, *, cap: float | None = None
+) -> Tensor:
+    """Returns each label's cross-entropy. Backward computes the logits again only if the head needs a gradient."""
+    if not torch.is_grad_enabled():
+        hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    return _CrossEntropies.apply(hidden_ND, head_VD, _Labels(targets_N, softmax or softmax_in_pieces, cap))
+
+
+def head_padding(vocab: int, is_gpu: bool) -> int:
+    """Returns the rows to add to a head. cuBLAS is slow unless a row of logits is a multiple of 16 bytes."""
+    return -vocab % 64 if is_gpu and vocab % 8 else 0
+
+
+def _aligned(head_VD: Tensor) -> Tensor:
+    return F.pad(head_VD, (0, 0, 0, rows)) if (rows := head_padding(len(head_VD), head_VD.is_cuda)) else head_VD
+
+
+def _chunk(hidden_ND: Tensor, head_VD: Tensor) -> int:
+    rows = max(1, (CPU_CHUNK_LOGITS if hidden_ND.is_cpu else GPU_CHUNK_LOGITS) // len(head_VD))
+    return rows if hidden_ND.is_cpu or rows < 128 else rows // 128 * 128  # whole tiles of the GEMM
+
+
+def softmax_in_pieces(logits_CV: Tensor, targets_C1: Tensor, vocab: int, cap: float | None) -> Tensor:
+    """Runs the `Softmax` eagerly. It skips the logits of padding, which are zero, as their gradient must be."""
+    rows = max(1, (CPU_CACHED_LOGITS if logits_CV.is_cpu else GPU_SOFTMAX_LOGITS) // vocab)
+    chosen = []
+    for logits, targets in zip(logits_CV[:, :vocab].split(rows), targets_C1.split(rows), strict=True):
+        bounded = logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
+        log_probs = bounded.log_softmax(dim=-1, dtype=torch.float32)
+        chosen.append(log_probs.gather(1, targets))
+        grads = log_probs.exp_().scatter_(1, targets, chosen[-1].expm1())
+        logits.copy_(grads if cap is None else grads.addcmul_(grads, bounded.square_(), value=-(cap**-2)))
+        del bounded, log_probs, grads  # before the next piece's are made
+    return -torch.cat(chosen).flatten()
+
+
+def fused_softmax(logits_CV: Tensor, targets_C1: Tensor, vocab: int, cap: float | None) -> Tensor:
+    """Runs the `Softmax` with no gather or scatter, so that it compiles to one kernel with no float32 copy."""
+    column_V = torch.arange(logits_CV.shape[1], device=logits_CV.device)
+    bounded_CV = capped(logits_CV.float(), cap)
+    log_probs_CV = bounded_CV.masked_fill(column_V >= vocab, -torch.inf).log_softmax(dim=-1)
+    is_target_CV = column_V == targets_C1
+    chosen_C = torch.where(is_target_CV, log_probs_CV, 0).sum(dim=-1)
+    grads_CV = log_probs_CV.exp() - is_target_CV.float()
+    logits_CV.copy_(grads_CV if cap is None else grads_CV * (1 - (bounded_CV / cap).square()))
+    return -chosen_C
+
+
+class _Labels(NamedTuple):
+    targets_N: Tensor
+    softmax: Softmax
+    cap: float | None
+
+    def losses_and_gradients(
+        self, hidden_ND: Tensor, head_VD: Tensor, wanted: Sequence[bool], weights_N: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Takes each chunk's gradients while its logits exist. Only the head's is weighted, and in float32."""
+        dtype, vocab = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type), len(head_VD)
+        head_VD = _aligned(head_VD.to(dtype))
+        d_hidden_ND = torch.empty_like(hidden_ND) if wanted[0] else None
+        d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if wanted[1] else None
+        chunk = _chunk(hidden_ND, head_VD)
+        losses_N = torch.empty_like(self.targets_N, dtype=torch.float32)
+        for start in range(0, len(losses_N), chunk):
+            rows = slice(start, start + chunk)
+            hidden_CD = hidden_ND[rows].to(dtype)
+            logits_CV = hidden_CD @ head_VD.T
+            # Given a view of the targets, a compiled softmax would guard on the size of the whole.
+            losses_N[rows] = self.softmax(logits_CV, self.targets_N[rows, None].clone(), vocab, self.cap)
+            if d_hidden_ND is not None:
+                d_hidden_ND[rows] = logits_CV @ head_VD
+            if d_head_VD is not None and weights_N is not None:
+                hidden_CD = (hidden_CD * weights_N[rows, None]).to(dtype)
+            if d_head_VD is not None and dtype == torch.float32:
+                d_head_VD.addmm_(logits_CV.T, hidden_CD)
+            elif d_head_VD is not None:
+                d_head_VD += logits_CV.T @ hidden_CD
+            del logits_CV  # before the next chunk's are made
+        return losses_N, d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab]
+
+
+def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A GPU scales and narrows in one pass, with no second copy in float32."""
+    if gradient is None:
+        return None
+    return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+
+
+class _CrossEntropySum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels, weights_N: Tensor | None) -> Tensor:
+        losses_N, *gradients = labels.losses_and_gradients(hidden_ND, head_VD, ctx.needs_input_grad, weights_N)
+        ctx.save_for_backward(*gradients, weights_N)
+        ctx.dtypes = hidden_ND.dtype, head_VD.dtype
+        return (losses_N if weights_N is None else losses_N * weights_N).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, weights_N = ctx.saved_tensors
+        factors = grad.view(1, 1) if weights_N is None else grad * weights_N[:, None], grad
+        return *map(_scaled, gradients, factors, ctx.dtypes), None, None
+
+
+class _CrossEntropies(torch.autograd.Function):
+    """A hidden state's gradient only needs scaling once its label's weight is known. The head's sums over labels."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels) -> Tensor:
+        losses_N, d_hidden_ND, _ = labels.losses_and_gradients(hidden_ND, head_VD, (ctx.needs_input_grad[0], False))
+        ctx.save_for_backward(d_hidden_ND, *(hidden_ND, head_VD) * ctx.needs_input_grad[1])
+        ctx.labels, ctx.dtype = labels, hidden_ND.dtype
+        return losses_N
+
+    @staticmethod
+    def backward(ctx: Any, grad_N: Tensor) -> tuple[Tensor | None, ...]:
+        (d_hidden_ND, *inputs), d_head_VD = ctx.saved_tensors, None
+        if inputs:
+            d_head_VD = ctx.labels.losses_and_gradients(*inputs, (False, True), grad_N)[2].to(inputs[1].dtype)
+        return _scaled(d_hidden_ND, grad_N[:, None], ctx.dtype), d_head_VD, None
+
+
+# Balance losses.  L MoE layers, T real tokens, N documents, E experts, K experts per token.
+
+
+class Balance(NamedTuple):
+    """Sums over a batch, from which its share of a larger batch's balance loss follows."""
+
+    counts_LE: Tensor  # times each expert was chosen
+    scores_LE: Tensor  # summed probabilities
+    by_document: Tensor  # the per-document loss, summed over layers and documents
+
+    def loss(self, spec: BalanceSpec, load_LE: Tensor, tokens: int, documents: int) -> Tensor:
+        """Returns this batch's share of a step's balance loss. `load` is how often a token chooses each expert."""
+        if spec.scope == "document":
+            return self.by_document / max(documents, 1)
+        experts = load_LE.shape[-1]
+        mean_LE = self.scores_LE / max(tokens, 1)
+        if spec.scope == "model":
+            return experts * (load_LE.mean(dim=0) * mean_LE.mean(dim=0)).sum()
+        return experts * (load_LE / load_LE.sum(dim=-1, keepdim=True).clamp(min=1) * mean_LE).sum()
+
+
+def measure_balance(
+    spec: BalanceSpec,
+    scores_LTE: Tensor,
+    experts_LTK: Tensor,
+    documents: int,
+    first_T: Tensor,
+    copies_T: Tensor | None = None,
+) -> Balance:
+    """Each token belongs to the document `first`, or if it is shared, to `copies` documents from that one on."""
+    layers, _, experts = scores_LTE.shape
+
+    def counted(document_T: Tensor) -> Tensor:
+        cells = (document_T[:, None] * experts + experts_LTK).flatten(1)
+        counts = cells.new_zeros(layers, (documents + 1) * experts).scatter_add_(1, cells, torch.ones_like(cells))
+        return counts.view(layers, -1, experts)[:, :documents]
+
+    counts_LNE = counted(first_T)
+    if copies_T is not None:
+        counts_LNE = (counts_LNE - counted(first_T + copies_T)).cumsum(dim=1)
+    by_document = scores_LTE.new_zeros(())
+    if spec.scope == "document":
+        top_k = experts_LTK.shape[-1]
+        lengths_LN1 = counts_LNE.sum(dim=-1, keepdim=True) / top_k
+        factors_LNE = counts_LNE * (experts / top_k) / lengths_LN1**2
+        if copies_T is None:
+            factors_LTE = factors_LNE[:, first_T]
+        else:
+            before_LNE = F.pad(factors_LNE.cumsum(dim=1), (0, 0, 1, 0))
+            factors_LTE = before_LNE[:, first_T + copies_T] - before_LNE[:, first_T]
+        by_document = (scores_LTE * factors_LTE).sum()
+    summed_LE = (scores_LTE if copies_T is None else scores_LTE * copies_T[:, None]).sum(dim=1)
+    return Balance(counts_LNE.sum(dim=1), summed_LE, by_document)

@@ -1,0 +1,390 @@
+"""The scan of a recurrent mixer: its chunks, the maths within each, and the state between them.
+
+A chunk starts from one state and leaves one. Documents follow each other inside it, but a branch starts a new chunk,
+from the state that its parent left.
+
+T tokens, N chunks, C tokens in a chunk, U those with the ones before them that a convolution sees.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moezoo.kernels.gemm import gemm_dtype
+from moezoo.kernels.tree import ROOT, Tree
+from moezoo.spec import chunk_size
+
+
+class Run(NamedTuple):
+    """Consecutive chunks whose parents are consecutive too, so that one product carries all their states on."""
+
+    start: int
+    parent: int
+    length: int
+
+
+class Chunks(NamedTuple):
+    tokens_NU: Tensor  # where there is no such token, any other
+    positions_NC: Tensor  # padding continues the chunk's last document
+    places_T: Tensor  # among the N * C
+    parents: list[int]  # the chunk whose state each one starts from, or ROOT
+    parents_N: Tensor
+    runs: list[Run] | None  # None if the chunks are taken one at a time, in the order of their tokens
+
+
+def takes_all_at_once(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def cut_into_chunks(tree: Tree, kernel_size: int, device: torch.device) -> Chunks:
+    at_once = takes_all_at_once(device)
+    size, ends = chunk_size(at_once), np.cumsum(tree.spans)
+    before_T, positions_T, cuts = np.arange(ends[-1]) - 1, tree.positions(), [0]
+    for start, parent in zip(ends - tree.spans, tree.parents, strict=True):
+        if parent != ROOT:
+            before_T[start] = ends[parent] - 1
+            cuts.append(start)
+    starts_N = np.concatenate([np.arange(start, end, size) for start, end in pairwise([*cuts, ends[-1]])])
+    counts_N = np.diff(starts_N, append=ends[-1])
+    chunk_T = np.arange(len(starts_N)).repeat(counts_N)
+    parents_N = np.where(positions_T[starts_N] > 0, chunk_T[before_T[starts_N]], ROOT)
+
+    offsets_NC = np.minimum(np.arange(size), counts_N[:, None] - 1)
+    tokens_NU = starts_N[:, None] + offsets_NC
+    positions_NC = positions_T[tokens_NU] + np.arange(size) - offsets_NC
+    for _ in range(kernel_size - 1):
+        tokens_NU = np.hstack([before_T[tokens_NU[:, :1]].clip(min=0), tokens_NU])
+
+    order_N, runs = np.arange(len(starts_N)), None
+    if at_once:  # the state that a chunk leaves owes nothing to its parent's if a document starts inside it
+        order_N, runs = _in_runs(np.where(positions_NC[:, -1] >= size, parents_N, ROOT).tolist())
+    rank_N = order_N.argsort()
+    places_T = rank_N[chunk_T] * size + np.arange(ends[-1]) - starts_N[chunk_T]
+    parents_N = np.where(parents_N == ROOT, ROOT, rank_N[parents_N])[order_N]
+
+    def sent(x: np.ndarray) -> Tensor:
+        return torch.from_numpy(x).to(device, non_blocking=True)
+
+    tokens, positions = sent(tokens_NU[order_N]), sent(positions_NC[order_N])
+    return Chunks(tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs)
+
+
+def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
+    """Orders chunks by depth, and then the longest documents first, so that each depth of them is a single run."""
+    depths, heights = [0] * len(parents), [0] * len(parents)
+    children = [(child, parent) for child, parent in enumerate(parents) if parent != ROOT]
+    for child, parent in children:
+        depths[child] = depths[parent] + 1
+    for child, parent in reversed(children):
+        heights[parent] = max(heights[parent], heights[child] + 1)
+    order_N = np.lexsort((np.negative(heights), np.array(depths)))
+    ranks = order_N.argsort().tolist()
+    runs: list[Run] = []
+    for start, parent in sorted((ranks[child], ranks[parent]) for child, parent in children):
+        if runs and parent == runs[-1].parent + runs[-1].length and parent < runs[-1].start:
+            runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
+        else:
+            runs.append(Run(start, parent, 1))
+    return order_N, runs
+
+
+# The gated delta rule and Mamba-2 within chunks, forward and backward, given the states at their ends.
+# At each token a head's state S decays, gains `outer(u, k)`, and gives `S q`. In Mamba-2, u is `beta * v`. The delta
+# rule takes `S k` from v first, so a chunk's u solve a triangular system, whose inverse is kept for backward.
+# N chunks, C tokens in a chunk, G key heads, R value heads for each, K key size, V value size. A [C, C] matrix has the
+# earlier token in its rows. Values have their tokens last, so that the heads that share a key are rows of one matrix.
+
+
+FORGOTTEN = -30.0  # a log decay that counts as total. Smaller factors would end as denormals, which are slow
+
+
+class Inputs(NamedTuple):
+    q_NGCK: Tensor
+    k_NGCK: Tensor
+    v_NGRVC: Tensor
+    decay_NGRC: Tensor  # the log of the decay since the chunk's start, in float32
+    beta_NGRC: Tensor  # in float32, and 0 for padding
+    positions_NC: Tensor
+
+
+class Maths:
+    """Products take their operands in the compute dtype. All else is in float32."""
+
+    def __init__(self, x: Inputs, is_delta: bool, inverse: Tensor | None = None) -> None:
+        self.q, self.k, self.v = x.q_NGCK, x.k_NGCK, x.v_NGRVC
+        self.dtype, self.beta = gemm_dtype(self.q.dtype, self.q.device.type), x.beta_NGRC[..., None, :]
+        index_C = torch.arange(x.positions_NC.shape[1], device=self.q.device)
+        self.distance_CC, positions = index_C - index_C[:, None], x.positions_NC[:, None, None, None]
+        visible = (self.distance_CC >= 0) & (self.distance_CC <= positions)
+        decay = x.decay_NGRC[..., None, :]
+        # What is left of one token at another, of the first state at a token, and of a token in the last state.
+        self.between = _exp(decay - decay.mT, visible)
+        self.since = _exp(decay, index_C <= positions)
+        self.until = _exp(decay[..., -1:] - decay, visible[..., -1:].mT)
+        self.scores = self._pairs(self.q) * self.between
+        self.inverse = self._invert() if is_delta and inverse is None else inverse
+
+    def forward(self, state_NGRVK: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the outputs and the last state."""
+        state = state_NGRVK.to(self.dtype)
+        u = self._solve(self.beta * self._residual(state))
+        y = self.since * self._shared(state, self.q.mT) + self._mm(u, self.scores)
+        return y.to(self.v.dtype), self.since[..., -1:] * state_NGRVK + self._shared(u * self.until, self.k)
+
+    def backward(self, state: Tensor, dy: Tensor, d_last_NGRVK: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Returns the gradients of the first five inputs, and that of the first state."""
+        d_last, residual = d_last_NGRVK.to(self.dtype), self._residual(state)
+        u = self._solve(self.beta * residual)
+        d_kept = self.until * self._shared(d_last, self.k.mT)
+        d_written = self._solve(self._mm(dy, self.scores.mT) + d_kept, transposed=True)
+        dv, d_beta = self.beta * d_written, (d_written * residual.float()).sum(dim=-2)
+
+        d_read, d_scores = (self.since * dy).to(self.dtype), self._mm(u.mT, dy)
+        d_pairs = (d_scores * self.between).sum(dim=2)
+        dq = self._summed(d_read, state).float() + self._mm(d_pairs.mT, self.k)
+        dk = self._summed(u * self.until, d_last).float() + self._mm(d_pairs, self.q)
+        d_first = self.since[..., -1:] * d_last_NGRVK + self._shared(d_read, self.q)
+        # These three are gradients of the logs of the decays.
+        d_between = d_scores * self.scores
+        d_since = (self.since * dy * self._shared(state, self.q.mT)).sum(dim=-2)
+        d_until = (d_kept * u).sum(dim=-2)
+
+        if self.inverse is not None:
+            d_erased = (-self.since * dv).to(self.dtype)
+            d_system = -self._mm(u.mT, d_written) * self.between * (self.distance_CC > 0)
+            d_pairs = (d_system * self.beta).sum(dim=2)
+            dk = dk + self._summed(d_erased, state) + self._mm(d_pairs + d_pairs.mT, self.k)
+            d_first = d_first + self._shared(d_erased, self.k)
+            d_system = d_system * self._pairs(self.k)
+            d_beta = d_beta + d_system.sum(dim=-2)
+            d_between = d_between + d_system * self.beta
+            d_since = d_since + (dv * (residual - self.v)).sum(dim=-2)
+
+        d_whole = d_until.sum(dim=-1) + self.since[..., 0, -1] * (d_last_NGRVK * state).sum(dim=(-2, -1))
+        d_decay = d_between.sum(dim=-2) - d_between.sum(dim=-1) + d_since - d_until
+        d_decay = d_decay + d_whole[..., None] * (self.distance_CC[-1] == 0)
+        return (*(x.to(self.v.dtype) for x in (dq, dk, dv)), d_decay, d_beta), d_first
+
+    def transition(self) -> Tensor:
+        """Returns the matrix that multiplies the first state in the last, which for Mamba-2 is one number."""
+        if self.inverse is None:
+            return self.since[..., -1:].contiguous()
+        erased = self._mm((self.k[:, :, None] * (self.since * self.beta).mT).mT, self._spread(self.inverse))
+        return self.since[..., -1:] * torch.eye(self.k.shape[-1], device=self.k.device) - erased
+
+    def last_from_values(self) -> Tensor:
+        """Returns the last state if the first is zero."""
+        if self.inverse is None:
+            return self._shared(self.v * self.beta * self.until, self.k).float()
+        return self._mm(self.v * self.beta, self._spread(self.inverse)).float()
+
+    def first_from_outputs(self, dy: Tensor) -> Tensor:
+        """Returns the gradient of the first state if that of the last is zero."""
+        d_first = self._shared(self.since * dy, self.q).float()
+        if self.inverse is None:
+            return d_first
+        d_written = self._solve(self._mm(dy, self.scores.mT), transposed=True)
+        return d_first - self._shared(self.since * self.beta * d_written, self.k)
+
+    def _invert(self) -> Tensor:
+        """Decay only scales the entries of the inverse, so the system is solved without it."""
+        system = self._pairs(self.k) * self.beta
+        identity = torch.eye(system.shape[-1], device=system.device)
+        # LAPACK stores by columns, so the transposed system needs no copy, and gives the inverse by rows.
+        inverse = torch.linalg.solve_triangular(system.mT, identity, upper=False, unitriangular=True).mT
+        return (inverse * self.between).to(self.q.dtype)
+
+    def _residual(self, state: Tensor) -> Tensor:
+        return self.v if self.inverse is None else self.v - self.since * self._shared(state, self.k.mT)
+
+    def _solve(self, x: Tensor, transposed: bool = False) -> Tensor:
+        return x if self.inverse is None else self._mm(x, self.inverse.mT if transposed else self.inverse)
+
+    def _spread(self, inverse: Tensor) -> Tensor:
+        """Returns the key under which what each token writes ends up in the last state."""
+        return self._shared(self.until * inverse, self.k)
+
+    def _pairs(self, x_NGCK: Tensor) -> Tensor:
+        return self._mm(self.k, x_NGCK.mT)[:, :, None]
+
+    def _mm(self, left: Tensor, right: Tensor) -> Tensor:
+        return left.to(self.dtype) @ right.to(self.dtype)
+
+    def _shared(self, left: Tensor, right: Tensor) -> Tensor:
+        """Multiplies each value head's matrix by its key head's."""
+        return self._mm(left.flatten(2, 3), right).unflatten(2, left.shape[2:4])
+
+    def _summed(self, left_NGRVC: Tensor, right_NGRVK: Tensor) -> Tensor:
+        """Sums the products over the values of all the heads that share a key."""
+        return self._mm(left_NGRVC.flatten(2, 3).mT, right_NGRVK.flatten(2, 3))
+
+
+def _exp(log: Tensor, where: Tensor) -> Tensor:
+    return torch.where(where & (log > FORGOTTEN), log, -torch.inf).exp()
+
+
+# Carries a recurrent mixer's state from chunk to chunk, forward and backward.
+# A CPU takes one chunk at a time, which stays in its cache. A GPU takes them all at once: it finds how each chunk's
+# last state depends on its first, carries the states on with one product for each run of chunks, and then finds all
+# outputs. Both keep one state a chunk for backward.
+# N chunks, C tokens in a chunk, G key heads, R value heads for each, K key size, V value size.
+
+
+Kept = Sequence[Any]  # first states and inverses, in turns
+Gradients = tuple[Tensor, ...]
+
+
+class Kernels(NamedTuple):
+    """The functions that compile. Those of one chunk take lists, so that none of their sizes is taken to vary."""
+
+    forward_one: Callable[..., Any]
+    backward_one: Callable[..., Any]
+    forward_links: Callable[..., Any]
+    forward_all: Callable[..., Any]
+    backward_links: Callable[..., Any]
+    backward_all: Callable[..., Any]
+
+
+def recur(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels) -> Tensor:
+    """Returns the outputs, shaped like the values. Each document starts from a state of zeros."""
+    return _Recurrence.apply(is_delta, chunks, kernels, *x)
+
+
+def extend(x: Inputs, is_delta: bool, chunks: Chunks, state_1GRVK: Tensor) -> Tensor:
+    """Returns the outputs of one document that continues a state, which is updated in place."""
+    y, last, _ = (_in_turn if chunks.runs is None else _at_once)(x, is_delta, chunks, EAGER, state_1GRVK)
+    state_1GRVK.copy_(last)
+    return y
+
+
+def step(x: Inputs, is_delta: bool, state_NGRVK: Tensor) -> Tensor:
+    """Returns the outputs of chunks of one token, each of which continues its own state, which is updated in place."""
+    q, k, v = (each.float() for each in x[:3])
+
+    def read(key: Tensor) -> Tensor:
+        return (state_NGRVK.flatten(2, 3) @ key.mT).view_as(v)
+
+    state_NGRVK.mul_(x.decay_NGRC.exp()[..., None])
+    state_NGRVK.addcmul_(x.beta_NGRC[..., None] * (v - read(k) if is_delta else v), k[:, :, None])
+    return read(q).to(x.v_NGRVC.dtype)
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, is_delta: bool, chunks: Chunks, kernels: Kernels, *tensors: Tensor) -> Tensor:
+        x = Inputs(*(each.detach() for each in tensors))
+        y, _, kept = (_in_turn if chunks.runs is None else _at_once)(x, is_delta, chunks, kernels, None)
+        ctx.save_for_backward(*x, *kept)
+        ctx.settings = is_delta, chunks, kernels
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count, (is_delta, chunks, kernels) = ctx.saved_tensors, len(Inputs._fields), ctx.settings
+        back = _back_in_turn if chunks.runs is None else _back_at_once
+        gradients = back(Inputs(*saved[:count]), is_delta, chunks, kernels, saved[count:], dy.contiguous())
+        return None, None, None, *gradients, None
+
+
+def _in_turn(
+    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, first: Tensor | None
+) -> tuple[Tensor, Tensor, Kept]:
+    states = {ROOT: _zero_state(x) if first is None else first}
+    last_child = {parent: n for n, parent in enumerate(chunks.parents)}
+    y, kept = torch.empty_like(x.v_NGRVC), []
+    for n, parent in enumerate(chunks.parents):
+        state = states.pop(parent) if last_child[parent] == n else states[parent]
+        y[n : n + 1], last, *for_backward = kernels.forward_one([*(each[n : n + 1] for each in x), state], is_delta)
+        kept += for_backward
+        if n in last_child:
+            states[n] = last
+    return y, last, kept
+
+
+def _back_in_turn(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, kept: Kept, dy: Tensor) -> Gradients:
+    gradients, zero = tuple(map(torch.empty_like, x[:-1])), _zero_state(x)
+    d_states: dict[int, Tensor] = {}
+    for n, parent in reversed(list(enumerate(chunks.parents))):
+        tensors = [*(each[n : n + 1] for each in (*x, dy)), *kept[2 * n : 2 * n + 2], d_states.pop(n, zero)]
+        parts, d_state = kernels.backward_one(tensors, is_delta)
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient[n : n + 1] = part
+        if parent != ROOT:
+            d_states[parent] = d_states[parent] + d_state if parent in d_states else d_state
+    return gradients
+
+
+def _at_once(
+    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, first: Tensor | None
+) -> tuple[Tensor, Tensor, Kept]:
+    inverse, transitions, states = kernels.forward_links(x, is_delta)
+    if first is not None:
+        states[ROOT] = first[0]
+        _carry(states[:1], first, transitions[:1])
+    for start, parent, length in chunks.runs or ():
+        run = slice(start, start + length)
+        _carry(states[run], states[parent : parent + length], transitions[run])
+    y, firsts = kernels.forward_all(x, is_delta, inverse, states, chunks.parents_N)
+    return y, states[-2:-1], (firsts, inverse)
+
+
+def _back_at_once(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, kept: Kept, dy: Tensor) -> Gradients:
+    firsts, inverse = kept
+    transitions, d_states = kernels.backward_links(x, is_delta, inverse, dy, chunks.parents_N)
+    for start, parent, length in reversed(chunks.runs or ()):
+        run = slice(start, start + length)
+        _carry(d_states[parent : parent + length], d_states[run], transitions[run].mT)
+    return kernels.backward_all(x, is_delta, inverse, firsts, dy, d_states[:-1])
+
+
+def _carry(onto_NGRVK: Tensor, state_NGRVK: Tensor, transition: Tensor) -> None:
+    if transition.shape[-1] == 1:
+        onto_NGRVK.addcmul_(state_NGRVK, transition)
+    else:
+        onto_NGRVK.view(-1, *onto_NGRVK.shape[3:]).baddbmm_(state_NGRVK.flatten(0, 2), transition.flatten(0, 2))
+
+
+def _zero_state(x: Inputs) -> Tensor:
+    return x.decay_NGRC.new_zeros(1, *x.v_NGRVC.shape[1:-1], x.k_NGCK.shape[-1])
+
+
+def _forward_one(tensors: list[Tensor], is_delta: bool) -> tuple[Tensor | None, ...]:
+    *x, state = tensors
+    maths = Maths(Inputs(*x), is_delta)
+    return *maths.forward(state), state.to(maths.q.dtype), maths.inverse
+
+
+def _backward_one(tensors: list[Tensor], is_delta: bool) -> tuple[Gradients, Tensor]:
+    *x, dy, state, inverse, d_last = tensors
+    return Maths(Inputs(*x), is_delta, inverse).backward(state, dy, d_last)
+
+
+def _forward_links(x: Inputs, is_delta: bool) -> tuple[Tensor | None, ...]:
+    """The states have one more at their end, for the chunks with no parent."""
+    maths = Maths(x, is_delta)
+    return maths.inverse, maths.transition(), F.pad(maths.last_from_values(), (0, 0) * 4 + (0, 1))
+
+
+def _forward_all(x: Inputs, is_delta: bool, inverse: Tensor, states: Tensor, parents_N: Tensor) -> Gradients:
+    firsts = states[parents_N].to(x.q_NGCK.dtype)
+    return Maths(x, is_delta, inverse).forward(firsts)[0], firsts
+
+
+def _backward_links(x: Inputs, is_delta: bool, inverse: Tensor, dy: Tensor, parents_N: Tensor) -> Gradients:
+    maths = Maths(x, is_delta, inverse)
+    d_firsts = maths.first_from_outputs(dy)
+    d_states = d_firsts.new_zeros(len(d_firsts) + 1, *d_firsts.shape[1:])
+    return maths.transition(), d_states.index_put_((parents_N,), d_firsts, accumulate=True)
+
+
+def _backward_all(x: Inputs, is_delta: bool, inverse: Tensor, firsts: Tensor, dy: Tensor, d_lasts: Tensor) -> Gradients:
+    return Maths(x, is_delta, inverse).backward(firsts, dy, d_lasts)[0]
+
+
+EAGER = Kernels(_forward_one, _backward_one, _forward_links, _forward_all, _backward_links, _backward_all)

@@ -1,0 +1,108 @@
+"""A row of tokens as a tree, so that documents which start alike hold their common tokens once.
+
+The row is in depth-first order. So token j is an ancestor of token i, or is i, if `j <= i < end[j]`, and a token's
+position is its depth.  T tokens in the row, U tokens of all the documents, S spans.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+ROOT = -1
+
+
+class Tree(NamedTuple):
+    spans: tuple[int, ...]  # the lengths of the row's stretches with no fork
+    parents: tuple[int, ...]  # for each, the earlier span whose last token it follows, or ROOT
+
+    @classmethod
+    def flat(cls, lengths: Sequence[int]) -> Self:
+        return cls(tuple(lengths), (ROOT,) * len(lengths))
+
+    @classmethod
+    def grow(cls, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Self, NDArray[np.int64]]:
+        """Joins documents, of which each starts with `shared` tokens of the one before it.
+
+        Also returns the place in the row of every token of every document.
+        """
+        paths, stop = [np.arange(0)], 0
+        follows: dict[int, int] = {}  # by the first token of a span, the token before it
+        for length, common in zip(lengths, shared, strict=True):
+            start, stop = stop, stop + length - common
+            fork = int(paths[-1][common - 1]) if common else ROOT
+            if start < stop:
+                follows[start] = fork
+            if fork + 1 < start:
+                follows.setdefault(fork + 1, fork)
+            paths.append(np.concatenate([paths[-1][:common], np.arange(start, stop)]))
+        starts_S = sorted(follows)
+        parents_S = np.searchsorted(starts_S, [follows[start] for start in starts_S], side="right") - 1
+        return cls(tuple(np.diff([*starts_S, stop]).tolist()), tuple(parents_S.tolist())), np.concatenate(paths)
+
+    @property
+    def is_flat(self) -> bool:
+        return all(parent == ROOT for parent in self.parents)
+
+    def positions(self) -> NDArray[np.int64]:
+        depths_S: list[int] = []
+        for parent in self.parents:
+            depths_S.append(0 if parent == ROOT else depths_S[parent] + self.spans[parent])
+        starts_S = np.cumsum(self.spans) - self.spans
+        return np.arange(sum(self.spans)) + np.repeat(depths_S - starts_S, self.spans)
+
+    def ends(self) -> NDArray[np.int64]:
+        """Returns, for each token, the place after its last descendant."""
+        ends_S = np.cumsum(self.spans).tolist()
+        for span, parent in reversed(list(enumerate(self.parents))):
+            if parent != ROOT:
+                ends_S[parent] = max(ends_S[parent], ends_S[span])
+        return np.repeat(ends_S, self.spans)
+
+
+# Cuts a row into blocks of queries, and lists the keys that each block needs.  Q queries, U keys.
+# Those are the ancestors of its first token, and its own tokens. So a window, or a prefix that many short branches
+# share, costs no more than the keys that are seen.
+
+
+_MULTIPLE = 32  # of the number of keys, as oneDNN generates a kernel for each shape
+_GPU_SIZE = 512
+
+
+class QueryBlock(NamedTuple):
+    rows: slice
+    keys_U: Tensor  # places in the row. Some are repeated as padding
+    stops_U: Tensor  # the place of the first query that is not below a key
+    depths_U: Tensor
+    window: int | None
+
+    def visible(self) -> Tensor:
+        """Returns which keys each query sees, [Q, U]."""
+        queries_Q1 = torch.arange(self.rows.start, self.rows.stop, device=self.keys_U.device)[:, None]
+        visible_QU = (self.keys_U <= queries_Q1) & (queries_Q1 < self.stops_U)
+        if self.window is not None:
+            visible_QU &= self.depths_U[-len(queries_Q1) :, None] - self.window < self.depths_U
+        return visible_QU
+
+
+def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterator[QueryBlock]:
+    depths_T, ends_T = tree.positions(), tree.ends()
+    size = _size(depths_T.clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_SIZE
+    for start in range(0, len(ends_T), size):
+        stop = min(start + size, len(ends_T))
+        keys_U = np.flatnonzero(ends_T[:stop] > start)
+        if window is not None:
+            # Of the queries below a key, the shallowest is the last to lose sight of it.
+            shallowest_Q = np.minimum.accumulate(depths_T[start:stop])
+            keys_U = keys_U[shallowest_Q[ends_T[keys_U].clip(max=stop) - start - 1] - depths_T[keys_U] < window]
+        listed_3U = np.pad([keys_U, ends_T[keys_U], depths_T[keys_U]], ((0, 0), (-len(keys_U) % _MULTIPLE, 0)))
+        keys, stops, depths = torch.from_numpy(listed_3U).to(device, non_blocking=True)
+        yield QueryBlock(slice(start, stop), keys, stops, depths, window)
+
+
+def _size(keys_seen: float) -> int:
+    """Half of a block's own keys are hidden from a query, so larger blocks pay only where many more are seen."""
+    return 96 if keys_seen < 256 else 128 if keys_seen < 512 else 256

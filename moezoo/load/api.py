@@ -1,0 +1,188 @@
+"""Loads a model: `from_pretrained` and `from_config`, and the same steps for a recipe."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import datetime
+from functools import partial
+from typing import get_args
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from moezoo.data.encoder import Encoder, context_length
+from moezoo.data.prompts import encoder_for
+from moezoo.distributed.fsdp import Sharding, pin_offloaded, shard_for_trainer, shard_for_user
+from moezoo.distributed.memory import check_memory
+from moezoo.distributed.sync import barrier, leaders_first, on_rank_zero, together
+from moezoo.distributed.world import World
+from moezoo.errors import ResourceError, UsageError, suggest
+from moezoo.hf.source import Name, Source
+from moezoo.hf.tensors import DTYPES, dtype_name
+from moezoo.kernels.gemm import native_dtype
+from moezoo.load.meta_model import BaseWeights, MetaModel, fetch_weights, fill_randomly
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.transforms import set_recompute
+from moezoo.quant import DENSE, FORMATS
+from moezoo.recipe import Quantize, Recipe
+from moezoo.spec import Recompute
+from moezoo.tokenizer.tokenizer import template_fault
+
+
+def from_pretrained(
+    source: Name,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    revision: str | None = None,
+    token: str | bool | None = None,
+    adapter: Name | None = None,
+    quantize: str | None = None,
+    recompute: Recompute | str = "none",
+    mesh: DeviceMesh | None = None,
+) -> Decoder:
+    """Loads a model from a hub id or a folder, and returns it in eval mode.
+
+    `dtype` is the checkpoint's by default. On the "meta" device only the config is needed. `adapter` is a PEFT folder
+    or hub id; `source` may also be an adapter or a run's folder, which names its own base. `quantize` takes the values
+    of `model.quantize`, and freezes what it packs. With a `mesh` of one dimension, or of replicas by shards, every rank
+    calls this and gets the model sharded by FSDP2.
+    """
+    opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
+    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=None)
+
+
+def from_config(
+    source: Name,
+    *,
+    seed: int = 0,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    revision: str | None = None,
+    token: str | bool | None = None,
+    adapter: Name | None = None,
+    quantize: str | None = None,
+    recompute: Recompute | str = "none",
+    mesh: DeviceMesh | None = None,
+) -> Decoder:
+    """Builds a model as `from_pretrained` does, with random weights that the seed fixes on any device or mesh."""
+    opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
+    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=seed)
+
+
+def _load(
+    open_source: Callable[[], Source],
+    dtype: torch.dtype | None,
+    device: torch.device,
+    quantize: str,
+    recompute: str,
+    mesh: DeviceMesh | None,
+    seed: int | None,
+) -> Decoder:
+    """Loads the source's weights, or random ones if there is a `seed`."""
+    if quantize not in (choices := get_args(Quantize)):
+        raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), choices)}")
+
+    def download() -> tuple[MetaModel, BaseWeights | None]:
+        meta_model = MetaModel(open_source(), device)
+        set_recompute(meta_model.model.blocks, recompute)
+        if device.type == "meta":
+            return meta_model, None
+        _check_weights_fit(meta_model, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))
+        return meta_model, fetch_weights(meta_model) if seed is None else None
+
+    def shard(model: Decoder) -> None:
+        if mesh is not None:
+            shard_for_user(model, mesh)
+
+    with nullcontext() if mesh is None else together():
+        meta_model, weights = download() if mesh is None else leaders_first(download)
+        stored = meta_model.stored_dtype if seed is None or dtype is None else dtype
+        metadata = weights.metadata if weights else meta_model.metadata(stored)
+        model = meta_model.allocate(metadata, dtype, shard, quantize=quantize)
+        if weights:
+            weights.fill(model)
+        elif seed is not None and device.type != "meta":
+            fill_randomly(model, meta_model, seed)
+        return model
+
+
+def _check_weights_fit(meta_model: MetaModel, dtype: torch.dtype | None, quantize: str, shards: int) -> None:
+    dtype = dtype or meta_model.stored_dtype
+    needed = meta_model.parameter_count * dtype.itemsize
+    slots, packed = meta_model.model.slots(), meta_model.formats(quantize)
+    for name, storage in packed.items():
+        needed -= slots[name].values * dtype.itemsize - FORMATS[storage].empty(slots[name].shape, dtype).nbytes
+    narrower = "" if packed else f"""load it {"in bfloat16 or " * (dtype.itemsize > 2)}with quantize="nf4", """
+    check_memory(
+        needed // shards,
+        meta_model.device,
+        f"{meta_model.source.base.name} in {quantize if packed else dtype_name(dtype)}",
+        f'Use a larger machine, {narrower}shard it over more ranks with mesh=, or inspect it with device="meta".',
+    )
+
+
+def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise UsageError(f"dtype cannot be {dtype!r}. {suggest(name, DTYPES)}")
+    return DTYPES[name]
+
+
+def _device(device: torch.device | str | int, mesh: DeviceMesh | None) -> torch.device:
+    if mesh is not None:
+        if not (isinstance(mesh, DeviceMesh) and mesh.ndim <= 2 and mesh.size() == dist.get_world_size()):
+            raise UsageError("mesh must be a DeviceMesh of all the ranks: one dimension, or replicas by shards.")
+        device = device if str(device) == "meta" else mesh.device_type
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ResourceError(f'Cannot use device {device!r}: {reason}. Give "cpu", "cuda" or "meta".') from error
+
+
+# Builds a model and its data encoder as a recipe asks, for training or for inference.
+
+
+def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
+    return DTYPES.get(recipe.model.dtype) or native_dtype(device)
+
+
+def make_encoder(meta_model: MetaModel, recipe: Recipe, now: datetime | None = None) -> Encoder:
+    name, vocab_size = meta_model.source.base.name, meta_model.model.spec.vocab_size
+    now = now or on_rank_zero(datetime.now)
+    context, fault = context_length(meta_model.config), template_fault(meta_model.source)
+    return encoder_for(recipe)(meta_model.files, name, vocab_size, recipe.data, now, context, fault).checked()
+
+
+def build(
+    weights: BaseWeights,
+    recipe: Recipe,
+    world: World,
+    sharding: Sharding,
+    *,
+    may_compile: bool,
+    recompute: str = "none",
+    fill: bool = True,
+) -> Decoder:
+    """Loads a model in the recipe's dtypes, sharded over the ranks. Without `fill`, its base weights stay unset."""
+    dtype = compute_dtype(recipe, world.device)
+
+    def shard(model: Decoder) -> None:
+        model.compute_dtype, model.may_compile = dtype, may_compile
+        set_recompute(model.blocks, recompute)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
+        shard_for_trainer(model, sharding, world.device)
+
+    frozen = weights.meta_model.frozen_dtype(dtype, world.device.type == "cuda")
+    model = weights.meta_model.allocate(
+        weights.metadata, frozen, shard, quantize=recipe.model.quantize, on_host=sharding.offload
+    )
+    if fill:
+        weights.fill(model)
+    pin_offloaded(model, sharding)
+    barrier()
+    return model

@@ -1,1 +1,0 @@
-"""Turns a model's name into a decoder with its weights."""

@@ -1,0 +1,57 @@
+"""The gated delta rule.
+
+T tokens, D hidden size, N chunks, C tokens in a chunk, H value heads, V value size, W channels.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.nn.recurrent import Recurrent
+from moezoo.spec import DeltaRuleSpec, ModelSpec
+
+LENGTH_EPS = 1e-6  # fixed by Qwen's code, whatever the config says
+
+
+class DeltaRule(Recurrent):
+    IS_DELTA = True
+
+    def __init__(self, model: ModelSpec, spec: DeltaRuleSpec) -> None:
+        super().__init__(spec.key_heads, spec.value_heads, spec.key_size, spec.value_size, spec.kernel_size, bias=False)
+        self.spec, hidden = spec, model.hidden_size
+        if spec.joined:
+            self.in_proj_qkvz = Linear(hidden, self.conv1d.channels + self.values)
+            self.in_proj_ba = Linear(hidden, 2 * spec.value_heads)
+        else:
+            self.in_proj_qkv = Linear(hidden, self.conv1d.channels)
+            self.in_proj_z = Linear(hidden, self.values)
+            self.in_proj_b = Linear(hidden, spec.value_heads)
+            self.in_proj_a = Linear(hidden, spec.value_heads)
+        self.norm = RMSNorm(spec.value_size, model.norm_eps)
+        self.out_proj = Linear(self.values, hidden)
+
+    def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
+        qkv_TW, z, b_TH, a_TH = self._project(x_TD)
+        decay_TH = -self.A_log.float().exp() * F.softplus(a_TH.float() + self.dt_bias.float())
+        return qkv_TW, torch.stack([decay_TH, b_TH.float().sigmoid()], dim=1), z
+
+    def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (F.silu(x.float()) for x in x_NCW.split([self.keys, self.keys, self.values], dim=-1))
+        q, k = (x.unflatten(-1, (self.spec.key_heads, -1)) for x in (q, k))
+        q, k = (x * (x.square().sum(dim=-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
+        return q * self.spec.key_size**-0.5, k, v
+
+    def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
+        normed_THV = F.rms_norm(y_THV.float(), y_THV.shape[-1:], self.norm.weight.float(), self.norm.eps)
+        return (normed_THV.flatten(1) * F.silu(z.float())).to(z.dtype)
+
+    def _project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
+        spec = self.spec
+        if not spec.joined:
+            return self.in_proj_qkv(x_TD), self.in_proj_z(x_TD), self.in_proj_b(x_TD), self.in_proj_a(x_TD)
+        widths = 2 * [spec.key_size] + 2 * [self.values // spec.key_heads]
+        by_head = self.in_proj_qkvz(x_TD).unflatten(1, (spec.key_heads, -1))
+        q, k, v, z = (x.flatten(1) for x in by_head.split(widths, dim=2))
+        b, a = self.in_proj_ba(x_TD).unflatten(1, (spec.key_heads, 2, -1)).unbind(2)
+        return torch.cat([q, k, v], dim=1), z, b.flatten(1), a.flatten(1)

@@ -1,0 +1,156 @@
+"""What the recurrent mixers share: a causal convolution, and a state in each head that decays.
+
+T tokens, N chunks, C tokens in a chunk, U those with the ones before them, P the kernel size, W channels, G key
+heads, R value heads for each, H = G * R, K key size, V value size.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moezoo.kernels.compile import ATTENTION
+from moezoo.kernels.scan import EAGER, FORGOTTEN, Chunks, Inputs, cut_into_chunks, extend, recur, step
+from moezoo.kernels.tree import Tree
+from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
+from moezoo.nn.linear import Linear
+from moezoo.nn.roles import Role
+
+
+class Convolution(nn.Module):
+    def __init__(self, channels: int, kernel_size: int, bias: bool) -> None:
+        super().__init__()
+        self.channels, self.kernel_size = channels, kernel_size
+        self.weight = nn.Parameter(torch.empty(channels, 1, kernel_size))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+        self.roles = {"weight": Role.CONVOLUTION, "bias": Role.BIAS}
+
+    def by_lag(self) -> list[Tensor]:
+        """Returns the weights of the current token, then of the one before it, and so on."""
+        return [tap.float().contiguous() for tap in reversed(self.weight[:, 0].unbind(1))]
+
+    def forward(self, x_NUW: Tensor, positions_NC: Tensor, weights: list[Tensor]) -> Tensor:
+        """Convolves with zeros before each document. It takes `by_lag()`, as a CPU reads strided weights slowly."""
+        size = positions_NC.shape[1]
+        y_NCW = x_NUW[:, -size:] * weights[0]
+        for lag in range(1, self.kernel_size):
+            y_NCW = y_NCW + torch.where(positions_NC[..., None] >= lag, x_NUW[:, -size - lag : -lag] * weights[lag], 0)
+        return (y_NCW if self.bias is None else y_NCW + self.bias).to(x_NUW.dtype)
+
+
+class Recurrent(Sublayer):
+    GROUP, PROFILE_LABEL = "attention", ATTENTION
+    IS_DELTA: ClassVar[bool]
+    out_proj: Linear
+
+    def __init__(self, groups: int, heads: int, key_size: int, value_size: int, kernel_size: int, bias: bool) -> None:
+        super().__init__()
+        self.state_shape = (groups, heads // groups, value_size, key_size)
+        self.keys, self.values = groups * key_size, heads * value_size
+        self.conv1d = Convolution(2 * self.keys + self.values, kernel_size, bias)
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads))
+        self.roles = dict.fromkeys(("A_log", "dt_bias"), Role.SCALAR)
+        self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}  # so a state loses about 4% at each token
+        self.kernels = EAGER
+
+    def forward(self, x_TD: Tensor, inputs: Context | None = None) -> Tensor:
+        x_TW, gates_T2H, z = self.project(x_TD)
+        y_THV = self._scan(x_TW, gates_T2H, inputs or Context.of_one_document(x_TD))
+        return self.output(y_THV, z)
+
+    def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
+        """Returns the convolution's input, each head's log decay and beta, and the gate of the output."""
+        raise NotImplementedError
+
+    def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Activates the convolution's output. Returns queries and keys as [N, C, G, K], and values as [N, C, H * V]."""
+        raise NotImplementedError
+
+    def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
+        """Norms and gates the heads' outputs."""
+        raise NotImplementedError
+
+    def with_skip(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
+        return y_NGRVC
+
+    def output(self, y_THV: Tensor, z: Tensor) -> Tensor:
+        return self.out_proj(_recomputed(self.gated, y_THV, z))
+
+    def split_heads(self, x_NCW: Tensor) -> tuple[Tensor, ...]:
+        """Returns the queries, keys and values, laid out as the recurrence takes them."""
+        q, k, v = (x.to(x_NCW.dtype) for x in _recomputed(self.heads, x_NCW))
+        v_NGRVC = v.mT.contiguous().unflatten(1, self.state_shape[:3])
+        return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v_NGRVC
+
+    def join_heads(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
+        """Returns the outputs as [N, C, H, V]."""
+        return self.with_skip(y_NGRVC, v_NGRVC).flatten(1, 2).movedim(-1, 1).contiguous()
+
+    def new_cache(self, room: CacheShape) -> Cache:
+        """Holds each row's last inputs to the convolution, and its state."""
+        shape = room.rows, self.conv1d.kernel_size - 1, self.conv1d.channels
+        history = torch.zeros(shape, dtype=room.dtype, device=room.device)
+        return Cache((history, history.new_zeros(room.rows, *self.state_shape, dtype=torch.float32)))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
+    def _scan(self, x_TW: Tensor, gates_T2H: Tensor, context: Context) -> Tensor:
+        if decoding := context.decoding:
+            if decoding.rows is None:
+                return self._step(decoding.caches[self], x_TW, gates_T2H)
+            return self._over_prompts(context, decoding, x_TW, gates_T2H)
+        kernel_size, kernels = self.conv1d.kernel_size, self.kernels if torch.is_grad_enabled() else EAGER
+        chunks = context.shared(
+            (Chunks, kernel_size), lambda: cut_into_chunks(context.batch.tree, kernel_size, context.device)
+        )
+        x = self._in_chunks(chunks, x_TW, gates_T2H)
+        return self._by_token(recur(x, self.IS_DELTA, chunks, kernels), x).index_select(0, chunks.places_T)
+
+    def _over_prompts(self, context: Context, decoding: Decoding, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+        (history, states), kernel_size, outputs = decoding.caches[self].by_row, self.conv1d.kernel_size, []
+        parts = (each.split(list(context.batch.lengths)) for each in (x_TW, gates_T2H))
+        for row, x, gates in zip(decoding.rows or (), *parts, strict=True):
+            # With gates of zero, the remembered tokens are seen by the convolution and leave the state as it is.
+            x, gates = torch.cat([history[row], x]), F.pad(gates, (0, 0, 0, 0, kernel_size - 1, 0))
+            history[row] = x[len(x) - kernel_size + 1 :]
+            chunks = context.shared(
+                (Chunks, kernel_size, len(x)),
+                partial(cut_into_chunks, Tree.flat([len(x)]), kernel_size, context.device),
+            )
+            inputs = self._in_chunks(chunks, x, gates)
+            y = extend(inputs, self.IS_DELTA, chunks, states[row : row + 1])
+            outputs.append(self._by_token(y, inputs)[kernel_size - 1 : len(x)])
+        return torch.cat(outputs)
+
+    def _step(self, cache: Cache, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
+        history, states = (each[: len(x_TW)] for each in cache.by_row)
+        x_TPW = torch.cat([history, x_TW[:, None]], dim=1)
+        history.copy_(x_TPW[:, 1:])
+        positions_T1 = torch.full((len(x_TW), 1), self.conv1d.kernel_size, device=x_TW.device)
+        x = self._inputs(x_TPW, gates_T2H[:, None], positions_T1)
+        return self._by_token(step(x, self.IS_DELTA, states), x)
+
+    def _in_chunks(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Inputs:
+        x_NUW = x_TW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
+        padded = gates_T2H.new_zeros(chunks.positions_NC.numel(), *gates_T2H.shape[1:])
+        gates_NC2H = padded.index_copy(0, chunks.places_T, gates_T2H).unflatten(0, chunks.positions_NC.shape)
+        return self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
+
+    def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
+        q, k, v = self.split_heads(self.conv1d(x_NUW, positions_NC, self.conv1d.by_lag()))
+        decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
+        # Beside a far larger decay, float32 would lose the later ones from the sum.
+        return Inputs(q, k, v, decay.clamp(min=FORGOTTEN).cumsum(dim=-1).contiguous(), beta.contiguous(), positions_NC)
+
+    def _by_token(self, y_NGRVC: Tensor, x: Inputs) -> Tensor:
+        return self.join_heads(y_NGRVC, x.v_NGRVC).flatten(0, 1)
+
+
+def _recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    """Calls a function of which backward keeps only the inputs, and not their copies in float32."""
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

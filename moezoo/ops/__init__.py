@@ -1,1 +1,0 @@
-"""Functions on plain tensors. `reference` holds the slow, obvious form of each."""

@@ -1,1 +1,0 @@
-"""Devices, ranks and FSDP2. The model knows of none of them."""

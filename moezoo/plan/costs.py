@@ -1,0 +1,246 @@
+"""A model as the planner sees it: how large its parameters are, and how a setting stores them."""
+
+import math
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import NamedTuple, Self, get_args
+
+import numpy as np
+import torch
+
+from moezoo.distributed.fsdp import Sharding
+from moezoo.hf.tensors import STORED
+from moezoo.load.meta_model import MetaModel
+from moezoo.methods import method_for
+from moezoo.nn.batch import CacheShape
+from moezoo.nn.decoder import Block
+from moezoo.nn.roles import ParamRef, Role, slots
+from moezoo.plan.layers import Conditions, Memory, block_memory, mixing_flops, weight_flops
+from moezoo.plan.machine import Machine
+from moezoo.quant import FORMATS
+from moezoo.recipe import Recipe
+from moezoo.spec import Recompute
+
+_LOSSY_FORMATS = ("nf4", "nf4-all")  # the values of model.quantize that a plan may need
+_CACHE_LENGTHS = [2**power for power in range(4, 23)]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that the planner can choose."""
+
+    micro_batch_tokens: int
+    recompute: str
+    sharding: Sharding
+    reduce_once: bool  # gradients stay whole on each rank until a step's last micro-batch
+    precision: str
+    quantize: str
+
+    def by_key(self) -> dict[str, int | str | bool]:
+        return {
+            "train.micro_batch_tokens": self.micro_batch_tokens,
+            "train.recompute": self.recompute,
+            **{f"parallel.{key}": getattr(self.sharding, key) for key in ("replicas", "expert_degree", "reshard")},
+            "parallel.offload": self.sharding.offload,
+            "optimizer.precision": self.precision,
+            "model.quantize": self.quantize,
+        }
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    trained: bool
+    routed: bool  # so that expert parallelism divides it
+    formats: tuple[tuple[str, str], ...]  # the values of model.quantize that pack it, each with its storage
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    def share(self, shards: int) -> float:
+        """Returns the share that one rank holds. A weight is cut along its first dimension alone, and padded."""
+        return -(-self.shape[0] // shards) / self.shape[0]
+
+    def in_group(self, sharding: Sharding) -> float:
+        """Returns the share that the ranks of one all-gather hold together, padding included."""
+        return self.share(sharding.shards) * sharding.shards / (sharding.expert_degree if self.routed else 1)
+
+
+Unit = tuple[Weight, ...]  # what FSDP gathers at once
+
+
+class ModelCost:
+    def __init__(
+        self, meta_model: MetaModel, recipe: Recipe, dtype: torch.dtype, frozen: torch.dtype | None, compiled: bool
+    ) -> None:
+        """`dtype` is the compute dtype, and `frozen` that of frozen weights, if not the stored one."""
+        model = meta_model.model
+        self.recipe, self.method, self.spec, self.compiled = recipe, method_for(recipe), model.spec, compiled
+        self.compute_bytes, self.stored_bytes = dtype.itemsize, meta_model.stored_dtype.itemsize
+        self.frozen_bytes, self.base_values = (frozen or meta_model.stored_dtype).itemsize, meta_model.parameter_count
+        self.trains_head = model.head_VD.requires_grad or bool(model.patches)
+        self.base_bytes = meta_model.stored_bytes
+        self.smaller_formats = (STORED, *_LOSSY_FORMATS) if meta_model.packed else _LOSSY_FORMATS
+        formats = {
+            quantize: meta_model.formats(quantize) for quantize in (recipe.model.quantize, *self.smaller_formats)
+        }
+        in_blocks = {module for block in model.blocks for module in block.modules()}
+
+        def packings(name: str) -> tuple[tuple[str, str], ...]:
+            return tuple((quantize, storages[name]) for quantize, storages in formats.items() if name in storages)
+
+        def weights(found: list[ParamRef]) -> Unit:
+            return tuple(
+                Weight(slot.shape, slot.tensor.requires_grad, slot.role.is_by_expert, packings(slot.name))
+                for slot in found
+                if slot.role is not Role.STATE
+            )
+
+        units = [weights(slots(block, f"layers.{index}")) for index, block in enumerate(model.blocks)]
+        kinds, self.blocks = dict(zip(units, model.blocks, strict=True)), Counter(units)  # most blocks are alike
+        # The blocks are asked now, for every way to run them, because a plan must not keep its model in memory.
+        ways = [Conditions(self.compute_bytes, *flags) for flags in product((False, True), repeat=3)]
+        self._memory = {
+            (way, recompute): [
+                (block_memory(kinds[unit], self.spec.hidden_size, way, recompute), n) for unit, n in self.blocks.items()
+            ]
+            for way, recompute in product(ways, get_args(Recompute))
+        }
+        may_decode = recipe.grpo or not any(weight.trained for unit in units for weight in unit)
+        self._cache_bytes = [
+            sum(
+                n * _cache_bytes(kinds[unit], CacheShape(1, length, dtype, model.device))
+                for unit, n in self.blocks.items()
+            )
+            for length in (_CACHE_LENGTHS if may_decode else ())
+        ]
+        lengths_N = np.array([recipe.data.planned_length])
+        self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
+            weight_flops(each) + mixing_flops(each, lengths_N) / recipe.data.planned_length
+            for each in model.sublayers.values()
+        )
+        self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
+        self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)
+        self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
+        self.is_full = all(weight.trained for weight in self.weights)
+
+    def uncompiled(self) -> Self:
+        eager = copy(self)
+        eager.compiled = False
+        return eager
+
+    def memory_of_blocks(self, settings: Settings, is_gpu: bool) -> list[tuple[Memory, int]]:
+        """Returns the activations that each kind of block declares, with the number of such blocks."""
+        conditions = Conditions(self.compute_bytes, is_gpu, self.compiled, settings.sharding.expert_degree > 1)
+        return self._memory[conditions, settings.recompute]
+
+    def cache_bytes(self, length: int) -> float:
+        """Returns what sampling keeps for one row of this many tokens."""
+        return float(np.interp(length, _CACHE_LENGTHS, self._cache_bytes))
+
+    def held(self, weight: Weight, settings: Settings) -> int:
+        """Returns the bytes of a weight before it is sharded."""
+        if weight.trained:
+            return weight.values * state_bytes(settings)
+        if storage := dict(weight.formats).get(settings.quantize):
+            return _packed_bytes(storage, weight.shape)
+        return weight.values * self.frozen_bytes
+
+    def whole(self, weight: Weight, settings: Settings) -> int:
+        """Returns the bytes of a weight with all its shards and all its experts gathered."""
+        return weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
+
+    def gathered(self, weight: Weight, settings: Settings) -> float:
+        """Returns the bytes of a weight that a rank computes with, after the all-gather."""
+        return self.whole(weight, settings) * weight.in_group(settings.sharding)
+
+
+def _cache_bytes(block: Block, room: CacheShape) -> int:
+    return sum(tensor.nbytes for each in block.sublayers.values() for tensor in each.new_cache(room).by_row)
+
+
+@cache
+def _packed_bytes(storage: str, shape: tuple[int, ...]) -> int:
+    return FORMATS[storage].empty(shape, torch.bfloat16).nbytes
+
+
+def state_bytes(settings: Settings) -> int:
+    """Returns the bytes of one trained value. Its gradient and each of its two moments take as many."""
+    return 2 if settings.precision == "bfloat16" else 4
+
+
+def computed_values(weight: Weight, settings: Settings) -> float:
+    """Returns how many values of a weight's gradient a rank sends to be reduced."""
+    return weight.values * weight.in_group(settings.sharding) if weight.trained else 0
+
+
+# A rough time for a step, good only for ranking settings against each other.
+
+
+_EFFICIENCY = 0.45  # of the peak FLOP/s
+_HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
+_HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
+_HOST_LINK = 25e9  # bytes a second between pinned memory and a GPU, over PCIe 4
+_REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
+
+
+class StepTime(NamedTuple):
+    total: float  # seconds
+    waits_for_host: bool  # the GPU finishes its kernels faster than the host can launch them
+
+
+def step_time(work: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
+    """Estimates a step in which each rank takes this many tokens, in this many micro-batches."""
+    spec, sharding = work.spec, settings.sharding
+    sweeps = (3 if work.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
+    flops = tokens * work.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
+    read = sum(work.gathered(weight, settings) * count for weight, count in work.weights.items())
+    compute = flops / (_EFFICIENCY * machine.flops) + sweeps * passes * read / machine.bandwidth
+    host = passes * len(spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
+    waits_for_host = machine.is_gpu and host > compute
+    compute = max(compute, host) if machine.is_gpu else compute + host
+
+    gathers, reductions = 2 * passes if sharding.reshard else 1, 1 if settings.reduce_once else passes
+    traffic = 0.0
+    for weight, count in work.weights.items():
+        apart, gradient = sharding.expert_degree if weight.routed else 1, 4 * computed_values(weight, settings)
+        sent = gathers * work.gathered(weight, settings) + reductions * gradient
+        traffic += count * _ring(sent, sharding.shards // apart, apart, machine)
+        traffic += count * _ring(2 * gradient * apart / sharding.shards, sharding.replicas, sharding.shards, machine)
+    uploads = 0.0
+    if sharding.offload and machine.is_gpu:
+        own = sum(
+            count * (gathers * work.held(w, settings) + reductions * 4 * w.values * w.trained)
+            for w, count in work.weights.items()
+        )
+        # With one GPU to a replica, FSDP2 uploads on the stream that computes, so none of it is hidden.
+        uploads = own / sharding.shards / _HOST_LINK
+        traffic, uploads = (traffic, uploads) if sharding.shards == 1 else (traffic + uploads, 0.0)
+    degree = sharding.expert_degree  # a token goes once to each rank that has any of its experts
+    visits = sum(degree * (1 - (1 - 1 / degree) ** moe.router.top_k) for moe in spec.moes)
+    rows = visits * tokens * (4 if settings.recompute == "none" else 5)
+    all_to_all = _ring(rows * spec.hidden_size * work.compute_bytes, sharding.expert_degree, 1, machine)
+    return StepTime(compute + all_to_all + uploads + max(traffic - _HIDDEN * compute, 0), waits_for_host)
+
+
+def gather_time(work: ModelCost, settings: Settings, machine: Machine) -> float:
+    """Estimates one gathering of the weights, with no compute to hide behind, as in sampling."""
+    sharding, seconds = settings.sharding, 0.0
+    for weight, count in work.weights.items():
+        apart = sharding.expert_degree if weight.routed else 1
+        seconds += count * _ring(work.gathered(weight, settings), sharding.shards // apart, apart, machine)
+        seconds += (
+            count * sharding.offload * machine.is_gpu * work.held(weight, settings) / sharding.shards / _HOST_LINK
+        )
+    return seconds
+
+
+def _ring(size: float, ranks: int, apart: int, machine: Machine) -> float:
+    """Seconds for `ranks`, each `apart` from the next, to gather `size` bytes. A node's ranks pool their links out."""
+    within, across = (link or float("inf") for link in machine.links)
+    if ranks * apart > machine.local_size:
+        within = min(within, across * max(1, machine.local_size // apart))
+    return size * (1 - 1 / ranks) / within

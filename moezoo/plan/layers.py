@@ -1,0 +1,181 @@
+"""The activations that each kind of layer saves, and its FLOPs. Tests hold these formulas against measurements."""
+
+import math
+from functools import singledispatch
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from moezoo.experts import by_token
+from moezoo.kernels.activations import ACTIVATIONS
+from moezoo.kernels.attention import suits_flex
+from moezoo.nn.attention import Attention, GroupedQueryAttention
+from moezoo.nn.batch import Sublayer
+from moezoo.nn.decoder import Block
+from moezoo.nn.latent import LatentAttention
+from moezoo.nn.linear import Linear, Mlp, RMSNorm
+from moezoo.nn.moe import Moe
+from moezoo.nn.recurrent import Recurrent
+from moezoo.nn.roles import slots
+from moezoo.nn.transforms import RECOMPUTED
+from moezoo.quant import MULTIPLIED
+from moezoo.spec import chunk_size
+
+_FLOAT, _INDEX = 4, 8  # bytes
+_RECEIVED_SHARE = 0.75  # tokens that arrive for each row. 8 ranks and top 6 give this; fewer ranks or a larger K less
+
+
+class Conditions(NamedTuple):
+    """How a step is run, as far as that bears on a layer's memory."""
+
+    itemsize: int  # of the compute dtype
+    is_gpu: bool
+    compiled: bool
+    all_to_all: bool = False
+
+
+class Memory(NamedTuple):
+    """Bytes for each token."""
+
+    saved: float  # for backward, unless it is recomputed
+    working: float = 0  # needed beside that, for a moment
+    held: float = 0  # until the end of the step, whatever is recomputed
+
+
+def block_memory(block: Block, hidden: int, conditions: Conditions, recompute: str) -> Memory:
+    state, everything, selective, layers = conditions.itemsize * hidden, 0.0, 0.0, []
+    for norm, layer, norm_after in map(block.branch_modules, range(len(block.names))):
+        layers.append(layer_memory(layer, conditions))
+        # A branch saves its input, and that of each later module. Compiled whole, it norms its input again.
+        inputs = 1 + (norm is not None and not _is_one_graph(layer, conditions)) + (norm_after is not None)
+        saved = (
+            layers[-1].saved + state * inputs + hidden * sum(_in_norm(each, conditions) for each in (norm, norm_after))
+        )
+        everything, selective = everything + saved, selective + (state if isinstance(layer, RECOMPUTED) else saved)
+    saved = {"none": everything, "selective": selective, "full": state}[recompute]
+    working = everything - saved + max(each.working for each in layers)
+    return Memory(saved - state, working, state + sum(each.held for each in layers))
+
+
+def _is_one_graph(layer: Sublayer, conditions: Conditions) -> bool:
+    if isinstance(layer, Attention):
+        return conditions.compiled and conditions.is_gpu and suits_flex(layer.spec.shapes)
+    waits = isinstance(layer, Moe) and (conditions.all_to_all or layer.tuned is not None)
+    return conditions.compiled and isinstance(layer, Mlp | Moe) and not waits
+
+
+def _in_norm(norm: RMSNorm | None, conditions: Conditions) -> int:
+    """Counts the bytes for each value beside the input: a float32 copy, and on a CPU the normalised value."""
+    if norm is None or conditions.compiled:
+        return 0
+    return _FLOAT * ((conditions.itemsize < 4) + (norm.weight.requires_grad and not conditions.is_gpu))
+
+
+def _in_dropout(layer: nn.Module, itemsize: int) -> int:
+    """Counts the result and the mask of LoRA's dropout, for each of a layer's projections."""
+    adapted = (each for each in layer.children() if isinstance(each, Linear) and each.lora and each.lora.dropout)
+    return sum(each.inputs * (itemsize + 1) for each in adapted)
+
+
+@singledispatch
+def layer_memory(layer: Sublayer, conditions: Conditions) -> Memory:
+    """A layer with no formula of its own is taken to save the output of each projection."""
+    return Memory(conditions.itemsize * sum(len(each.weight) for each in layer.modules() if isinstance(each, Linear)))
+
+
+@layer_memory.register
+def _mlp(mlp: Mlp, conditions: Conditions) -> Memory:
+    """Counts the activation's inputs, and if uncompiled, what it makes on the way and its result."""
+    size, width, inputs = conditions.itemsize, mlp.spec.width, ACTIVATIONS[mlp.spec.activation].inputs
+    saved = size * width * inputs * (1 if conditions.compiled else 2) + _in_dropout(mlp, size)
+    return Memory(saved, size * ((inputs + 1) * width + 2 * len(mlp.down_proj.weight)))
+
+
+@layer_memory.register
+def _moe(moe: Moe, conditions: Conditions) -> Memory:
+    size, hidden, width, router = conditions.itemsize, moe.hidden_size, moe.spec.width, moe.spec.router
+    received = size * hidden * conditions.all_to_all * _RECEIVED_SHARE
+    projected = ACTIVATIONS[moe.spec.activation].inputs * width
+    row = size * projected + received + 4 * _INDEX
+    if lora := moe.experts.any_lora:  # its x @ A.T, and its dropout's masks
+        row += size * 2 * lora.rank + (hidden + width) * bool(lora.dropout)
+        if conditions.is_gpu and not lora.dropout and by_token.pays(router.experts, lora.rank, router.top_k, size):
+            row += size * router.experts * lora.rank / router.top_k * (not conditions.all_to_all)
+    shared = (_mlp(moe.shared, conditions).saved if moe.shared else 0) + size * hidden * moe.spec.shared_gate
+    # Gemma 4's adds the outputs of the two norms before, the inputs of the two after, and the router's normed input.
+    in_norms = hidden * (4 * (size + _in_norm(moe.experts_norm, conditions)) + _FLOAT) if moe.experts_norm else 0
+    # A backward pass has all rows' inputs, outputs and gradients at once, unless it takes an expert at a time.
+    at_once = conditions.is_gpu or moe.experts.storage in MULTIPLIED
+    working = size * (3 * hidden + 2 * projected + 3 * width if at_once else hidden) + 2 * received
+    for_balance_loss = 3 * _FLOAT * router.experts + 2 * _INDEX * router.top_k
+    return Memory(router.top_k * row + shared + in_norms, max(router.top_k * working, 1.5 * shared), for_balance_loss)
+
+
+def _in_attention(layer: Attention, conditions: Conditions) -> int:
+    queries, keys, values = (heads * size for heads, size in layer.spec.shapes)
+    if _is_one_graph(layer, conditions):
+        in_kernel = values + (layer.sinks is not None) * layer.o_proj.inputs
+    elif not conditions.is_gpu and (conditions.itemsize < 4 or layer.sinks is not None):
+        in_kernel = values  # and the output, which is the input of o_proj
+    else:  # SDPA pads values to the size of the keys, and keeps each document's output beside the joined one
+        in_kernel = keys + queries
+    size = conditions.itemsize
+    return size * (queries + keys + in_kernel + layer.o_proj.inputs) + _in_dropout(layer, size)
+
+
+@layer_memory.register
+def _grouped_query(layer: GroupedQueryAttention, conditions: Conditions) -> Memory:
+    spec, saved = layer.spec, _in_attention(layer, conditions)
+    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    if spec.qk_norm:
+        saved += (queries + keys) * (conditions.itemsize + _in_norm(layer.q_norm, conditions))
+    if spec.value_norm and not (spec.keys_are_values and spec.qk_norm):
+        saved += keys * (conditions.itemsize if conditions.compiled else _FLOAT)
+    return Memory(saved + spec.output_gate * 2 * queries * conditions.itemsize)
+
+
+@layer_memory.register
+def _latent(layer: LatentAttention, conditions: Conditions) -> Memory:
+    around_norm = 2 * conditions.itemsize + _in_norm(layer.kv_a_layernorm, conditions)
+    return Memory(_in_attention(layer, conditions) + around_norm * (layer.spec.kv_rank + (layer.spec.query_rank or 0)))
+
+
+@layer_memory.register
+def _recurrent(layer: Recurrent, conditions: Conditions) -> Memory:
+    size, chunk, conv = conditions.itemsize, chunk_size(conditions.is_gpu), layer.conv1d
+    heads, state = len(layer.A_log), math.prod(layer.state_shape)
+    convolution = conv.channels * (2 + conv.weight.requires_grad * (1 + (conv.kernel_size - 1) / chunk))
+    in_chunks = state / chunk + layer.IS_DELTA * heads * chunk
+    saved = size * (convolution + in_chunks + layer.values * (2 if conditions.compiled else 3)) + 6 * _FLOAT * heads
+    at_once = _FLOAT * 2 * state / chunk + size * (8 * layer.values + 4 * heads * chunk)
+    in_convolution = conv.channels * (3 * size + _FLOAT * (0 if conditions.compiled else 3))
+    return Memory(saved + _in_dropout(layer, size), max(in_convolution, conditions.is_gpu * at_once))
+
+
+def weight_flops(layer: Sublayer) -> float:
+    """Counts one token's products with weights, forward and backward. Only the active experts count."""
+    if not isinstance(layer, Moe):
+        return _matrix_flops(layer)
+    # A tuned expert replaces a frozen one, and adds only its weights' gradients.
+    routed = _matrix_flops(layer.experts) + (_matrix_flops(layer.tuned) / 3 if layer.tuned else 0)
+    dense = sum(_matrix_flops(each) for each in (layer.router, layer.shared, layer.shared_gate) if each)
+    return dense + routed * layer.spec.router.top_k / layer.spec.router.experts
+
+
+def _matrix_flops(module: nn.Module) -> int:
+    """Counts 2 FLOPs a weight for forward, 2 for the input's gradient, and 2 more if the weight is trained."""
+    return sum(slot.values * (6 if slot.tensor.requires_grad else 4) for slot in slots(module) if slot.role.decays)
+
+
+def mixing_flops(layer: Sublayer, lengths_N: NDArray[np.int64]) -> int:
+    """Counts the FLOPs between the tokens of documents of these lengths, forward and backward."""
+    if isinstance(layer, Recurrent):  # writing and reading the state, and not the further products of the chunked form
+        return 6 * int(lengths_N.sum()) * math.prod(layer.state_shape) * (2 + layer.IS_DELTA)
+    if not isinstance(layer, Attention):
+        return 0
+    (heads, size), _, (_, value_size) = layer.spec.shapes
+    seen_N = lengths_N.clip(max=layer.spec.window) if layer.spec.window else lengths_N
+    pairs = int((seen_N * (seen_N + 1) // 2 + (lengths_N - seen_N) * seen_N).sum())
+    return 6 * pairs * heads * (size + value_size)

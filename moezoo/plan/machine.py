@@ -1,0 +1,99 @@
+"""The devices that a plan is for: a kind of GPU by its published figures, or those that are here."""
+
+import re
+import tomllib
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import torch
+
+from moezoo.distributed.links import Links, measure_links
+from moezoo.distributed.memory import free_memory
+from moezoo.distributed.sync import exchange
+from moezoo.distributed.world import World
+from moezoo.errors import UsageError, suggest
+from moezoo.kernels.compile import missing_compiler
+from moezoo.kernels.gemm import native_dtype
+
+GPUS_A_NODE = 8
+CUDA_CONTEXT = 2**29
+_ACROSS_NODES = 25e9  # bytes a second: 200 Gbit/s for each GPU
+_A_CORE = {"tflops": 0.05, "memory_gbs": 5, "link_gbs": 1}  # roughly
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str  # of a device
+    is_gpu: bool
+    dtype: torch.dtype  # the fastest that it computes in
+    compiles: bool
+    memory: int  # of a device. On a CPU, of the node, whose ranks share it
+    flops: float
+    bandwidth: float  # of its memory
+    links: Links
+    host_memory: int | None = None  # of a node, if known
+    ranks: int = 1
+    local_size: int = 1
+
+    @property
+    def room(self) -> int:
+        """The bytes of memory that one rank may use."""
+        return self.memory // (1 if self.is_gpu else self.local_size)
+
+    @property
+    def nodes(self) -> int:
+        return self.ranks // self.local_size
+
+    def sized(self, ranks: int, nodes: int | None = None) -> Self:
+        """Returns a cluster of these devices, by default on the fewest equal nodes of up to eight GPUs."""
+        fewest = -(-ranks // GPUS_A_NODE) if self.is_gpu else 1
+        nodes = nodes or next(count for count in range(fewest, ranks + 1) if ranks % count == 0)
+        if ranks % nodes:
+            raise UsageError(f"{ranks} devices do not divide among {nodes} nodes. --gpus counts those of all nodes.")
+        return replace(self, ranks=ranks, local_size=ranks // nodes)
+
+
+@cache
+def gpus() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_name("gpus.toml").read_text())
+
+
+def figures_of(device_name: str) -> dict[str, Any] | None:
+    return next((figures for figures in gpus().values() if re.search(figures["device"] + r"\b", device_name)), None)
+
+
+def published(name: str) -> Machine:
+    if name.lower() not in gpus():
+        raise UsageError(f"--gpu cannot be {name}. {suggest(name.lower(), gpus())}")
+    figures = gpus()[name.lower()]
+    return Machine(name.lower(), True, torch.bfloat16, True, int(figures["gib"] * 2**30), *_speeds(figures))
+
+
+def here(device: torch.device) -> Machine:
+    """Describes one local device, with the memory that this process has or can still get."""
+    host = free_memory(torch.device("cpu")) + psutil.Process().memory_info().rss
+    dtype, compiles = native_dtype(device), not missing_compiler(device.type)
+    if device.type != "cuda":
+        figures = _A_CORE | {"tflops": _A_CORE["tflops"] * torch.get_num_threads()}
+        return Machine("cpu", False, dtype, compiles, host, *_speeds(figures), host)
+    name, memory = torch.cuda.get_device_name(device), free_memory(device) + CUDA_CONTEXT
+    return Machine(name, True, dtype, compiles, memory, *_speeds(figures_of(name) or gpus()["rtx4090-24g"]), host)
+
+
+def of_world(world: World, *, measure: bool) -> Machine:
+    """Describes the run's devices by the least memory that any of them has. Every rank calls, and gets the same."""
+    each = exchange(here(world.device))
+    least: dict[str, Any] = {key: min(getattr(m, key) for m in each) for key in ("memory", "host_memory", "compiles")}
+    machine = replace(each[0], ranks=world.size, local_size=min(exchange(world.local_size)), **least)
+    if not measure:
+        return machine
+    within, across = measure_links(world)
+    return replace(machine, links=Links(within or machine.links.within, across or machine.links.across))
+
+
+def _speeds(figures: dict[str, Any]) -> tuple[float, float, Links]:
+    # A ring reaches about half of a link's rating.
+    return figures["tflops"] * 1e12, figures["memory_gbs"] * 1e9, Links(figures["link_gbs"] * 0.5e9, _ACROSS_NODES)

@@ -1,0 +1,291 @@
+"""Finds the fastest settings that fit, among those that the recipe leaves open."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, get_args
+
+from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS, LENGTH_MULTIPLE
+from moezoo.distributed.fsdp import shardings
+from moezoo.errors import UsageError
+from moezoo.experts import decode
+from moezoo.hf.tensors import STORED
+from moezoo.plan import memory
+from moezoo.plan.costs import ModelCost, Settings, StepTime, gather_time, step_time
+from moezoo.plan.machine import GPUS_A_NODE, Machine
+from moezoo.recipe import Recipe, changed
+from moezoo.spec import Recompute
+
+COMFORTABLE = 0.9  # of the memory
+_AS_FAST = 1.03  # within this ratio of the fastest, the usual settings win
+_DOUBT = 0.05  # and within these seconds more, where the estimate is roughest: between layouts, and on a CPU
+_EXACT = (
+    *("train.micro_batch_tokens", "train.recompute"),
+    *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
+)
+_MAX_DEVICES = 2048
+_LARGE_MICRO_BATCHES = (8192, 16384)
+_CACHED_MICRO_BATCHES = 16  # sampling holds the keys and values of as many tokens as these have
+_PACKING = 0.98  # how full micro-batches get, when a step is divided among several
+
+
+@dataclass(frozen=True)
+class Problem:
+    work: ModelCost
+    recipe: Recipe
+    machine: Machine
+    largest_step: int | None = None  # in tokens, if the data is known: no micro-batch is larger
+    longest_example: int | None = None  # in computed tokens, likewise
+    longest_record: str = ""  # the file and the line of that example
+    is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
+
+    def fastest(self) -> "Plan":
+        """Returns the fastest plan in the recipe's own precision, or the smallest if none leaves room to spare."""
+        plans = [Plan(self, settings) for settings in self._candidates()]
+        fitting = [plan for plan in plans if plan.fits]
+        roomy = [plan for plan in fitting if plan.has_room]
+        if not roomy:
+            return min(fitting or plans, key=lambda plan: plan.peak.total)
+        layout = _first_as_fast(roomy, _DOUBT).settings.sharding
+        alike = [plan for plan in roomy if plan.settings.sharding == layout]
+        return _first_as_fast(alike, 0 if self.machine.is_gpu else _DOUBT)
+
+    def solve(self) -> "Plan":
+        """Returns the fastest plan, with a lower precision if only that fits and the recipe does not set one."""
+        if packed := self.kept_packed():
+            return replace(packed.fastest(), needs=("model.quantize",))
+        may_narrow = self.work.trained_values and "precision" not in self.recipe.optimizer.model_fields_set
+        formats = self.work.smaller_formats if self._may_quantize else ()
+        for quantize, precision in product((None, *formats), (None, "bfloat16") if may_narrow else (None,)):
+            lowered = {"optimizer.precision": precision, "model.quantize": quantize}
+            needs = {key: value for key, value in lowered.items() if value}
+            plan = replace(self.given(needs).fastest(), needs=tuple(needs))
+            if plan.fits:
+                break
+        return plan
+
+    def kept_packed(self) -> "Problem | None":
+        """Returns the problem with a quantized checkpoint kept packed, if only that fits. The result is the same."""
+        if not (STORED in self.work.smaller_formats and self._may_quantize) or self.fastest().fits:
+            return None
+        packed = self.given({"model.quantize": STORED})
+        return packed if packed.fastest().fits else None
+
+    @property
+    def _may_quantize(self) -> bool:
+        is_frozen = self.work.method.TAKES_QUANTIZED_BASE or not self.work.trained_values
+        return is_frozen and "quantize" not in self.recipe.model.model_fields_set
+
+    def on_fewest_devices(self) -> "Plan | None":
+        counts = (*range(1, GPUS_A_NODE), *range(GPUS_A_NODE, 128, GPUS_A_NODE), *range(128, _MAX_DEVICES + 1, 64))
+        for count in (count for count in counts if count > self.machine.ranks and self.machine.is_gpu):
+            with suppress(UsageError):  # the recipe's layout does not divide so many
+                if (plan := replace(self, machine=self.machine.sized(count)).solve()).fits:
+                    return plan
+        return None
+
+    def longest_that_fits(self) -> int | None:
+        """Returns a `data.max_length` with which the run would fit, if it is the longest example that does not."""
+        sides, answer = 2 if self.recipe.dpo else 1, self.answer_tokens
+
+        def is_too_long(length: int) -> bool:
+            shorter = replace(self.given({"data.max_length": length}), longest_example=sides * length + answer)
+            return not shorter.fastest().fits
+
+        lengths = range(LENGTH_MULTIPLE, ((self.longest_example or 0) - answer) // sides, LENGTH_MULTIPLE)
+        return lengths[count - 1] if (count := bisect_left(lengths, True, key=is_too_long)) else None
+
+    def given(self, values: dict[str, Any]) -> "Problem":
+        return replace(self, recipe=changed(self.recipe, values))
+
+    def values_for(self, plan: "Plan") -> dict[str, Any]:
+        """Returns the keys to set for `fastest` to choose that plan. Setting one can move the `auto` of another."""
+        values: dict[str, Any] = {}
+        while moved := plan.settings.by_key().items() - self.given(values).fastest().settings.by_key().items():
+            values |= sorted(moved)
+        return values
+
+    def opened(self) -> "Problem":
+        """Returns the problem with `auto` for each key that has one and leaves the result unchanged."""
+        return self.given(dict.fromkeys(_EXACT, "auto"))
+
+    @property
+    def longest(self) -> int:
+        """The tokens that a micro-batch must have room for. A preference pair is never split."""
+        if self.longest_example and self.recipe.data.max_length == "auto":
+            return self.longest_example
+        length = self.recipe.data.planned_length
+        return max(length, self.longest_example or (2 * length if self.recipe.dpo else length + self.answer_tokens))
+
+    @property
+    def answer_tokens(self) -> int:
+        """The most tokens that the run samples after an example."""
+        return self.recipe.grpo.max_new_tokens if self.recipe.grpo else 0
+
+    @property
+    def group(self) -> int:
+        return self.recipe.grpo.group if self.recipe.grpo else 1
+
+    def with_answers(self, tokens: int, examples: int) -> int:
+        """Returns the most tokens that a step trains on, for examples with this many in all."""
+        return self.group * (tokens + examples * self.answer_tokens)
+
+    @property
+    def step_tokens(self) -> int:
+        length = self.longest - self.answer_tokens
+        tokens = self.recipe.train.planned_tokens(length)
+        return self.largest_step or self.with_answers(tokens, -(-tokens // length))
+
+    @property
+    def tokens_a_rank(self) -> float:
+        """The tokens that a rank usually takes in a step."""
+        return max(self.step_tokens / self.machine.ranks, min(self.step_tokens, self.longest))
+
+    @property
+    def most_tokens_a_rank(self) -> int:
+        """The most tokens that a rank can get of a step, as each example goes whole to the emptiest rank."""
+        ranks, longest = self.machine.ranks, min(self.step_tokens, self.longest)
+        return -(-(self.step_tokens + longest * (ranks - 1)) // ranks)
+
+    def passes(self, micro_batch_tokens: int) -> int:
+        """Estimates how many micro-batches a rank takes in a step."""
+        if self.most_tokens_a_rank <= micro_batch_tokens:
+            return 1
+        return math.ceil(self.step_tokens / self.machine.ranks / (_PACKING * micro_batch_tokens))
+
+    def _candidates(self) -> Iterator[Settings]:
+        """Yields all the settings that the recipe allows, the usual ones first."""
+        recipe, machine, trains = self.recipe, self.machine, bool(self.work.trained_values)
+        recomputes = get_args(Recompute) if recipe.train.recompute == "auto" else [recipe.train.recompute]
+        layouts = shardings(recipe.parallel, self.work.spec, machine.ranks, machine.local_size)
+        for sharding, recompute, tokens in product(layouts, recomputes, self._micro_batches()):
+            for once in (True, False) if trains and sharding.uses_fsdp and not sharding.reshard else (False,):
+                yield Settings(tokens, recompute, sharding, once, recipe.optimizer.precision, recipe.model.quantize)
+
+    def _micro_batches(self) -> list[int]:
+        if (given := self.recipe.train.micro_batch_tokens) != "auto":
+            return [given]
+        sizes = [CPU_TOKENS, 1024, 512]  # more gains a CPU nothing
+        if self.machine.is_gpu:
+            sizes = [GPU_TOKENS, *(size for size in _LARGE_MICRO_BATCHES if self.passes(size // 2) > 1), *sizes]
+        return list(dict.fromkeys(max(size, self.longest) for size in sizes))
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    settings: Settings
+    needs: tuple[str, ...] = ()  # the keys that the planner set, and that change the result
+
+    @property
+    def pass_tokens(self) -> int:
+        return min(self.settings.micro_batch_tokens, self.problem.most_tokens_a_rank)
+
+    @cached_property
+    def _step_peak(self) -> memory.Peak:
+        problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
+        return memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
+
+    @cached_property
+    def peak(self) -> memory.Peak:
+        if not self.problem.answer_tokens:
+            return self._step_peak
+        return self._decoding_peak(self.decoding_rows, self._decoded_length, self.gathers_once)
+
+    @cached_property
+    def gathers_once(self) -> bool:
+        """Whether a run's sharded model is gathered whole for each step's sampling."""
+        return self.has_room_to_gather(self.decoding_rows, self._decoded_length)
+
+    def has_room_to_gather(self, rows: int, length: int) -> bool:
+        """Whether the model is sharded, and yet each rank can hold all of it while it decodes so many rows."""
+        is_sharded, room = self.settings.sharding.uses_fsdp, COMFORTABLE * self.problem.machine.room
+        return is_sharded and self._decoding_peak(rows, length, True).total <= max(room, self._step_peak.total)
+
+    def _decoding_peak(self, rows: int, length: int, gathers_once: bool) -> memory.Peak:
+        work, machine = self.problem.work, self.problem.machine
+        return memory.with_sampling(self._step_peak, work, self.settings, machine, rows, length, gathers_once)
+
+    @property
+    def _decoded_length(self) -> int:
+        return self.problem.longest_example or self.problem.longest
+
+    @property
+    def decoding_rows(self) -> int:
+        """How many answers a rank samples at once. It follows the micro-batch, which a resumed run keeps."""
+        problem, length, most = self.problem, self._decoded_length, decode.MAX_ON_GPU
+        if examples := problem.recipe.train.batch_examples:
+            most = min(most, -(-examples // problem.machine.ranks) * problem.group)
+        return max(1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // length))
+
+    @cached_property
+    def time(self) -> StepTime:
+        problem, passes = self.problem, self.problem.passes(self.settings.micro_batch_tokens)
+        time = step_time(problem.work, self.settings, problem.machine, problem.tokens_a_rank, passes)
+        if not problem.answer_tokens:
+            return time
+        gathers = problem.answer_tokens if self.settings.sharding.reshard and not self.gathers_once else 1
+        return time._replace(total=time.total + gathers * gather_time(problem.work, self.settings, problem.machine))
+
+    @property
+    def seconds_a_token(self) -> float:
+        return self.time.total / self.problem.step_tokens
+
+    def with_larger_batch(self) -> "Plan | None":
+        """Plans the smallest batch that fits and keeps the GPUs busy, if this one leaves them waiting for the host."""
+        best, problem = self, replace(self.problem, largest_step=None)
+        for tokens in (size * problem.machine.ranks for size in (GPU_TOKENS, *_LARGE_MICRO_BATCHES)):
+            if best.time.waits_for_host and tokens >= self.problem.step_tokens:
+                values = {
+                    "train.batch_tokens": tokens,
+                    "train.batch_examples": None,
+                    "train.micro_batch_tokens": "auto",
+                }
+                if (plan := problem.given(values).fastest()).fits and plan.seconds_a_token < 0.9 * best.seconds_a_token:
+                    best = plan
+        return None if best is self else best
+
+    @property
+    def host_bytes(self) -> float:
+        return memory.host_bytes(self.problem.work, self.settings, self.problem.machine, self.peak)
+
+    @property
+    def fits(self) -> bool:
+        machine = self.problem.machine
+        return self.peak.total <= machine.room and self.host_bytes <= (machine.host_memory or float("inf"))
+
+    @property
+    def has_room(self) -> bool:
+        return self.peak.total <= COMFORTABLE * self.problem.machine.room
+
+    def recompute_when_eager(self) -> str:
+        """Chooses the recomputation for a run that loses its compiler, as uncompiled layers save more."""
+        problem, levels = self.problem, get_args(Recompute)
+        if problem.recipe.train.recompute != "auto":
+            return self.settings.recompute
+        eager = replace(problem, work=problem.work.uncompiled())
+        more = levels[levels.index(self.settings.recompute) :]
+        return next((each for each in more if Plan(eager, replace(self.settings, recompute=each)).has_room), more[-1])
+
+    def next_smaller(self) -> dict[str, Any] | None:
+        """Returns the keys to set if this plan runs out of memory all the same. They may overrule the recipe's."""
+        problem, limit = self.problem, self.peak.total
+        for _ in range(10):  # a smaller plan may differ only in what has no key
+            limit *= 0.95
+            machine = replace(problem.machine, memory=int(limit / problem.machine.room * problem.machine.memory))
+            if not (smaller := replace(problem.opened(), machine=machine).solve()).fits:
+                break
+            values = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
+            values |= problem.given(values).values_for(smaller)
+            if values and problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
+                return values
+        return None
+
+
+def _first_as_fast(plans: list[Plan], seconds: float) -> Plan:
+    limit = min(plan.time.total for plan in plans) * _AS_FAST + seconds
+    return next(plan for plan in plans if plan.time.total <= limit)

@@ -1,0 +1,182 @@
+"""A run with everything checked and chosen: as a `PlannedJob` before its weights load, and as a `Job` after."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from torch import Tensor
+
+from moezoo.checkpoint import Base, Manifest, RewardFile
+from moezoo.data.batching import Step
+from moezoo.data.cache import Data
+from moezoo.data.encoder import Encoder
+from moezoo.data.examples import Examples
+from moezoo.distributed.fsdp import Sharding
+from moezoo.distributed.world import World
+from moezoo.inference.rewards import Rewards
+from moezoo.load.meta_model import MetaModel
+from moezoo.methods import method_for
+from moezoo.methods.method import Method
+from moezoo.nn.decoder import Decoder
+from moezoo.nn.lora import patches
+from moezoo.plan import memory
+from moezoo.plan.search import Plan
+from moezoo.recipe import OptimizerSettings, Recipe, value_of
+from moezoo.signals import interruptible
+
+Loss = Callable[[Tensor], Tensor]  # from the cross-entropies of label tokens to a value for each
+
+
+def split_digest(examples: Examples) -> str:
+    """Returns a hash that says which of the data's examples these are."""
+    return hashlib.sha256(examples.starts_N.astype("<i8").tobytes()).hexdigest()
+
+
+class Caller:
+    """Calls the functions that `finetune` was given. It keeps their first error, so that all ranks can save first."""
+
+    error: BaseException | None = None
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Returns the function's result, or None once any has raised, exited or been ended by a signal."""
+        try:
+            return interruptible(function) if self.error is None else None
+        except BaseException as error:
+            self.error = error
+            return None
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    requested: Recipe  # with the rank and the scale of any adapter that the run continues
+    recipe: Recipe  # the same, with the compute dtype, the balance weight, sharing and the batch resolved
+    world: World
+    meta_model: MetaModel
+    compiles: bool
+    started: datetime
+    encoder: Encoder
+    data: Data
+    examples: Examples  # to train on, as the first epoch holds them
+    held_out: Examples
+    eval_data: Data | None  # if the held-out examples have files of their own
+    steps: list[Step]
+    plan: Plan
+    rewards: Rewards | None
+    adapter_digest: str  # of the adapter that the run goes on from, if any
+    reward_files: list[RewardFile | None]
+    loss: Loss | None = field(default=None, kw_only=True)  # the caller's own
+    caller: Caller = field(default_factory=Caller, kw_only=True)
+
+    @property
+    def eval_digest(self) -> str | None:
+        return self.eval_data.digest if self.eval_data else None
+
+    @property
+    def method(self) -> Method:
+        return method_for(self.recipe)
+
+    @property
+    def model(self) -> Decoder:
+        return self.meta_model.model
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.plan.settings.sharding
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.plan.settings.micro_batch_tokens
+
+    @property
+    def balance_weight(self) -> float:
+        return float(self.recipe.train.balance_weight)
+
+    @property
+    def result_bytes(self) -> int:
+        return memory.result_bytes(self.plan.problem.work)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return memory.checkpoint_bytes(self.trained_values, self.plan.settings)
+
+    @property
+    def trained_values(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+
+    def is_due(self, every: int | str, number: int) -> bool:
+        if isinstance(every, int):
+            return number % every == 0
+        return every == "epoch" and self.steps[number - 1].ends_epoch
+
+    def evaluates(self, number: int) -> bool:
+        if not number:
+            return self.recipe.train.eval_at_start
+        is_last = number == len(self.steps)
+        return bool(self.held_out) and (is_last or self.is_due(self.recipe.train.eval_every, number))
+
+
+@dataclass(frozen=True)
+class Job(PlannedJob):
+    base: Base
+    kernels: dict[str, str]  # for "attention" and "experts"
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The value that each `auto` resolved to, by recipe key, and the choices that have no key."""
+        batch = "train.batch_examples" if self.recipe.train.batch_examples else "train.batch_tokens"
+        return {
+            "model.device": self.world.device.type,
+            "model.dtype": self.recipe.model.dtype,
+            "train.balance_weight": self.balance_weight,
+            "train.share_prefixes": self.recipe.train.share_prefixes is not False,
+            "train.compile": self.model.may_compile,
+            **({batch: value_of(self.recipe, batch)} if self.requested.train.has_default_batch else {}),
+            **self.plan.settings.by_key(),
+            "ranks": self.world.size,
+            "reduce_once": self.plan.settings.reduce_once,
+            "experts": self.kernels.get("experts", ""),
+            **({} if self.loss is None else {"loss": getattr(self.loss, "__name__", type(self.loss).__name__)}),
+        }
+
+    @property
+    def paths(self) -> list[str]:
+        """The kernels in words, for the run's summary."""
+        words = {"attention": "{}", "experts": "{} experts"}
+        return [words[part].format(self.kernels[part]) for part in words if part in self.kernels]
+
+    def manifest(self, step: int) -> Manifest:
+        return Manifest(
+            step=step,
+            steps=len(self.steps),
+            recipe=self.recipe,
+            chosen=self.chosen,
+            started=self.started,
+            data_digest=self.data.digest,
+            eval_digest=self.eval_digest,
+            split_digest=split_digest(self.examples),
+            base=self.base,
+            patches={name: patch.ids for name, patch in patches(self.model).items()},
+            rewards=self.reward_files,
+        )
+
+
+def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
+    return _share_of(steps, settings.warmup)
+
+
+def _share_of(steps: int, share: float) -> int:
+    return math.ceil(round(share * steps, 9))  # 0.07 * 100 is just over 7
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """Returns the learning rate of a step, counted from 1. It is above zero at the first step and at the last."""
+    if step <= (warmup := warmup_steps(settings, steps)):
+        return settings.lr * step / warmup
+    done = (step - warmup - 1) / max(steps - warmup, 1)
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    decaying = min(_share_of(steps, settings.decay), steps - warmup)
+    shares["wsd"] = min(1, (steps - step + 1) / max(decaying, 1))
+    return settings.min_lr + (settings.lr - settings.min_lr) * shares[settings.schedule]

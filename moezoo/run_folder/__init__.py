@@ -1,1 +1,0 @@
-"""Writes what a run leaves in its folder: its recipe, metrics, report and result."""

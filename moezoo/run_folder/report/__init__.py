@@ -1,1 +1,0 @@
-"""Renders a run as one HTML page, with no script and nothing to fetch."""

@@ -1,0 +1,52 @@
+"""What a run minimises. An objective makes a step's micro-batches and their losses, and the trainer does the rest."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from moezoo.data.batching import Step
+from moezoo.data.examples import Examples
+from moezoo.inference.evaluate import Means
+from moezoo.kernels.loss import Balance
+from moezoo.nn.batch import Batch
+from moezoo.recipe import Recipe
+from moezoo.run.job import Job
+from moezoo.train.objectives.dpo import Dpo
+from moezoo.train.objectives.grpo import Grpo
+from moezoo.train.objectives.supervised import Supervised
+
+
+class Objective(Protocol):
+    METRICS: tuple[str, ...]  # keys of a step's line in metrics.jsonl. The first is "loss"
+
+    def begin(self, folder: Path, resumes: bool) -> None:
+        """Is called with the run's folder while the model is still the starting one, before any checkpoint is read."""
+
+    def sample(self, number: int, step: Step) -> Step:
+        """Returns a step with the examples that train, which the model may have to write first."""
+
+    def micro_batches(self, step: Step) -> Sequence[Batch]:
+        """Returns this rank's share of a step. Every rank must get as many. A subclass may carry more fields."""
+
+    def forward(self, step: Step, batch: Any) -> tuple[Sequence[Tensor], Balance | None]:
+        """Returns a micro-batch's share of each of the step's metrics, and its sums for the balance loss.
+
+        The shares are added up over micro-batches and ranks, so each is divided by a count of the whole step.
+        """
+
+    def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool], /) -> Means:
+        """Returns the mean loss on some of the held-out examples, and the count that it is divided by."""
+
+
+# By the recipe's table that asks for each. Every recipe has [train], so it comes last.
+OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"dpo": Dpo, "grpo": Grpo, "train": Supervised}
+
+
+def objective_table(recipe: Recipe) -> str:
+    return next(table for table in OBJECTIVES if getattr(recipe, table))
+
+
+def objective_of(job: Job) -> Objective:
+    return OBJECTIVES[objective_table(job.recipe)](job)

@@ -1,1 +1,0 @@
-"""The loop, the step and the optimizer."""

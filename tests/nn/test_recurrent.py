@@ -1,0 +1,163 @@
+"""The recurrent mixers in chunks equal their token-by-token form, on each document alone."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from moezoo.experts import reference
+from moezoo.kernels import scan
+from moezoo.kernels.tree import Tree
+from moezoo.nn.batch import Batch, CacheShape, Context, Decoding
+from moezoo.nn.decoder import Block
+from moezoo.nn.transforms import compile_blocks, set_recompute
+from moezoo.plan.layers import Conditions, block_memory, mixing_flops
+from moezoo.spec import DeltaRuleSpec, LayerSpec, MambaSpec, ModelSpec, SublayerSpec
+from tests import tiny
+
+CPU, HIDDEN = torch.device("cpu"), 24
+SPECS = {
+    "delta": DeltaRuleSpec(2, 6, 10, 7, kernel_size=4),
+    "mamba": MambaSpec(6, 7, 10, groups=2, kernel_size=4, norm_groups=2),
+}
+KINDS = pytest.mark.parametrize("kind", SPECS)
+# Lengths, and what each document shares with the one before. Ends and forks fall on and off the edges of chunks.
+ROWS = {
+    "packed": ([19, 1, 2, 2, 8, 3, 30], [0] * 7),
+    "tree": ([30, 21, 22, 12, 2, 5, 20, 27], [0, 11, 12, 8, 1, 0, 0, 20]),
+}
+
+
+@pytest.fixture(params=["in_turn", "at_once"])
+def small_chunks(request, monkeypatch):
+    monkeypatch.setattr(scan, "takes_all_at_once", lambda device: request.param == "at_once")
+    monkeypatch.setattr(scan, "chunk_size", lambda at_once: 8)
+
+
+def build(spec, hidden=HIDDEN):
+    torch.manual_seed(0)
+    block = Block(ModelSpec(10, hidden, (), None, 1e-5, False, 0.02), LayerSpec((SublayerSpec("mixer", spec, "norm"),)))
+    for parameter in block.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    block.mixer.A_log.data -= torch.linspace(0, 5, len(block.mixer.A_log))  # some heads remember across chunks
+    return block
+
+
+def run(block, x, lengths, shared=(), decoding=None):
+    batch = Batch.pack(torch.zeros(sum(lengths)), None, lengths, len(x), shared)
+    return block(x, block.prepare(Context(batch, CPU, x.dtype, decoding=decoding)))[0]
+
+
+def slowly(block, x):
+    mixer, conv = block.mixer, block.mixer.conv1d
+    mixed, gates, z = mixer.project(block.norm(x))
+    mixed = F.conv1d(F.pad(mixed.T, (conv.kernel_size - 1, 0)), conv.weight, conv.bias, groups=conv.channels).T
+    q, k, v = mixer.heads(mixed)
+    v = v.unflatten(1, (gates.shape[2], -1))
+    y = reference.recurrence(q, k, v, *gates.unbind(1), mixer.IS_DELTA)
+    return x + mixer.output(y if mixer.IS_DELTA else y + mixer.D[:, None] * v, z)
+
+
+def with_gradients(block, x, y):
+    direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    return y, *torch.autograd.grad((y * direction).sum(), [x, *block.parameters()])
+
+
+def both_ways(block, lengths, shared, dtype=torch.float32):
+    """Returns the outputs and gradients of a row with filler, and those of each of its documents alone."""
+    places = torch.from_numpy(Tree.grow(lengths, shared)[1])
+    x = torch.randn(sum(lengths) - sum(shared) + 5, HIDDEN, requires_grad=True)
+    alone = torch.cat([slowly(block, document) for document in x[places].split(lengths)])
+    return with_gradients(block, x, run(block, x.to(dtype), lengths, shared)[places]), with_gradients(block, x, alone)
+
+
+def assert_near(actual, expected, tolerance):
+    for a, e in zip(actual, expected, strict=True):
+        assert (a - e).norm() <= tolerance * e.norm()
+
+
+@KINDS
+@pytest.mark.parametrize("row", ROWS)
+def test_a_row_in_chunks_equals_its_documents_token_by_token(small_chunks, kind, row):
+    assert_near(*both_ways(build(SPECS[kind]), *ROWS[row]), 2e-5)
+
+
+@KINDS
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_whole_chunks_stand_any_decay(monkeypatch, kind, at_once, dtype, tolerance):
+    monkeypatch.setattr(scan, "takes_all_at_once", lambda device: at_once)
+    block = build(SPECS[kind])
+    block.mixer.A_log.data = torch.tensor([-12.0, -4.0, 0.0, 2.0, 4.0, 12.0])
+    assert_near(*both_ways(block, [270, 30], [0, 0], dtype), tolerance)
+
+
+@KINDS
+def test_recomputation_changes_nothing(small_chunks, kind):
+    block = build(SPECS[kind])
+    set_recompute([block], "full")
+    assert_near(*both_ways(block, [12, 14], [0, 5]), 2e-5)
+
+
+@KINDS
+@torch.inference_mode()
+def test_decoding_continues_each_document(small_chunks, kind):
+    block = build(SPECS[kind])
+    documents, caches = (
+        torch.randn(2, 24, HIDDEN),
+        {block.mixer: block.mixer.new_cache(CacheShape(3, 24, torch.float32, CPU))},
+    )
+    expected, done = [slowly(block, document) for document in documents], [0, 0]
+    for rows, lengths in [((1, 0), [2, 11]), (None, [1, 1]), ((0, 1), [10, 1]), (None, [1, 1]), (None, [1])]:
+        pairs = zip(rows or range(len(lengths)), lengths, strict=True)
+        parts = [(row, slice(done[row], done[row] + length)) for row, length in pairs]
+        y = run(block, torch.cat([documents[part] for part in parts]), lengths, decoding=Decoding(caches, rows))
+        tiny.assert_close(y, torch.cat([expected[row][span] for row, span in parts]))
+        for row, span in parts:
+            done[row] = span.stop
+
+
+def test_a_gpu_takes_one_product_for_each_chunk_of_the_longest_document():
+    runs = scan.cut_into_chunks(Tree.flat((256, 1024, 512, 384) * 8), 4, torch.device("meta")).runs
+    assert len(runs) == 1024 // scan.chunk_size(at_once=True) - 1
+
+
+@KINDS
+def test_compiled_equals_eager_with_no_new_graphs_at_new_lengths(small_chunks, monkeypatch, kind):
+    tiny.compile_with(monkeypatch, "eager")
+    compile_blocks([block := build(SPECS[kind])])
+    assert_near(*both_ways(block, [12, 14], [0, 0]), 2e-5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_near(*both_ways(block, [30, 21, 3], [0, 11, 0]), 2e-5)
+
+
+@KINDS
+def test_declared_flops_are_those_of_the_reference(kind):
+    mixer = build(SPECS[kind]).mixer
+    shapes = (50, 2, 10), (50, 2, 10), (50, 6, 7), (50, 6), (50, 6)
+    with FlopCounterMode(display=False) as counter:
+        inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+        reference.recurrence(*inputs, mixer.IS_DELTA).sum().backward()
+    assert mixing_flops(mixer, np.array([20, 30])) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize(
+    "spec", [DeltaRuleSpec(2, 4, 48, 64, kernel_size=4), MambaSpec(8, 32, 48, groups=2, kernel_size=4)]
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_declared_saved_bytes_are_the_measured_ones(monkeypatch, spec, compiled):
+    block = build(spec, hidden=128)
+    if compiled:
+        tiny.compile_with(monkeypatch, "aot_eager_decomp_partition")
+        compile_blocks([block])
+
+    def saved_bytes(tokens):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            run(block, torch.randn(tokens, 128, requires_grad=True), [tokens])
+        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values())
+
+    declared = block_memory(block, 128, Conditions(4, False, compiled), "none")
+    assert declared.saved + declared.held == pytest.approx((saved_bytes(256) - saved_bytes(128)) / 128, rel=0.05)
