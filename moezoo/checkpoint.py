@@ -1,4 +1,7 @@
-"""One checkpoint's folder: its tensors, and the manifest that says what it holds and proves it whole."""
+"""One checkpoint's folder: its tensors, and the manifest that says what it holds and proves it whole.
+
+The tensors go through `torch.distributed.checkpoint`, which can read them back with another sharding.
+"""
 
 import json
 import pickle
@@ -27,6 +30,7 @@ from moezoo.recipe import BATCH_KEYS, Recipe, changed
 
 FORMAT = 2  # in format 1, "nf4" stood for "nf4-all"
 MODEL_FOLDER = "model"  # the config and the tokenizer, as the result will carry them
+INDEX_FILE, VERSION_FILE = ".metadata", "torch-version"
 
 Checksum = tuple[int, int]  # a file's size and CRC-32
 
@@ -73,12 +77,12 @@ class DamagedError(ModelError):
 
 
 def checksum(file: Path, advance: Callable[[int], object] = int) -> Checksum:
-    checksum = 0
+    crc = 0
     with file.open("rb") as opened:
         while block := opened.read(2**22):
-            checksum = zlib.crc32(block, checksum)
+            crc = zlib.crc32(block, crc)
             advance(len(block))
-        return opened.tell(), checksum
+        return opened.tell(), crc
 
 
 @dataclass(frozen=True)
@@ -168,12 +172,6 @@ def _fault(folder: Path, name: str, expected: Checksum, advance: Callable[[int],
     return None if checksum(folder / name, advance) == expected else f"{name} has changed since it was written"
 
 
-# Writes and reads a checkpoint's tensors with `torch.distributed.checkpoint`, which can change their sharding.
-
-
-INDEX_FILE, VERSION_FILE = ".metadata", "torch-version"
-
-
 def weight_key(parameter: str) -> str:
     return f"weights/{parameter}"
 
@@ -241,7 +239,7 @@ class _Properties(dcp.metadata.TensorProperties):
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """The index is a pickle, and a checkpoint may come from anyone, so only the index's own types are built."""
+    """Builds only the index's own types, as it is a pickle and a checkpoint may come from anyone."""
 
     _HELPERS = frozenset({("torch.serialization", "_get_layout"), ("torch", "Size")})
     _HOMES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")

@@ -257,11 +257,6 @@ class Recipe(Table):
             raise ValueError("it has both [dpo] and [grpo]. Remove one, and run it afterwards on the result")
         return self
 
-    @property
-    def needs_starting_model(self) -> bool:
-        """Whether the loss compares with the model that the run began from, which a resumed run must then load."""
-        return self.dpo is not None or bool(self.grpo and self.grpo.beta)
-
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> Self:
         """Reads a TOML file or a bundled recipe. `overrides` maps keys such as "optimizer.lr" to values."""

@@ -367,8 +367,7 @@ def plan_command(recipe: str, model: str | None, as_json: bool, overrides: dict[
     """
     settings = Recipe.load(recipe, overrides=overrides | ({"model.name": model} if model else {}))
     from moezoo.plan.advice import in_full
-    from moezoo.plan.placement import from_config_alone
-    from moezoo.train.settings import as_train_would
+    from moezoo.train.settings import as_train_would, from_config_alone
 
     plan = as_train_would(from_config_alone(settings, **machine)).solve()
     if as_json:
@@ -465,7 +464,7 @@ def doctor_command(overrides: dict[str, Any]) -> None:
     """
     recipe = settings(overrides, "model.device", "model.dtype")
     from moezoo.doctor.checks import examine
-    from moezoo.train.settings import compute_dtype
+    from moezoo.load.api import compute_dtype
 
     examine(recipe.model.device, partial(compute_dtype, recipe), _tell)
 

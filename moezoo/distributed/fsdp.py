@@ -92,7 +92,7 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
         unit.set_force_sum_reduction_for_comms(True)
     if degree > 1:
         _prefetch_by_hand(model)
-    for method in ("loss_sums", "label_losses", "routings"):
+    for method in ("apply_loss", "routings"):
         register_fsdp_forward_method(model, method)
     model.compute_device = device
 

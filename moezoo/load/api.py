@@ -1,7 +1,6 @@
-"""Loads a model: `from_pretrained` and `from_config`, and the same steps for a recipe."""
+"""Loads a model: `from_pretrained` and `from_config`, and `build` for a recipe."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 from typing import get_args
@@ -20,7 +19,7 @@ from moezoo.errors import ResourceError, UsageError, suggest
 from moezoo.hf.source import Name, Source
 from moezoo.hf.tensors import DTYPES, dtype_name
 from moezoo.kernels.gemm import native_dtype
-from moezoo.load.meta_model import BaseWeights, MetaModel, fetch_weights, fill_randomly
+from moezoo.load.meta_model import BaseWeights, MetaModel, RandomWeights, fetch_weights
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.transforms import set_recompute
 from moezoo.quant import DENSE, FORMATS
@@ -83,28 +82,64 @@ def _load(
     if quantize not in (choices := get_args(Quantize)):
         raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), choices)}")
 
-    def download() -> tuple[MetaModel, BaseWeights | None]:
+    def fetch() -> BaseWeights | RandomWeights:
         meta_model = MetaModel(open_source(), device)
         set_recompute(meta_model.model.blocks, recompute)
-        if device.type == "meta":
-            return meta_model, None
-        _check_weights_fit(meta_model, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))
-        return meta_model, fetch_weights(meta_model) if seed is None else None
+        if device.type != "meta":
+            _check_weights_fit(meta_model, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))
+            if seed is None:
+                return fetch_weights(meta_model)
+        stored = meta_model.stored_dtype if seed is None or dtype is None else dtype
+        return RandomWeights(meta_model, meta_model.metadata(stored), seed or 0)
+
+    if mesh is None:
+        return _materialize(fetch(), dtype, quantize)
+    with together():
+        return _materialize(leaders_first(fetch), dtype, quantize, partial(shard_for_user, mesh=mesh))
+
+
+def build(
+    weights: BaseWeights,
+    recipe: Recipe,
+    world: World,
+    sharding: Sharding,
+    *,
+    may_compile: bool,
+    recompute: str = "none",
+    fill: bool = True,
+) -> Decoder:
+    """Loads a model in the recipe's dtypes, sharded over the ranks. Without `fill`, its base weights stay unset."""
+    dtype = compute_dtype(recipe, world.device)
 
     def shard(model: Decoder) -> None:
-        if mesh is not None:
-            shard_for_user(model, mesh)
+        model.compute_dtype, model.may_compile = dtype, may_compile
+        set_recompute(model.blocks, recompute)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
+        shard_for_trainer(model, sharding, world.device)
 
-    with nullcontext() if mesh is None else together():
-        meta_model, weights = download() if mesh is None else leaders_first(download)
-        stored = meta_model.stored_dtype if seed is None or dtype is None else dtype
-        metadata = weights.metadata if weights else meta_model.metadata(stored)
-        model = meta_model.allocate(metadata, dtype, shard, quantize=quantize)
-        if weights:
-            weights.fill(model)
-        elif seed is not None and device.type != "meta":
-            fill_randomly(model, meta_model, seed)
-        return model
+    frozen = weights.meta_model.frozen_dtype(dtype, world.device.type == "cuda")
+    model = _materialize(weights, frozen, recipe.model.quantize, shard, on_host=sharding.offload, fill=fill)
+    pin_offloaded(model, sharding)
+    barrier()
+    return model
+
+
+def _materialize(
+    weights: BaseWeights | RandomWeights,
+    dtype: torch.dtype | None,
+    quantize: str,
+    shard: Callable[[Decoder], None] = lambda model: None,
+    *,
+    on_host: bool = False,
+    fill: bool = True,
+) -> Decoder:
+    """Shards a meta model, gives it memory and fills it. Every model is loaded through here."""
+    model = weights.meta_model.allocate(weights.metadata, dtype, shard, quantize=quantize, on_host=on_host)
+    if fill and weights.meta_model.device.type != "meta":
+        weights.fill(model)
+    return model
 
 
 def _check_weights_fit(meta_model: MetaModel, dtype: torch.dtype | None, quantize: str, shards: int) -> None:
@@ -142,9 +177,6 @@ def _device(device: torch.device | str | int, mesh: DeviceMesh | None) -> torch.
         raise ResourceError(f'Cannot use device {device!r}: {reason}. Give "cpu", "cuda" or "meta".') from error
 
 
-# Builds a model and its data encoder as a recipe asks, for training or for inference.
-
-
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
     return DTYPES.get(recipe.model.dtype) or native_dtype(device)
 
@@ -154,35 +186,3 @@ def make_encoder(meta_model: MetaModel, recipe: Recipe, now: datetime | None = N
     now = now or on_rank_zero(datetime.now)
     context, fault = context_length(meta_model.config), template_fault(meta_model.source)
     return encoder_for(recipe)(meta_model.files, name, vocab_size, recipe.data, now, context, fault).checked()
-
-
-def build(
-    weights: BaseWeights,
-    recipe: Recipe,
-    world: World,
-    sharding: Sharding,
-    *,
-    may_compile: bool,
-    recompute: str = "none",
-    fill: bool = True,
-) -> Decoder:
-    """Loads a model in the recipe's dtypes, sharded over the ranks. Without `fill`, its base weights stay unset."""
-    dtype = compute_dtype(recipe, world.device)
-
-    def shard(model: Decoder) -> None:
-        model.compute_dtype, model.may_compile = dtype, may_compile
-        set_recompute(model.blocks, recompute)
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
-        shard_for_trainer(model, sharding, world.device)
-
-    frozen = weights.meta_model.frozen_dtype(dtype, world.device.type == "cuda")
-    model = weights.meta_model.allocate(
-        weights.metadata, frozen, shard, quantize=recipe.model.quantize, on_host=sharding.offload
-    )
-    if fill:
-        weights.fill(model)
-    pin_offloaded(model, sharding)
-    barrier()
-    return model

@@ -1,4 +1,7 @@
-"""A model without its weights. It lies on the meta device, and gets memory only when all has been checked."""
+"""A model on the meta device, which gets memory only when all has been checked, and the weights that fill it.
+
+Those are read from its files or drawn from a seed. Each rank fills only its own rows.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -130,7 +133,7 @@ class MetaModel:
         return {slot.name: storage_for(quantize, self.device, slot.role is Role.EXPERT) for slot in packed}
 
     def _stored_formats(self, packed: Collection[str]) -> dict[str, str]:
-        """A module holds all its weights one way, so it is packed only if the files pack them all."""
+        """Keeps a module packed only if the files pack all its weights, as it holds them in one format."""
         slots = self.model.quantizable()
         unpacked = {slot.module for slot in slots if slot.name not in packed}
         names = [slot.name for slot in slots if slot.module not in unpacked]
@@ -182,9 +185,6 @@ class MetaModel:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device=self.device))
         return model.eval()
-
-
-# The values of a meta model's base: read from its files, or drawn from a seed. Each rank fills only its own rows.
 
 
 @dataclass(frozen=True)
@@ -244,25 +244,31 @@ def fetch_weights(meta_model: MetaModel) -> BaseWeights:
     return BaseWeights(meta_model, files, metadata)
 
 
-@torch.no_grad()
-def fill_randomly(model: Decoder, meta_model: MetaModel, seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
+@dataclass(frozen=True)
+class RandomWeights:
+    meta_model: MetaModel
+    metadata: ModelMetadata
+    seed: int
 
-    def draw(shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape).normal_(std=model.spec.init_std, generator=generator)
+    @torch.no_grad()
+    def fill(self, model: Decoder) -> None:
+        generator = torch.Generator().manual_seed(self.seed)
 
-    for slot in (slot for slot in model.slots().values() if not slot.role.is_added):
-        local, rows = local_rows(slot.tensor)
-        if not slot.role.decays:
-            local.fill_(slot.initial)
-        elif slot.role is Role.EXPERT:
-            for expert in range(slot.shape[0]):
-                matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream
-                if rows.start <= expert < rows.stop:
-                    slot.storage.store(local[expert - rows.start], matrix)
-        else:
-            slot.storage.store(local, draw(slot.shape)[rows])
-    _fill_edited(model, meta_model, lambda name: gather(model, name).cpu())
+        def draw(shape: tuple[int, ...]) -> Tensor:
+            return torch.empty(shape).normal_(std=model.spec.init_std, generator=generator)
+
+        for slot in (slot for slot in model.slots().values() if not slot.role.is_added):
+            local, rows = local_rows(slot.tensor)
+            if not slot.role.decays:
+                local.fill_(slot.initial)
+            elif slot.role is Role.EXPERT:
+                for expert in range(slot.shape[0]):
+                    matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream
+                    if rows.start <= expert < rows.stop:
+                        slot.storage.store(local[expert - rows.start], matrix)
+            else:
+                slot.storage.store(local, draw(slot.shape)[rows])
+        _fill_edited(model, self.meta_model, lambda name: gather(model, name).cpu())
 
 
 def _fill_edited(model: Decoder, meta_model: MetaModel, read_base: Callable[[str], Tensor]) -> None:

@@ -1,11 +1,9 @@
 """Fine-tuning methods. Each says which parameters train, and how a result is written from them."""
 
-import shlex
 from collections.abc import Collection
 
 import torch
 
-from moezoo.errors import UsageError
 from moezoo.hf.source import Source
 from moezoo.load.meta_model import MetaModel, Vocabulary
 from moezoo.methods.esft import Esft
@@ -13,7 +11,6 @@ from moezoo.methods.lora import Lora
 from moezoo.methods.method import Full, Method
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.lora import add_patches, embedding_names, patches
-from moezoo.quant import DENSE
 from moezoo.recipe import ModelSettings, Recipe
 from moezoo.tokenizer.tokenizer import add_tokens
 
@@ -28,14 +25,8 @@ def trainable_meta_model(
     source: Source, device: torch.device, vocabulary: Vocabulary, recipe: Recipe
 ) -> tuple[MetaModel, Recipe]:
     """Returns a meta model in which only what the recipe trains requires gradients, and the recipe as it applies."""
-    meta_model, method, name = MetaModel(source, device, vocabulary), method_for(recipe), recipe.model.name or ""
-    if source.adapter and not method.WRITES_ADAPTER:
-        raise UsageError(
-            f"{name} is an adapter. Go on training it with the recipe lora, or make a whole model of it with: "
-            f"moezoo export {shlex.quote(name)} --merge --output DIR"
-        )
-    if recipe.model.quantize != DENSE and not method.TAKES_QUANTIZED_BASE:
-        raise UsageError(f"model.quantize is for the frozen weights under LoRA or ESFT, and this run is {method.NAME}.")
+    meta_model, method = MetaModel(source, device, vocabulary), method_for(recipe)
+    method.check(source)
     recipe = method.apply(meta_model.model)
     train_tokens(meta_model.model, vocabulary.named.values())
     return meta_model, recipe

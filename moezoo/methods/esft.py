@@ -19,7 +19,6 @@ PROBE_TOKENS = 131_072
 
 class Esft(Method):
     NAME, TITLE, RECIPE_HAS = "ESFT", "An ESFT fine-tune", "has a [esft] table"
-    TAKES_QUANTIZED_BASE = True
 
     @property
     def _gate_mass(self) -> float:

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from moezoo.checkpoint import TensorReader
 from moezoo.console import warn
-from moezoo.errors import some
+from moezoo.errors import UsageError, some
+from moezoo.hf.hub import ADAPTER_CONFIG, Repository
 from moezoo.hf.peft_write import merged, write_adapter
+from moezoo.hf.source import ADAPTER_FILES, Source
 from moezoo.hf.write import ExportOptions, write_model
 from moezoo.methods.method import Method, Trained
 from moezoo.nn import linear
@@ -16,8 +20,6 @@ from moezoo.recipe import LoraSettings, Recipe
 
 class Lora(Method):
     NAME, TITLE, RECIPE_HAS = "LoRA", "A LoRA fine-tune", "has a [lora] table"
-    UNORDERED_KEYS = ("lora.targets", "lora.also_train")
-    WRITES_ADAPTER = TAKES_QUANTIZED_BASE = True
 
     @property
     def _settings(self) -> LoraSettings:
@@ -27,6 +29,22 @@ class Lora(Method):
     @property
     def has_optional_parts(self) -> bool:
         return bool(self._settings.also_train)
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self._settings.dropout)
+
+    def check(self, source: Source) -> None:
+        if self.recipe.train.share_prefixes is True and self.has_dropout:
+            raise UsageError(
+                "train.share_prefixes is true, but lora.dropout drops other inputs in each example, so no token can be "
+                "shared. Use --set lora.dropout=0, or --set train.share_prefixes=auto."
+            )
+        if self.recipe.output.dtype != "auto":
+            warn(
+                "output.dtype is for a whole model. An adapter is written in float32; "
+                "merge it with moezoo export --dtype."
+            )
 
     def apply(self, model: Decoder) -> Recipe:
         if adapted(model):
@@ -42,6 +60,29 @@ class Lora(Method):
             b = checkpoint.weight(f"{site.path}.b")
             scale = lora_scale(self._settings.alpha, b.shape[-1], self._settings.rank_stabilized)
             site.attach(linear.Lora(a, b, scale))
+
+    def comparable(self, key: str, value: Any) -> Any:
+        if key == "lora.expert_rank" and value == self._settings.rank:
+            return None
+        return sorted(set(value)) if key in ("lora.targets", "lora.also_train") else value
+
+    def added_values(self, trained_values: int) -> int:
+        return trained_values
+
+    def result_bytes(self, trained_values: int, base_values: int, stored_bytes: int) -> int:
+        return 4 * trained_values
+
+    def bytes_to_write(self, result_bytes: int, largest_weight: int) -> int:
+        return 2 * result_bytes  # gathered, and then as one file
+
+    def result_dtypes(self, model: Decoder) -> dict[str, torch.dtype]:
+        return {}
+
+    def result_files(self, result: Repository) -> list[str]:
+        return [ADAPTER_CONFIG, ADAPTER_FILES[0]]
+
+    def is_written_in(self, result: Repository, dtype: str) -> bool:
+        return True
 
     def write(self, trained: Trained, options: ExportOptions) -> None:
         if not options.merge:

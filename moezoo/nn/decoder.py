@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,8 @@ from moezoo.spec import (
     MoeSpec,
     NormedMoeSpec,
 )
+
+_Loss = TypeVar("_Loss")
 
 SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
     GroupedQuerySpec: GroupedQueryAttention,
@@ -244,19 +246,28 @@ class Decoder(nn.Module):
             out.router_logits = tuple(padded(routing.logits_TE).flatten(0, 1) for routing in trace.routings)
         return out
 
+    def apply_loss(self, batch: Batch, loss: Callable[[Tensor], _Loss]) -> tuple[_Loss, Balance | None]:
+        """Returns a function of the final hidden states, and the sums of the balance loss.
+
+        FSDP gathers the head only for this call, so `summed_loss` and `label_losses` belong inside the function.
+        """
+        hidden_TD, sums = self.hidden_states(batch)
+        return loss(hidden_TD), sums
+
     def loss_sums(self, batch: Batch) -> tuple[Tensor, Balance | None]:
         """Returns the summed cross-entropy and the sums of the balance loss, to be divided by a step's counts."""
-        hidden_TD, sums = self.hidden_states(batch)
+        return self.apply_loss(batch, partial(self.summed_loss, batch))
+
+    def summed_loss(self, batch: Batch, hidden_TD: Tensor) -> Tensor:
         weights_N = None if batch.sharing is None else batch.sharing.weights_N
         summed = partial(cross_entropy_sum, softmax=self.fused_softmax, weights_N=weights_N)
-        return self._cross_entropy(summed, hidden_TD, batch), sums
+        return self._cross_entropy(summed, hidden_TD, batch)
 
-    def label_losses(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Balance | None]:
-        """Returns the cross-entropy of each document's labels in turn, and the sums of the balance loss."""
-        hidden_TD, sums = self.hidden_states(batch)
+    def label_losses(self, batch: Batch, hidden_TD: Tensor, temperature: float = 1.0) -> Tensor:
+        """Returns the cross-entropy of each document's labels in turn."""
         each = partial(cross_entropies, softmax=self.fused_softmax)
         losses_N = self._cross_entropy(each, hidden_TD, batch, temperature)
-        return losses_N if batch.sharing is None else losses_N.index_select(0, batch.sharing.labels_M), sums
+        return losses_N if batch.sharing is None else losses_N.index_select(0, batch.sharing.labels_M)
 
     def routings(self, batch: Batch) -> list[Routing]:
         """Returns each MoE layer's routing of every token, filler included."""

@@ -1,4 +1,4 @@
-"""A plan in words."""
+"""Describes a plan in words, and says what to change if it does not fit."""
 
 import json
 import math
@@ -43,7 +43,7 @@ def in_full(plan: Plan) -> Iterator[str]:
     if machine.is_gpu:
         yield f"host      {size(plan.host_bytes)} a node"
     saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(work.trained_values, plan.settings)
-    base, result = work.base_bytes, memory.result_bytes(work)
+    base, result = work.base_bytes, work.result_bytes
     yield (
         f"disk      {size(base + saves * each + result)}: {size(base)} for the base, {saves} checkpoints of "
         f"{size(each)}, and {size(result)} for the result"

@@ -1,4 +1,4 @@
-"""A model as the planner sees it: how large its parameters are, and how a setting stores them."""
+"""The planner's view of a run: the sizes of its weights under each setting, and a rough time for a step."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from moezoo.distributed.fsdp import Sharding
-from moezoo.hf.tensors import STORED
+from moezoo.hf.tensors import DTYPES, STORED
 from moezoo.load.meta_model import MetaModel
 from moezoo.methods import method_for
 from moezoo.nn.batch import CacheShape
@@ -26,11 +26,29 @@ from moezoo.spec import Recompute
 
 _LOSSY_FORMATS = ("nf4", "nf4-all")  # the values of model.quantize that a plan may need
 _CACHE_LENGTHS = [2**power for power in range(4, 23)]
+_EFFICIENCY = 0.45  # of the peak FLOP/s
+_HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
+_HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
+_HOST_LINK = 25e9  # bytes a second between pinned memory and a GPU, over PCIe 4
+_REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an objective asks of the plan and of the setup. The defaults are those of supervised tuning."""
+
+    documents: int = 1  # in an example, each of up to data.max_length tokens. A micro-batch holds them together
+    answers: int = 1  # that train for each example
+    answer_tokens: int = 0  # the most that the model samples for one answer
+    batch_examples: int | None = None  # to plan for, if neither the recipe nor the data gives a batch
+    rewards: tuple[str, ...] = ()  # the functions that score the answers
+    starting_model: bool = False  # so that even a resumed full fine-tune must load its base
+    copies_weights: bool = False  # it keeps a second copy of the trained weights
 
 
 @dataclass(frozen=True)
 class Settings:
-    """All that the planner can choose."""
+    """The settings that the planner chooses."""
 
     micro_batch_tokens: int
     recompute: str
@@ -73,12 +91,12 @@ Unit = tuple[Weight, ...]  # what FSDP gathers at once
 
 
 class ModelCost:
-    def __init__(
-        self, meta_model: MetaModel, recipe: Recipe, dtype: torch.dtype, frozen: torch.dtype | None, compiled: bool
-    ) -> None:
-        """`dtype` is the compute dtype, and `frozen` that of frozen weights, if not the stored one."""
-        model = meta_model.model
-        self.recipe, self.method, self.spec, self.compiled = recipe, method_for(recipe), model.spec, compiled
+    def __init__(self, meta_model: MetaModel, recipe: Recipe, objective: Needs, machine: Machine) -> None:
+        """The recipe's method must already have been applied to the meta model."""
+        model, dtype = meta_model.model, DTYPES.get(recipe.model.dtype, machine.dtype)
+        frozen = meta_model.frozen_dtype(dtype, machine.is_gpu)
+        self.method, self.objective, self.spec = method_for(recipe), objective, model.spec
+        self.compiled = machine.compiles and recipe.train.compile is not False
         self.compute_bytes, self.stored_bytes = dtype.itemsize, meta_model.stored_dtype.itemsize
         self.frozen_bytes, self.base_values = (frozen or meta_model.stored_dtype).itemsize, meta_model.parameter_count
         self.trains_head = model.head_VD.requires_grad or bool(model.patches)
@@ -109,7 +127,7 @@ class ModelCost:
             ]
             for way, recompute in product(ways, get_args(Recompute))
         }
-        may_decode = recipe.grpo or not any(weight.trained for unit in units for weight in unit)
+        may_decode = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)
         self._cache_bytes = [
             sum(
                 n * _cache_bytes(kinds[unit], CacheShape(1, length, dtype, model.device))
@@ -125,6 +143,7 @@ class ModelCost:
         self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
         self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)
         self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
+        self.result_bytes = self.method.result_bytes(self.trained_values, self.base_values, self.stored_bytes)
         self.is_full = all(weight.trained for weight in self.weights)
 
     def uncompiled(self) -> Self:
@@ -177,23 +196,13 @@ def computed_values(weight: Weight, settings: Settings) -> float:
     return weight.values * weight.in_group(settings.sharding) if weight.trained else 0
 
 
-# A rough time for a step, good only for ranking settings against each other.
-
-
-_EFFICIENCY = 0.45  # of the peak FLOP/s
-_HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
-_HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
-_HOST_LINK = 25e9  # bytes a second between pinned memory and a GPU, over PCIe 4
-_REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
-
-
 class StepTime(NamedTuple):
     total: float  # seconds
     waits_for_host: bool  # the GPU finishes its kernels faster than the host can launch them
 
 
 def step_time(work: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
-    """Estimates a step in which each rank takes this many tokens, in this many micro-batches."""
+    """Estimates a step of this many tokens and micro-batches a rank, well enough only to rank settings."""
     spec, sharding = work.spec, settings.sharding
     sweeps = (3 if work.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
     flops = tokens * work.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from moezoo.hf.write import SHARD_BYTES
 from moezoo.inference.cache import PASS_TOKENS
 from moezoo.inference.generate import FIRST_ROOM
 from moezoo.kernels.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
@@ -68,7 +67,7 @@ def with_sampling(
 ) -> Peak:
     """Adds what sampling takes beyond a step's peak. It runs while there are no gradients and no activations."""
     in_layer = max(block.working + block.saved for block, _ in work.memory_of_blocks(settings, machine.is_gpu))
-    grows = work.recipe.grpo and work.recipe.grpo.max_new_tokens > FIRST_ROOM
+    grows = work.objective.answer_tokens > FIRST_ROOM
     # A cache that grows is held twice for a moment. A draw has a row's logits three times, and their float64 sums.
     caches = rows * work.cache_bytes(length) * (2 if grows else 1)
     working = max(20 * rows * work.spec.vocab_size, min(rows * length, max(length, PASS_TOKENS)) * in_layer)
@@ -83,15 +82,9 @@ def host_bytes(work: ModelCost, settings: Settings, machine: Machine, on_device:
     """Estimates the memory of the node that writes the result, one parameter and one file at a time."""
     if not machine.is_gpu:
         return on_device.total * machine.local_size
-    writing = min(SHARD_BYTES, result_bytes(work)) + 4 * max(weight.values for weight in work.weights)
-    if work.method.WRITES_ADAPTER or not work.trained_values:
-        writing = 2 * 4 * work.trained_values  # gathered, and then as one file
+    largest = max(weight.values for weight in work.weights)
+    writing = work.method.bytes_to_write(work.result_bytes, largest) if work.trained_values else 0
     return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(work, settings))) + writing
-
-
-def result_bytes(work: ModelCost) -> int:
-    value_bytes = {"bfloat16": 2, "float32": 4}.get(work.recipe.output.dtype, work.stored_bytes)
-    return 4 * work.trained_values if work.method.WRITES_ADAPTER else work.base_values * value_bytes
 
 
 def checkpoint_bytes(trained_values: int, settings: Settings) -> int:
@@ -101,8 +94,7 @@ def checkpoint_bytes(trained_values: int, settings: Settings) -> int:
 def _state(work: ModelCost, settings: Settings) -> tuple[float, float, float]:
     shares = {w: n * work.held(w, settings) * w.share(settings.sharding.shards) for w, n in work.weights.items()}
     trained = sum(share for weight, share in shares.items() if weight.trained)
-    keeps_start = bool(work.recipe.grpo and work.recipe.grpo.beta)
-    return sum(shares.values()) + keeps_start * trained, trained, 2 * trained
+    return sum(shares.values()) + work.objective.copies_weights * trained, trained, 2 * trained
 
 
 def _gathered(work: ModelCost, settings: Settings, *, kept: bool = True) -> float:

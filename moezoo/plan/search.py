@@ -77,8 +77,7 @@ class Problem:
 
     @property
     def _may_quantize(self) -> bool:
-        is_frozen = self.work.method.TAKES_QUANTIZED_BASE or not self.work.trained_values
-        return is_frozen and "quantize" not in self.recipe.model.model_fields_set
+        return not self.work.is_full and "quantize" not in self.recipe.model.model_fields_set
 
     def on_fewest_devices(self) -> "Plan | None":
         counts = (*range(1, GPUS_A_NODE), *range(GPUS_A_NODE, 128, GPUS_A_NODE), *range(128, _MAX_DEVICES + 1, 64))
@@ -90,7 +89,7 @@ class Problem:
 
     def longest_that_fits(self) -> int | None:
         """Returns a `data.max_length` with which the run would fit, if it is the longest example that does not."""
-        sides, answer = 2 if self.recipe.dpo else 1, self.answer_tokens
+        sides, answer = self.work.objective.documents, self.answer_tokens
 
         def is_too_long(length: int) -> bool:
             shorter = replace(self.given({"data.max_length": length}), longest_example=sides * length + answer)
@@ -119,20 +118,16 @@ class Problem:
         if self.longest_example and self.recipe.data.max_length == "auto":
             return self.longest_example
         length = self.recipe.data.planned_length
-        return max(length, self.longest_example or (2 * length if self.recipe.dpo else length + self.answer_tokens))
+        return max(length, self.longest_example or self.work.objective.documents * length + self.answer_tokens)
 
     @property
     def answer_tokens(self) -> int:
         """The most tokens that the run samples after an example."""
-        return self.recipe.grpo.max_new_tokens if self.recipe.grpo else 0
-
-    @property
-    def group(self) -> int:
-        return self.recipe.grpo.group if self.recipe.grpo else 1
+        return self.work.objective.answer_tokens
 
     def with_answers(self, tokens: int, examples: int) -> int:
         """Returns the most tokens that a step trains on, for examples with this many in all."""
-        return self.group * (tokens + examples * self.answer_tokens)
+        return self.work.objective.answers * (tokens + examples * self.answer_tokens)
 
     @property
     def step_tokens(self) -> int:
@@ -219,7 +214,7 @@ class Plan:
         """How many answers a rank samples at once. It follows the micro-batch, which a resumed run keeps."""
         problem, length, most = self.problem, self._decoded_length, decode.MAX_ON_GPU
         if examples := problem.recipe.train.batch_examples:
-            most = min(most, -(-examples // problem.machine.ranks) * problem.group)
+            most = min(most, -(-examples // problem.machine.ranks) * problem.work.objective.answers)
         return max(1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // length))
 
     @cached_property

@@ -1,11 +1,14 @@
-"""Keeps a run's folder: its recipe, its metrics, its checkpoints and its result. The first rank writes it."""
+"""Keeps a run's folder: its recipe, its metrics, its checkpoints and its result. The first rank writes it.
+
+L MoE layers, E experts.
+"""
 
 import json
 import os
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import partial
@@ -18,23 +21,41 @@ from torch import Tensor
 
 from moezoo.atomic import PARTIAL, remove, replace_file, unused
 from moezoo.checkpoint import Checkpoint, DamagedError, Manifest, as_it_ran, listed
-from moezoo.console import Harmless, say, size, warn
-from moezoo.distributed.memory import check_disk, free_disk
+from moezoo.console import Harmless, progress, say, warn
+from moezoo.data.overview import in_brief
 from moezoo.distributed.sync import exchange, is_first, on_rank_zero
-from moezoo.errors import OutputError, counted, some
+from moezoo.errors import OutputError, some
 from moezoo.hf.folder import check_writable
-from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, open_repository
-from moezoo.hf.source import ADAPTER_FILES, RECIPE_FILE, fault_in_result
+from moezoo.hf.hub import open_repository
+from moezoo.hf.source import RECIPE_FILE, fault_in_result
+from moezoo.nn.lora import tuned_experts
+from moezoo.plan.advice import devices
 from moezoo.recipe import Recipe, changed, to_toml
-from moezoo.run import resume, saver
+from moezoo.run import resume
 from moezoo.run.job import Job, PlannedJob
-from moezoo.run.metrics import METRICS_FILE, SAMPLES_FILE, History, read_metrics
-from moezoo.run.report import REPORT_FILE, ROUTING_FILE, write_report, write_routing
+from moezoo.run.metrics import (
+    METRICS_FILE,
+    SAMPLES_FILE,
+    CollapseWatch,
+    History,
+    Log,
+    describe_evaluation,
+    describe_step,
+    read_metrics,
+    tracking,
+)
+from moezoo.run.report import render
+
+ROUTING_FILE, REPORT_FILE = "routing.json", "report.html"
+RECIPE_HEADING = "# Ran with"
+PATIENCE = 5  # seconds for a new file to appear on another node
+_LOCK = ".lock"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints, self.final = path, path / "checkpoints", path / "final"
+        self.start, self.history = 0, History()  # the step that this process goes on from, and the evaluations
         self._has_begun = self._is_final_damaged = False
         self._load: tuple[Tensor, bool] | None = None  # of the experts at the last step, and whether that is the first
         self._samples, self._routing, self._report = (
@@ -72,39 +93,22 @@ class RunFolder:
 
         return on_rank_zero(check)
 
-    def best_checkpoint(self, history: History, current: int) -> Checkpoint | None:
+    def ends_early(self, job: PlannedJob) -> bool:
+        return job.caller.has_ended_run or self.history.has_stalled(job.recipe.train.patience)
+
+    def best_checkpoint(self, current: int) -> Checkpoint | None:
         """Opens the checkpoint with the lowest evaluation loss that is whole, or returns None if that is `current`."""
         while True:
-            history.choose_among([current, *on_rank_zero(lambda: listed(self.checkpoints))])
-            if history.choice in (None, current):
+            self.history.choose_among([current, *on_rank_zero(lambda: listed(self.checkpoints))])
+            if self.history.choice in (None, current):
                 return None
             try:
-                return Checkpoint.open(path := self.checkpoints / f"step-{history.choice}")
+                return Checkpoint.open(path := self.checkpoints / f"step-{self.history.choice}")
             except DamagedError as error:
                 warn(f"{error} It is kept as {on_rank_zero(partial(_set_aside, path, f'{path.name}.damaged'))}.")
 
-    def check_room(self, job: PlannedJob, start: int) -> None:
-        """Checks the disk. An old checkpoint is deleted only once a new one is whole, so one more must fit."""
-
-        def check() -> None:
-            settings, present = job.recipe.output, sum(step <= start for step in listed(self.checkpoints))
-            coming = range(start + 1, len(job.steps) + 1)
-            due = sum(job.is_due(settings.save_every, n) or (settings.best and job.evaluates(n)) for n in coming)
-            if settings.save_every == "auto":
-                due += min(len(coming), int(len(coming) * job.plan.time.total / saver.SECONDS))
-            more = min(due, max(1, settings.keep + settings.best + 1 - present))
-            what, fix = "The result", "Choose another --output."
-            if more:
-                what = f"The result, with {counted(more, 'checkpoint')} of {size(job.checkpoint_bytes)},"
-                fix = "Choose another --output, lower output.keep, or raise output.save_every."
-            check_disk(job.result_bytes + more * job.checkpoint_bytes, self.path, what, fix)
-            if free_disk(self.path) < job.checkpoint_bytes:
-                warn(f"{self.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all.")
-
-        on_rank_zero(check)
-
-    def begin(self, job: Job, start: int) -> History:
-        """Takes the folder back to step `start`. Returns the evaluations up to there."""
+    def begin(self, job: Job, start: int) -> None:
+        """Takes the folder and its history back to step `start`."""
 
         def write() -> History:
             with self._writing():
@@ -122,26 +126,45 @@ class RunFolder:
                     self._take_back(SAMPLES_FILE, start)
             return self._history(start)
 
-        history, self._has_begun = on_rank_zero(write), True
-        return history
+        self.start, self.history, self._has_begun = start, on_rank_zero(write), True
+        if job.recipe.output.best:
+            self.best_checkpoint(start)  # if it is lost, a new best must be saved from here on
 
-    def log(self, line: Mapping[str, Any]) -> None:
-        """Adds a line to metrics.jsonl. A resume reads that file, so a failure here ends the run."""
-        with self._writing():
-            self._append(METRICS_FILE, line)
+    @contextmanager
+    def logging(self, job: Job, shown: Sequence[str]) -> Iterator[Log]:
+        """Yields a function that sends a line of metrics to its file, the trackers, `on_step` and the terminal."""
+        collapse, printing = CollapseWatch(job, read_metrics(self.path)), Harmless("print the run's progress")
+
+        def log(line: dict[str, Any]) -> None:
+            with self._writing():  # a resume reads this file, so a failure here ends the run
+                self._append(METRICS_FILE, line)
+            track(line)
+            collapse.note(line)
+            job.caller.on_step(line)
+            with printing:
+                if "eval_loss" in line:
+                    say(describe_evaluation(line, len(job.steps)))
+                else:
+                    advance(1, *describe_step(line, len(job.steps), shown))
+
+        with (
+            tracking(job, self.path.absolute(), self.start) as track,
+            progress("training", len(job.steps) - self.start) as advance,
+        ):
+            yield log
 
     def keep_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
         with self._samples:
             for sample in samples if is_first() else ():
                 self._append(SAMPLES_FILE, {"step": step, **sample})
 
-    def note_routing(self, job: PlannedJob, load_LE: Tensor, *, is_resumed: bool) -> None:
+    def note_routing(self, job: PlannedJob, load_LE: Tensor) -> None:
         """Remembers the experts' load for the report. Only the first is read from the device at once."""
-        is_start = self._load is None and not is_resumed
+        is_start = self._load is None and not self.start
         with self._routing:
             self._load = load_LE.clone(), is_start  # going back to the best step fills it anew
             if is_start and is_first():
-                write_routing(self.path, job, load_LE, is_start)
+                self._write_routing(job, load_LE, is_start)
 
     def report(self, job: PlannedJob, state: str) -> None:
         """Writes report.html, if the run has begun."""
@@ -149,9 +172,44 @@ class RunFolder:
             return
         with self._routing:
             if self._load:
-                write_routing(self.path, job, *self._load)
+                self._write_routing(job, *self._load)
         with self._report:
-            write_report(self.path, job, state)
+            facts = {
+                "model": job.recipe.model.name or "",
+                "method": f"{job.method.NAME}, {job.trained_values:,} parameters",
+                "data": in_brief(job.data),
+                "compute": f"{devices(job.plan)}, {job.recipe.model.dtype}",
+                "state": state,
+            }
+            recipe, routing = (self.path / RECIPE_FILE).read_text(encoding="utf-8"), self._read_routing()
+            metrics, samples = read_metrics(self.path), read_metrics(self.path, SAMPLES_FILE)
+            page = render(
+                self.path.resolve().name, facts, recipe, metrics, routing if "start" in routing else None, samples
+            )
+            replace_file(self.path / REPORT_FILE, page)
+
+    @contextmanager
+    def reporting_failure(self, job: PlannedJob) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Exception) or error is job.caller.error:
+                self.report(job, f"failed: {error if isinstance(error, Exception) else 'on_step or loss exited'}")
+            raise
+
+    def _write_routing(self, job: PlannedJob, load_LE: Tensor, is_start: bool) -> None:
+        if not job.model.moes:
+            return
+        shares = [[round(share, 6) for share in row] for row in (load_LE / load_LE.sum(dim=-1, keepdim=True)).tolist()]
+        routing: dict[str, Any] = {"layers": list(job.model.moes)}
+        routing |= {"start": shares} if is_start else self._read_routing() | {"end": shares}
+        routing |= {"tuned": list(tuned.values())} if (tuned := tuned_experts(job.model)) else {}
+        replace_file(self.path / ROUTING_FILE, json.dumps(routing) + "\n")
+
+    def _read_routing(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / ROUTING_FILE).read_bytes()))
+        return {}
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         if is_first():
@@ -164,8 +222,7 @@ class RunFolder:
 
     def _missing_from_final(self, job: PlannedJob) -> str | None:
         final = open_repository(str(self.final))
-        shards = final.json(INDEX_FILE).get("weight_map", {}).values() if final.has(INDEX_FILE) else [SINGLE_FILE]
-        needed = [ADAPTER_CONFIG, ADAPTER_FILES[0]] if job.method.WRITES_ADAPTER else [CONFIG, *shards]
+        needed = job.method.result_files(final)
         needed += sorted(job.meta_model.files.keys() & {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"})
         return next((f"{file} is missing" for file in needed if not final.has(file)), None)
 
@@ -173,9 +230,7 @@ class RunFolder:
         wanted: str | None = job.recipe.output.dtype
         if wanted == "auto":
             wanted = earlier.base.dtypes["embed_tokens.weight"] if earlier else None
-        if job.method.WRITES_ADAPTER or wanted is None:
-            return True
-        return open_repository(str(self.final)).json(CONFIG).get("torch_dtype", wanted) == wanted
+        return wanted is None or job.method.is_written_in(open_repository(str(self.final)), wanted)
 
     def _stored_recipe(self) -> Recipe:
         return as_it_ran(Recipe.load(self.path / RECIPE_FILE))
@@ -206,14 +261,6 @@ class RunFolder:
 
 def _set_aside(path: Path, name: str) -> Path:
     return path.rename(unused(path.with_name(name)))
-
-
-# Takes a folder for one run: no other run is in it, and every node sees it.
-
-
-RECIPE_HEADING = "# Ran with"
-PATIENCE = 5  # seconds for a new file to appear on another node
-_LOCK = ".lock"
 
 
 @contextmanager

@@ -3,10 +3,13 @@
 import hashlib
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from moezoo.checkpoint import Base, Manifest, RewardFile
@@ -15,7 +18,10 @@ from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.distributed.fsdp import Sharding
+from moezoo.distributed.sync import barrier, exchange
 from moezoo.distributed.world import World
+from moezoo.errors import UsageError
+from moezoo.inference.evaluate import StoppedError
 from moezoo.inference.rewards import Rewards
 from moezoo.load.meta_model import MetaModel
 from moezoo.methods import method_for
@@ -23,11 +29,13 @@ from moezoo.methods.method import Method
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.lora import patches
 from moezoo.plan import memory
+from moezoo.plan.costs import Needs
 from moezoo.plan.search import Plan
 from moezoo.recipe import OptimizerSettings, Recipe, value_of
-from moezoo.signals import interruptible
+from moezoo.signals import Signalled, interruptible
 
 Loss = Callable[[Tensor], Tensor]  # from the cross-entropies of label tokens to a value for each
+OnStep = Callable[[dict[str, Any]], object]
 
 
 def split_digest(examples: Examples) -> str:
@@ -38,7 +46,10 @@ def split_digest(examples: Examples) -> str:
 class Caller:
     """Calls the functions that `finetune` was given. It keeps their first error, so that all ranks can save first."""
 
-    error: BaseException | None = None
+    def __init__(self, on_step: OnStep | None = None) -> None:
+        self._on_step = on_step
+        self.error: BaseException | None = None
+        self.has_ended_run = False  # `on_step` has returned True, on any rank
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Returns the function's result, or None once any has raised, exited or been ended by a signal."""
@@ -47,6 +58,32 @@ class Caller:
         except BaseException as error:
             self.error = error
             return None
+
+    def on_step(self, line: dict[str, Any]) -> None:
+        """Passes on a line of metrics. Every rank calls this, and all stop if the function raises on any."""
+        if not self._is_watching:
+            return
+        answer = self.call(partial(self._on_step, deepcopy(line))) if self._on_step is not None else None
+        # Only True counts, as a lambda may pass on whatever it called, such as the count of a `write`.
+        ends, errors = zip(*exchange((answer is True or answer is np.True_, self.error is not None)), strict=True)
+        if any(errors):
+            raise StoppedError
+        self.has_ended_run |= any(ends)
+
+    def raise_error(self, step: int) -> None:
+        """Raises what a function raised on this rank, and ends the other ranks too."""
+        error = None if isinstance(self.error, Signalled) else self.error
+        kinds = exchange(None if error is None else "error" if isinstance(error, Exception) else "exit")
+        if error is not None:
+            raise error
+        if "error" in kinds:
+            barrier()  # which raises it here, once its rank has told the others
+        if "exit" in kinds:
+            raise UsageError(f"On rank {kinds.index('exit')}, on_step or loss exited after step {step:,}.")
+
+    @cached_property
+    def _is_watching(self) -> bool:
+        return any(exchange(self._on_step is not None))
 
 
 @dataclass(frozen=True)
@@ -79,6 +116,10 @@ class PlannedJob:
         return method_for(self.recipe)
 
     @property
+    def needs(self) -> Needs:
+        return self.plan.problem.work.objective
+
+    @property
     def model(self) -> Decoder:
         return self.meta_model.model
 
@@ -96,7 +137,7 @@ class PlannedJob:
 
     @property
     def result_bytes(self) -> int:
-        return memory.result_bytes(self.plan.problem.work)
+        return self.plan.problem.work.result_bytes
 
     @property
     def checkpoint_bytes(self) -> int:

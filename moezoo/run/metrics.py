@@ -1,4 +1,7 @@
-"""A run's metrics: their file, the best step, the device's use, the routing's balance, and the trackers."""
+"""A run's metrics: their file, the best step, the device's use, the routing's balance, and the trackers.
+
+L MoE layers, E experts, N documents.
+"""
 
 import hashlib
 import json
@@ -27,6 +30,9 @@ from moezoo.recipe import Recipe
 from moezoo.run.job import Job
 
 METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
+_COLLAPSED_STEPS = 3  # in a row, before a warning. One step's data may be odd
+
+Log = Callable[[dict[str, Any]], None]
 
 
 def read_metrics(run: Path, name: str = METRICS_FILE) -> list[dict[str, Any]]:
@@ -37,6 +43,24 @@ def read_metrics(run: Path, name: str = METRICS_FILE) -> list[dict[str, Any]]:
             if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
                 lines.append(line)
     return lines
+
+
+def describe_step(metrics: dict[str, Any], total: int, others: Iterable[str]) -> tuple[str, str]:
+    """Returns a step's status for the progress bar, and the details for which only a log has room."""
+    figure = "reward {reward:.4f}" if "reward" in metrics else "loss {loss:.4f}"
+    status = "step {step}/{total}  " + figure + "  {tokens_per_second:,.0f} tokens/s"
+    details = "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics) + _listed(metrics, others)
+    return status.format(total=total, **metrics), details
+
+
+def describe_evaluation(line: dict[str, Any], total: int) -> str:
+    by_file = "".join(f"  {name} {each:.4f}" for name, each in line.get("eval_losses", {}).items())
+    others = _listed(line, [key for key in line if key not in ("step", "eval_loss", "eval_losses")])
+    return f"step {line['step']}/{total}  eval loss {line['eval_loss']:.4f}{others}{by_file}"
+
+
+def _listed(line: dict[str, Any], keys: Iterable[str]) -> str:
+    return "".join(f"  {key.removeprefix('eval_').replace('_', ' ')} {line[key]:.3g}" for key in keys)
 
 
 class History(dict[int, float]):
@@ -65,10 +89,9 @@ class History(dict[int, float]):
         return 0 < patience <= sum(step > (self.best or 0) for step in self)
 
 
-# Measures a step's speed, peak memory and share of the peak FLOP/s.
-
-
 class Utilization:
+    """Measures a step's speed, its peak memory and its share of the peak FLOP/s."""
+
     peak_flops: float | None = None  # of all the ranks, if their card is known
 
     def __init__(self, model: Decoder, device: torch.device, dtype: str, ranks: int) -> None:
@@ -123,12 +146,6 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 
-# Watches the balance of each layer's routing against the run's own start.  L MoE layers, E experts.
-
-
-STEPS = 3  # in a row. One step's data may be odd
-
-
 def balance(load_LE: Tensor) -> Tensor:
     """Returns the share of each layer's experts in use: the exponential of the load's entropy, over their number."""
     shares_LE = load_LE / load_LE.sum(dim=-1, keepdim=True)
@@ -171,15 +188,9 @@ class CollapseWatch:
         floor = router.top_k / router.experts
         for place, (start, now) in enumerate(zip(self._start, line["balance"], strict=True)):
             self._streaks[place] = self._streaks[place] + 1 if now < (start + floor) / 2 - 1e-3 else 0
-        places = [place for place, streak in enumerate(self._streaks) if streak >= STEPS]
+        places = [place for place, streak in enumerate(self._streaks) if streak >= _COLLAPSED_STEPS]
         self._has_warned = bool(places)
         return places
-
-
-# Sends a run's metrics to TensorBoard and to Weights & Biases.
-
-
-Log = Callable[[Mapping[str, Any]], None]
 
 
 def check_installed(recipe: Recipe) -> None:

@@ -1,10 +1,11 @@
-"""Writes a run's routing.json and report.html, on the first rank.  L layers, E experts."""
+"""Lays out a run's report as one HTML page.
 
-import json
+Positions in a chart are percentages of the plot, so that it stretches and its text does not.
+"""
+
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -12,54 +13,8 @@ from statistics import fmean, median
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
-from torch import Tensor
 
-from moezoo.atomic import replace_file
 from moezoo.console import printable, size
-from moezoo.data.overview import in_brief
-from moezoo.hf.source import RECIPE_FILE
-from moezoo.nn.lora import tuned_experts
-from moezoo.plan.advice import devices
-from moezoo.run.job import PlannedJob
-from moezoo.run.metrics import SAMPLES_FILE, read_metrics
-
-ROUTING_FILE = "routing.json"
-REPORT_FILE = "report.html"
-
-
-def write_routing(run: Path, job: PlannedJob, load_LE: Tensor, is_start: bool) -> None:
-    """Records the experts' load, as the start of the run or as its end."""
-    if not job.model.moes:
-        return
-    shares = [[round(share, 6) for share in row] for row in (load_LE / load_LE.sum(dim=-1, keepdim=True)).tolist()]
-    routing: dict[str, Any] = {"layers": list(job.model.moes)}
-    routing |= {"start": shares} if is_start else _read_routing(run) | {"end": shares}
-    routing |= {"tuned": list(tuned.values())} if (tuned := tuned_experts(job.model)) else {}
-    replace_file(run / ROUTING_FILE, json.dumps(routing) + "\n")
-
-
-def write_report(run: Path, job: PlannedJob, state: str) -> None:
-    facts = {
-        "model": job.recipe.model.name or "",
-        "method": f"{job.method.NAME}, {job.trained_values:,} parameters",
-        "data": in_brief(job.data),
-        "compute": f"{devices(job.plan)}, {job.recipe.model.dtype}",
-        "state": state,
-    }
-    recipe, routing = (run / RECIPE_FILE).read_text(encoding="utf-8"), _read_routing(run)
-    metrics, samples = read_metrics(run), read_metrics(run, SAMPLES_FILE)
-    page = render(run.resolve().name, facts, recipe, metrics, routing if "start" in routing else None, samples)
-    replace_file(run / REPORT_FILE, page)
-
-
-def _read_routing(run: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((run / ROUTING_FILE).read_bytes()))
-    return {}
-
-
-# Lays out the HTML page of a run's report.
-
 
 # The metrics that only some objectives have, each with its title and its note.
 _OF_OBJECTIVES = {
@@ -68,6 +23,13 @@ _OF_OBJECTIVES = {
     "reward_accuracy": ("Reward accuracy", "share of pairs with a margin above zero"),
 }
 _SAMPLED_STEPS, _SAMPLE_CHARACTERS = 4, 4000  # that the page shows
+_MAX_POINTS = 500
+_MAX_DOTS = 30
+# Each colour's upper end, in multiples of an even load. The scale is fixed, so that any two maps can be compared.
+_LIMITS = (0, 0.25, 0.5, 0.8, 1.25, 2, 4)
+HEAT_LEVELS = ("idle", *(f"{low}\N{EN DASH}{high}" for low, high in pairwise(_LIMITS)), f"over {_LIMITS[-1]}")
+
+Points = Sequence[tuple[int, float]]
 
 
 def render(
@@ -94,9 +56,6 @@ def render(
         routing=routing and _routing(routing),
     )
     return printable(page)
-
-
-Points = Sequence[tuple[int, float]]
 
 
 def _series(metrics: Sequence[Mapping[str, Any]], key: str) -> Points:
@@ -231,12 +190,6 @@ def _extremes(shares: Sequence[Sequence[float]]) -> str:
     return f"{loads.count(0):,} of {len(loads):,} experts idle; the busiest has {max(loads):.1f} times an even load"
 
 
-# Draws curves and axes. Positions are percentages of the plot, so a chart stretches and its text does not.
-
-_MAX_POINTS = 500
-_MAX_DOTS = 30
-
-
 def chart(title: str, note: str, series: Mapping[str, Points], last_step: int, *, from_zero: bool = True) -> Chart:
     values = [value for points in series.values() for _, value in points]
     x = Axis([*range(0, last_step + 1, int(round_stride(max(last_step / 5, 1))))], 0, max(last_step, 1))
@@ -273,11 +226,6 @@ def _curve(name: str, points: Points, x: Axis, y: Axis) -> Curve:
 
 def _joined(places: list[tuple[float, float]]) -> str:
     return " ".join(f"{across:g},{down:g}" for across, down in places)
-
-
-# Each colour's upper end, in multiples of an even load. The scale is fixed, so that any two maps can be compared.
-_LIMITS = (0, 0.25, 0.5, 0.8, 1.25, 2, 4)
-HEAT_LEVELS = ("idle", *(f"{low}\N{EN DASH}{high}" for low, high in pairwise(_LIMITS)), f"over {_LIMITS[-1]}")
 
 
 def heat_cells(shares: Sequence[Sequence[float]]) -> list[str]:

@@ -1,15 +1,17 @@
-"""Writes a run's final/ from the live model."""
+"""Chooses the step that is a run's result, and writes final/ with its model card."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from moezoo.console import Harmless
-from moezoo.distributed.sync import gather, is_first, local, on_rank_zero, reshard
+from moezoo.checkpoint import TensorReader
+from moezoo.console import Harmless, say
+from moezoo.distributed.sync import barrier, gather, is_first, local, on_rank_zero, reshard
 from moezoo.errors import DivergenceError, ModelError
 from moezoo.hf.card import CARD, marked_card, with_licence
 from moezoo.hf.metadata import ModelMetadata
@@ -19,10 +21,25 @@ from moezoo.hf.tensors import DTYPES
 from moezoo.hf.write import ExportOptions
 from moezoo.load.meta_model import fetch_weights
 from moezoo.methods.method import Method, Trained
-from moezoo.nn.lora import patch_names
 from moezoo.recipe import DataFile, Recipe, to_toml
+from moezoo.run.folder import RunFolder
 from moezoo.run.job import Job
 from moezoo.run.metrics import read_metrics
+
+
+def choose_result(job: Job, folder: RunFolder, done: int, state: Mapping[str, Tensor]) -> int:
+    """Returns the last step, or with `output.best` the best one, whose checkpoint it then reads into `state`."""
+    history = folder.history
+    if done < len(job.steps) and job.caller.has_ended_run:
+        say(f"stopped   after step {done:,}, as on_step asked")
+    elif done < len(job.steps):
+        say(f"stopped   after step {done:,}, as the evaluation loss has not fallen since step {history.best:,}")
+    if not (job.recipe.output.best and (best := folder.best_checkpoint(done))):
+        return done
+    say(f"best      step {best.manifest.step:,}, with an evaluation loss of {history[best.manifest.step]:.4f}")
+    TensorReader(best.path).fill(state)
+    barrier()
+    return best.manifest.step
 
 
 def write_final(job: Job, final: Path, step: int) -> None:
@@ -65,9 +82,7 @@ def _open_base(job: Job, final: Path) -> Read:
 
 def _check_finite(job: Job) -> None:
     """Checks the weights in the output's dtype, as no loss follows the last update, and float16 can overflow."""
-    output = job.model.metadata.in_dtype(DTYPES.get(job.recipe.output.dtype))
-    stored = {} if job.method.WRITES_ADAPTER else dict(output.dtypes)
-    stored |= {values: stored[name] for name, values in patch_names(job.model).items() if name in stored}
+    stored = job.method.result_dtypes(job.model)
     spoiled = torch.zeros((), device=job.world.device)
     for name, parameter in job.model.named_parameters():
         if parameter.requires_grad:

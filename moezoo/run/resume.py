@@ -1,9 +1,9 @@
-"""Checks that a resumed run differs from its checkpoint only in settings that leave the result unchanged."""
+"""Checks that a resumed run differs from its checkpoint only in ways that leave the result unchanged.  N examples."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,7 @@ def check_length(earlier: Manifest, job: PlannedJob, *, has_other_examples: bool
 
 
 def check_loss(earlier: Manifest | None, job: PlannedJob) -> None:
-    """A checkpoint knows only whether the run had a loss function of the caller's, and not what that computed."""
+    """Refuses to add or drop the caller's loss function. A checkpoint cannot tell what that function computed."""
     if earlier and (name := earlier.chosen.get("loss")) and job.loss is None:
         raise UsageError(
             f"Cannot resume: the run trains on a loss function of its own ({name}). Give it to moezoo.finetune "
@@ -144,9 +144,9 @@ def check_adapter(earlier: Manifest, name: str, digest: str) -> None:
         )
 
 
-def reward_files(recipe: Recipe) -> list[RewardFile | None]:
+def reward_files(names: Sequence[str]) -> list[RewardFile | None]:
     """Describes the file of each reward that has one."""
-    paths = (Path(name.rpartition(":")[0]).expanduser().resolve() for name in value_of(recipe, "grpo.reward") or ())
+    paths = (Path(name.rpartition(":")[0]).expanduser().resolve() for name in names)
     return [
         RewardFile(path=str(path), digest=hashlib.sha256(path.read_bytes()).hexdigest()) if path.is_file() else None
         for path in paths
@@ -154,7 +154,7 @@ def reward_files(recipe: Recipe) -> list[RewardFile | None]:
 
 
 def check_rewards(earlier: Manifest, files: list[RewardFile | None]) -> None:
-    """A reward's file may move, or be mended where it is, as a run whose reward has failed must be able to go on."""
+    """Lets a reward's file move, or be mended in place, as a run whose reward has failed must be able to go on."""
     for before, now in zip(earlier.rewards or (), files, strict=False):
         if before and now and before.digest != now.digest:
             if before.path != now.path:
@@ -187,7 +187,6 @@ def _value(recipe: Recipe, key: str) -> Any:
     is_idle = {
         "train.batch_tokens": bool(recipe.train.batch_examples),
         "optimizer.decay": recipe.optimizer.schedule != "wsd",
-        "lora.expert_rank": value == value_of(recipe, "lora.rank"),
         "model.quantize": value in (DENSE, STORED),
     }
     if is_idle.get(key) or value is None:
@@ -196,14 +195,11 @@ def _value(recipe: Recipe, key: str) -> Any:
         return [Path(name).name for name in value]  # `check_rewards` compares the files
     if key in ("model.name", "data.train", "data.template"):
         return [(Path(file.path).expanduser().resolve(), file.weight, file.limit) for file in data_files(value)]
-    return sorted(set(value)) if key in method_for(recipe).UNORDERED_KEYS else value
+    return method_for(recipe).comparable(key, value)
 
 
 def spell(value: Any) -> str:
     return "not set" if value is None else json.dumps(value, default=dict)
-
-
-# Makes sure that a resumed run goes on with the examples that it began with, or says how they differ.  N examples.
 
 
 def original_split(earlier: Manifest, data: Data) -> tuple[Examples, Examples] | None:

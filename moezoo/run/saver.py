@@ -1,15 +1,16 @@
-"""Writes a run's checkpoints, in the background where memory allows, and deletes the old ones."""
+"""Saves a run: when a checkpoint is due, and whenever an error or a signal ends it."""
 
 import os
+import shlex
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import NoReturn, Protocol, Self
 
 import torch
 import torch.distributed as dist
@@ -27,26 +28,161 @@ from moezoo.checkpoint import (
     manifest_bytes,
     write_tensors,
 )
-from moezoo.console import say, size
-from moezoo.distributed.memory import HostCopies, free_disk, free_memory
-from moezoo.distributed.sync import barrier, local, on_any_rank, on_rank_zero
+from moezoo.console import print_error, say, size, warn
+from moezoo.distributed.memory import HostCopies, check_disk, free_disk, free_memory
+from moezoo.distributed.sync import barrier, exchange, local, on_any_rank, on_rank_zero
 from moezoo.distributed.world import TIMEOUT, World
-from moezoo.errors import OutputError
+from moezoo.errors import DivergenceError, OutputError, RewardError, counted
 from moezoo.hf.folder import write_files
 from moezoo.hf.source import CHECKPOINT_MANIFEST
+from moezoo.hf.write import model_files
+from moezoo.inference.evaluate import StoppedError
+from moezoo.run.folder import RunFolder
+from moezoo.run.job import Job, PlannedJob
 from moezoo.run.metrics import METRICS_FILE
 from moezoo.signals import STOPS, Signalled, UsersCall, handled_by
 
 SECONDS = 300  # between two saves by the clock
 _MAX_WAITING = 0.1  # of the time between them, for which training may wait for one
+TICK = 1.0  # seconds between two looks at a user's function
+_SLOW, _STUCK = 2, 6  # ticks after a signal, at which the function is interrupted again, and at which it is given up
+
+
+class Trainer(Protocol):
+    updated: int  # the last step whose update has begun
+
+    def state(self) -> dict[str, Tensor]: ...
+
+
+class Checkpointer:
+    """Decides which steps are saved. The loop sets `done` after each step, and all ranks make the same calls."""
+
+    def __init__(self, job: Job, folder: RunFolder, trainer: Trainer, done: int) -> None:
+        self._job, self._folder, self._trainer = job, folder, trainer
+        self._saver = Saver(folder.checkpoints, job.recipe.output.keep, job.world, model_files(job.model.metadata))
+        self._interrupts = Interrupts(self._rescue)
+        self.is_signalled = self._interrupts.received  # on this rank
+        self.done = self._saved = done
+
+    def is_time(self) -> bool:
+        return self._job.recipe.output.save_every == "auto" and self._saver.is_due()
+
+    def save_if_due(self, *, by_clock: bool) -> None:
+        """Saves if the recipe or any rank's clock asks for it. It also raises the error of an earlier save."""
+        self._saver.check()
+        if by_clock and not self._has_room():
+            self._saver.restart_clock()
+        elif by_clock or self._job.is_due(self._job.recipe.output.save_every, self.done):
+            self._save()
+
+    def save_if_best(self) -> None:
+        if self.done == self._folder.history.choice and self._saved < self.done:
+            self._save()
+        elif self.done == self._folder.history.choice:
+            self._saver.prune(spare=self.done)
+
+    @contextmanager
+    def on_any_ending(self) -> Iterator[None]:
+        """Saves the last whole step however the loop ends, and then lets the error or the signal take its course."""
+        with self._interrupts, self._saver:
+            try:
+                with suppress(StoppedError, Signalled):
+                    yield
+            except BaseException as error:
+                if isinstance(error, Exception) or not self.is_signalled():  # a second Ctrl-C means now
+                    self._save_after(error)
+                raise
+            self._save_last_step()
+            self._job.caller.raise_error(self.done)
+            if any(exchange(self.is_signalled())):
+                self._folder.report(self._job, f"interrupted after step {self.done:,} of {len(self._job.steps):,}")
+                self._say_how_to_go_on()
+                self._interrupts.deliver()
+
+    def _save(self, *, in_background: bool = True) -> None:
+        manifest, state = self._job.manifest(self.done), self._trainer.state()
+        if not all(exchange(_are_finite(state.values()))):  # or it would take the place of a good one
+            raise DivergenceError(f"After step {self.done:,} the trained weights are not finite. Lower optimizer.lr.")
+        self._saver.save(manifest, state, spare=self._folder.history.choice, in_background=in_background)
+        self._saved = self.done
+
+    def _save_last_step(self) -> None:
+        self._saver.wait()
+        is_result_next = self.done == len(self._job.steps) or self._folder.ends_early(self._job)
+        if self._saved < self.done and (any(exchange(self.is_signalled())) or not is_result_next or self._has_room()):
+            self._save(in_background=False)
+
+    def _save_after(self, error: BaseException) -> None:
+        """Saves the last whole step. Several ranks can do so only if the error is one that they all raise together."""
+        is_common = isinstance(error, RewardError | DivergenceError)
+        if (is_common or self._job.world.size == 1) and self._trainer.updated <= self.done:
+            with suppress(Exception):  # the first error says more than one that follows from it
+                self._save_last_step()
+                if self._saved and isinstance(error, RewardError):
+                    error.args = (f"{error} Step {self._saved:,} is saved. Put that right, then go on with --resume.",)
+                elif self._saved:
+                    say(f"saved     step {self._saved:,}, in {self._folder.checkpoints}")
+
+    def _rescue(self) -> None:
+        """Saves while a rank is stuck in a user's function. No rank can then begin an update."""
+        try:
+            self._saver.wait()
+            if self._saved < self.done:
+                manifest, state = self._job.manifest(self.done), self._trainer.state()
+                self._saver.save_now(manifest, state, spare=self._folder.history.choice)
+                self._saved = self.done
+            self._say_how_to_go_on()
+        except OutputError as error:
+            print_error(error)
+
+    def _has_room(self) -> bool:
+        """Checks that the disk holds both a checkpoint that no setting asks for and the result, which matters more."""
+        needed = self._job.checkpoint_bytes + self._job.result_bytes
+        if not (has_room := on_rank_zero(lambda: free_disk(self._folder.path) > needed * 1.05)):
+            which = "The last step" if self.done == len(self._job.steps) else f"Step {self.done:,}"
+            warn(f"{which} gets no checkpoint, as the disk lacks {size(needed)} for both it and the result.")
+        return has_room
+
+    def _say_how_to_go_on(self) -> None:
+        options = shlex.join(["--output", str(self._folder.path), "--resume"])
+        say(f"stopped   after step {self.done:,}. To go on, run it again with {options}")
+
+
+def _are_finite(tensors: Iterable[Tensor]) -> bool:
+    """Checks this rank's part of each tensor by its extremes, which needs no copy of it."""
+    return all(bool(torch.stack(part.aminmax()).isfinite().all()) for part in map(local, tensors) if part.numel())
+
+
+def check_room(job: PlannedJob, folder: RunFolder, start: int) -> None:
+    """Checks the disk. An old checkpoint is deleted only once a new one is whole, so one more must fit."""
+
+    def check() -> None:
+        settings, present = job.recipe.output, sum(step <= start for step in listed(folder.checkpoints))
+        coming = range(start + 1, len(job.steps) + 1)
+        due = sum(job.is_due(settings.save_every, n) or (settings.best and job.evaluates(n)) for n in coming)
+        if settings.save_every == "auto":
+            due += min(len(coming), int(len(coming) * job.plan.time.total / SECONDS))
+        more = min(due, max(1, settings.keep + settings.best + 1 - present))
+        what, fix = "The result", "Choose another --output."
+        if more:
+            what = f"The result, with {counted(more, 'checkpoint')} of {size(job.checkpoint_bytes)},"
+            fix = "Choose another --output, lower output.keep, or raise output.save_every."
+        check_disk(job.result_bytes + more * job.checkpoint_bytes, folder.path, what, fix)
+        if free_disk(folder.path) < job.checkpoint_bytes:
+            warn(f"{folder.path} has no room for a checkpoint ({size(job.checkpoint_bytes)}), so a stop loses all.")
+
+    on_rank_zero(check)
 
 
 class Saver:
-    """Saves checkpoints, with the same calls on every rank. Leaving it as a context waits for the last save."""
+    """Writes checkpoints, in the background where memory allows. Every rank makes the same calls.
 
-    def __init__(self, folder: Path, keep: int, world: World, model_files: Mapping[str, bytes]) -> None:
+    Leaving it as a context waits for the last save.
+    """
+
+    def __init__(self, folder: Path, keep: int, world: World, files: Mapping[str, bytes]) -> None:
         self._folder = folder.absolute()  # a user's function may be in another directory while a save is written
-        self._keep, self._world, self._model_files = keep, world, model_files
+        self._keep, self._world, self._model_files = keep, world, files
         self._written, self._waited = time.monotonic(), 0.0  # when the last save ended, and how long training waited
         # A group of its own, as its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if world.size > 1 else None
@@ -160,16 +296,13 @@ class Saver:
             remove(old.rename(hidden(old)))
 
 
-# Holds back Ctrl-C, SIGTERM and SIGHUP while a run takes steps, so that it can save first.
-# A user's function may never return, so there a signal raises `Signalled` instead. If the function catches that, or is
-# blocked where Python runs no handler, a thread saves the run and ends the process.
-
-
-TICK = 1.0  # seconds between two looks at a user's function
-_SLOW, _STUCK = 2, 6  # ticks after a signal, at which the function is interrupted again, and at which it is given up
-
-
 class Interrupts:
+    """Holds back Ctrl-C, SIGTERM and SIGHUP while a run takes steps, so that it can save first.
+
+    A user's function may never return, so there a signal raises `Signalled` instead. If the function catches that, or
+    is blocked where Python runs no handler, a thread saves the run and ends the process.
+    """
+
     def __init__(self, rescue: Callable[[], None]) -> None:
         """`rescue` saves the run from another thread, and is called on every rank or on none."""
         self._rescue, self._stack, self._over = rescue, ExitStack(), threading.Event()

@@ -18,6 +18,8 @@ from moezoo.distributed.sync import exchange, leaders_first
 from moezoo.errors import DataError, UsageError
 from moezoo.recipe import Recipe, changed
 
+Records = Collection[Any]  # dicts in a sequence, or a `datasets.Dataset`
+
 
 def read_datasets(recipe: Recipe, encoder: Encoder) -> tuple[Data, Examples, Examples, Data | None]:
     """Returns the training data, its examples to train on, the held-out examples, and the data of `data.eval`."""
@@ -62,13 +64,8 @@ def _groups(data: Data) -> NDArray[np.int64]:
             return groups_N
 
 
-# Takes records from Python. They become a file in the cache, so that a run reads and resumes them as any other.
-
-
-Records = Collection[Any]  # dicts in a sequence, or a `datasets.Dataset`
-
-
 def with_records(recipe: Recipe, data: Records | None, eval_data: Records | None) -> Recipe:
+    """Writes records from Python to files in the cache, so that a run reads and resumes them as any other data."""
     if eval_data is not None and recipe.data.eval_fraction:
         raise UsageError("Give eval_data or set data.eval_fraction, not both.")
     for name, key, records in (("data", "data.train", data), ("eval_data", "data.eval", eval_data)):

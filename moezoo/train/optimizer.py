@@ -1,4 +1,4 @@
-"""AdamW with clipping. It works on each rank's own part of a tensor, whatever mesh that is on."""
+"""AdamW with clipping. It works on each rank's own part of a tensor, whatever mesh that is on.  N values."""
 
 from collections.abc import Iterator
 from ctypes import c_float
@@ -70,7 +70,7 @@ class Optimizer:
         )
 
     def _update_bfloat16(self, parts: list[_Part], number: int, lr: float, decay: float, scale: float) -> None:
-        """Rounds stochastically, and clips in the same pass."""
+        """Rounds stochastically, as an update under 0.4% of a weight would otherwise be lost. It clips on the way."""
         (beta1, beta2), device = self._settings.betas, parts[0].weight.device
         corrections = lr / (1 - beta1**number), 1 / (1 - beta2**number)
         values = (scale, beta1, beta2, 1 - lr * decay, *corrections, self._settings.eps)
@@ -88,10 +88,6 @@ class Optimizer:
 def _scalar(value: float, device: torch.device) -> Tensor:
     """Rounds on the host first, as `torch.full` raises for a value that overflows float32."""
     return torch.full((), c_float(value).value, dtype=torch.float32, device=device)
-
-
-# AdamW on bfloat16 weights and moments. Rounded to nearest, an update under 0.4% of a weight would be lost.
-# N values.
 
 
 def uniform_noise(size: int, device: torch.device) -> Tensor:

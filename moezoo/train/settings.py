@@ -1,4 +1,4 @@
-"""Resolves the `auto` settings that the planner does not, and tells it what the data asks for."""
+"""Resolves the `auto` settings that the planner does not, and states the planner's problem for `train` and `plan`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,26 +9,29 @@ from pathlib import Path
 import torch
 
 from moezoo.console import say
-from moezoo.data.batching import USUAL_PROMPTS, Step, drawn, plan_steps, with_batch
+from moezoo.data.batching import Step, drawn, plan_steps, with_batch
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.data.prompts import each_prompt
 from moezoo.distributed.sync import on_rank_zero
+from moezoo.distributed.world import pick_device
 from moezoo.errors import ResourceError, UsageError
 from moezoo.hf.source import Source
 from moezoo.hf.tensors import dtype_name
 from moezoo.inference.rewards import BUILT_IN, Rewards, reward_path
 from moezoo.kernels.compile import missing_compiler
 from moezoo.load.api import compute_dtype, make_encoder
-from moezoo.load.meta_model import MetaModel
-from moezoo.methods import extended_vocabulary
+from moezoo.load.meta_model import MetaModel, Vocabulary
+from moezoo.methods import extended_vocabulary, method_for, trainable_meta_model
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.linear import Lora
+from moezoo.plan import machine as machines
+from moezoo.plan.costs import ModelCost
 from moezoo.plan.search import Problem
 from moezoo.recipe import BATCH_KEYS, Recipe, Share, changed, data_files, value_of
 from moezoo.tokenizer.tokenizer import chosen_template
 from moezoo.train.datasets import read_datasets
+from moezoo.train.objectives import objective_for
 
 
 def resolved(recipe: Recipe, model: Decoder, device: torch.device, earlier: Recipe | None) -> Recipe:
@@ -38,16 +41,14 @@ def resolved(recipe: Recipe, model: Decoder, device: torch.device, earlier: Reci
     if weight == "auto":
         routers_train = any(each.requires_grad for moe in model.moes.values() for each in moe.router.parameters())
         weight = model.spec.balance.weight if routers_train else 0.0
-    values = {"train.balance_weight": weight, "train.share_prefixes": _share_prefixes(recipe, model)}
+    values = {"train.balance_weight": weight, "train.share_prefixes": _share_prefixes(recipe)}
     if earlier and recipe.train.has_default_batch:  # a new run's is chosen once its data is read
         values |= {key: value_of(earlier, key) for key in BATCH_KEYS}
     return changed(recipe, {"model.dtype": on_rank_zero(lambda: dtype), **values})
 
 
-def _share_prefixes(recipe: Recipe, model: Decoder) -> Share:
-    """Turns sharing off under dropout, which draws anew for each example's copy of a token."""
-    has_dropout = any(isinstance(module, Lora) and module.dropout for module in model.modules())
-    return False if has_dropout else recipe.train.share_prefixes
+def _share_prefixes(recipe: Recipe) -> Share:
+    return False if method_for(recipe).has_dropout else recipe.train.share_prefixes
 
 
 def check_together(recipe: Recipe) -> None:
@@ -55,11 +56,6 @@ def check_together(recipe: Recipe) -> None:
     for key in ("train.patience", "train.eval_at_start", "output.best"):
         if value_of(recipe, key) and not (recipe.data.eval or recipe.data.eval_fraction):
             raise UsageError(f"{key} needs held-out data. Set data.eval or data.eval_fraction.")
-    if recipe.train.share_prefixes is True and value_of(recipe, "lora.dropout"):
-        raise UsageError(
-            "train.share_prefixes is true, but lora.dropout drops other inputs in each example, so no token can be "
-            "shared. Use --set lora.dropout=0, or --set train.share_prefixes=auto."
-        )
 
 
 def compiles(recipe: Recipe, device: torch.device) -> bool:
@@ -72,9 +68,6 @@ def compiles(recipe: Recipe, device: torch.device) -> bool:
     return not missing
 
 
-# Tells the planner what a run's data asks of it. `train` and `plan` share this, so that they give one verdict.
-
-
 def with_data(
     problem: Problem,
     sets: Sequence[tuple[Data, Examples]],
@@ -85,7 +78,7 @@ def with_data(
 ) -> tuple[Problem, list[Step]]:
     """Returns the problem with its batch chosen, and the run's steps. `sets` are all that it trains or evaluates on."""
     train, answer = problem.recipe.train, problem.answer_tokens
-    shares = bool(train.share_prefixes) and not value_of(problem.recipe, "lora.dropout")
+    shares = bool(_share_prefixes(problem.recipe))
     if not (train.batch_examples or is_resumed):  # the default batch gives a longer example a step of its own
         sets[0][1].check_fit("train.batch_tokens", train.batch_tokens)
     for _, examples in sets:
@@ -102,21 +95,42 @@ def with_data(
     ), steps
 
 
+def from_config_alone(
+    recipe: Recipe, gpu: str | None, ranks: int | None, nodes: int | None, host_gib: float | None
+) -> Problem:
+    """Returns the search problem for `moezoo plan`. Without a `gpu`, it is for this machine's devices."""
+    if recipe.model.name is None:
+        raise UsageError("A plan needs model.name. Set it in the recipe, or give --model.")
+    machine = machines.published(gpu) if gpu else machines.here(pick_device(recipe.model.device))
+    present = torch.cuda.device_count() if machine.is_gpu and not gpu else 1
+    machine = machine.sized(ranks or present * (nodes or 1), nodes)
+    if host_gib is not None:
+        if not 0 < host_gib < 2**20:
+            raise UsageError(f"--host-memory is a node's memory in GiB, and cannot be {host_gib}.")
+        host = int(host_gib * 2**30)
+        machine = replace(machine, host_memory=host, memory=machine.memory if machine.is_gpu else host)
+    tokens = (*recipe.model.add_tokens, *recipe.model.add_special_tokens)
+    vocabulary = Vocabulary(named=dict.fromkeys(tokens, 0))  # no tokenizer is read, and any row costs the same
+    source = Source(recipe.model.name, revision=recipe.model.revision)
+    meta_model, recipe = trainable_meta_model(source, torch.device("meta"), vocabulary, recipe)
+    return Problem(ModelCost(meta_model, recipe, objective_for(recipe).needs(recipe), machine), recipe, machine)
+
+
 def as_train_would(problem: Problem) -> Problem:
     """Checks a plan's settings against the recipe's data if that is on this machine, or else against its length."""
-    recipe = problem.recipe
+    recipe, needs = problem.recipe, problem.work.objective
     check_together(recipe)
     if recipe.data.template != "auto":
         chosen_template(recipe.data.template)
-    reward_files = [reward_path(name) for name in value_of(recipe, "grpo.reward") or () if name not in BUILT_IN]
+    reward_files = [reward_path(name) for name in needs.rewards if name not in BUILT_IN]
     files = [*data_files(recipe.data.train), *data_files(recipe.data.eval)]
     if recipe.data.train and all(_is_here(file.path) for file in files):
         data, examples, held_out, eval_data = read_datasets(recipe, _encoder(recipe))
         examples, held_out = (
             each.for_model(problem.work.spec, problem.machine.is_gpu) for each in (examples, held_out)
         )
-        if recipe.grpo and not reward_files:  # which only `train` may run
-            Rewards(recipe.grpo.reward).check(each_prompt(examples, held_out))
+        if needs.rewards and not reward_files:  # which only `train` may run
+            Rewards(needs.rewards).check(each_prompt(examples, held_out))
         draw = partial(drawn, data, examples, recipe.train.seed)
         return with_data(problem, [(data, examples), (eval_data or data, held_out)], draw(0), draw)[0]
     if recipe.data.max_length != "auto":
@@ -129,9 +143,9 @@ def as_train_would(problem: Problem) -> Problem:
                     f"{key} is {given}, but with data.max_length = {recipe.data.max_length} one example can need "
                     f"{tokens} tokens. Raise it, or leave it out. To plan for your own data, set data.train."
                 )
-    return problem.given(
-        {"train.batch_examples": USUAL_PROMPTS} if recipe.grpo and recipe.train.has_default_batch else {}
-    )
+    if needs.batch_examples and recipe.train.has_default_batch:
+        return problem.given({"train.batch_examples": needs.batch_examples})
+    return problem
 
 
 def _encoder(recipe: Recipe) -> Encoder:

@@ -1,6 +1,6 @@
-"""The stages of a run before its first step: recipe, source, meta_model, examples, plan, and the loaded model.
+"""The stages of a run before its first step: recipe, source, meta model, examples, plan, weights and compilation.
 
-All that can be checked is checked before the weights are downloaded.
+All that can be checked is checked before the weights are downloaded.  V vocab, D hidden size.
 """
 
 from collections import Counter
@@ -20,36 +20,46 @@ from moezoo.data.prompts import each_prompt
 from moezoo.data.template_probe import files_after_training
 from moezoo.distributed.sync import exchange, leaders_first, on_rank_zero
 from moezoo.distributed.world import World
-from moezoo.errors import counted, some
+from moezoo.errors import ResourceError, counted, some
+from moezoo.experts import BACKENDS
 from moezoo.hf.source import Source
 from moezoo.hf.tensors import DTYPES, dtype_name
 from moezoo.inference.rewards import Rewards
+from moezoo.kernels import loss
+from moezoo.kernels.compile import Compiler, cause_of
 from moezoo.load.api import build, make_encoder
 from moezoo.load.meta_model import BaseWeights, MetaModel, fetch_weights
-from moezoo.methods import extended_vocabulary, method_for, train_tokens, trainable_meta_model
+from moezoo.methods import extended_vocabulary, train_tokens, trainable_meta_model
 from moezoo.methods.method import Probe
+from moezoo.nn import backends
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.lora import add_patches, embedding_names, patches, tuned_experts
 from moezoo.nn.roles import Role, slots
+from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.plan import placement
 from moezoo.plan.advice import on_the_batch, usage
-from moezoo.plan.placement import problem_for
+from moezoo.plan.costs import ModelCost
 from moezoo.recipe import Recipe, changed
 from moezoo.run import resume
 from moezoo.run.job import Job, PlannedJob
 from moezoo.run.resume import check_examples, original_split, say_how_schedule_changes
 from moezoo.train import settings
 from moezoo.train.datasets import read_datasets
+from moezoo.train.objectives import objective_for
 from moezoo.train.settings import with_data
+
+_FAINT = 0.1  # of the median norm of a row
+_ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took it from 1.000 to 0.991
+_SEARCHED_TOKENS = 2**22  # of the data
+# Any other parameter is counted under its sublayer's group.
+_GROUPS = {Role.NORM: "norms", Role.ROUTER: "routers", Role.EMBEDDING: "embeddings", Role.TUNED_TOKENS: "embeddings"}
+_GROUPS |= dict.fromkeys((Role.EXPERT, Role.EXPERT_LORA, Role.TUNED_EXPERTS), "experts")
 
 
 def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> PlannedJob:
     """Checks and plans a run without its weights. `earlier` describes the checkpoint that it resumes from."""
-    if method_for(recipe).WRITES_ADAPTER and recipe.output.dtype != "auto":
-        warn(
-            "output.dtype is for a whole model. An adapter is written in float32; merge it with moezoo export --dtype."
-        )
-    reward_files, rewards = resume.reward_files(recipe), Rewards(recipe.grpo.reward) if recipe.grpo else None
+    needs = objective_for(recipe).needs(recipe)
+    reward_files, rewards = resume.reward_files(needs.rewards), Rewards(needs.rewards) if needs.rewards else None
     if earlier:
         resume.check_still_there(earlier, recipe)
         recipe = resume.with_same_packing(earlier.recipe, recipe)
@@ -62,7 +72,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         resume.check_rewards(earlier, reward_files)
         add_patches(meta_model.model, earlier.patches)
     compiles = all(exchange(settings.compiles(recipe, world.device)))
-    problem = placement.on_world(meta_model, recipe, world)
+    problem = placement.on_world(meta_model, recipe, world, needs)
 
     started = earlier.started if earlier else on_rank_zero(datetime.now)
     encoder = make_encoder(meta_model, recipe, started)
@@ -121,7 +131,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         job.sharding,
         may_compile=job.compiles,
         recompute=job.plan.settings.recompute,
-        fill=not (earlier and job.model.trains_all) or recipe.needs_starting_model,  # or the checkpoint fills it
+        fill=not (earlier and job.model.trains_all) or job.needs.starting_model,  # or the checkpoint fills it
     )
     kernels = _choose_kernels(model, job, earlier)
     model.train()
@@ -157,38 +167,19 @@ def _meta_model(recipe: Recipe, world: World, earlier: Manifest | None) -> tuple
 
 def _with_untrained_tokens(job: PlannedJob, weights: BaseWeights) -> PlannedJob:
     """Only the weights show which rows must train too, so the run is planned again if any do."""
-    if not (tokens := on_rank_zero(partial(untrained_tokens, job, weights))):
+    if not (tokens := on_rank_zero(partial(_untrained_tokens, job, weights))):
         return job
     train_tokens(job.model, tokens)
     problem = job.plan.problem
-    work = problem_for(job.meta_model, job.recipe, problem.machine).work
+    work = ModelCost(job.meta_model, job.recipe, job.needs, problem.machine)
     return replace(job, plan=placement.choose_plan(replace(problem, work=work)))
 
 
-def _load_frozen_base(job: PlannedJob) -> Decoder:
-    meta_model = MetaModel(job.meta_model.source, job.world.device, job.meta_model.vocabulary, frozen=True)
-    weights = leaders_first(partial(fetch_weights, meta_model))
-    return build(weights, job.recipe, job.world, job.sharding, may_compile=job.compiles)
+def _untrained_tokens(job: PlannedJob, weights: BaseWeights) -> list[int]:
+    """Returns the end of turn and the other added tokens that the data teaches, if they are frozen and untrained.
 
-
-def _choose_kernels(model: Decoder, job: PlannedJob, earlier: Manifest | None) -> dict[str, str]:
-    """The first rank times the experts' backends, unless the run has one. Each rank checks it on its own device."""
-    shape = DTYPES[job.recipe.model.dtype], job.plan.pass_tokens * job.sharding.expert_degree
-    chosen = earlier.chosen if earlier else on_rank_zero(lambda: model.paths(*shape))
-    return model.keep_paths(*shape, experts=chosen.get("experts", ""))
-
-
-# Finds the marks of a chat template that a base model has never learned, so that their rows can train.
-# With such a row frozen, a tuned model could never end its turn.  V vocab, D hidden size.
-
-
-_FAINT = 0.1  # of the median norm of a row
-_ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took it from 1.000 to 0.991
-_SEARCHED_TOKENS = 2**22  # of the data
-
-
-def untrained_tokens(job: PlannedJob, weights: BaseWeights) -> list[int]:
-    """Returns the end of turn and the other added tokens that the data teaches, if they are frozen and untrained."""
+    A base model may never have learned the marks of a chat template, and then could never learn to end its turn.
+    """
     model, encoder = job.model, job.encoder
     if not job.data.report.has_chats or model.head_VD.requires_grad:
         return []
@@ -212,18 +203,65 @@ def _looks_untrained(matrix_VD: Tensor, token: int) -> bool:
     return bool(norms_V[token] < _FAINT * norms_V.median()) or twins >= 2
 
 
-# Prints a run's summary before its first step.
+def _load_frozen_base(job: PlannedJob) -> Decoder:
+    meta_model = MetaModel(job.meta_model.source, job.world.device, job.meta_model.vocabulary, frozen=True)
+    weights = leaders_first(partial(fetch_weights, meta_model))
+    return build(weights, job.recipe, job.world, job.sharding, may_compile=job.compiles)
 
 
-# Any other parameter is counted under its sublayer's group.
-_GROUPS = {Role.NORM: "norms", Role.ROUTER: "routers", Role.EMBEDDING: "embeddings", Role.TUNED_TOKENS: "embeddings"}
-_GROUPS |= dict.fromkeys((Role.EXPERT, Role.EXPERT_LORA, Role.TUNED_EXPERTS), "experts")
+def _choose_kernels(model: Decoder, job: PlannedJob, earlier: Manifest | None) -> dict[str, str]:
+    """The first rank times the experts' backends, unless the run has one. Each rank checks it on its own device."""
+    shape = DTYPES[job.recipe.model.dtype], job.plan.pass_tokens * job.sharding.expert_degree
+    chosen = earlier.chosen if earlier else on_rank_zero(lambda: model.paths(*shape))
+    return model.keep_paths(*shape, experts=chosen.get("experts", ""))
+
+
+def compile_model(job: Job) -> Compiler | None:
+    """Has the model's blocks compile on their first use.
+
+    A rank whose compiler fails finishes that step eagerly, with the same collectives as the others. They all hear of it
+    at the end of the step, and call `stop_compiling`.
+    """
+
+    def on_failure(error: Exception) -> None:
+        failed = f"torch.compile failed ({cause_of(error)})"
+        if job.recipe.train.compile is True:
+            raise ResourceError(f"train.compile is true, but {failed}. Use --set train.compile=false.") from error
+        warn(f"{failed}, so the run goes on eagerly. moezoo doctor checks the compiler.", any_rank=True)
+        if job.sharding.expert_degree == 1:  # or this rank would repeat all-to-alls that the others do not
+            set_recompute(job.model.blocks, job.plan.recompute_when_eager())
+
+    if not job.model.may_compile:
+        return None
+    context = job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
+    compile_blocks(job.model.blocks, compiler := Compiler(on_failure), context)
+    if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
+        job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
+        if not job.sharding.uses_fsdp:  # which lays the weights out itself
+            _fold_lora(job.model)
+    return compiler
+
+
+def _fold_lora(model: Decoder) -> None:
+    """Has the experts' large GEMMs take two of LoRA's products with them, where the backend can."""
+    adapted, dtype = [moe for moe in model.moes.values() if moe.experts.any_lora], model.dtype_in_use()
+    can_fold = adapted and BACKENDS[model.backend].is_traced
+    if can_fold and backends.experts_work(model.backend, model.device, dtype, folded=True):
+        for moe in adapted:
+            moe.experts.make_room(moe.spec.router.top_k, dtype)
+            torch.cuda.empty_cache()  # the old stacks are a little too small to hold the next layer's
+
+
+def stop_compiling(job: Job, compiler: Compiler) -> None:
+    compiler.is_off, job.model.may_compile, job.model.fused_softmax = True, False, None
+    set_recompute(job.model.blocks, job.plan.recompute_when_eager())
 
 
 def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
+    """Prints the run's summary, before its first step."""
     model, world, steps = job.model, job.world, job.steps
     trained = _trained_by_group(model)
-    everything = job.meta_model.parameter_count + trained.total() * job.method.WRITES_ADAPTER
+    everything = job.meta_model.parameter_count + job.method.added_values(trained.total())
     settings = [
         job.recipe.model.dtype,
         "compiled" if model.may_compile else "eager",
@@ -248,16 +286,17 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     say(
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
-    if grpo := job.recipe.grpo:
-        answers = f"{grpo.group} answers to each, of up to {grpo.max_new_tokens:,} tokens"
-        say(f"sampling  {answers}, {job.plan.decoding_rows} at a time; scored by {' + '.join(grpo.reward)}")
+    if (needs := job.needs).answer_tokens:
+        answers = f"{needs.answers} answers to each, of up to {needs.answer_tokens:,} tokens"
+        scoring = f"; scored by {' + '.join(needs.rewards)}" if needs.rewards else ""
+        say(f"sampling  {answers}, {job.plan.decoding_rows} at a time{scoring}")
     epoch = epoch_steps(job.examples, job.recipe.train, 0)
     say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
     say(f"plan      micro-batches of up to {job.micro_batch_tokens:,} tokens, and a peak of {usage(job.plan)}")
     share = job.recipe.train.share_prefixes
     sharing = on_sharing(steps, job.micro_batch_tokens, world.size, share)
-    sharing = "a group's prompt is computed once" if grpo and share else sharing
+    sharing = "a group's prompt is computed once" if needs.answers > 1 and share else sharing
     say(f"sharing   {sharing}{', because of lora.dropout' * (share != job.requested.train.share_prefixes)}")
     if job.sharding.uses_fsdp:
         say(f"layout    {job.sharding}{', gradients reduced once a step' * job.plan.settings.reduce_once}")

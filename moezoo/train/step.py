@@ -3,40 +3,33 @@
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moezoo.checkpoint import weight_key
-from moezoo.console import warn
 from moezoo.data.batching import Step
 from moezoo.distributed.fsdp import before_pass
-from moezoo.distributed.sync import local
-from moezoo.errors import DivergenceError, ResourceError
-from moezoo.experts import BACKENDS
+from moezoo.errors import DivergenceError
 from moezoo.inference.evaluate import StoppedError
-from moezoo.kernels import loss
-from moezoo.kernels.compile import Compiler, cause_of
-from moezoo.nn import backends
 from moezoo.nn.batch import Batch
-from moezoo.nn.decoder import Decoder
-from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.run.job import Job, learning_rate
 from moezoo.run.metrics import Utilization, balance
-from moezoo.train.objectives import objective_of
+from moezoo.train.datasets import by_name
+from moezoo.train.objectives import objective_for
 from moezoo.train.optimizer import Optimizer
+from moezoo.train.setup import compile_model, stop_compiling
 
 
 class Trainer:
-    def __init__(
-        self, job: Job, wants_to_stop: Callable[[], bool] = bool, wants_to_save: Callable[[], bool] = bool
-    ) -> None:
-        self.job, self._wants_to_stop, self._wants_to_save = job, wants_to_stop, wants_to_save
+    def __init__(self, job: Job) -> None:
+        self.job, self.objective, self._compiler = job, objective_for(job.recipe)(job), compile_model(job)
         self.must_stop = self.must_save = False  # whether any rank wanted to, by the end of the last step
         self.updated = 0  # the last step whose update has begun
-        self.objective, self._compiler = objective_of(job), compile_model(job)
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
         self.utilization = Utilization(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
         # The balance loss multiplies two means over the batch, so it would depend on how a step is split. With the
@@ -56,7 +49,14 @@ class Trainer:
             state[f"squares/{name}"] = self.optimizer.exp_avg_sqs[name]
         return state
 
-    def step(self, number: int, step: Step, batches: Sequence[Batch]) -> dict[str, Any]:
+    def step(
+        self,
+        number: int,
+        step: Step,
+        batches: Sequence[Batch],
+        wants_to_stop: Callable[[], bool] = bool,
+        wants_to_save: Callable[[], bool] = bool,
+    ) -> dict[str, Any]:
         """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl.
 
         A step that fails before its update leaves the state of the step before.
@@ -64,7 +64,7 @@ class Trainer:
         started, job = time.perf_counter() - step.seconds, self.job
         self._seed("dropout", number, job.world.rank)
         losses, load_LE = self._accumulate(step, batches)
-        totals, balances = self._read(losses, load_LE, batches)
+        totals, balances = self._read(losses, load_LE, batches, stops=wants_to_stop(), saves=wants_to_save())
         if totals.pop("callers_failures"):
             raise StoppedError
         saved_tokens, saved_flops = round(totals.pop("saved_tokens")), totals.pop("saved_flops")
@@ -92,6 +92,18 @@ class Trainer:
             **({"balance": [round(each, 4) for each in balances]} if balances and batches else {}),
         }
 
+    def evaluate(self, wants_to_stop: Callable[[], bool]) -> dict[str, Any]:
+        """Returns the objective's metrics on the held-out examples, with the loss of each file if there are several."""
+        data, evaluate = self.job.eval_data, self.objective.evaluate
+        if data is None or len(data.sources) == 1:
+            return {f"eval_{key}": value for key, value in evaluate(self.job.held_out, wants_to_stop).by_name.items()}
+        results = {name: evaluate(examples, wants_to_stop) for name, examples in by_name(data).items()}
+        means, weights = zip(*results.values(), strict=True)
+        return {
+            **{f"eval_{key}": fmean([each[key] for each in means], weights) for key in means[0]},
+            "eval_losses": {name: result.by_name["loss"] for name, result in results.items()},
+        }
+
     def _accumulate(self, step: Step, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], Tensor]:
         """Leaves the step's gradients on the model. Returns this rank's share of its losses, and the experts' load."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
@@ -99,7 +111,8 @@ class Trainer:
         tokens, documents = step.examples.tokens, len(step.examples.documents)
         for index, batch in enumerate(batches, 1):
             before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
-            (loss, *others), routed = self.objective.forward(step, batch)
+            on_device = batch.to(job.world.device)
+            (loss, *others), routed = model.apply_loss(on_device, partial(self.objective.loss, step, on_device))
             aux_loss = torch.zeros_like(loss)
             if routed is not None:
                 aux_loss = routed.loss(model.spec.balance, self.load_LE, tokens, documents)
@@ -113,13 +126,12 @@ class Trainer:
         return dict(zip(names, totals, strict=True)), load_LE
 
     def _read(
-        self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch]
+        self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch], **wishes: bool
     ) -> tuple[dict[str, float], list[float]]:
         """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
         squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
         on_host = {
-            "stops": self._wants_to_stop(),
-            "saves": self._wants_to_save(),
+            **wishes,
             "callers_failures": self.job.caller.error is not None,
             "compiler_failures": bool(self._compiler and self._compiler.has_failed),
             "saved_tokens": sum(batch.tokens - batch.computed_tokens for batch in batches),
@@ -135,58 +147,9 @@ class Trainer:
         torch.manual_seed(zlib.crc32(repr((self.job.recipe.train.seed, *purpose)).encode()))
 
 
-def are_finite(tensors: Iterable[Tensor]) -> bool:
-    """Checks this rank's part of each tensor by its extremes, which needs no copy of it."""
-    return all(bool(torch.stack(part.aminmax()).isfinite().all()) for part in map(local, tensors) if part.numel())
-
-
 def check_finite(number: int, what: str, value: float) -> None:
     if not math.isfinite(value):
         raise DivergenceError(
             f"At step {number} the {what} is not finite ({value}), so the run stopped with no further update. "
             "Lower optimizer.lr, or try --set model.dtype=float32. At step 1, suspect the model's own weights."
         )
-
-
-# Compiles a run's model, and goes on eagerly if the compiler fails under `train.compile = "auto"`.
-
-
-def compile_model(job: Job) -> Compiler | None:
-    """Has the model's regions compile on their first use.
-
-    A rank whose compiler fails finishes that step eagerly, with the same collectives as the others. They all hear of it
-    at the end of the step, and call `stop_compiling`.
-    """
-
-    def on_failure(error: Exception) -> None:
-        failed = f"torch.compile failed ({cause_of(error)})"
-        if job.recipe.train.compile is True:
-            raise ResourceError(f"train.compile is true, but {failed}. Use --set train.compile=false.") from error
-        warn(f"{failed}, so the run goes on eagerly. moezoo doctor checks the compiler.", any_rank=True)
-        if job.sharding.expert_degree == 1:  # or this rank would repeat all-to-alls that the others do not
-            set_recompute(job.model.blocks, job.plan.recompute_when_eager())
-
-    if not job.model.may_compile:
-        return None
-    context = job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
-    compile_blocks(job.model.blocks, compiler := Compiler(on_failure), context)
-    if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
-        job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
-        if not job.sharding.uses_fsdp:  # which lays the weights out itself
-            fold_lora(job.model)
-    return compiler
-
-
-def fold_lora(model: Decoder) -> None:
-    """Has the experts' large GEMMs take two of LoRA's products with them, where the backend can."""
-    adapted, dtype = [moe for moe in model.moes.values() if moe.experts.any_lora], model.dtype_in_use()
-    can_fold = adapted and BACKENDS[model.backend].is_traced
-    if can_fold and backends.experts_work(model.backend, model.device, dtype, folded=True):
-        for moe in adapted:
-            moe.experts.make_room(moe.spec.router.top_k, dtype)
-            torch.cuda.empty_cache()  # the old stacks are a little too small to hold the next layer's
-
-
-def stop_compiling(job: Job, compiler: Compiler) -> None:
-    compiler.is_off, job.model.may_compile, job.model.fused_softmax = True, False, None
-    set_recompute(job.model.blocks, job.plan.recompute_when_eager())

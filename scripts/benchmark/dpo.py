@@ -59,7 +59,7 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
         ends.append(now(setup.device))
         return found
 
-    dpo.references.keep([job.examples[:size], job.examples[size:]], clocked, setup.folder, resumes=False)
+    dpo.references.keep([job.examples[:size], job.examples[size:]], clocked, setup.folder, has_checkpoint=False)
     computed = []
     for number, start in enumerate(range(0, len(job.examples), size), 1):
         step = Step(job.examples[start : start + size], ends_epoch=False)

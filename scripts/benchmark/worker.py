@@ -79,7 +79,7 @@ def describe(device: str) -> dict[str, str]:
     import transformers
 
     import moezoo
-    from moezoo.train.settings import compute_dtype
+    from moezoo.load.api import compute_dtype
 
     if device == "cuda":
         hardware = torch.cuda.get_device_name()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch._dynamo  # noqa: F401
 
-import moezoo.training.loop  # noqa: F401
+import moezoo.train.loop  # noqa: F401
 from moezoo import cli
 
 SEEDS, ARGUMENTS = json.loads(sys.argv[1]), sys.argv[2:]

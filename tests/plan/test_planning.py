@@ -14,9 +14,9 @@ from moezoo.data.batching import computed_tokens
 from moezoo.data.examples import Examples
 from moezoo.distributed.links import Links
 from moezoo.plan import machine
-from moezoo.plan.placement import from_config_alone
 from moezoo.plan.search import Problem
 from moezoo.recipe_file import bundled
+from moezoo.train.settings import from_config_alone
 from moezoo.train.step import Trainer
 from tests import tiny
 from tests.runs import rewind

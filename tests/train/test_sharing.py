@@ -124,8 +124,8 @@ def test_a_hybrid_shares_only_what_outweighs_a_chunk_for_each_branch(
     train, command, checkpoint, monkeypatch, prompt, computed
 ):
     data = tiny.write_lines(Path("forks.jsonl"), [{"input_ids": [7] * prompt + [n] * 3} for n in range(10, 22)])
-    seen, loss_sums = [], Decoder.loss_sums
-    monkeypatch.setattr(Decoder, "loss_sums", lambda *given: seen.append(given[1].computed_tokens) or loss_sums(*given))
+    seen, apply = [], Decoder.apply_loss
+    monkeypatch.setattr(Decoder, "apply_loss", lambda *given: seen.append(given[1].computed_tokens) or apply(*given))
     train("lora", "qwen3_next", data__train=data, train__steps=1)
     command("eval", checkpoint("qwen3_next"), "--data", data)
     assert seen == [computed] * 2

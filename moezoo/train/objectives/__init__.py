@@ -1,4 +1,4 @@
-"""What a run minimises. An objective makes a step's micro-batches and their losses, and the trainer does the rest."""
+"""What a run minimises. An objective makes a step's micro-batches and their losses, and the trainer runs the model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,8 +9,8 @@ from torch import Tensor
 from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
 from moezoo.inference.evaluate import Means
-from moezoo.kernels.loss import Balance
 from moezoo.nn.batch import Batch
+from moezoo.plan.costs import Needs
 from moezoo.recipe import Recipe
 from moezoo.run.job import Job
 from moezoo.train.objectives.dpo import Dpo
@@ -21,8 +21,14 @@ from moezoo.train.objectives.supervised import Supervised
 class Objective(Protocol):
     METRICS: tuple[str, ...]  # keys of a step's line in metrics.jsonl. The first is "loss"
 
+    def __init__(self, job: Job) -> None: ...
+
+    @staticmethod
+    def needs(recipe: Recipe) -> Needs:
+        """Says what the plan and the setup must provide for, before there is a model or any data."""
+
     def begin(self, folder: Path, resumes: bool) -> None:
-        """Is called with the run's folder while the model is still the starting one, before any checkpoint is read."""
+        """Does any work that needs the starting model. The trainer calls this before it reads a checkpoint."""
 
     def sample(self, number: int, step: Step) -> Step:
         """Returns a step with the examples that train, which the model may have to write first."""
@@ -30,8 +36,8 @@ class Objective(Protocol):
     def micro_batches(self, step: Step) -> Sequence[Batch]:
         """Returns this rank's share of a step. Every rank must get as many. A subclass may carry more fields."""
 
-    def forward(self, step: Step, batch: Any) -> tuple[Sequence[Tensor], Balance | None]:
-        """Returns a micro-batch's share of each of the step's metrics, and its sums for the balance loss.
+    def loss(self, step: Step, batch: Any, hidden_TD: Tensor) -> Sequence[Tensor]:
+        """Returns a micro-batch's share of each of `METRICS`, from the model's final hidden states.
 
         The shares are added up over micro-batches and ranks, so each is divided by a count of the whole step.
         """
@@ -41,12 +47,12 @@ class Objective(Protocol):
 
 
 # By the recipe's table that asks for each. Every recipe has [train], so it comes last.
-OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"dpo": Dpo, "grpo": Grpo, "train": Supervised}
+OBJECTIVES: dict[str, type[Objective]] = {"dpo": Dpo, "grpo": Grpo, "train": Supervised}
 
 
 def objective_table(recipe: Recipe) -> str:
     return next(table for table in OBJECTIVES if getattr(recipe, table))
 
 
-def objective_of(job: Job) -> Objective:
-    return OBJECTIVES[objective_table(job.recipe)](job)
+def objective_for(recipe: Recipe) -> type[Objective]:
+    return OBJECTIVES[objective_table(recipe)]

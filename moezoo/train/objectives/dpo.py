@@ -27,13 +27,16 @@ from moezoo.data.examples import Examples, Pairs, tree_order
 from moezoo.distributed.sync import exchange, is_first, local, on_rank_zero
 from moezoo.errors import DivergenceError, ResourceError
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
-from moezoo.kernels.loss import Balance
 from moezoo.nn.batch import Batch
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import without_lora
-from moezoo.recipe import Share
+from moezoo.plan.costs import Needs
+from moezoo.recipe import Recipe, Share
 from moezoo.run.job import Job
 
+FILE = "references.npz"
+_PASSES = 8  # micro-batches of each rank, between two reports of progress
+_WRITING = 0.02  # the largest share of the time that goes to keeping the file up to date
 _ROUNDING = 2e-6  # of a summed log-probability. A margin within it, as all are at the first step, is a tie
 
 
@@ -53,6 +56,10 @@ class Dpo:
         self._job, self._world, self._settings = job, job.world, job.recipe.dpo
         self.references = References(job)
 
+    @staticmethod
+    def needs(recipe: Recipe) -> Needs:
+        return Needs(documents=2, starting_model=True)
+
     def begin(self, folder: Path, resumes: bool) -> None:
         job = self._job
         pairs = job.data.examples.for_model(job.model.spec, job.world.device.type != "cpu")
@@ -67,44 +74,47 @@ class Dpo:
         reference_N2 = self.references.of(step.examples)
         return [batch for _, batch in self._batches(step.examples, reference_N2, self._job.recipe.train.share_prefixes)]
 
-    def forward(self, step: Step, batch: PairBatch) -> tuple[list[Tensor], Balance | None]:
-        return self._shares(batch, len(step.examples))
+    def loss(self, step: Step, batch: PairBatch, hidden_TD: Tensor) -> list[Tensor]:
+        return self._shares(len(step.examples), batch, hidden_TD)
 
     def evaluate(self, pairs: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         totals = torch.zeros(len(self.METRICS), dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model):
             for batch in self._passes(pairs):
                 stop_if_wanted(wants_to_stop, self._world)
-                totals += torch.stack(self._shares(batch, len(pairs))[0])
+                totals += torch.stack(self._run(batch, partial(self._shares, len(pairs))))
         return Means(dict(zip(self.METRICS, self._world.sum(totals).tolist(), strict=True)), len(pairs))
 
     def log_probabilities(self, pairs: Examples) -> Tensor:
-        """Returns those of each pair's answers under the model as it is, [N, 2]."""
+        """Returns the log-probabilities of each pair's two answers under the current model, [N, 2]."""
         found_N2 = torch.zeros(len(pairs), 2, dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model), nullcontext() if self._has_lora_learned() else without_lora(self._job.model):
             for places_P, batch in self._batches(pairs, found_N2.cpu(), self._job.requested.train.share_prefixes):
-                found_N2[places_P] = self._scores(batch.to(self._world.device))[0]
+                found_N2[places_P] = self._run(batch, self._scores)
         return self._world.sum(found_N2).cpu()
 
     def _has_lora_learned(self) -> bool:
         factors = [local(each.b.detach()) for each in self._job.model.modules() if isinstance(each, Lora)]
         return any(exchange(any(b.any() for b in factors)))
 
-    def _scores(self, batch: PairBatch) -> tuple[Tensor, Balance | None]:
-        losses_M, balance = self._job.model.label_losses(batch)
+    def _run(self, batch: PairBatch, measure: Callable[[PairBatch, Tensor], Any]) -> Any:
+        batch = batch.to(self._world.device)
+        return self._job.model.apply_loss(batch, partial(measure, batch))[0]
+
+    def _scores(self, batch: PairBatch, hidden_TD: Tensor) -> Tensor:
+        losses_M = self._job.model.label_losses(batch, hidden_TD)
         before_D2 = F.pad(losses_M.double().cumsum(dim=0), (1, 0))[batch.bounds_D2]
         scores = before_D2.new_zeros(batch.reference_P2.numel())
-        return scores.index_add(0, batch.sides_D, before_D2[:, 0] - before_D2[:, 1]).view(-1, 2), balance
+        return scores.index_add(0, batch.sides_D, before_D2[:, 0] - before_D2[:, 1]).view(-1, 2)
 
-    def _shares(self, batch: PairBatch, pairs: int) -> tuple[list[Tensor], Balance | None]:
-        batch = batch.to(self._world.device)
-        scores_P2, balance = self._scores(batch)
+    def _shares(self, pairs: int, batch: PairBatch, hidden_TD: Tensor) -> list[Tensor]:
+        scores_P2 = self._scores(batch, hidden_TD)
         chosen_P, rejected_P = (scores_P2 - batch.reference_P2).unbind(dim=1)
         margins_P = self._settings.beta * (chosen_P - rejected_P)
         wins_P = chosen_P - rejected_P > -_ROUNDING * batch.reference_P2.sum(dim=1)
         loss = -F.logsigmoid(margins_P).sum() / pairs
         loss = loss - self._settings.sft_weight * batch.chosen_share * scores_P2[:, 0].sum()
-        return [each.float() for each in (loss, margins_P.sum() / pairs, wins_P.sum() / pairs)], balance
+        return [each.float() for each in (loss, margins_P.sum() / pairs, wins_P.sum() / pairs)]
 
     def _passes(self, pairs: Examples) -> Iterator[PairBatch]:
         share, chosen_labels = self._job.requested.train.share_prefixes, _chosen_labels(pairs)
@@ -139,16 +149,11 @@ def _bounds(lengths: NDArray[np.int64], order: list[int]) -> NDArray[np.int64]:
     return np.column_stack([stops - lengths, stops])
 
 
-# Keeps the starting model's log-probabilities of preference pairs, so that no step needs that model.  N pairs.
-
-
-FILE = "references.npz"
-_PASSES = 8  # micro-batches of each rank, between two reports of progress
-_WRITING = 0.02  # the largest share of the time that goes to keeping the file up to date
-
-
 class References:
-    """A pair is known by a hash of its tokens, so the file stays right if a resumed run has other pairs."""
+    """Keeps the starting model's log-probabilities of the pairs in a file, so that no step needs that model.
+
+    A pair is known by a hash of its tokens, so the file stays right if a resumed run has other pairs.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job, self._keys_N, self._values_N2 = job, np.empty(0, np.int64), torch.empty(0, 2).double()

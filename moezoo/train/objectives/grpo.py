@@ -1,6 +1,7 @@
 """Group relative policy optimization (Shao et al. 2024), with one update for each sampling.
 
-N answers, P prompts, G answers to each, M labels and T tokens of a micro-batch, L MoE layers, K experts per token.
+N answers, P prompts, G answers to each, C tokens of an answer, M labels and T tokens of a micro-batch, L MoE layers,
+K experts per token.
 """
 
 import json
@@ -10,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
@@ -33,12 +35,15 @@ from moezoo.hf.source import generation_config, stop_tokens
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
 from moezoo.inference.generate import Sampling, decode
 from moezoo.inference.rewards import Answer, Scoring
-from moezoo.kernels.loss import Balance
 from moezoo.nn.batch import Batch
+from moezoo.plan.costs import Needs
+from moezoo.recipe import Recipe
 from moezoo.run.job import Job
 from moezoo.run.metrics import read_metrics
 from moezoo.signals import Signalled, interruptible
 from moezoo.spec import IGNORE
+
+_Result = TypeVar("_Result")
 
 _SAMPLES = 2  # prompts of a step whose best and worst answers are kept
 _FUTILE_STEPS = 5  # in a row with nothing to learn from, after which there is a warning
@@ -90,6 +95,19 @@ class Grpo:
         self._start: dict[Tensor, Tensor] = {}  # this rank's part of each trained parameter, for the KL term
         self._futile, self._folder = 0, Path()
         self._last: int | None = None  # the step that this process has sampled last
+
+    @staticmethod
+    def needs(recipe: Recipe) -> Needs:
+        grpo = recipe.grpo
+        assert grpo is not None
+        return Needs(
+            answers=grpo.group,
+            answer_tokens=grpo.max_new_tokens,
+            batch_examples=batching.USUAL_PROMPTS,
+            rewards=tuple(grpo.reward),
+            starting_model=bool(grpo.beta),
+            copies_weights=bool(grpo.beta),
+        )
 
     def begin(self, folder: Path, resumes: bool) -> None:
         self._folder = folder
@@ -153,20 +171,19 @@ class Grpo:
         ]
         if not self._settings.beta:
             return batches
-        with self._starting_model(), evaluating(job.model):  # which chooses its own experts
-            return [replace(b, reference_M=self._log_probabilities(replace(b, experts_LTK=None))[0]) for b in batches]
+        with self._starting_model(), evaluating(job.model):
+            return [replace(b, reference_M=self._reference(b)) for b in batches]
 
-    def forward(self, step: Step, batch: AnswerBatch) -> tuple[list[Tensor], Balance | None]:
-        batch = batch.to(self._world.device)
-        now_M, balance = self._log_probabilities(batch)
+    def loss(self, step: Step, batch: AnswerBatch, hidden_TD: Tensor) -> list[Tensor]:
+        now_M = self._log_probabilities(batch, hidden_TD)
         ratios_M = (now_M - now_M.detach()).exp()  # ones, with the gradient of the log-probabilities
         loss = -(ratios_M * batch.advantages_M).sum() / step.label_tokens
         gap = (now_M.detach() - batch.sampled_M).abs().sum() / step.examples.label_tokens
         if batch.reference_M is None:
-            return [loss, gap], balance
+            return [loss, gap]
         behind_M = batch.reference_M - now_M
         kl = (ratios_M * (behind_M.expm1() - behind_M)).sum() / step.label_tokens
-        return [loss + self._settings.beta * kl, gap, kl], balance
+        return [loss + self._settings.beta * kl, gap, kl]
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         """The loss is minus the mean reward of the greedy answers, so that lower is better as for the others."""
@@ -182,9 +199,12 @@ class Grpo:
             raise RewardError(f"No reward applies to any of {len(examples):,} held-out records. Change data.eval.")
         return Means({"loss": -fmean(rewards), "reward": fmean(rewards)}, len(rewards))
 
-    def _log_probabilities(self, batch: AnswerBatch) -> tuple[Tensor, Balance | None]:
-        losses_M, balance = self._job.model.label_losses(batch.to(self._world.device), self._settings.temperature)
-        return -losses_M, balance
+    def _log_probabilities(self, batch: AnswerBatch, hidden_TD: Tensor) -> Tensor:
+        return -self._job.model.label_losses(batch, hidden_TD, self._settings.temperature)
+
+    def _reference(self, batch: AnswerBatch) -> Tensor:
+        batch = replace(batch, experts_LTK=None).to(self._world.device)  # the starting model chooses its own experts
+        return self._job.model.apply_loss(batch, partial(self._log_probabilities, batch))[0]
 
     @contextmanager
     def _starting_model(self) -> Iterator[None]:
@@ -225,14 +245,14 @@ def _examples(rollouts: Sequence[Rollout]) -> Examples:
 
 def _with_answers(batch: Batch, rollouts: list[Rollout], advantages_N: NDArray[np.float64]) -> AnswerBatch:
     shared = batch.sharing.shared if batch.sharing is not None else [0] * len(rollouts)
-    experts = [  # a last token was never fed to the model, so it keeps the router's choice, as the filler does
+    experts = [  # a last token was never fed to the model, so it keeps the router's choice, as padding does
         F.pad(each.experts.transpose(0, 1), (0, 0, 0, 1), value=-1)[:, start:]
         for each, start in zip(rollouts, shared, strict=True)
         if each.experts is not None
     ]
     if experts:
-        filler = len(batch.input_ids_T) - batch.computed_tokens
-        batch = replace(batch, experts_LTK=F.pad(torch.cat(experts, dim=1), (0, 0, 0, filler), value=-1))
+        padding = len(batch.input_ids_T) - batch.computed_tokens
+        batch = replace(batch, experts_LTK=F.pad(torch.cat(experts, dim=1), (0, 0, 0, padding), value=-1))
     return AnswerBatch(
         **vars(batch),
         advantages_M=torch.from_numpy(advantages_N.repeat([len(each.ids) for each in rollouts])).float(),
@@ -240,14 +260,8 @@ def _with_answers(batch: Batch, rollouts: list[Rollout], advantages_N: NDArray[n
     )
 
 
-# Samples answers with the weights that train, and scores them.  N answers, G in a group, C tokens in each.
-
-
-_Result = TypeVar("_Result")
-
-
 class Sampler:
-    """Every rank calls it with the same prompts, answers its share of them, and learns what the others answered."""
+    """Samples and scores answers. Every rank gets the same prompts, answers its share, and learns the others'."""
 
     def __init__(self, job: Job) -> None:
         assert job.recipe.grpo is not None and job.rewards is not None

@@ -10,8 +10,9 @@ from moezoo.data.batching import Step, micro_batches
 from moezoo.data.examples import Examples
 from moezoo.errors import UsageError
 from moezoo.inference.evaluate import Means, evaluate
-from moezoo.kernels.loss import Balance
 from moezoo.nn.batch import Batch
+from moezoo.plan.costs import Needs
+from moezoo.recipe import Recipe
 from moezoo.run.job import Job, Loss
 
 
@@ -20,6 +21,10 @@ class Supervised:
 
     def __init__(self, job: Job) -> None:
         self._job, self._world = job, job.world
+
+    @staticmethod
+    def needs(recipe: Recipe) -> Needs:
+        return Needs()
 
     def begin(self, folder: Path, resumes: bool) -> None:
         pass
@@ -31,16 +36,14 @@ class Supervised:
         job, world, share = self._job, self._world, self._job.recipe.train.share_prefixes
         return micro_batches(step.examples, job.micro_batch_tokens, world.rank, world.size, share)
 
-    def forward(self, step: Step, batch: Batch) -> tuple[list[Tensor], Balance | None]:
-        model, batch = self._job.model, batch.to(self._world.device)
-        if self._job.loss is None:
-            summed, balance = model.loss_sums(batch)
-        else:
-            losses_M, balance = model.label_losses(batch)
-            values_M = self._job.caller.call(partial(_applied, self._job.loss, losses_M))
-            # If it failed, the step is given up only at its end, as the other ranks wait for this one's gradients.
-            summed = (losses_M if values_M is None else values_M).sum()
-        return [summed / step.label_tokens], balance
+    def loss(self, step: Step, batch: Batch, hidden_TD: Tensor) -> list[Tensor]:
+        job = self._job
+        if job.loss is None:
+            return [job.model.summed_loss(batch, hidden_TD) / step.label_tokens]
+        losses_M = job.model.label_losses(batch, hidden_TD)
+        values_M = job.caller.call(partial(_applied, job.loss, losses_M))
+        # If it failed, the step is given up only at its end, as the other ranks wait for this one's gradients.
+        return [(losses_M if values_M is None else values_M).sum() / step.label_tokens]
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         job, share = self._job, self._job.requested.train.share_prefixes  # as there is no dropout here
