@@ -45,7 +45,7 @@ class Table(BaseModel):
 
 
 class DataFile(Table):
-    """An entry of `data.train` or `data.eval`: a file, a glob or a hub path."""
+    """Holds an entry of `data.train` or `data.eval`: a file, a glob or a hub path."""
 
     path: Location
     weight: Annotated[float, Field(gt=0, le=MAX_STEPS)] = 1.0  # how often an epoch holds each example
@@ -114,7 +114,7 @@ class DataSettings(Table):
 
     @property
     def planned_length(self) -> int:
-        """The length of example to plan for while the data is unknown."""
+        """Returns the length of example to plan for while the data is unknown."""
         return USUAL_LENGTH if self.max_length == "auto" else self.max_length
 
     @field_validator("template_options")

@@ -1,4 +1,4 @@
-"""Finds, reads and spells the TOML of recipes."""
+"""Finds, reads and writes the TOML of recipes, and suggests a key in place of an unknown one."""
 
 import json
 import re
@@ -22,36 +22,16 @@ SHORT = reprlib.Repr()
 SHORT.maxstring = SHORT.maxother = 200
 
 
+def bundled(folder: str) -> Path:
+    """Returns a folder of data, which is inside the package in a wheel and beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / f"_{folder}" if (package / f"_{folder}").is_dir() else package.parent / folder
+
+
 def presets() -> dict[str, Path]:
     """Returns the bundled recipes by name, the general ones first."""
     paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
     return {name: paths[name] for name in ("full", "lora", "esft", "dpo", "grpo")} | paths
-
-
-def as_toml(value: Any) -> str:
-    if isinstance(value, BaseModel):
-        return as_toml(value.model_dump(exclude_defaults=True))
-    if isinstance(value, dict):
-        keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else as_toml(key) for key in value)
-        pairs = ", ".join(f"{key} = {as_toml(item)}" for key, item in zip(keys, value.values(), strict=True))
-        return f"{{ {pairs} }}" if pairs else "{}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(as_toml, value))}]"
-    # JSON spells the other types as TOML does, except that TOML forbids a raw DEL.
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", r"\u007f")
-
-
-def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError for bad TOML, and for nesting that would exhaust the parser's stack or memory."""
-    with suppress(RecursionError):
-        if not _LONG_KEY.search(text) and _depth(tables := tomllib.loads(text)) <= _MAX_DEPTH:
-            return tables
-    raise ValueError(f"it is nested over {_MAX_DEPTH} deep")
-
-
-def _depth(value: Any) -> int:
-    items = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(_depth, items), default=0) if isinstance(value, dict | list) else 0
 
 
 def read_tables(source: str) -> dict[str, Any]:
@@ -76,7 +56,30 @@ def read_tables(source: str) -> dict[str, Any]:
         raise UsageError(f"{source} is not valid TOML in UTF-8: {error}.{line}") from error
 
 
-# Says what to write in place of an unknown recipe key.
+def parse_toml(text: str) -> dict[str, Any]:
+    """Parses TOML. Raises ValueError if it is not valid, or deep enough to exhaust the stack or the memory."""
+    with suppress(RecursionError):
+        if not _LONG_KEY.search(text) and _depth(tables := tomllib.loads(text)) <= _MAX_DEPTH:
+            return tables
+    raise ValueError(f"it is nested over {_MAX_DEPTH} deep")
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(value, dict | list) else 0
+
+
+def as_toml(value: Any) -> str:
+    if isinstance(value, BaseModel):
+        return as_toml(value.model_dump(exclude_defaults=True))
+    if isinstance(value, dict):
+        keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else as_toml(key) for key in value)
+        pairs = ", ".join(f"{key} = {as_toml(item)}" for key, item in zip(keys, value.values(), strict=True))
+        return f"{{ {pairs} }}" if pairs else "{}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_toml, value))}]"
+    # JSON spells the other types as TOML does, except that TOML forbids a raw DEL.
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", r"\u007f")
 
 
 _BATCH = "train.batch_examples, which counts a whole step's examples over all ranks"
@@ -137,8 +140,3 @@ def advice(unknown: str, keys: Sequence[str]) -> str:
     if near := get_close_matches(name, own, n=1, cutoff=0.75) or get_close_matches(name, known, n=1, cutoff=0.88):
         return f"Did you mean {known[near[0]]}?"
     return f"[{table}] has: {', '.join(own)}." if table else f"The tables are: {', '.join(tables)}."
-
-
-def bundled(folder: str) -> Path:
-    package = Path(__file__).parent
-    return package / f"_{folder}" if (package / f"_{folder}").is_dir() else package.parent / folder

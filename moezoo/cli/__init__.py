@@ -1,4 +1,4 @@
-"""The command line. A command imports torch only when it runs, so that --help answers at once."""
+"""Runs the command line, and does to its own process what the library must not: tuning, signals and exit statuses."""
 
 import ctypes
 import logging
@@ -14,59 +14,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-import click
-
-from moezoo.cli.commands import (
-    data_command,
-    doctor_command,
-    eval_command,
-    export_command,
-    generate_command,
-    models_command,
-    plan_command,
-    recipes_command,
-    routing_command,
-    train_command,
-)
+from moezoo.cli.commands import program
 from moezoo.console import is_reporter, print_error
 from moezoo.errors import MoezooError
 from moezoo.signals import handled_by
 
-
-@click.group(
-    commands=[
-        train_command,
-        eval_command,
-        generate_command,
-        export_command,
-        data_command,
-        plan_command,
-        routing_command,
-        doctor_command,
-        models_command,
-        recipes_command,
-    ]
-)
-@click.help_option("-h", "--help")
-@click.version_option(package_name="moezoo")
-def program() -> None:
-    """Fine-tune mixture-of-experts language models.
-
-    \b
-    Start with:
-      moezoo train lora --model MODEL --data train.jsonl
-    """
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def main() -> None:
     with own_process():
         program(sys.argv[1:], prog_name="moezoo")
-
-
-# What the command line does to its own process, and the library must not: tuning, signals and exit statuses.
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def tune() -> None:

@@ -45,6 +45,8 @@ from moezoo.recipe import Recipe
 
 _CACHED_TOKENS = 2**15  # over all rows, unless the user chooses the batch
 _BATCHES_A_ROUND = 16  # at the end of a round, rows stand idle until the last has finished
+# JSON allows these as they are, but a terminal obeys some, and others end a line for some readers.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,10 @@ def write_answers(request: Request, sampling: Sampling, path: Path) -> None:
         questions = _Questions(request, meta_model, world, started)
         examples, plan = questions.examples, plan_for(meta_model, recipe, world, questions.examples.tokens)
         weights = leaders_first(partial(fetch_weights, meta_model))
-        causes = on_rank_zero(lambda: _causes(request, weights, sampling) | {"the prompts": questions.digest})
-        done = on_rank_zero(lambda: file.begin(causes, each_prompt(examples), len(examples)))
+        dependencies = on_rank_zero(
+            lambda: _dependencies(request, weights, sampling) | {"the prompts": questions.digest}
+        )
+        done = on_rank_zero(lambda: file.begin(dependencies, each_prompt(examples), len(examples)))
         with _explaining():
             model = load(meta_model, recipe, world, plan, weights)
             for answers in questions.answered(model, plan, sampling, done, at_once=True):
@@ -81,7 +85,7 @@ def write_answers(request: Request, sampling: Sampling, path: Path) -> None:
     say(f"wrote {counted(len(examples), 'answer')} to {path}")
 
 
-def _causes(request: Request, weights: BaseWeights, sampling: Sampling) -> dict[str, Any]:
+def _dependencies(request: Request, weights: BaseWeights, sampling: Sampling) -> dict[str, Any]:
     """Returns what answers depend on beside their prompts, by the names that a message gives them."""
     model, hashes = request.recipe.model, list[Any]([weights.files.digest()])
     if adapter := weights.meta_model.source.adapter:
@@ -197,15 +201,11 @@ def _explaining() -> AbstractContextManager[None]:
     return explain_out_of_memory(lambda: "Try a smaller --batch, fewer --max-new-tokens, or --set model.quantize=nf4.")
 
 
-# Writes answers as JSON Lines. It overwrites nothing, and a command that was stopped goes on where it was.
-
-
-# JSON allows these as they are, but a terminal obeys some, and others end a line for some readers.
-_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
 class AnswerFile:
-    """Until the file is whole, a hidden note beside it says what its answers depend on."""
+    """Writes answers as JSON Lines. It overwrites nothing, and a command that was stopped goes on where it was.
+
+    Until the file is whole, a hidden note beside it says what its answers depend on.
+    """
 
     def __init__(self, path: Path) -> None:
         self._name, self._written, self._expected = path, 0, 0
@@ -230,9 +230,9 @@ class AnswerFile:
             finally:
                 self._close(is_new)
 
-    def begin(self, causes: Mapping[str, Any], prompts: Iterable[Prompt], count: int) -> int:
-        """Returns how many of `count` prompts have their answers. `causes` are all else that those depend on."""
-        if self._earlier and (other := [key for key in causes if self._earlier.get(key) != causes[key]]):
+    def begin(self, dependencies: Mapping[str, Any], prompts: Iterable[Prompt], count: int) -> int:
+        """Returns how many of `count` prompts have answers already, and refuses ones with other `dependencies`."""
+        if self._earlier and (other := [key for key in dependencies if self._earlier.get(key) != dependencies[key]]):
             raise OutputError(
                 f"{self._name} has the first answers of another command, which differs in {some(other)}. "
                 "Run that one again, or give another --output."
@@ -242,7 +242,7 @@ class AnswerFile:
                 self._written = self._keep_whole_lines(prompts)
                 say(f"going on after the {self._written:,} of {count:,} answers in {self._name}")
             elif not self._is_stream:
-                self._note.write_text(json.dumps({"started": self._started.isoformat(), **causes}))
+                self._note.write_text(json.dumps({"started": self._started.isoformat(), **dependencies}))
         self._expected = count
         return self._written
 

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its work only when it runs."""
+"""Defines the commands and their options. Each imports torch only when it runs, so that --help answers at once."""
 
 import json
 import math
@@ -6,12 +6,11 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -22,16 +21,12 @@ from moezoo.errors import UsageError, counted, some
 from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, changed
 from moezoo.recipe_file import bundled, parse_toml, presets
 
-if TYPE_CHECKING:
-    from moezoo.cli.generate import Piece
-
-_TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding"]
-_TEXT_KEYS += ["model.revision"]
-TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
+_TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding", "model.revision"]
+_TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
 # The keys of the commands that run a model over a file.
-MEASURING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
-MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
-MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
+_MEASURING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
+_MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
+_MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
 
 def _value(text: str) -> Any:
@@ -61,7 +56,7 @@ def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
         key, equals, text = map(str.strip, setting.partition("="))
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
-        value = _tokens(text) if key in TOKEN_KEYS else _value(text)
+        value = _tokens(text) if key in _TOKEN_KEYS else _value(text)
         is_list_of_files = key in ("data.train", "data.eval") and text[:1] + text[-1:] in ("[]", "{}")
         is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
         is_text |= key.startswith("data.template_options.") and isinstance(value, list) and text[0] != "["
@@ -94,7 +89,19 @@ batch_option = click.option(
 )
 
 
-@click.command("train")
+@click.group()
+@click.help_option("-h", "--help")
+@click.version_option(package_name="moezoo")
+def program() -> None:
+    """Fine-tune mixture-of-experts language models.
+
+    \b
+    Start with:
+      moezoo train lora --model MODEL --data train.jsonl
+    """
+
+
+@program.command("train")
 @click.argument("recipe")
 @click.option("--model", metavar="M", help="A hub id or a folder. Short for model.name.")
 @click.option("--data", metavar="FILE", multiple=True, help=f"{DATA_HELP} Short for data.train.")
@@ -116,11 +123,11 @@ def train_command(
         output = output or str(run)  # and not the folder that the recipe names, from which the run may have moved
     flags = {"model.name": model, "data.train": data[0] if len(data) == 1 else data or None, "output.dir": output}
     overrides |= {key: value for key, value in flags.items() if value is not None}
-    settings = moezoo.Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
+    settings = Recipe.load(recipe, overrides=overrides)  # before torch loads, so that a typo is told at once
     moezoo.finetune(settings, **how)
 
 
-@click.command("eval")
+@program.command("eval")
 @click.argument("model")
 @click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
 @click.option("--metric", metavar="NAME", help="Also score greedy answers: exact, number or FILE.py:FUNCTION.")
@@ -145,7 +152,7 @@ def eval_command(
     """
     if metric is None and (max_new_tokens or batch):
         raise click.UsageError("--max-new-tokens and --batch are for answers to score. Give --metric too.")
-    recipe = settings(overrides, *MEASURING_KEYS)
+    recipe = settings(overrides, *_MEASURING_KEYS)
     from moezoo.cli.batch import Request, score_answers
     from moezoo.cli.evaluate import LOSS_KEYS, MODEL_KEYS, as_in_run, evaluate_file
 
@@ -175,7 +182,7 @@ _STREAMING_KEYS += ["data.template", "data.template_options", "train.compile", "
 _REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--chat": ("--output", "--batch", "--raw")}
 
 
-@click.command("generate")
+@program.command("generate")
 @click.argument("model")
 @click.option("--prompt", metavar="TEXT", help="The user's turn.")
 @click.option("--chat", is_flag=True, help="Hold a conversation, one line a turn.")
@@ -208,33 +215,27 @@ def generate_command(
 
     MODEL is a hub id, a model's folder, an adapter or a run's folder.
     """
-    flags: dict[str, object] = {
-        "--prompt": prompt,
-        "--data": data or None,
-        "--chat": chat or None,
-        "--raw": raw or None,
-    }
-    flags |= {"--system": system, "--output": output, "--batch": batch}
-    _check([flag for flag, value in flags.items() if value is not None])
+    flags: dict[str, object] = {"--prompt": prompt, "--data": data or None, "--chat": chat or None}
+    flags |= {"--raw": raw or None, "--system": system, "--output": output, "--batch": batch}
+    _check_flags([flag for flag, value in flags.items() if value is not None])
     if data and raw:
         overrides |= {"data.template": "none"}
-    recipe = settings(overrides, *(MEASURING_KEYS if data else _STREAMING_KEYS))
+    recipe = settings(overrides, *(_MEASURING_KEYS if data else _STREAMING_KEYS))
     from moezoo.cli.batch import Request, write_answers
     from moezoo.cli.evaluate import as_in_run
-    from moezoo.cli.generate import answer, converse
+    from moezoo.cli.generate import Responder, read_questions, show
     from moezoo.inference.generate import Sampling
 
     recipe = as_in_run(recipe, adapter or model, data)
     sampling = Sampling(**drawing)
     if output is not None:
         write_answers(Request(model, adapter, data, recipe, max_new_tokens, batch), sampling, Path(output).expanduser())
-    elif prompt is None:
-        _show(converse(model, adapter, _questions(), recipe, sampling, max_new_tokens=max_new_tokens, system=system))
     else:
-        _show(answer(model, adapter, prompt, recipe, sampling, max_new_tokens=max_new_tokens, raw=raw, system=system))
+        responder = Responder(model, adapter, recipe, sampling, max_new_tokens, is_chat=not raw)
+        show(responder.converse(read_questions(), system) if prompt is None else responder.answer(prompt, system))
 
 
-def _check(given: list[str]) -> None:
+def _check_flags(given: list[str]) -> None:
     if len(ways := [flag for flag in _REFUSED if flag in given]) != 1:
         raise click.UsageError("Give one of --prompt TEXT, --data FILE and --chat.")
     if idle := [flag for flag in _REFUSED[ways[0]] if flag in given]:
@@ -246,34 +247,6 @@ def _check(given: list[str]) -> None:
         raise click.UsageError("--data needs --output, a new file for the answers.")
 
 
-def _questions() -> Iterator[str]:
-    if is_terminal := sys.stdin.isatty():
-        with suppress(ImportError):  # Windows has none
-            import_module("readline")  # which gives `input` editing, and lines of any length
-        say("Each line is a turn. Ctrl-D or Ctrl-C ends the chat.")
-    with suppress(EOFError):
-        while True:
-            if (line := input("> " if is_terminal and sys.stdout.isatty() else "")).strip():
-                yield line
-
-
-def _show(pieces: Iterable["Piece"]) -> None:
-    """Prints each answer and then its calls, one a line. Reasoning goes to standard error."""
-    is_thinking = has_text = False
-    for (content, reasoning, calls), is_last in pieces:
-        if reasoning:
-            click.secho(printable(reasoning), nl=False, err=True, dim=True)
-        if (is_thinking := is_thinking or bool(reasoning)) and (content or is_last):
-            click.echo(err=True)
-            is_thinking = False
-        if is_last:
-            lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
-            content = "\n".join([content] * bool(has_text or content) + list(map(printable, lines))) + "\n"
-        has_text = not is_last and bool(has_text or content)
-        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
-        click.echo(printable(content) if sys.stdout.isatty() else content, nl=False, color=True)
-
-
 def _bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
@@ -283,7 +256,7 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
     raise click.BadParameter("give a size such as 500MB or 2GiB.")
 
 
-@click.command("export")
+@program.command("export")
 @click.argument("source")
 @click.option("--output", metavar="DIR", required=True, help="The folder to write.")
 @click.option("--merge", is_flag=True, help="Fold an adapter into its base, and write a whole model.")
@@ -311,7 +284,7 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     say(f"serve     {serving_command(target['output'])}")
 
 
-@click.command("data")
+@program.command("data")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--model", metavar="M", help="A hub id or a folder. Its weights are not needed. Short for model.name.")
 @click.option("--recipe", "name", metavar="R", help="Read the files as this recipe would, with its model.")
@@ -327,7 +300,7 @@ def data_command(
     batching = [
         f"train.{key}" for key in ("batch_tokens", "batch_examples", "micro_batch_tokens", "share_prefixes", "seed")
     ]
-    used = ("model.revision", *ENCODING_KEYS, *TOKEN_KEYS, *batching)
+    used = ("model.revision", *ENCODING_KEYS, *_TOKEN_KEYS, *batching)
     recipe = settings(overrides | ({"model.name": model} if model else {}), *used, recipe=name or "full")
     if recipe.model.name is None:
         raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
@@ -343,14 +316,14 @@ def data_command(
         else:
             sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
             console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-            for line in describe(data, encoder, recipe):
+            for line in describe(data, encoder, recipe.train):
                 console.print(line)
         sys.stdout.flush()
     except BrokenPipeError:  # as when piped to head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-@click.command("plan")
+@program.command("plan")
 @click.argument("recipe")
 @click.option("--model", metavar="M", help="A hub id or a folder. Only its config is read. Short for model.name.")
 @click.option("--gpus", "ranks", metavar="N", type=click.IntRange(min=1), help="How many devices, over all nodes.")
@@ -378,13 +351,7 @@ def plan_command(recipe: str, model: str | None, as_json: bool, overrides: dict[
         click.echo(printable("\n".join(in_full(plan))))
 
 
-IDLE = 0.1  # of an even load
-# A cell's mark, and the multiple of an even load from which it is used.
-_SHADES = {"·": 0, "░": IDLE, "▒": 0.5, "▓": 1.5, "█": 3}
-_PLAIN = str.maketrans("·░▒▓█", ".-+*#")
-
-
-@click.command("routing")
+@program.command("routing")
 @click.argument("model")
 @click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
 @adapter_option
@@ -404,49 +371,18 @@ def routing_command(
     With an adapter or --compare, it also shows drift: the share of tokens whose experts differ from those of the
     adapter's base, or of OTHER.
     """
-    recipe = settings(overrides, *MEASURING_KEYS)
-    from moezoo.cli.evaluate import LOSS_KEYS, as_in_run, route_file
+    recipe = settings(overrides, *_MEASURING_KEYS)
+    from moezoo.cli.evaluate import LOSS_KEYS, as_in_run, route_file, routing_table
 
     recipe = as_in_run(recipe, adapter or model, data, LOSS_KEYS)
     layers = route_file(model, adapter, compare, data, recipe)
     if not is_first_rank():
         return
-    text = json.dumps({"layers": layers}) if as_json else "\n".join(_table(layers))
+    text = json.dumps({"layers": layers}) if as_json else "\n".join(routing_table(layers))
     try:
         click.echo(text)
     except UnicodeEncodeError:
-        click.echo(text.translate(_PLAIN))
-
-
-def _table(layers: list[dict[str, Any]]) -> Iterator[str]:
-    experts, has_drift = len(layers[0]["load"]), "drift" in layers[0]
-    width = max(experts, len("gate mass"))
-    beside = experts <= 32  # two maps side by side fit a terminal
-
-    def shaded(shares: list[float]) -> str:
-        marks = (
-            next(mark for mark, least in reversed(_SHADES.items()) if share * experts >= least) for share in shares
-        )
-        return "".join(marks).ljust(width)
-
-    maps = ["load", *["gate mass"] * beside]
-    yield f"layer  {'  '.join(name.ljust(width) for name in maps)}{'  drift' * has_drift}  busiest     idle"
-    for layer in layers:
-        load = layer["load"]
-        busiest = max(range(experts), key=load.__getitem__)
-        idle = [str(expert) for expert, share in enumerate(load) if share * experts < IDLE]
-        cells = [shaded(layer[name.replace(" ", "_")]) for name in maps]
-        cells += [f"{layer['drift']:>5.1%}" if layer["drift"] < 0.9995 else " 100%"] if has_drift else []
-        cells += [
-            f"{busiest:>3} {load[busiest] * experts:>5.1f}x",
-            " ".join(idle[:6]) + f" +{len(idle) - 6}" * (len(idle) > 6),
-        ]
-        yield f"{layer['layer']:>5}  {'  '.join(cells)}".rstrip()
-    if not beside:
-        yield "\nlayer  gate mass"
-        yield from (f"{layer['layer']:>5}  {shaded(layer['gate_mass'])}" for layer in layers)
-    scale = "  ".join(f"{mark} {f'from {least:g}' if least else 'idle'}" for mark, least in _SHADES.items())
-    yield f"\nA column is an expert, from 0. In multiples of an even share:  {scale}"
+        click.echo(text.translate(str.maketrans("·░▒▓█", ".-+*#")))
 
 
 def _tell(heading: str, text: str) -> None:
@@ -454,7 +390,7 @@ def _tell(heading: str, text: str) -> None:
         click.echo(f"{heading:<10}{printable(text)}")
 
 
-@click.command("doctor")
+@program.command("doctor")
 @set_option
 def doctor_command(overrides: dict[str, Any]) -> None:
     """Check the machines, and name what is broken or slow.
@@ -469,7 +405,7 @@ def doctor_command(overrides: dict[str, Any]) -> None:
     examine(recipe.model.device, partial(compute_dtype, recipe), _tell)
 
 
-@click.command("models")
+@program.command("models")
 def models_command() -> None:
     """List published models that are known to fit a family.
 
@@ -484,7 +420,7 @@ def models_command() -> None:
         click.echo(f"{name:<{width}}  {family:<11}  {total:>10}  {active:>7}")
 
 
-@click.command("recipes")
+@program.command("recipes")
 def recipes_command() -> None:
     """List the recipes that train takes by name."""
     recipes = listed_recipes()

@@ -1,9 +1,9 @@
-"""Runs a stored model for `eval` and `routing`, with the trainer's device, dtype and template."""
+"""Opens and loads a stored model for the commands that do not train, and measures its loss and its routing."""
 
 import gc
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -39,74 +39,26 @@ from moezoo.recipe_file import as_toml
 from moezoo.tokenizer.templates import BUILT_IN
 from moezoo.tokenizer.tokenizer import tokens_beyond
 
-
-def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        meta_model = open_model(name, adapter, recipe, world)
-        examples = read_examples(meta_model, files, recipe)
-        plan = plan_for(meta_model, recipe, world, examples.tokens)
-        with explain_out_of_memory(partial(after_running_out, plan)):
-            return loss_of(name, load(meta_model, recipe, world, plan), examples, recipe, world, plan)
-
-
-def loss_of(name: str, model: Decoder, examples: Examples, recipe: Recipe, world: World, plan: Plan) -> Evaluation:
-    share = recipe.train.share_prefixes
-    result = evaluate(model, examples, world, plan.settings.micro_batch_tokens, share=share)
-    if not math.isfinite(result.loss):
-        raise DivergenceError(f"The loss of {name} is not finite ({result.loss}). Its weights may be damaged.")
-    return result
-
-
-def route_file(
-    name: str, adapter: str | None, other: str | None, files: Sequence[str], recipe: Recipe
-) -> list[dict[str, Any]]:
-    """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
-        blueprints = [open_model(name, adapter, recipe, world)]
-        source = blueprints[0].source
-        if not blueprints[0].model.moes:
-            raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
-        if compares := bool(other or source.adapter):
-            open_other = partial(Source, other) if other else source.without_adapter
-            blueprints.append(_comparable(blueprints[0], frozen(open_other, world)))
-        examples, usages = read_examples(blueprints[0], files, recipe), []
-        plan = plan_for(blueprints[0], recipe, world, examples.tokens)
-        tokens, share = plan.settings.micro_batch_tokens, recipe.train.share_prefixes
-        with explain_out_of_memory(partial(after_running_out, plan)):
-            while blueprints:
-                model = load(blueprints.pop(0), recipe, world, plan)
-                usages.append(measure_routing(model, examples, world, tokens, choices=compares, share=share))
-                del model  # one is in memory at a time
-                gc.collect()
-        return routing_entries(usages[0], routing_drift(usages[0], usages[1], world) if compares else None)
-
-
-def _comparable(one: MetaModel, other: MetaModel) -> MetaModel:
-    """Returns `other` with rows for the tokens that only `one` has, as the tokenizer of `one` serves both."""
-    routers = [
-        {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in b.model.moes.items()} for b in (one, other)
-    ]
-    if routers[0] != routers[1]:
-        raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
-    new = tokens_beyond(one.files, other.files, other.source.base.name)
-    return MetaModel(other.source, other.device, Vocabulary(new=new, size=one.model.spec.vocab_size), frozen=True)
-
-
-# Opens, plans and loads a stored model for a command that does not train.
+LOSS_KEYS = ("data.max_length", "data.on_long", "data.on_error")
+MODEL_KEYS = ("model.dtype", "model.quantize")
+_COLUMNS = ("data.prompt_column", "data.completion_column", "data.messages_column", "data.text_column")
+_FIRST_RECORDS = 100  # of a file, which show whether it has the run's columns
+_IDLE = 0.1  # of an even load
+# A cell's mark, and the multiple of an even load from which it is used.
+_SHADES = {"·": 0, "░": _IDLE, "▒": 0.5, "▓": 1.5, "█": 3}
 
 
 def open_model(name: str, adapter: str | None, recipe: Recipe, world: World) -> MetaModel:
-    return frozen(partial(source_with_base, name, adapter, recipe.model.name, recipe.model.revision), world)
+    return _open_frozen(partial(source_with_base, name, adapter, recipe.model.name, recipe.model.revision), world)
 
 
-def frozen(open_source: Callable[[], Source], world: World) -> MetaModel:
+def _open_frozen(open_source: Callable[[], Source], world: World) -> MetaModel:
     return leaders_first(lambda: MetaModel(open_source(), world.device, frozen=True))
 
 
 def plan_for(meta_model: MetaModel, recipe: Recipe, world: World, tokens: int, *, is_alone: bool = False) -> Plan:
-    recipe = changed(
-        recipe, {"model.name": meta_model.source.base.name, "train.compile": False}
-    )  # no block is compiled
+    """Plans the memory for forward passes, in which no block is compiled."""
+    recipe = changed(recipe, {"model.name": meta_model.source.base.name, "train.compile": False})
     problem = placement.on_world(meta_model, recipe, world, is_alone=is_alone)
     return placement.choose_plan(replace(problem, largest_step=tokens))
 
@@ -134,17 +86,94 @@ def load(
     return build(weights, recipe, world, plan.settings.sharding, may_compile=recipe.train.compile is not False)
 
 
-# Gives `eval`, `generate` and `routing` the settings with which a run read its data.
+def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
+    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
+        meta_model = open_model(name, adapter, recipe, world)
+        examples = read_examples(meta_model, files, recipe)
+        plan = plan_for(meta_model, recipe, world, examples.tokens)
+        with explain_out_of_memory(partial(after_running_out, plan)):
+            return loss_of(name, load(meta_model, recipe, world, plan), examples, recipe, world, plan)
 
 
-LOSS_KEYS = ("data.max_length", "data.on_long", "data.on_error")
-MODEL_KEYS = ("model.dtype", "model.quantize")
-_COLUMNS = ("data.prompt_column", "data.completion_column", "data.messages_column", "data.text_column")
-_FIRST_RECORDS = 100  # of a file, which show whether it has the run's columns
+def loss_of(name: str, model: Decoder, examples: Examples, recipe: Recipe, world: World, plan: Plan) -> Evaluation:
+    share = recipe.train.share_prefixes
+    result = evaluate(model, examples, world, plan.settings.micro_batch_tokens, share=share)
+    if not math.isfinite(result.loss):
+        raise DivergenceError(f"The loss of {name} is not finite ({result.loss}). Its weights may be damaged.")
+    return result
+
+
+def route_file(
+    name: str, adapter: str | None, other: str | None, files: Sequence[str], recipe: Recipe
+) -> list[dict[str, Any]]:
+    """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
+    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
+        meta_models = [open_model(name, adapter, recipe, world)]
+        source = meta_models[0].source
+        if not meta_models[0].model.moes:
+            raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
+        if compares := bool(other or source.adapter):
+            open_other = partial(Source, other) if other else source.without_adapter
+            meta_models.append(_comparable(meta_models[0], _open_frozen(open_other, world)))
+        examples, usages = read_examples(meta_models[0], files, recipe), []
+        plan = plan_for(meta_models[0], recipe, world, examples.tokens)
+        tokens, share = plan.settings.micro_batch_tokens, recipe.train.share_prefixes
+        with explain_out_of_memory(partial(after_running_out, plan)):
+            while meta_models:
+                model = load(meta_models.pop(0), recipe, world, plan)
+                usages.append(measure_routing(model, examples, world, tokens, choices=compares, share=share))
+                del model  # one is in memory at a time
+                gc.collect()
+        return routing_entries(usages[0], routing_drift(usages[0], usages[1], world) if compares else None)
+
+
+def _comparable(one: MetaModel, other: MetaModel) -> MetaModel:
+    """Returns `other` with rows for the tokens that only `one` has, as the tokenizer of `one` serves both."""
+    routers = [
+        {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in m.model.moes.items()} for m in (one, other)
+    ]
+    if routers[0] != routers[1]:
+        raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
+    new = tokens_beyond(one.files, other.files, other.source.base.name)
+    return MetaModel(other.source, other.device, Vocabulary(new=new, size=one.model.spec.vocab_size), frozen=True)
+
+
+def routing_table(layers: list[dict[str, Any]]) -> Iterator[str]:
+    experts, has_drift = len(layers[0]["load"]), "drift" in layers[0]
+    width = max(experts, len("gate mass"))
+    beside = experts <= 32  # two maps side by side fit a terminal
+
+    def shaded(shares: list[float]) -> str:
+        marks = (
+            next(mark for mark, least in reversed(_SHADES.items()) if share * experts >= least) for share in shares
+        )
+        return "".join(marks).ljust(width)
+
+    maps = ["load", *["gate mass"] * beside]
+    yield f"layer  {'  '.join(name.ljust(width) for name in maps)}{'  drift' * has_drift}  busiest     idle"
+    for layer in layers:
+        load = layer["load"]
+        busiest = max(range(experts), key=load.__getitem__)
+        idle = [str(expert) for expert, share in enumerate(load) if share * experts < _IDLE]
+        cells = [shaded(layer[name.replace(" ", "_")]) for name in maps]
+        cells += [f"{layer['drift']:>5.1%}" if layer["drift"] < 0.9995 else " 100%"] if has_drift else []
+        cells += [
+            f"{busiest:>3} {load[busiest] * experts:>5.1f}x",
+            " ".join(idle[:6]) + f" +{len(idle) - 6}" * (len(idle) > 6),
+        ]
+        yield f"{layer['layer']:>5}  {'  '.join(cells)}".rstrip()
+    if not beside:
+        yield "\nlayer  gate mass"
+        yield from (f"{layer['layer']:>5}  {shaded(layer['gate_mass'])}" for layer in layers)
+    scale = "  ".join(f"{mark} {f'from {least:g}' if least else 'idle'}" for mark, least in _SHADES.items())
+    yield f"\nA column is an expert, from 0. In multiples of an even share:  {scale}"
+
+
+# The settings with which a run read its data, for the commands that are given its result.
 
 
 def as_in_run(recipe: Recipe, name: str, files: Sequence[str], more: Sequence[str] = ()) -> Recipe:
-    """If `name` is a run or its result, takes its template, its columns and `more`, where the user has set none."""
+    """Takes the template, the columns and `more` keys from the run that `name` is, unless the user has set them."""
     folder = Path(name).expanduser().absolute()
     folder = folder.parent if folder.name == "final" else folder
     if not ((folder / "final").is_dir() and (folder / RECIPE_FILE).is_file()):

@@ -1,4 +1,4 @@
-"""`moezoo export`: from a stored result or a checkpoint to a folder for `transformers` or PEFT.
+"""Exports a stored result or a checkpoint to a folder for `transformers` or PEFT, and says how to serve it.
 
 A whole model passes through memory one parameter and one output file at a time.
 """
@@ -18,13 +18,12 @@ from moezoo.console import warn
 from moezoo.errors import ModelError
 from moezoo.hf.card import CARD, is_ours, with_licence
 from moezoo.hf.folder import check_destination, result_folder, write_files, write_tensors
-from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, Repository, json_bytes, open_repository
+from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository, json_bytes, open_repository
 from moezoo.hf.metadata import Carried, stored_tower
 from moezoo.hf.peft_write import merged
 from moezoo.hf.source import (
     ADAPTER_FILES,
     BASE_DIGEST_FILE,
-    GENERATION_CONFIG,
     Source,
     adapter_file,
     is_checkpoint,
@@ -43,6 +42,8 @@ from moezoo.run.result import with_card
 from moezoo.spec import MambaSpec, ModelSpec
 
 _META = torch.device("meta")
+_GPU_BYTES = 60 * 10**9  # of an 80 GB GPU, what the weights may take beside the KV cache
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM's --max-lora-rank takes
 
 
 def export(name: str, options: ExportOptions, base: str | None) -> None:
@@ -53,14 +54,6 @@ def export(name: str, options: ExportOptions, base: str | None) -> None:
         _copy_adapter(source, source.adapter, options, is_rebased=base is not None)
     else:
         _export_model(source, options)
-
-
-def serving_command(folder: str) -> str:
-    spec = gpus = None
-    with suppress(ModelError):  # an adapter's base need not be at hand
-        base = MetaModel(Source(folder).without_adapter(), _META)
-        spec, gpus = base.model.spec, gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
-    return how_to_serve(folder, spec, gpus)
 
 
 def _export_model(source: Source, options: ExportOptions) -> None:
@@ -138,11 +131,15 @@ def _fetch_base(checkpoint: Checkpoint, name: str | None, vocab_size: int) -> Ba
     return weights
 
 
-# Writes the command that serves an export with vLLM, from a reading of the loader in vLLM 0.35.
+# The command that serves an export with vLLM, from a reading of the loader in vLLM 0.35.
 
 
-_GPU_BYTES = 60 * 10**9  # of an 80 GB GPU, what the weights may take beside the KV cache
-_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+def serving_command(folder: str) -> str:
+    spec = gpus = None
+    with suppress(ModelError):  # an adapter's base need not be at hand
+        base = MetaModel(Source(folder).without_adapter(), _META)
+        spec, gpus = base.model.spec, gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
+    return how_to_serve(folder, spec, gpus)
 
 
 def gpus_to_serve(parameters: int, heads: int) -> int:

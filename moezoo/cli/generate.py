@@ -1,21 +1,25 @@
 """Streams a stored model's answers, to one prompt or in a conversation."""
 
+import json
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from importlib import import_module
 from typing import NamedTuple
 
+import click
 import torch
 
 from moezoo.cli.evaluate import load, open_model, plan_for
-from moezoo.console import warn
+from moezoo.console import printable, say, warn
 from moezoo.data.chat import shows
 from moezoo.data.encoder import Encoder
 from moezoo.data.messages import Message
 from moezoo.data.replies import Parser, Reply
 from moezoo.distributed.memory import explain_out_of_memory
 from moezoo.distributed.world import World, pick_device
-from moezoo.hf.hub import CONFIG
-from moezoo.hf.source import GENERATION_CONFIG, generation_config, stop_tokens
+from moezoo.hf.hub import CONFIG, GENERATION_CONFIG
+from moezoo.hf.source import generation_config, stop_tokens
 from moezoo.inference.generate import Sampling, decode, unpadded
 from moezoo.load.api import make_encoder
 from moezoo.load.meta_model import MetaModel
@@ -25,49 +29,6 @@ from moezoo.recipe import ParallelSettings, Recipe
 _CHAT_TOKENS = 2048  # that memory is planned for. A conversation may grow past them
 
 
-class Piece(NamedTuple):
-    """Holds what an answer has gained. Its calls come with the last piece."""
-
-    reply: Reply
-    is_last: bool
-
-
-def answer(
-    name: str,
-    adapter: str | None,
-    prompt: str,
-    recipe: Recipe,
-    sampling: Sampling,
-    *,
-    max_new_tokens: int,
-    raw: bool,
-    system: str | None,
-) -> Iterator[Piece]:
-    """Yields a model's answer to a prompt, a piece at a time."""
-    speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=not raw)
-    ids = speaker.checked(speaker.tokenizer.encode(prompt) if raw else speaker.ask(speaker.opening(system), prompt))
-    yield from speaker.stream(speaker.load(len(ids)), ids)
-
-
-def converse(
-    name: str,
-    adapter: str | None,
-    questions: Iterable[str],
-    recipe: Recipe,
-    sampling: Sampling,
-    *,
-    max_new_tokens: int,
-    system: str | None,
-) -> Iterator[Piece]:
-    """Yields each answer a piece at a time. It takes a question only when it is ready for one."""
-    speaker = _Speaker(name, adapter, recipe, sampling, max_new_tokens, is_chat=True)
-    turns = speaker.opening(system)
-    model = speaker.load(max(_CHAT_TOKENS, len(speaker.checked(speaker.ask(turns, "Hello")))))
-    for question in questions:
-        reply = yield from speaker.stream(model, speaker.checked(speaker.ask(turns, question)))
-        turns += [{"role": "user", "content": question}, reply.message()]
-
-
 def stops_of(meta_model: MetaModel, encoder: Encoder, *, is_chat: bool) -> list[int]:
     stops = stop_tokens(generation_config(meta_model.files, meta_model.source.base.json(CONFIG)))
     if is_chat and GENERATION_CONFIG not in meta_model.files and (end := encoder.chat.end_of_turn) is not None:
@@ -75,8 +36,15 @@ def stops_of(meta_model: MetaModel, encoder: Encoder, *, is_chat: bool) -> list[
     return stops
 
 
-class _Speaker:
-    """Checks a prompt with no weights, and answers it once they are loaded."""
+class Piece(NamedTuple):
+    """Holds what an answer has gained. Its calls come with the last piece."""
+
+    reply: Reply
+    is_last: bool
+
+
+class Responder:
+    """Answers prompts with a stored model. It checks the first prompt before it loads the weights."""
 
     def __init__(
         self, name: str, adapter: str | None, recipe: Recipe, sampling: Sampling, max_new_tokens: int, *, is_chat: bool
@@ -86,36 +54,48 @@ class _Speaker:
         self._meta_model = open_model(name, adapter, self._recipe, self._world)
         self._encoder = make_encoder(self._meta_model, self._recipe)
         self._sampling, self._max_new_tokens, self._is_chat = sampling, max_new_tokens, is_chat
-        self.tokenizer, self._stops = (
-            self._encoder.tokenizer,
-            stops_of(self._meta_model, self._encoder, is_chat=is_chat),
-        )
-        self._parser = Parser(self.tokenizer, self._encoder.files, self._stops)
+        self._tokenizer = self._encoder.tokenizer
+        self._stops = stops_of(self._meta_model, self._encoder, is_chat=is_chat)
+        self._parser = Parser(self._tokenizer, self._encoder.files, self._stops)
 
-    def opening(self, system: str | None) -> list[Message]:
+    def answer(self, prompt: str, system: str | None) -> Iterator[Piece]:
+        """Yields the answer to one prompt, a piece at a time."""
+        ids = self._ask(self._opening(system), prompt) if self._is_chat else self._tokenizer.encode(prompt)
+        ids = self._checked(ids)
+        yield from self._stream(self._load(len(ids)), ids)
+
+    def converse(self, questions: Iterable[str], system: str | None) -> Iterator[Piece]:
+        """Yields each answer a piece at a time. It takes a question only when it is ready for one."""
+        turns = self._opening(system)
+        model = self._load(max(_CHAT_TOKENS, len(self._checked(self._ask(turns, "Hello")))))
+        for question in questions:
+            reply = yield from self._stream(model, self._checked(self._ask(turns, question)))
+            turns += [{"role": "user", "content": question}, reply.message()]
+
+    def _opening(self, system: str | None) -> list[Message]:
         if system is None:
             return []
         turns = [{"role": "system", "content": system}]
-        if not shows(self.tokenizer.decode(self.ask(turns, "Hello")), system):
+        if not shows(self._tokenizer.decode(self._ask(turns, "Hello")), system):
             warn("The chat template leaves out or changes the system prompt. Put it in your first message instead.")
         return turns
 
-    def ask(self, turns: Sequence[Message], question: str) -> list[int]:
+    def _ask(self, turns: Sequence[Message], question: str) -> list[int]:
         """Returns the prompt that training would put before the answer."""
-        self.tokenizer.encode(question)  # which refuses an argument that is not Unicode
+        self._tokenizer.encode(question)  # which refuses an argument that is not Unicode
         return self._encoder.chat.prompt([*turns, {"role": "user", "content": question}], None, None, {})
 
-    def checked(self, ids: list[int]) -> list[int]:
+    def _checked(self, ids: list[int]) -> list[int]:
         if len(ids) > self._encoder.context:
             warn(f"The prompt has {len(ids):,} tokens, and the model was made for {self._encoder.context:,}.")
         return unpadded(self._meta_model.model, torch.tensor([ids], dtype=torch.long))[0]
 
-    def load(self, tokens: int) -> Decoder:
+    def _load(self, tokens: int) -> Decoder:
         plan = plan_for(self._meta_model, self._recipe, self._world, tokens, is_alone=True)
         with _explaining():
             return load(self._meta_model, self._recipe, self._world, plan)
 
-    def stream(self, model: Decoder, prompt: list[int]) -> Generator[Piece, None, Reply]:
+    def _stream(self, model: Decoder, prompt: list[int]) -> Generator[Piece, None, Reply]:
         ids, shown, limit = list[int](), Reply(""), self._max_new_tokens
         with _explaining():
             for token in decode(model, [prompt], self._sampling, max_new_tokens=limit, stops=self._stops):
@@ -135,7 +115,7 @@ class _Speaker:
     def _read(self, prompt: list[int], ids: list[int], is_whole: bool) -> Reply:
         if self._is_chat:
             return self._parser.parse(prompt, ids, is_whole=is_whole)
-        text = self.tokenizer.decode((token for token in ids if token not in self._stops), skip_special_tokens=True)
+        text = self._tokenizer.decode((token for token in ids if token not in self._stops), skip_special_tokens=True)
         return Reply(text if is_whole else text.rstrip("\ufffd"))  # a character may take several tokens
 
 
@@ -146,3 +126,31 @@ def _gain(shown: str, text: str) -> str:
 
 def _explaining() -> AbstractContextManager[None]:
     return explain_out_of_memory(lambda: "Try --set model.quantize=nf4, a shorter prompt, or fewer --max-new-tokens.")
+
+
+def read_questions() -> Iterator[str]:
+    if is_terminal := sys.stdin.isatty():
+        with suppress(ImportError):  # Windows has none
+            import_module("readline")  # which gives `input` editing, and lines of any length
+        say("Each line is a turn. Ctrl-D or Ctrl-C ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if is_terminal and sys.stdout.isatty() else "")).strip():
+                yield line
+
+
+def show(pieces: Iterable[Piece]) -> None:
+    """Prints each answer and then its calls, one a line. Reasoning goes to standard error."""
+    is_thinking = has_text = False
+    for (content, reasoning, calls), is_last in pieces:
+        if reasoning:
+            click.secho(printable(reasoning), nl=False, err=True, dim=True)
+        if (is_thinking := is_thinking or bool(reasoning)) and (content or is_last):
+            click.echo(err=True)
+            is_thinking = False
+        if is_last:
+            lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+            content = "\n".join([content] * bool(has_text or content) + list(map(printable, lines))) + "\n"
+        has_text = not is_last and bool(has_text or content)
+        # A terminal would obey control characters. A pipe gets them all, which click would strip without `color`.
+        click.echo(printable(content) if sys.stdout.isatty() else content, nl=False, color=True)

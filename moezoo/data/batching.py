@@ -71,6 +71,24 @@ def held_out_mask(groups_N: NDArray[np.int64], fraction: float, seed: int) -> ND
     return held_N
 
 
+def drawn(data: Data, examples: Examples, seed: int, epoch: int) -> Examples:
+    """Draws an epoch from `examples`, which are taken from `data`, by the weight of each one's source.
+
+    The epochs go round each source in one seeded order, so a fractional weight favours no example for long.
+    """
+    if all(source.weight == 1 for source in data.sources):
+        return examples
+    sources_N, chosen = data.sources_of(examples), []
+    if sum(source.weight * (sources_N == n).sum() for n, source in enumerate(data.sources)) > MAX_EXAMPLES:
+        raise UsageError(f"The weights in data.train give an epoch over {MAX_EXAMPLES:,} examples. Lower them.")
+    for number, source in enumerate(data.sources):
+        if len(own := np.flatnonzero(sources_N == number)):
+            count = max(1, round(source.weight * len(own)))
+            turns = np.arange(epoch * count, (epoch + 1) * count) % len(own)
+            chosen.append(np.sort(own[shuffled(len(own), seed, number, 1)[turns]]))
+    return examples[np.concatenate(chosen)]
+
+
 def runs_within(examples: Examples, tokens: int) -> Iterator[Examples]:
     """Yields consecutive examples, as many at a time as fit in `tokens`."""
     ends_N, start = np.cumsum(examples.lengths_N), 0
@@ -136,7 +154,7 @@ def plan_steps(
 
 
 def micro_batches(examples: Examples, limit: int, rank: int = 0, ranks: int = 1, share: Share = False) -> list["Batch"]:
-    """Packs this rank's part into batches that compute at most `limit` tokens. All ranks get as many, if empty."""
+    """Packs this rank's part into batches of at most `limit` tokens. Empty ones give every rank the same number."""
     groups, shares = divided(examples, limit, ranks, share)
     return [pack(examples[group], limit, shares) for group in groups[rank::ranks]]
 
@@ -154,11 +172,6 @@ def in_rounds(examples: Examples, limit: int, ranks: int, title: str) -> Iterato
         for run in runs_within(examples, _ROUNDS * limit * ranks):
             yield slice(stop, stop := stop + len(run))
             advance(run.tokens)
-
-
-def computed_tokens(examples: Examples, limit: int, ranks: int = 1, share: Share = False) -> list[int]:
-    """Returns the size of each of a step's micro-batches, padding included."""
-    return [padded(tokens, limit) for tokens in real_tokens(examples, limit, ranks, share)]
 
 
 def real_tokens(examples: Examples, limit: int, ranks: int, share: Share) -> list[int]:
@@ -221,24 +234,3 @@ def pack(examples: Examples, limit: int, shares: bool) -> "Batch":
     ids, labels = (torch.from_numpy(np.concatenate([np.empty(0, np.int32), *(x[i] for x in examples)])) for i in (0, 1))
     shared = _shared(examples) if shares else []
     return Batch.pack(ids, labels, examples.lengths_N.tolist(), padded(len(ids) - sum(shared), limit), shared)
-
-
-# Draws an epoch's examples from several files, each by its weight.  N examples.
-
-
-def drawn(data: Data, examples: Examples, seed: int, epoch: int) -> Examples:
-    """Returns an epoch's draw from `examples`, which are some of the data's.
-
-    The epochs go round each source in one seeded order, so a fractional weight favours no example for long.
-    """
-    if all(source.weight == 1 for source in data.sources):
-        return examples
-    sources_N, chosen = data.sources_of(examples), []
-    if sum(source.weight * (sources_N == n).sum() for n, source in enumerate(data.sources)) > MAX_EXAMPLES:
-        raise UsageError(f"The weights in data.train give an epoch over {MAX_EXAMPLES:,} examples. Lower them.")
-    for number, source in enumerate(data.sources):
-        if len(own := np.flatnonzero(sources_N == number)):
-            count = max(1, round(source.weight * len(own)))
-            turns = np.arange(epoch * count, (epoch + 1) * count) % len(own)
-            chosen.append(np.sort(own[shuffled(len(own), seed, number, 1)[turns]]))
-    return examples[np.concatenate(chosen)]

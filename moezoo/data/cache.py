@@ -35,6 +35,8 @@ from moezoo.tokenizer.tokenizer import chosen_template
 
 CHUNK_CHARACTERS = 2**19
 KEPT_DAYS = 30  # since it was last used
+_PACKAGE = Path(__file__).parents[1]
+_CODE = ("data", "tokenizer", "hf")  # the folders whose code decides the tokens
 
 
 class _Summary(BaseModel):
@@ -54,24 +56,24 @@ class Data:
     sources_N: NDArray[np.int64]  # the number of each example's source
 
     def sources_of(self, examples: Examples) -> NDArray[np.int64]:
-        """Returns the number of the source of each of these, which are some of the data's examples."""
+        """Returns the number of each example's source. The examples must be taken from this data."""
         return self.sources_N[self.examples.starts_N.searchsorted(examples.starts_N)]
 
     def longest_record(self, examples: Examples, shares: bool = False) -> str:
-        """Names the file and the line of the longest of these, which are some of the data's examples."""
+        """Names the file and the line of the longest example. The examples must be taken from this data."""
         start = examples.starts_N[(examples.trunks()[1] if shares else examples.lengths_N).argmax()]
         entry = self.entries[self.examples.starts_N.searchsorted(start)]
         return place(self.names[entry["file"]], self.report.formats[entry["file"]], int(entry["line"]))
 
     @property
     def template_options(self) -> dict[str, bool]:
-        """The option for thinking, if every record needed it switched on. The result then has it as its default."""
+        """Returns the option for thinking if every record needed it, so that the result has it as its default."""
         note, records = self.report.notes.get("thinking"), np.count_nonzero(self.entries["piece"] == 0)
         return {note.detail: True} if note and note.count >= records else {}
 
     @property
     def hashes_N(self) -> NDArray[np.int64]:
-        """Examples with the same ids have the same hash."""
+        """Returns a hash of each example's ids."""
         return self.entries["hash"]
 
     @property
@@ -96,10 +98,10 @@ def load_data(names: str | Sequence[str | DataFile], encoder: Encoder) -> Data:
             summary = _intact(folder) or _build(sources, encoder, folder)
         shown, report, limit = [file.name for file in _files(sources)], summary.report, encoder.limit
         if "long" in report.notes:
-            raise DataError(f"{report.told('long', shown, limit)}\n{encoder.advice_on_long()}")
+            raise DataError(f"{report.describe('long', shown, limit)}\n{encoder.advice_on_long()}")
         entries = np.fromfile(folder / "index", ENTRY)
         if not len(entries):
-            reasons = [report.told(fate, shown, limit) for fate in report.notes] or ["it is empty."]
+            reasons = [report.describe(fate, shown, limit) for fate in report.notes] or ["it is empty."]
             raise DataError(f"{some(shown)} has nothing to learn from: {' '.join(reasons)}")
         report.warn(shown, limit)
         if empty := [each.path for each, count in zip(listed, summary.counts, strict=True) if not count]:
@@ -156,10 +158,7 @@ def _key(sources: list[_Source], encoder: Encoder) -> str:
         repr([(len(source.files), source.limit) for source in sources]).encode(),
     ]
     parts += [content for _, content in sorted(encoder.files.items())]
-    modules = (
-        each for folder in ("data", "tokenizer", "hf") for each in Path(__file__).parents[1].glob(f"{folder}/*.py")
-    )
-    parts += [module.read_bytes() for module in sorted(modules)]
+    parts += [module.read_bytes() for folder in _CODE for module in sorted((_PACKAGE / folder).glob("*.py"))]
     for file in _files(sources):
         try:
             with file.path.open("rb") as opened:

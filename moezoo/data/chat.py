@@ -22,13 +22,14 @@ from moezoo.spec import IGNORE
 from moezoo.tokenizer.tokenizer import Tokenizer
 
 Pair = tuple["array[int]", "array[int]"]  # ids and labels
-
 Span = tuple[int, int]  # of characters
 Piece = tuple[str, list[Span]]  # an example's text, and what is learned of it
+Notes = dict[str, str]  # a record's fates in the report, each with a detail
 
 _CHARACTERS_A_TOKEN = 4  # a first guess, which only decides when a context's tokens are counted
-
-Notes = dict[str, str]  # a record's fates in the report, each with a detail
+_EMPTY_THOUGHT = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
+_CONTENT = re.compile(rf"{PROBE}\d{{3}}")
+_MAX_FRAMED = 32  # messages in a chat that may be labelled by its frame
 
 
 class Labelled(NamedTuple):
@@ -61,12 +62,18 @@ class Answer(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """Labels a plain chat from one rendering, where the general way takes two for each answer.
+
+    Most chats render as their contents within a frame that depends on the roles alone. The rule is applied once, to
+    placeholders with those roles, and gives the spans of every chat that renders in the same frame.
+    """
+
     between: list[str]  # the texts around the contents
     answers: list[tuple[int, int, int]]  # each one's index, and how far its span reaches before and after its content
 
     @classmethod
     def of(cls, roles: Sequence[str], text: str, spans: list[Span]) -> Self:
-        """Makes a frame from a probe's rendering and the spans of its answers."""
+        """Makes a frame from the rendering of placeholders and the spans of its answers."""
         contents = list(_CONTENT.finditer(text))
         answers = zip((index for index, role in enumerate(roles) if role == "assistant"), spans, strict=True)
         reaches = [(i, contents[i].start() - start, end - contents[i].end()) for i, (start, end) in answers]
@@ -85,52 +92,51 @@ class Frame(NamedTuple):
 class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._dialect = lru_cache(256)(
-            lambda has_tools, options: TemplateProbe(tokenizer, has_tools, json.loads(options))
-        )
+        self._probe = lru_cache(256)(lambda tools, options: TemplateProbe(tokenizer, tools, json.loads(options)))
         self._frame = lru_cache(256)(self._make_frame)
         tokens = [token for token in {tokenizer.eos_token_id, *tokenizer._stops} if token is not None]
         self._stops = list(filter(None, map(tokenizer._backend.id_to_token, tokens)))  # any may end an answer
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        return self._dialect(False, "{}").ending({}).token
+        return self._probe(False, "{}").ending({}).token
 
     def encode(
         self, messages: list[Message], tools: Any = None, options: Any = None, limit: float = math.inf
     ) -> Labelled:
         """Labels each token that touches an answer. Answers that start past `limit` tokens may be left unlabelled."""
-        dialect = self._dialect_for(tools, options)
-        messages = dialect.prepare(messages)
-        text, notes = dialect.render(messages, tools), {"tools": ""} if tools and not dialect.shows_tools else {}
-        frame = not tools and is_plain(messages) and self._frame(dialect, *[each["role"] for each in messages])
+        probe = self._probe_for(tools, options)
+        messages = probe.prepare(messages)
+        text, notes = probe.render(messages, tools), {"tools": ""} if tools and not probe.shows_tools else {}
+        is_plain = not tools and len(messages) <= _MAX_FRAMED and sum(map(len, messages)) == 2 * len(messages)
+        frame = is_plain and self._frame(probe, *[each["role"] for each in messages])
         if frame and (spans := frame.spans(messages, text)):
             return Labelled([self._tokenize(text, spans)], notes)
-        pieces = self._join(self._answers(dialect, messages, tools, text, limit, notes), text, notes)
+        pieces = self._join(self._answers(probe, messages, tools, text, limit, notes), text, notes)
         return Labelled([self._tokenize(*piece) for piece in pieces], notes)
 
     def prompt(self, messages: list[Message], tools: Any, options: Any, notes: Notes) -> list[int]:
         """Returns the ids from which the answer to these turns is generated."""
-        dialect = self._dialect_for(tools, options)
-        if tools and not dialect.shows_tools:
+        probe = self._probe_for(tools, options)
+        if tools and not probe.shows_tools:
             notes["tools"] = ""
-        text = dialect.prompt(dialect.prepare(messages), tools)
+        text = probe.prompt(probe.prepare(messages), tools)
         return list(self._tokenizer._ids(check_unicode(text)))
 
-    def _dialect_for(self, tools: Any, options: Any) -> TemplateProbe:
-        return self._dialect(bool(tools), json.dumps(options, default=str) if options else "{}")
+    def _probe_for(self, tools: Any, options: Any) -> TemplateProbe:
+        return self._probe(bool(tools), json.dumps(options, default=str) if options else "{}")
 
     def _answers(
-        self, dialect: TemplateProbe, messages: list[Message], tools: Any, text: str, limit: float, notes: Notes
+        self, probe: TemplateProbe, messages: list[Message], tools: Any, text: str, limit: float, notes: Notes
     ) -> Iterator[Answer]:
-        """Yields the answers to learn, at two renderings each. A context of over `limit` tokens has an empty one."""
+        """Yields the answers to learn. One whose context has over `limit` tokens is left empty."""
         seen, is_long, long_from = 0, False, limit * _CHARACTERS_A_TOKEN
         for index, message in enumerate(messages):
             # A context shrinks only at a user's turn, where templates drop the reasoning so far.
             is_last, is_asked = index == len(messages) - 1, messages[index - 1]["role"] == "user"
             if not is_learned(message) or (is_long and not is_asked):
                 continue
-            prompt = dialect.prompt(messages[:index], tools)
+            prompt = probe.prompt(messages[:index], tools)
             # A template that moves the system prompt may drop it from a later context, so it is looked for in each.
             system = [(1, messages[0])] if messages[0]["role"] == "system" else []
             for number, turn in (*system, *enumerate(messages[seen:index], seen + 1)):
@@ -146,8 +152,8 @@ class Chat:
                 if is_asked:
                     return
             else:
-                closed = text if is_last else dialect.attempt(messages[: index + 1], tools)
-                yield write_answer(dialect, message, index + 1, tools, prompt, closed, notes)
+                closed = text if is_last else probe.attempt(messages[: index + 1], tools)
+                yield _write_answer(probe, message, index + 1, tools, prompt, closed, notes)
 
     def _join(self, answers: Iterable[Answer], text: str, notes: Notes) -> list[Piece]:
         """Puts the answers into as few texts as hold them. The last is the whole chat's `text`, where that will do."""
@@ -169,11 +175,12 @@ class Chat:
             pieces.append((text if end else own + answer.trailer, [*spans, (start, end or len(own))]))
         return pieces
 
-    def _make_frame(self, dialect: TemplateProbe, *roles: str) -> Frame | None:
-        chat, notes = probe_frame(roles), Notes()
-        if not (text := dialect.attempt(chat, None)) or not shows_in_order(chat, text):
+    def _make_frame(self, probe: TemplateProbe, *roles: str) -> Frame | None:
+        chat, notes = [{"role": role, "content": f"{PROBE}{index:03}"} for index, role in enumerate(roles)], Notes()
+        text = probe.attempt(chat, None)
+        if not text or _CONTENT.findall(text) != [message["content"] for message in chat]:
             return None
-        pieces = self._join(self._answers(dialect, chat, None, text, math.inf, notes), text, notes)
+        pieces = self._join(self._answers(probe, chat, None, text, math.inf, notes), text, notes)
         return None if notes or [whole for whole, _ in pieces] != [text] else Frame.of(roles, text, pieces[0][1])
 
     def _tokenize(self, text: str, spans: list[Span]) -> Pair:
@@ -186,45 +193,42 @@ class Chat:
         return ids, labels
 
 
-# Writes an answer as the model should generate it: whole, with its reasoning, up to the token on which it stops.
-
-
-_EMPTY_THOUGHT = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
-
-
-def write_answer(
-    dialect: TemplateProbe, message: Message, number: int, tools: Any, prompt: str, closed: str | None, notes: Notes
+def _write_answer(
+    probe: TemplateProbe, message: Message, number: int, tools: Any, prompt: str, closed: str | None, notes: Notes
 ) -> Answer:
-    """Writes an answer as the template does, and puts back what that leaves out. `closed` is the chat through it."""
-    key, tags = reasoning_key(message), dialect.think_tags(prompt)
+    """Writes an answer as the model should generate it: whole, with its reasoning, up to its stop token.
+
+    It starts from `closed`, the rendering of the chat through this answer, and puts back what the template left out.
+    """
+    key, tags = reasoning_key(message), probe.think_tags(prompt)
     thought, said = (think_block(message[key]), message["content"]) if key else split_thought(message["content"])
     if "think>" in said:  # a template would take a mention of the tags for reasoning
         masked = message | {"content": message["content"].removesuffix(said) + PROBE}
-        answer = write_answer(dialect, masked, number, tools, prompt, None, notes)
+        answer = _write_answer(probe, masked, number, tools, prompt, None, notes)
         return answer._replace(body=answer.body.replace(PROBE, said))
 
     if closed is not None and closed.startswith(prompt):
         text, follows_prompt = closed[len(prompt) :], True
     else:
-        text, follows_prompt = dialect.alone(message, tools, tags)
-    is_keyed = bool(key) and dialect.reads_reasoning_key(message)
+        text, follows_prompt = probe.alone(message, tools, tags)
+    is_keyed = bool(key) and probe.reads_reasoning_key(message)
     is_printed = follows_prompt and "</think>" not in tags and _has_thought(tags + text, thought, is_keyed)
     is_lost = bool(thought) and not is_printed
     if is_lost:
-        text = dialect.alone(without_reasoning(message, said), tools)[0]
+        text = probe.alone(without_reasoning(message, said), tools)[0]
 
-    is_dropped = bool(said.strip()) and "tool_calls" in message and not dialect.prints_text_beside_call
+    is_dropped = bool(said.strip()) and "tool_calls" in message and not probe.prints_text_beside_call
     _check_calls(message, number, text, ("" if is_lost else thought) + ("" if is_dropped else said))
-    if is_dropped and (is_lost or not thought) and (lead := _before_call(dialect, said, tools, text)):
+    if is_dropped and (is_lost or not thought) and (lead := _before_call(probe, said, tools, text)):
         text = lead + text
     elif is_dropped or not shows(text, said):
         notes.setdefault("beside" if is_dropped else "hidden", f"message {number}.")
 
     is_open = bool(tags) and "</think>" not in tags
-    markup = dialect.thought_of_calls if key and not is_keyed else None
-    closing = dialect.closing_of_thought(prompt)
+    markup = probe.thought_of_calls if key and not is_keyed else None
+    closing = probe.closing_of_thought(prompt)
     if closing is not None and not (closed or "").startswith(prompt):
-        bare = dialect.alone(without_reasoning(message, said), tools)[0]
+        bare = probe.alone(without_reasoning(message, said), tools)[0]
         text = (inside_tags(thought).strip("\n") + closing if thought else closing.lstrip()) + bare
     elif markup and follows_prompt:
         text = inside_tags(thought).strip("\n").join(markup) + text
@@ -234,7 +238,7 @@ def write_answer(
         notes.setdefault("reasoning", f'"{key}" of message {number}.' if key else f"<think> in message {number}.")
     elif is_open and not thought and "</think>" not in text:
         text = _after(tags, think_block("")) + text
-    return Answer(prompt, *_cut_at_stop(dialect, message, text), inside_tags(thought) if thought else None)
+    return Answer(prompt, *_cut_at_stop(probe, message, text), inside_tags(thought) if thought else None)
 
 
 def shows(text: str, part: str) -> bool:
@@ -257,8 +261,8 @@ def _after(tags: str, thought: str) -> str:
     return thought.lstrip()[len(commonprefix([tags, thought.lstrip()])) :]  # noqa: RUF071
 
 
-def _cut_at_stop(dialect: TemplateProbe, message: Message, text: str) -> tuple[str, str, str]:
-    _, stop, trailer, replaced = dialect.ending(message)
+def _cut_at_stop(probe: TemplateProbe, message: Message, text: str) -> tuple[str, str, str]:
+    _, stop, trailer, replaced = probe.ending(message)
     if replaced is not None:
         return text.removesuffix(replaced), stop, ""
     if text.endswith(stop + trailer):
@@ -266,9 +270,9 @@ def _cut_at_stop(dialect: TemplateProbe, message: Message, text: str) -> tuple[s
     return text.rpartition(stop) if stop in text else (text, stop, "")
 
 
-def _before_call(dialect: TemplateProbe, said: str, tools: Any, call: str) -> str:
+def _before_call(probe: TemplateProbe, said: str, tools: Any, call: str) -> str:
     """Returns a text as it goes before a call, or nothing if the template wraps a text in markup of its own."""
-    lead, text, _ = dialect.alone({"role": "assistant", "content": said}, tools)[0].partition(said.strip())
+    lead, text, _ = probe.alone({"role": "assistant", "content": said}, tools)[0].partition(said.strip())
     return "" if lead.strip() else lead + text + ("" if call.startswith(("<", "[")) else "\n\n")
 
 
@@ -280,25 +284,3 @@ def _check_calls(message: Message, number: int, text: str, prose: str) -> None:
             f"the chat template leaves out the tool call of message {number}, so it would not be learned. "
             f"{OTHER_TEMPLATE}, or write the call as the message's content."
         )
-
-
-# Labels a plain chat from one rendering, where the general way takes two for each answer.
-# Most chats render as their contents within a frame that depends on the roles alone. The rule is applied once, to a
-# probe with those roles, and gives the spans of every chat that renders in the same frame.
-
-
-_CONTENT = re.compile(rf"{PROBE}\d{{3}}")
-_MAX_MESSAGES = 32
-
-
-def is_plain(messages: list[Message]) -> bool:
-    """Tells whether a chat is short, and each message has only a role and a content."""
-    return len(messages) <= _MAX_MESSAGES and sum(map(len, messages)) == 2 * len(messages)
-
-
-def probe_frame(roles: Sequence[str]) -> list[Message]:
-    return [{"role": role, "content": f"{PROBE}{index:03}"} for index, role in enumerate(roles)]
-
-
-def shows_in_order(chat: list[Message], text: str) -> bool:
-    return _CONTENT.findall(text) == [message["content"] for message in chat]

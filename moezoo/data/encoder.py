@@ -20,7 +20,7 @@ from moezoo.data.examples import Examples
 from moezoo.data.files import parse_json
 from moezoo.data.messages import KNOWN_KEYS, Message, check_unicode
 from moezoo.data.reader import Raw
-from moezoo.data.records import Conversation, Document, Record, Rejected, Shape, Shapes
+from moezoo.data.records import Conversation, Document, Excluded, Record, Shape, Shapes
 from moezoo.errors import DataError, ModelError, some
 from moezoo.families.config import Config
 from moezoo.recipe import DataSettings
@@ -36,6 +36,32 @@ _READ_KEYS = KNOWN_KEYS | {"instruction", "input"}  # of a message
 Fitted = tuple["array[int]", "array[int]", int]  # a document's ids, its labels, and how many are learned
 
 
+# What can happen to a record, worded to follow "3 of 100 records".
+FATES = {
+    "skipped": "skipped as not valid",
+    "long": "are longer than data.max_length ({limit} tokens)",
+    "cut": "cut at data.max_length ({limit} tokens)",
+    "dropped": "dropped as longer than data.max_length ({limit} tokens)",
+    "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",
+    "rejected": "left out as marked not to be learned",
+    "equal": "left out, as the chosen and the rejected answer are equal",
+    "equal_when_cut": "left out, as the answers do not differ within data.max_length ({limit} tokens)",
+    "split": "of text split into several examples",
+    "split_reasoning": "split into several examples, as the chat template drops the reasoning of earlier answers",
+    "split_context": "split into several examples, as the chat template changes an answer's context once turns follow",
+    "split_answer": "split into several examples, as the chat template writes or ends earlier answers another way",
+    "thinking": "have reasoning, and are learned with the chat template's option for thinking switched on",
+    "special": "spell out a special token, which is encoded as that token",
+    "empty": "have an empty prompt or answer",
+    "hidden": "have text that the chat template leaves out or changes, so the model will not see it",
+    "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. To learn "
+    "it, switch thinking on in data.template_options",
+    "beside": "have text beside a tool call, which the chat template cannot print, so it is not learned",
+    "tools": "have tools that the chat template does not show to the model",
+}
+_MAX_KEYS = 20  # of the unused ones that a report names
+
+
 class Chunk(NamedTuple):
     """Holds some records of one file, each with its line."""
 
@@ -43,6 +69,10 @@ class Chunk(NamedTuple):
     name: str
     format: str
     records: list[tuple[int, Raw]]
+
+
+def place(name: str, file_format: str, line: int) -> str:
+    return f"{name}, {'row' if file_format == 'Parquet' else 'line'} {line}"
 
 
 class Note(BaseModel):
@@ -53,6 +83,8 @@ class Note(BaseModel):
 
 
 class Report(BaseModel):
+    """Counts the records that were cut, split or left out while some files were read."""
+
     records: int = 0
     shapes: Counter[str] = Counter()
     notes: dict[str, Note] = {}
@@ -74,19 +106,16 @@ class Report(BaseModel):
         for fate, note in later.notes.items():
             self.note(fate, note.file, note.line, note.detail, note.count)
 
-    def told(self, fate: str, names: list[str], max_length: int) -> str:
+    def describe(self, fate: str, names: list[str], max_length: int) -> str:
         note = self.notes[fate]
-        first = place(names[note.file], self.formats[note.file], note.line) + (
-            f": {note.detail}" if note.detail else "."
-        )
-        return (
-            f"{note.count:,} of {self.records:,} records {FATES[fate].format(limit=max_length)}. The first is {first}"
-        )
+        counts = f"{note.count:,} of {self.records:,} records {FATES[fate].format(limit=max_length)}"
+        first = place(names[note.file], self.formats[note.file], note.line)
+        return f"{counts}. The first is {first}" + (f": {note.detail}" if note.detail else ".")
 
     def warn(self, names: list[str], max_length: int) -> None:
         for fate in FATES:
             if fate in self.notes and not fate.startswith(("split", "thinking")):
-                warn(self.told(fate, names, max_length))
+                warn(self.describe(fate, names, max_length))
         if self.unused_keys:
             warn(f"{some(names)}: the model will not see these keys: {some(map(repr, self.unused_keys))}.")
 
@@ -116,7 +145,7 @@ class Encoder:
 
     @property
     def limit(self) -> int:
-        """The most tokens that a document may have."""
+        """Returns the most tokens that a document may have."""
         return self.settings.max_length if isinstance(self.settings.max_length, int) else self.context
 
     def checked(self) -> Self:
@@ -126,7 +155,7 @@ class Encoder:
         return self
 
     def warn_past_context(self, examples: Examples) -> None:
-        """Warns if `max_length` is past the model's context. 2,048 is warned of only if an example is too."""
+        """Warns if an example is longer than the model's context, or if `max_length` is and is not 2,048."""
         examples = examples.documents
         longer = int((examples.lengths_N > self.context).sum())
         if longer or self.context < self.limit != TEXT_TOKENS:
@@ -200,13 +229,13 @@ class Encoder:
         return [[document] for document in self._fit(record, self._label_all([record], fates, unused)[0], fates)]
 
     def _label_all(self, records: Sequence[Any], fates: dict[str, str], unused: list[str]) -> list[list[Pair]]:
-        """Labels records alike. Where the template's default would lose their reasoning, thinking is switched on."""
+        """Labels records with the same options, with thinking switched on if their reasoning would be lost."""
         labelled = [self._label(record, fates, unused) for record in records]
         if "reasoning" not in fates or not all(isinstance(record, Conversation) for record in records):
             return labelled
         options = records[0].options or {}
         is_chosen = any(switch in given for switch in _SWITCHES for given in (options, self.settings.template_options))
-        for switch in () if is_chosen else filter(self._names, _SWITCHES):
+        for switch in () if is_chosen else filter(self._template_mentions, _SWITCHES):
             notes = {"thinking": switch}
             again = [self._label(each._replace(options=options | {switch: True}), notes, []) for each in records]
             if "reasoning" not in notes:
@@ -235,7 +264,9 @@ class Encoder:
             if not all(texts) and any(map(_is_empty, record.messages)):
                 fates["empty"] = ""
             for message in (message for message in record.messages if len(message) > 2):
-                unused += [key for key in message.keys() - _READ_KEYS if message[key] and not self._names(str(key))]
+                unused += [
+                    key for key in message.keys() - _READ_KEYS if message[key] and not self._template_mentions(str(key))
+                ]
         elif isinstance(record, Document):
             check_unicode(record.text)
             (before, after), texts = self.tokenizer._ends, [record.text]
@@ -243,7 +274,7 @@ class Encoder:
             if self.tokenizer.eos_token_id not in (None, *ids[-1:]):
                 ids.append(self.tokenizer.eos_token_id)  # type: ignore[arg-type]
             examples = [(ids, ids)]
-        elif isinstance(record, Rejected):
+        elif isinstance(record, Excluded):
             fates["rejected"] = record.mark
             return []
         else:
@@ -281,7 +312,7 @@ class Encoder:
             fates["cut"] = ""
         return fitted
 
-    def _names(self, key: str) -> bool:
+    def _template_mentions(self, key: str) -> bool:
         """Tells whether a template has this word, and so may print a message's key of that name."""
         return key in self.tokenizer._template or key in (self.tokenizer._tool_template or "")
 
@@ -315,36 +346,3 @@ def context_length(config: Config) -> int:
 
 def _is_empty(message: Message) -> bool:
     return message["role"] in ("user", "assistant") and not (message["content"] or "tool_calls" in message)
-
-
-# Counts the records that were cut, split or left out while some files were read.
-
-
-# What can happen to a record, worded to follow "3 of 100 records".
-FATES = {
-    "skipped": "skipped as not valid",
-    "long": "are longer than data.max_length ({limit} tokens)",
-    "cut": "cut at data.max_length ({limit} tokens)",
-    "dropped": "dropped as longer than data.max_length ({limit} tokens)",
-    "unusable": "left out as unusable, with no label within data.max_length ({limit} tokens)",
-    "rejected": "left out as marked not to be learned",
-    "equal": "left out, as the chosen and the rejected answer are equal",
-    "equal_when_cut": "left out, as the answers do not differ within data.max_length ({limit} tokens)",
-    "split": "of text split into several examples",
-    "split_reasoning": "split into several examples, as the chat template drops the reasoning of earlier answers",
-    "split_context": "split into several examples, as the chat template changes an answer's context once turns follow",
-    "split_answer": "split into several examples, as the chat template writes or ends earlier answers another way",
-    "thinking": "have reasoning, and are learned with the chat template's option for thinking switched on",
-    "special": "spell out a special token, which is encoded as that token",
-    "empty": "have an empty prompt or answer",
-    "hidden": "have text that the chat template leaves out or changes, so the model will not see it",
-    "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. To learn "
-    "it, switch thinking on in data.template_options",
-    "beside": "have text beside a tool call, which the chat template cannot print, so it is not learned",
-    "tools": "have tools that the chat template does not show to the model",
-}
-_MAX_KEYS = 20
-
-
-def place(name: str, file_format: str, line: int) -> str:
-    return f"{name}, {'row' if file_format == 'Parquet' else 'line'} {line}"

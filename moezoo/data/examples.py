@@ -1,4 +1,4 @@
-"""Holds examples in one flat array, which may be a mapped file.  N examples."""
+"""Holds examples or preference pairs in one flat array, which may be a mapped file.  N examples, D documents."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Sequence
@@ -66,7 +66,7 @@ class Examples:
 
     @property
     def documents(self) -> "Examples":
-        """The sequences that the model reads, those of each example in turn."""
+        """Returns the sequences that the model reads, those of each example in turn."""
         return self
 
     def roles(self) -> list[str]:
@@ -99,93 +99,10 @@ class Examples:
             )
 
 
-def without_longer(tokens: int) -> str:
-    """Completes a message with the settings that get rid of long examples."""
-    return f"leave longer examples out with --set data.max_length={tokens} --set data.on_long=drop"
-
-
-# Finds the tokens that examples start with in common, and groups the examples so that few are computed twice.
-
-
-Group = tuple[int, list[int]]  # the tokens to compute, and the examples
-
-
-def tree_order(examples: Examples) -> list[int]:
-    """Returns an order in which examples with a common start are neighbours."""
-    return sorted(range(len(examples)), key=list(_rows(examples)).__getitem__)
-
-
-def shared_lengths(examples: Examples) -> list[int]:
-    """Counts, for each example, the tokens at its start that it has in common with the one before it."""
-    shared, bits = [], 8 * examples.store.itemsize
-    for one, other in pairwise(chain([b""], _rows(examples))):
-        size = min(len(one), len(other))
-        difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
-        shared.append((8 * size - difference.bit_length()) // bits)
-    return shared
-
-
-def worth_sharing(shared: Sequence[int], padding: int) -> list[int]:
-    """Gives up each fork whose branches could add more `padding` than it saves tokens. Its first branch saves none."""
-    forks = (list(fork) for _, fork in groupby(shared))
-    return [depth if len(fork) * depth > (len(fork) + 1) * padding else 0 for fork in forks for depth in fork]
-
-
-def least_savings(shared: Sequence[int], padding: int) -> list[int]:
-    """Returns what each example saves beyond its padding, if its fork has only one other branch in the micro-batch."""
-    return [max(0, depth - 2 * padding) for depth in shared]
-
-
-def grouped(lengths: Sequence[int], shared: Sequence[int], limit: int, ranks: int) -> list[list[int]]:
-    """Divides examples in tree order into groups that compute at most `limit` tokens, as many for each rank."""
-    groups = _filled(lengths, shared, limit)
-    number = len(groups) + -len(groups) % ranks
-    if ranks > 1:  # they wait for each other, so the largest group should be as small as can be
-        least = max(*lengths, (sum(lengths) - sum(shared)) // number)
-        limits = [*range(least, limit, 1 + least // 50), limit]
-        fits = bisect_left(limits, True, key=lambda each: len(_filled(lengths, shared, each)) <= number)
-        groups = _filled(lengths, shared, limits[fits])
-    return [sorted(members) for _, members in sorted(groups, reverse=True)] + [[]] * (number - len(groups))
-
-
-def _rows(examples: Examples) -> Iterator[bytes]:
-    for start, length in zip(examples.starts_N.tolist(), examples.lengths_N.tolist(), strict=True):
-        yield examples.store[start : start + length].tobytes()
-
-
-def _filled(lengths: Sequence[int], shared: Sequence[int], limit: int) -> list[Group]:
-    """Merges groups from the leaves to the root, so that the examples which share most come together first."""
-    forks: list[tuple[int, list[Group]]] = []  # above the current example: each one's depth, and the groups below it
-    for index, (length, depth) in enumerate(zip(lengths, [*shared[1:], -1], strict=True)):
-        groups = [(length, [index])]
-        while forks and forks[-1][0] > depth:
-            deeper, earlier = forks.pop()
-            groups = _merged(earlier + groups, deeper, limit)
-        if forks and forks[-1][0] == depth:
-            forks[-1][1].extend(groups)
-        else:
-            forks.append((depth, groups))
-    return forks[0][1]
-
-
-def _merged(groups: list[Group], common: int, limit: int) -> list[Group]:
-    """Joins groups that start with `common` tokens: the largest first, each to the fullest that has room for it."""
-    merged: list[Group] = []
-    for tokens, members in sorted(groups, reverse=True):
-        if fitting := bisect_left(merged, (limit - tokens + common + 1, [])):
-            more, others = merged.pop(fitting - 1)
-            others += members
-            insort(merged, (tokens + more - common, others))
-        else:
-            insort(merged, (tokens, members))
-    return merged
-
-
-# Holds preference pairs, each as one example with the documents of both its sides.  N pairs, D documents.
-
-
 class Pairs(Examples):
-    """The store has a pair's chosen document as it would an example, and then the rejected one's ids and labels.
+    """Holds preference pairs, each as one example with the documents of both its sides.
+
+    The store has a pair's chosen document as it would an example, and then the rejected one's ids and labels.
 
     Where a side has several documents, the pair starts with minus the size of a table, and ends with that table: the
     documents' lengths, with a 0 between the sides. A pair's length and its labelled tokens are those of all of them.
@@ -231,11 +148,91 @@ class Pairs(Examples):
 
     def trunks(self) -> tuple[Examples, NDArray[np.int64]]:
         documents, sides_D = self.by_side()
-        shared_D, firsts_N = (
-            np.array(shared_lengths(documents), np.int64),
-            sides_D.searchsorted(2 * np.arange(len(self))),
-        )
+        shared_D = np.array(shared_lengths(documents), np.int64)
+        firsts_N = sides_D.searchsorted(2 * np.arange(len(self)))
         shared_D[firsts_N] = 0
         saved_N = np.add.reduceat(np.array(least_savings(shared_D.tolist(), self.branch_padding), np.int64), firsts_N)
         shared_D[firsts_N] = documents.lengths_N[firsts_N]
         return replace(documents[firsts_N], lengths_N=np.minimum.reduceat(shared_D, firsts_N)), self.lengths_N - saved_N
+
+
+def without_longer(tokens: int) -> str:
+    """Completes a message with the settings that get rid of long examples."""
+    return f"leave longer examples out with --set data.max_length={tokens} --set data.on_long=drop"
+
+
+# Prefixes that examples have in common, and groups of examples in which few tokens are computed twice.
+
+
+Group = tuple[int, list[int]]  # the tokens to compute, and the examples
+
+
+def tree_order(examples: Examples) -> list[int]:
+    """Returns an order in which examples with a common start are neighbours."""
+    return sorted(range(len(examples)), key=list(_rows(examples)).__getitem__)
+
+
+def shared_lengths(examples: Examples) -> list[int]:
+    """Counts, for each example, the tokens at its start that it has in common with the one before it."""
+    shared, bits = [], 8 * examples.store.itemsize
+    for one, other in pairwise(chain([b""], _rows(examples))):
+        size = min(len(one), len(other))
+        difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+        shared.append((8 * size - difference.bit_length()) // bits)
+    return shared
+
+
+def _rows(examples: Examples) -> Iterator[bytes]:
+    for start, length in zip(examples.starts_N.tolist(), examples.lengths_N.tolist(), strict=True):
+        yield examples.store[start : start + length].tobytes()
+
+
+def worth_sharing(shared: Sequence[int], padding: int) -> list[int]:
+    """Sets the shared lengths to 0 at each fork whose branches could add more `padding` than sharing saves."""
+    forks = (list(fork) for _, fork in groupby(shared))
+    return [depth if len(fork) * depth > (len(fork) + 1) * padding else 0 for fork in forks for depth in fork]
+
+
+def least_savings(shared: Sequence[int], padding: int) -> list[int]:
+    """Returns the tokens that each example saves at worst, when its fork has only two branches, both padded."""
+    return [max(0, depth - 2 * padding) for depth in shared]
+
+
+def grouped(lengths: Sequence[int], shared: Sequence[int], limit: int, ranks: int) -> list[list[int]]:
+    """Divides examples in tree order into groups that compute at most `limit` tokens, as many for each rank."""
+    groups = _filled(lengths, shared, limit)
+    number = len(groups) + -len(groups) % ranks
+    if ranks > 1:  # they wait for each other, so the largest group should be as small as can be
+        least = max(*lengths, (sum(lengths) - sum(shared)) // number)
+        limits = [*range(least, limit, 1 + least // 50), limit]
+        fits = bisect_left(limits, True, key=lambda each: len(_filled(lengths, shared, each)) <= number)
+        groups = _filled(lengths, shared, limits[fits])
+    return [sorted(members) for _, members in sorted(groups, reverse=True)] + [[]] * (number - len(groups))
+
+
+def _filled(lengths: Sequence[int], shared: Sequence[int], limit: int) -> list[Group]:
+    """Merges groups from the leaves to the root, so that the examples which share most come together first."""
+    forks: list[tuple[int, list[Group]]] = []  # above the current example: each one's depth, and the groups below it
+    for index, (length, depth) in enumerate(zip(lengths, [*shared[1:], -1], strict=True)):
+        groups = [(length, [index])]
+        while forks and forks[-1][0] > depth:
+            deeper, earlier = forks.pop()
+            groups = _merged(earlier + groups, deeper, limit)
+        if forks and forks[-1][0] == depth:
+            forks[-1][1].extend(groups)
+        else:
+            forks.append((depth, groups))
+    return forks[0][1]
+
+
+def _merged(groups: list[Group], common: int, limit: int) -> list[Group]:
+    """Joins groups that start with `common` tokens: the largest first, each to the fullest that has room for it."""
+    merged: list[Group] = []
+    for tokens, members in sorted(groups, reverse=True):
+        if fitting := bisect_left(merged, (limit - tokens + common + 1, [])):
+            more, others = merged.pop(fitting - 1)
+            others += members
+            insort(merged, (tokens + more - common, others))
+        else:
+            insort(merged, (tokens, members))
+    return merged

@@ -38,6 +38,8 @@ _FLAGS = {"masked": 0} | dict.fromkeys(
 _LIKE_A_FLAG = re.compile(r"(?<![a-z])(loss|train|learn|mask|weight|ignore|skip|exclude|supervise)")
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # as Anthropic and MCP name a tool's parameters
 _THOUGHT_PARTS, _CALL_PARTS = ("reasoning", "thinking"), ("tool_call", "tool_use", "function_call")
+_MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)s?(_(url|path|file)s?)?|pixel_values(_videos)?")
+_ONLY_TEXT = "and only text can be learned. Remove it, if the text makes sense without it."
 
 
 def are_messages(value: Any) -> bool:
@@ -177,14 +179,6 @@ def _is_switched_off(message: Message, parts: list[dict[str, Any]], number: int)
     return is_off or any(in_parts)
 
 
-def take_record_flag(record: dict[str, Any]) -> str:
-    """Takes the flags of a whole record out of it, and names one that switches it off."""
-    keys = [key for key in _FLAGS if record.get(key) not in (None, "")]
-    # A column with one of these names may well mean something else, unless it is false or 0.
-    keys = [key for key in keys if key not in ("weight", "loss", "train", "training") or is_off(record[key])]
-    return min((key for key in keys if _says_off({key: record.pop(key)}, "the record")), default="")
-
-
 def _says_off(given: dict[Any, Any], place: str) -> bool:
     is_off = given.get("label") is False
     for key, value in given.items():
@@ -205,6 +199,14 @@ def _says_off(given: dict[Any, Any], place: str) -> bool:
                 '"weight": 0 to each answer that is not to be learned.'
             )
     return is_off
+
+
+def take_record_flag(record: dict[str, Any]) -> str:
+    """Takes the flags of a whole record out of it, and names one that switches it off."""
+    keys = [key for key in _FLAGS if record.get(key) not in (None, "")]
+    # A column with one of these names may well mean something else, unless it is false or 0.
+    keys = [key for key in keys if key not in ("weight", "loss", "train", "training") or is_off(record[key])]
+    return min((key for key in keys if _says_off({key: record.pop(key)}, "the record")), default="")
 
 
 def _check_reasoning(message: Message, number: int) -> None:
@@ -268,11 +270,7 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value]
 
 
-# Reads a record's values, however its file spells them.
-
-
-_MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)s?(_(url|path|file)s?)?|pixel_values(_videos)?")
-_ONLY_TEXT = "and only text can be learned. Remove it, if the text makes sense without it."
+# Single values, however a file spells them.
 
 
 @lru_cache(1024)

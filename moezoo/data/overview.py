@@ -1,4 +1,4 @@
-"""Shows what a model will learn from some data."""
+"""Shows what a model will learn from some data. It imports no torch, so that `moezoo data` starts quickly."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,6 +28,25 @@ SHOWN_EXAMPLES = 3
 _LONGEST_RUN = 600  # characters that are shown of one stretch of an example
 _PACKED_STEPS = 200  # are enough to tell how full batches are
 _SHARED_TOKENS = 2**21  # and these, how much is shared
+
+
+def read(files: Sequence[str], recipe: Recipe, *, may_be_pairs: bool = False) -> tuple[Data, Encoder]:
+    """Reads files as a run would. With `may_be_pairs`, preference pairs are read as DPO would read them."""
+    source = Source(recipe.model.name or "", revision=recipe.model.revision)
+    name = source.base.name
+    config, added = read_config(source.base.json(CONFIG), name), add_tokens(source.files, name, recipe.model)
+    adapters = tokens_beyond(source.files, source.without_adapter().files, name) if source.adapter else []
+    vocab_size = max([config.vocab_size, *(index + 1 for index in (*adapters, *added.ids.values()))])
+    context, fault = context_length(config), template_fault(source)
+    arguments = added.files, name, vocab_size, recipe.data, datetime.now(), context, fault
+    try:
+        data = load_data(files, encoder := encoder_for(recipe)(*arguments).checked())
+    except PairsError:
+        if not may_be_pairs:
+            raise
+        data = load_data(files, encoder := PairEncoder(*arguments))
+    encoder.warn_past_context(data.examples)
+    return replace(data, examples=data.examples.for_model(config.spec(), is_gpu=True)), encoder
 
 
 def in_brief(data: Data) -> str:
@@ -61,20 +80,23 @@ def on_sharing(steps: Sequence[Step], limit: int, ranks: int, share: Share) -> s
     return "the examples have no prefix in common that is worth sharing"
 
 
-def in_full(data: Data, encoder: Encoder, settings: TrainSettings, micro_batch_tokens: int) -> Iterator[Text | str]:
-    report, examples = data.report, data.examples
+def describe(data: Data, encoder: Encoder, settings: TrainSettings) -> Iterator[Text | str]:
+    """Describes the data, in the batches that one GPU would get."""
+    report, examples, share, tokens = data.report, data.examples, settings.share_prefixes, settings.micro_batch_tokens
+    examples.check_fit("train.micro_batch_tokens", tokens, bool(share))
+    micro_batch_tokens = max(GPU_TOKENS, examples.longest(bool(share))) if tokens == "auto" else tokens
     yield printable(f"files      {some(data.names)}: {', '.join(dict.fromkeys(filter(None, report.formats)))}")
     shapes = ", ".join(f"{count:,} {shape}" for shape, count in report.shapes.most_common())
     yield printable(f"records    {report.records:,}: {shapes}")
     for fate in FATES:
         if fate in report.notes:
-            yield printable(f"           {report.told(fate, data.names, encoder.limit)}")
+            yield printable(f"           {report.describe(fate, data.names, encoder.limit)}")
     yield f"examples   {len(examples):,}, with {data.duplicates:,} duplicates"
     learned = examples.label_tokens / examples.tokens
     yield f"tokens     {examples.tokens:,}, of which {examples.label_tokens:,} are learned ({learned:.0%})"
 
     steps = epoch_steps(examples, settings, 0)
-    share, first = settings.share_prefixes, steps[:_PACKED_STEPS]
+    first = steps[:_PACKED_STEPS]
     sizes = [size for step in first for size in real_tokens(step.examples, micro_batch_tokens, 1, share)]
     real, computed = sum(sizes), sum(padded(size, micro_batch_tokens) for size in sizes)
     yield f"steps      {len(steps):,} an epoch"
@@ -117,40 +139,3 @@ def _highlighted(example: Example, encoder: Encoder) -> Text:
             part = f"{part[: _LONGEST_RUN // 2]} ... {part[-_LONGEST_RUN // 2 :]}"
         text.append(*(f"\u27e6{printable(part)}\u27e7", "bold green") if is_learned else (printable(part), "dim"))
     return text
-
-
-# Reads files as a run would, for `moezoo data`. It imports no torch, so that it starts quickly.
-
-
-def read(files: Sequence[str], recipe: Recipe, *, may_be_pairs: bool = False) -> tuple[Data, Encoder]:
-    """With `may_be_pairs`, records that only DPO can use are read as it would read them."""
-    source = Source(recipe.model.name or "", revision=recipe.model.revision)
-    name = source.base.name
-    config, added = read_config(source.base.json(CONFIG), name), add_tokens(source.files, name, recipe.model)
-    adapters = tokens_beyond(source.files, source.without_adapter().files, name) if source.adapter else []
-    vocab_size = max([config.vocab_size, *(index + 1 for index in (*adapters, *added.ids.values()))])
-    arguments = (
-        added.files,
-        name,
-        vocab_size,
-        recipe.data,
-        datetime.now(),
-        context_length(config),
-        template_fault(source),
-    )
-    try:
-        data = load_data(files, encoder := encoder_for(recipe)(*arguments).checked())
-    except PairsError:
-        if not may_be_pairs:
-            raise
-        data = load_data(files, encoder := PairEncoder(*arguments))
-    encoder.warn_past_context(data.examples)
-    return replace(data, examples=data.examples.for_model(config.spec(), is_gpu=True)), encoder
-
-
-def describe(data: Data, encoder: Encoder, recipe: Recipe) -> Iterator[Text | str]:
-    """Describes the data, in the batches that one GPU would get."""
-    tokens, shares = recipe.train.micro_batch_tokens, bool(recipe.train.share_prefixes)
-    data.examples.check_fit("train.micro_batch_tokens", tokens, shares)
-    usual = max(GPU_TOKENS, data.examples.longest(shares))
-    return in_full(data, encoder, recipe.train, usual if tokens == "auto" else tokens)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from moezoo.data.encoder import Encoder, Fitted
 from moezoo.data.examples import Pairs
 from moezoo.data.messages import Message, are_messages, fold, read_messages, shown, structured
-from moezoo.data.records import ANSWERS, SIDES, Conversation, Record, Rejected, Shape, Shapes, read_pair, read_turns
+from moezoo.data.records import ANSWERS, SIDES, Conversation, Excluded, Record, Shape, Shapes, read_pair, read_turns
 from moezoo.errors import DataError
 from moezoo.recipe import DataSettings
 
@@ -132,8 +132,8 @@ class PairEncoder(Encoder):
         return isinstance(record, Preference) and isinstance(record.chosen[0], Conversation)
 
     def _examples(self, record: Any, fates: dict[str, str], unused: list[str]) -> list[list[Fitted]]:
-        """A side is the examples that supervised tuning makes of it."""
-        if isinstance(record, Rejected):
+        """Returns the pair as one example. Each side has the documents that supervised tuning would make of it."""
+        if isinstance(record, Excluded):
             return super()._examples(record, fates, unused)
         labelled = iter(self._label_all([*record.chosen, *record.rejected], fates, unused))
         whole = [[piece for _ in side for piece in next(labelled)] for side in record]

@@ -66,7 +66,7 @@ class Prompt(NamedTuple):
 
 
 class Prompts(Examples):
-    """In the store, the rest of its `Prompt` follows each example: a count of ints, and JSON in that many."""
+    """Stores the rest of each example's `Prompt` after it, as a count of int32s and that many holding JSON."""
 
     @classmethod
     def in_order(cls, store: NDArray[np.int32], lengths_N: NDArray[np.int64], labelled_N: NDArray[np.int64]) -> Self:
@@ -220,7 +220,7 @@ class PromptEncoder(Encoder):
         return array("i", [len(ints)]) + ints
 
 
-# By the recipe's table. With none, it is `Encoder`.
+# The encoder for each objective's table. A recipe with none of them uses `Encoder`.
 ENCODERS: dict[str, type[Encoder]] = {"dpo": PairEncoder, "grpo": PromptEncoder}
 
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections import defaultdict
@@ -11,12 +12,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
-from moezoo.data.files import MAX_CHARACTERS, TOO_LARGE, File, bounded_lines, first_keys, json_lines, json_values
+from moezoo.data.files import JSON_DECODER, TOO_DEEP, File, not_json
 from moezoo.data.messages import are_messages, fold, structured
 from moezoo.data.records import Document, Shapes
 from moezoo.errors import DataError
 
 MAX_TEXT = 2**28  # characters in a plain text file, which is one record
+MAX_CHARACTERS = 2**24  # in one record
+_TOO_LARGE = f"the record has over {MAX_CHARACTERS:,} characters. Split it, or check the line ends and the quotes."
+_DELIMITERS = ",\t;|"
+_MAX_TITLE_LINES = 30  # above a table's header
+_BATCH_BYTES, _MAX_COMPRESSION = 2**27, 500  # of Parquet's row groups
+_SPACE = re.compile(r"[\s\ufeff]*")
 _OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 _ARRAY = re.compile(r"\s*\[\s*(\{|\[|\]\s*$|$)")
 _FOREIGN = {
@@ -33,6 +40,7 @@ _FOREIGN = {
 _FORMATS = "Give JSON Lines, JSON, CSV, TSV, Parquet or text, gzipped or not."
 
 Raw = str | dict[str, Any] | Document | DataError  # a record's JSON, a row, a text file, or why there is none
+Row = tuple[int, dict[str, Any] | DataError]
 
 
 class Header(NamedTuple):
@@ -67,7 +75,7 @@ class Reader:
         stream.seek(0)
         if head.startswith(b"PAR1"):
             self.format = "Parquet"
-            yield from parquet_rows(stream)
+            yield from _parquet_rows(stream)
             return
         if kind := next((kind for magic, kind in _FOREIGN.items() if head.startswith(magic)), None):
             raise DataError(f"it is {kind}. {_FORMATS}")
@@ -80,16 +88,16 @@ class Reader:
         text.seek(0)
         self.format, header = self._recognise(start.lstrip("\ufeff"))
         if header:
-            yield from delimited_rows(text, header)
+            yield from _delimited_rows(text, header)
         elif self.format == "text":
-            yield from _whole(text)
+            yield from _text_document(text)
         else:
             is_json = self.format == "JSON"
-            yield from json_values(text, not self._is_chat(start)) if is_json else json_lines(text)
+            yield from _json_values(text, not self._is_chat(start)) if is_json else _json_lines(text)
 
     def _is_chat(self, start: str) -> bool:
         """Tells whether a file starts with a bare list of turns, which is one record and not an array of them."""
-        keys = first_keys(start)
+        keys = _first_keys(start)
         return not {"role", "from"}.isdisjoint(map(fold, keys)) and not self._shapes.fit(keys)
 
     def _recognise(self, start: str) -> tuple[str, Header | None]:
@@ -106,7 +114,7 @@ class Reader:
             spreads = len(lines) > 1 and not any(line.rstrip().endswith("}") for line in lines[:1])
             is_broken_line = spreads and lines[1].startswith("{") and lines[1].rstrip().endswith("}")
             return "JSON" if spreads and not is_broken_line else "JSON Lines", None
-        header = find_header(start, self._shapes, "," if suffix == "csv" else "\t")
+        header = _find_header(start, self._shapes, "," if suffix == "csv" else "\t")
         claims_table = suffix in ("csv", "tsv", "tab")
         # In prose, a line that reads "text", or "Text, images, sound", is no header.
         if header and (claims_table or suffix in ("json", "jsonl") or _is_surely_header(header, self._shapes)):
@@ -126,7 +134,7 @@ def _is_surely_header(header: Header, shapes: Shapes) -> bool:
     return is_bare or any(len(shape.keys) > 1 for shape in shapes.fit(tuple(header.names)))
 
 
-def _whole(text: IO[str]) -> Iterator[tuple[int, Raw]]:
+def _text_document(text: IO[str]) -> Iterator[tuple[int, Raw]]:
     blocks: list[str] = []
     while block := text.read(2**20):
         blocks.append(block)
@@ -137,21 +145,106 @@ def _whole(text: IO[str]) -> Iterator[tuple[int, Raw]]:
     yield 1, Document(whole[: end or None])
 
 
-# Reads the rows of CSV and TSV files as records.
+# JSON and JSON Lines, cut into the text of each record without holding the file. `json.load` needs six times the
+# file's size in memory, and ijson gives no line numbers and refuses pandas's NaN.
 
 
-DELIMITERS = ",\t;|"
-_MAX_TITLE_LINES = 30
+def _bounded_lines(text: IO[str]) -> Iterator[str | None]:
+    """Yields each line, or None for one that is too long, which is never held in memory."""
+    while line := text.readline(MAX_CHARACTERS + 1):
+        is_whole = line.endswith("\n") or len(line) <= MAX_CHARACTERS
+        yield line if is_whole else None
+        while not is_whole and line and not line.endswith("\n"):
+            line = text.readline(MAX_CHARACTERS)
 
-Row = tuple[int, dict[str, Any] | DataError]
+
+def _json_lines(text: IO[str]) -> Iterator[tuple[int, str | DataError]]:
+    for number, line in enumerate(_bounded_lines(text), 1):
+        if line is None:
+            yield number, DataError(_TOO_LARGE)
+        elif record := line.lstrip("\ufeff").strip().removesuffix(","):  # files joined end to end keep their marks
+            yield number, record
 
 
-def find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header | None:
+def _first_keys(start: str) -> tuple[str, ...]:
+    """Returns the keys of the object that opens an array, or its first key if the text ends within it."""
+    if not (opening := re.match(r'[\s\ufeff]*\[\s*(\{)\s*"(\w*)', start)):
+        return ()
+    try:
+        return tuple(JSON_DECODER.raw_decode(start, opening.start(1))[0])
+    except (ValueError, RecursionError):
+        return (opening[2],)
+
+
+def _json_values(text: IO[str], split_arrays: bool) -> Iterator[tuple[int, str]]:
+    """Yields each JSON value with its line. A syntax error ends the file, as the next value cannot be found."""
+    window = _Window(text)
+    while first := window.peek():
+        if first != "[" or not split_arrays:
+            yield window.take_value()
+            continue
+        window.advance(1)
+        while window.peek() != "]":
+            yield window.take_value()
+            if window.peek() == ",":
+                window.advance(1)
+            elif window.peek() != "]":
+                raise DataError("not valid JSON (expecting ',' or ']').", line=window.line)
+        window.advance(1)
+
+
+class _Window:
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._held, self._at, self.line = text, "", 0, 1
+
+    def peek(self) -> str:
+        """Goes to the next character that is not a space, and returns it."""
+        while True:
+            space = _SPACE.match(self._held, self._at)
+            self.advance(len(space[0]) if space else 0)
+            if self._at < len(self._held) or not self._read_on():
+                return self._held[self._at : self._at + 1]
+
+    def advance(self, length: int) -> None:
+        self.line += self._held.count("\n", self._at, self._at + length)
+        self._at += length
+
+    def take_value(self) -> tuple[int, str]:
+        while True:
+            fault, end = None, math.inf
+            try:
+                end = JSON_DECODER.raw_decode(self._held, self._at)[1]
+            except json.JSONDecodeError as error:
+                fault = DataError(not_json(error), line=self.line + self._held.count("\n", self._at, error.pos))
+                if not error.msg.startswith("Unterminated") and error.pos < len(self._held) - 16:
+                    raise fault from None
+            except (RecursionError, ValueError):
+                raise DataError(TOO_DEEP, line=self.line) from None
+            if min(end, len(self._held)) - self._at > MAX_CHARACTERS:
+                raise DataError(_TOO_LARGE, line=self.line)
+            if end < len(self._held) or not self._read_on():  # what ends with the window may go on beyond it
+                break
+        if fault:
+            raise fault
+        taken = self.line, self._held[self._at : int(end)]
+        self.advance(len(taken[1]))
+        return taken
+
+    def _read_on(self) -> bool:
+        if more := self._text.read(max(2**16, len(self._held) - self._at)):
+            self._held, self._at = self._held[self._at :] + more, 0
+        return bool(more)
+
+
+# CSV and TSV.
+
+
+def _find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header | None:
     """Finds the first line that names the columns of a known shape. Lines above it are a title."""
     found: list[Header] = []
     widest: dict[str, int] = defaultdict(int)  # of the lines so far, by delimiter
     for number, line in enumerate(start.split("\n")[:_MAX_TITLE_LINES], 1):
-        for delimiter in dict.fromkeys(likeliest_delimiter + DELIMITERS):
+        for delimiter in dict.fromkeys(likeliest_delimiter + _DELIMITERS):
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 width, fitting = sum(map(bool, names)), shapes.fit(tuple(names))
@@ -165,7 +258,7 @@ def find_header(start: str, shapes: Shapes, likeliest_delimiter: str) -> Header 
     return min(found, key=lambda header: (sum(map(bool, header.names)) == 1, header.line), default=None)
 
 
-def delimited_rows(text: IO[str], header: Header) -> Iterator[Row]:
+def _delimited_rows(text: IO[str], header: Header) -> Iterator[Row]:
     names = [fold(name) for name in header.names]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise DataError(f"two columns are named {twice!r}. Rename or remove one.", line=header.line)
@@ -180,19 +273,19 @@ def delimited_rows(text: IO[str], header: Header) -> Iterator[Row]:
                 yield line, DataError(f"{reason} Put quotes around a cell that holds {header.delimiter!r}.")
             elif cells != header.names:  # as it comes again where files were joined
                 row = zip(header.names, cells, strict=False)
-                values = {name: _side(cell) if fold(name) in header.sides else cell for name, cell in row}
+                values = {name: _parsed_cell(cell) if fold(name) in header.sides else cell for name, cell in row}
                 yield line, dict.fromkeys(header.names) | values
 
 
-def _side(cell: str) -> Any:
+def _parsed_cell(cell: str) -> Any:
     return value if "role" in cell and are_messages(value := structured(cell)) else cell
 
 
 def _rows(text: IO[str], header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | DataError]]:
     def body() -> Iterator[str]:
-        for number, line in enumerate(bounded_lines(text), 1):
+        for number, line in enumerate(_bounded_lines(text), 1):
             if line is None:
-                raise DataError(TOO_LARGE, line=number)
+                raise DataError(_TOO_LARGE, line=number)
             if number > header.line:
                 yield line
 
@@ -230,13 +323,10 @@ def _long_fields() -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-# Reads the rows of a Parquet file as records, in bounded memory.
+# Parquet, read in bounded memory.
 
 
-_BATCH_BYTES, _MAX_COMPRESSION = 2**27, 500
-
-
-def parquet_rows(stream: IO[bytes]) -> Iterator[Row]:
+def _parquet_rows(stream: IO[bytes]) -> Iterator[Row]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -278,7 +368,7 @@ def _within_limit(batch: Any) -> Iterator[dict[str, Any] | DataError]:
     elif batch.nbytes <= 4 * MAX_CHARACTERS and _length(row := batch.to_pylist()[0]) <= MAX_CHARACTERS:
         yield {name: _without_nulls(value) for name, value in row.items()}
     else:
-        yield DataError(TOO_LARGE)
+        yield DataError(_TOO_LARGE)
 
 
 def _length(value: Any) -> int:

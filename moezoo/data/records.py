@@ -24,7 +24,7 @@ from moezoo.spec import IGNORE
 
 
 class PairsError(DataError):
-    """Preference pairs were read as supervised data."""
+    """Says that preference pairs were read as supervised data."""
 
 
 class Conversation(NamedTuple):
@@ -42,13 +42,13 @@ class Tokens(NamedTuple):
     labels: list[int]
 
 
-class Rejected(NamedTuple):
+class Excluded(NamedTuple):
     """Stands for a record that is marked as not to be learned."""
 
     mark: str
 
 
-Record = Conversation | Document | Tokens | Rejected
+Record = Conversation | Document | Tokens | Excluded
 
 
 class Shape(NamedTuple):
@@ -115,9 +115,9 @@ class Shapes:
         refuse_media(rest, "the record")
         mark = "kto_tag" if "kto_tag" in rest else "label"
         if is_marked_bad(rest, shape):
-            record = Rejected(f'"{mark}" is false.')
+            record = Excluded(f'"{mark}" is false.')
         elif flag := take_record_flag(rest):
-            record = Rejected(f'"{flag}" switches it off.')
+            record = Excluded(f'"{flag}" switches it off.')
         return shape, record, [key for key, item in rest.items() if item and key]
 
     def _shape_of(self, value: Any) -> tuple[Shape, dict[str, Any]]:
@@ -166,7 +166,7 @@ class Shapes:
                 raise
             tools = None  # beside a pair, it is just another column
         chat = Conversation(messages, tools, _options(rest.pop("chat_template_kwargs", None)))
-        return chat if any(map(is_learned, messages)) else Rejected("each answer is in the prompt or switched off.")
+        return chat if any(map(is_learned, messages)) else Excluded("each answer is in the prompt or switched off.")
 
 
 def is_marked_bad(rest: dict[str, Any], shape: Shape) -> bool:

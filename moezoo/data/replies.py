@@ -16,17 +16,15 @@ from moezoo.data.messages import REASONING_KEYS, Message, split_thought
 from moezoo.errors import MoezooError
 from moezoo.tokenizer.tokenizer import Tokenizer
 
+SPELLED = "\udfff"  # breaks a marker that ordinary tokens spell. No decoder writes half of a surrogate pair
 # What opens reasoning, and what closes it.
 _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 _TAGS = ("<think>", "</think>")
 _CHANNELS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
+_PROMPT_END = 32  # tokens, which hold any marker that a prompt ends with
+_GAP = re.compile(r"\A(\s*\n| (?! ))")  # after reasoning. An answer keeps the indent of its first line
+_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
-
-def _deepseek(name: str) -> str:
-    return f"<\uff5ctool\u2581{name.replace(' ', chr(0x2581))}\uff5c>"
-
-
-_BEGIN, _SEP, _END, _ALL_BEGIN, _ALL_END = map(_deepseek, ("call begin", "sep", "call end", "calls begin", "calls end"))
 
 Call = dict[str, Any]  # {"type": "function", "function": {"name", "arguments"}}
 
@@ -38,7 +36,7 @@ def call(name: Any, arguments: Any) -> Call:
 
 
 def json_value(text: str) -> Any:
-    """Raises ValueError for anything but JSON that can be written again."""
+    """Parses JSON, and raises ValueError if it is not valid or cannot be written again."""
     try:
         json.dumps(value := json.loads(text.replace(SPELLED, ""), strict=False), allow_nan=False)
     except RecursionError as error:
@@ -68,6 +66,36 @@ def _each(pattern: str, body: str) -> Iterable[Any]:
     return re.findall(pattern, body, re.DOTALL)
 
 
+def _typed(text: str, schema: Any) -> Any:
+    """Reads a value that is written with no quotes. Only its tool's schema tells the string "75001" from a number."""
+    text = text.replace(SPELLED, "")
+    allowed = json.dumps([schema.get(key) for key in ("type", "anyOf", "oneOf")] if isinstance(schema, dict) else [])
+    for read in (json_value, _python_value):
+        with suppress(ValueError):
+            kind = _TYPES.get(type(value := read(text)))
+            fits = f'"{kind}"' in allowed or (kind == "integer" and '"number"' in allowed)
+            return value if kind and (fits or '"string"' not in allowed) else text
+    return text
+
+
+def _python_value(text: str) -> Any:
+    """Reads a value as Jinja prints it, such as True or {'a': None}."""
+    with suppress(SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
+        if text in ("True", "False", "None") or text.startswith(("[", "{")):
+            return json_value(json.dumps(ast.literal_eval(text)))
+    raise ValueError("it is no literal")
+
+
+def _tagged(name: str, body: str, argument: str, tools: Any) -> Call:
+    """Reads a call whose arguments each match a pattern, with a key and a value."""
+    schemas: Any = {}
+    with suppress(AttributeError, LookupError, TypeError):
+        functions = {each["name"]: each for each in (tool.get("function", tool) for tool in tools)}
+        schemas = {**functions[name]["parameters"]["properties"]}
+    written = _each(argument, body)
+    return call(name, {key.replace(SPELLED, ""): _typed(text, schemas.get(key)) for key, text in written})
+
+
 def _functions(body: str, tools: Any) -> list[Call]:
     argument = r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"
     return [_tagged(name, text, argument, tools) for name, text in _each(r"<function=([^>\n]+)>(.*?)</function>", body)]
@@ -84,7 +112,7 @@ def _minimax(body: str, tools: Any) -> list[Call]:
 
 
 def _gemma(body: str, tools: Any) -> list[Call]:
-    """Gemma 4 writes JSON with bare keys, and strings between two quote tokens with nothing escaped."""
+    """Reads Gemma 4's calls: JSON with bare keys, and strings between two quote tokens with nothing escaped."""
 
     def as_json(found: re.Match[str]) -> str:
         text = found[1] if found[2] is None else found[2].strip()
@@ -102,8 +130,16 @@ class _Syntax(NamedTuple):
     sign: str = ""  # another marker that the model must have
 
 
+def _deepseek(name: str) -> str:
+    return f"<\uff5ctool\u2581{name.replace(' ', chr(0x2581))}\uff5c>"
+
+
+_BEGIN, _SEP, _END, _ALL_BEGIN, _ALL_END = map(_deepseek, ("call begin", "sep", "call end", "calls begin", "calls end"))
+
+
 _DEEPSEEK = rf"{_BEGIN}(?:function{_SEP})?([^\s<]+)(?:{_SEP}|\n```json)(.*?)(?:```)?{_END}"
 _KIMI = r"<\|tool_call_begin\|>\s*(?:functions\.)?([^\s<]+?)(?::\d+)?\s*"
+_KIMI += r"<\|tool_call_argument_begin\|>(.*?)<\|tool_call_end\|>"
 _MISTRAL = r"\A([^\s[]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)"
 _SYNTAXES = (
     _Syntax("<tool_call>", r"(.*?)(?:</tool_call>|\Z)", _objects),  # Qwen 2.5 and 3, Granite
@@ -124,9 +160,36 @@ CALL_MARKERS = (
     *("<tool_call|>", '<|"|>', "</minimax:tool_call>", _BEGIN, _SEP, _END, _ALL_END),
     *(f"<|tool_call{name}|>" for name in ("_begin", "_argument_begin", "_end", "s_section_end")),
 )
+
+
+class CallReader:
+    """Finds calls of tools in what a model has written, in the syntax of its family."""
+
+    def __init__(self, markers: Collection[str], template: str) -> None:
+        self._syntaxes = [syntax for syntax in _SYNTAXES if {syntax.marker, syntax.sign} <= {"", *markers}]
+        self._has_bare_calls = '"parameters": ' in template and not self._syntaxes  # Llama 3
+
+    def split(self, text: str, tools: Any, is_whole: bool = True) -> tuple[str, list[Call]]:
+        """Returns a text without its calls, and the calls. Unless `is_whole`, the text ends where they begin."""
+        if self._has_bare_calls and tools and text.lstrip().startswith("{"):
+            with suppress(ValueError):
+                if '"parameters"' in text or not is_whole:
+                    return "", _objects(text, tools) if is_whole else []
+        said, called = [text], list[Call]()
+        for marker, block, read, _ in self._syntaxes:
+            if not is_whole:
+                said = [said[0].partition(marker)[0].rstrip()]
+                continue
+            text, start = said.pop(), 0
+            for found in re.finditer(re.escape(marker) + block, text, re.DOTALL):
+                with suppress(ValueError):
+                    if more := read(found[1], tools):
+                        said, called, start = [*said, text[start : found.start()]], called + more, found.end()
+            said.append(text[start:])
+        return "\n".join(part.rstrip().lstrip("\n") for part in said if part.strip()) if called else said[0], called
+
+
 _MARKERS = (*_TAGS, "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<response>", "</response>", *CALL_MARKERS)
-_PROMPT_END = 32  # tokens, which hold any marker that a prompt ends with
-_GAP = re.compile(r"\A(\s*\n| (?! ))")  # after reasoning. An answer keeps the indent of its first line
 
 
 class Reply(NamedTuple):
@@ -162,8 +225,9 @@ class Parser:
         self._schema = config.get("response_template") or config.get("response_schema")
 
     def parse(self, prompt: Sequence[int], ids: Sequence[int], tools: Any = None, *, is_whole: bool = True) -> Reply:
-        """An answer that ends inside its reasoning has no content, and a malformed call stays in the content.
+        """Splits sampled ids into content, reasoning and calls.
 
+        An answer that ends inside its reasoning has no content, and a malformed call stays in the content.
         Unless `is_whole`, it leaves out an end that more tokens could make into something else.
         """
         before, text = self._marked(prompt[-_PROMPT_END:]), self._marked(self._without_stop(ids))
@@ -276,69 +340,3 @@ def _frame(tokenizer: Tokenizer) -> tuple[str, str, str]:
     is_plain = added.keys().isdisjoint(ids)
     closing = after.rstrip() if is_plain else after.partition(added[next(filter(added.__contains__, ids))].content)[0]
     return asking[-_PROMPT_END // 2 :], " " * (before == f"{prompt} "), closing
-
-
-# Finds calls of tools in what a model has written, in the syntax of its family.
-
-
-SPELLED = "\udfff"  # breaks a marker that ordinary tokens spell. No decoder writes half of a surrogate pair
-
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-
-
-def _typed(text: str, schema: Any) -> Any:
-    """Reads a value that is written with no quotes. Only its tool's schema tells the string "75001" from a number."""
-    text = text.replace(SPELLED, "")
-    allowed = json.dumps([schema.get(key) for key in ("type", "anyOf", "oneOf")] if isinstance(schema, dict) else [])
-    for read in (json_value, _python_value):
-        with suppress(ValueError):
-            kind = _TYPES.get(type(value := read(text)))
-            fits = f'"{kind}"' in allowed or (kind == "integer" and '"number"' in allowed)
-            return value if kind and (fits or '"string"' not in allowed) else text
-    return text
-
-
-def _python_value(text: str) -> Any:
-    """Reads a value as Jinja prints it, such as True or {'a': None}."""
-    with suppress(SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
-        if text in ("True", "False", "None") or text.startswith(("[", "{")):
-            return json_value(json.dumps(ast.literal_eval(text)))
-    raise ValueError("it is no literal")
-
-
-def _tagged(name: str, body: str, argument: str, tools: Any) -> Call:
-    """Reads a call whose arguments each match a pattern, with a key and a value."""
-    schemas: Any = {}
-    with suppress(AttributeError, LookupError, TypeError):
-        functions = {each["name"]: each for each in (tool.get("function", tool) for tool in tools)}
-        schemas = {**functions[name]["parameters"]["properties"]}
-    written = _each(argument, body)
-    return call(name, {key.replace(SPELLED, ""): _typed(text, schemas.get(key)) for key, text in written})
-
-
-_KIMI += r"<\|tool_call_argument_begin\|>(.*?)<\|tool_call_end\|>"
-
-
-class CallReader:
-    def __init__(self, markers: Collection[str], template: str) -> None:
-        self._syntaxes = [syntax for syntax in _SYNTAXES if {syntax.marker, syntax.sign} <= {"", *markers}]
-        self._has_bare_calls = '"parameters": ' in template and not self._syntaxes  # Llama 3
-
-    def split(self, text: str, tools: Any, is_whole: bool = True) -> tuple[str, list[Call]]:
-        """Returns a text without its calls, and the calls. Unless `is_whole`, the text ends where they begin."""
-        if self._has_bare_calls and tools and text.lstrip().startswith("{"):
-            with suppress(ValueError):
-                if '"parameters"' in text or not is_whole:
-                    return "", _objects(text, tools) if is_whole else []
-        said, called = [text], list[Call]()
-        for marker, block, read, _ in self._syntaxes:
-            if not is_whole:
-                said = [said[0].partition(marker)[0].rstrip()]
-                continue
-            text, start = said.pop(), 0
-            for found in re.finditer(re.escape(marker) + block, text, re.DOTALL):
-                with suppress(ValueError):
-                    if more := read(found[1], tools):
-                        said, called, start = [*said, text[start : found.start()]], called + more, found.end()
-            said.append(text[start:])
-        return "\n".join(part.rstrip().lstrip("\n") for part in said if part.strip()) if called else said[0], called

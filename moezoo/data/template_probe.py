@@ -12,8 +12,15 @@ from typing import Any, NamedTuple
 
 from moezoo.data.messages import REASONING_KEYS, Message, reasoning_key, split_thought
 from moezoo.errors import DataError
-from moezoo.hf.hub import json_bytes, parse_object
-from moezoo.hf.source import GENERATION_CONFIG, TEMPLATE_FILE, generation_config, stop_tokens
+from moezoo.hf.hub import (
+    GENERATION_CONFIG,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    TOOL_TEMPLATE_FILE,
+    json_bytes,
+    parse_object,
+)
+from moezoo.hf.source import generation_config, stop_tokens
 from moezoo.tokenizer.templates import as_defaults
 from moezoo.tokenizer.tokenizer import Tokenizer
 
@@ -59,7 +66,7 @@ class TemplateProbe:
         return self._tokenizer._apply(messages, tools, prompt, self._options)
 
     def attempt(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str | None:
-        """Returns None where the template refuses, as it may a part of a chat that it takes whole."""
+        """Renders a chat, or returns None if the template refuses it, as some do the start of a valid one."""
         try:
             return self.render(messages, tools, prompt=prompt)
         except DataError:
@@ -141,14 +148,14 @@ class TemplateProbe:
         return self.reads_reasoning_key(answer) and "think>" not in self._thinking_in(answer)
 
     def _thinking_in(self, answer: Message) -> str:
-        """Some templates, such as Gemma 4's, print reasoning only before a call."""
+        """Renders reasoning in an answer of this kind. Gemma 4's template prints it only before a call."""
         return (
             self._thinking_before_call if "tool_calls" in answer and _THOUGHT not in self._thinking else self._thinking
         )
 
     @cached_property
     def thought_of_calls(self) -> tuple[str, str] | None:
-        """The markup around reasoning, where a template has its own and prints it only before a call."""
+        """Returns the markup around reasoning, where a template has its own and prints it only before a call."""
         if _THOUGHT in self._thinking or not self._has_own_markup(call := _calling(1, self._call_style)):
             return None
         thinking, bare = (self._probe(call | dict.fromkeys(REASONING_KEYS, text)) for text in (_THOUGHT, ""))
@@ -171,7 +178,7 @@ class TemplateProbe:
 
     @cached_property
     def _takes_one_text_beside_call(self) -> bool:
-        """gpt-oss's prints either a call's reasoning or its text, in the same channel, and refuses both."""
+        """Tells whether the template refuses a call with both reasoning and text, as gpt-oss's does."""
         both = _calling(1, self._call_style) | dict.fromkeys(REASONING_KEYS, _THOUGHT) | {"content": PROBE}
         return _THOUGHT in self._thinking_before_call and not self._probe(both)
 
@@ -212,7 +219,7 @@ class TemplateProbe:
 
     @cached_property
     def _prints_replies_twice(self) -> bool:
-        """A call that came with its replies inside it keeps them there, beside their own turns."""
+        """Tells whether the template prints the replies inside a call as well as their own turns."""
         call = _calling(1, self._call_style) | {"tool_responses": [{"name": "probe", "response": _THOUGHT}]}
         return self._probe(call, _REPLY | {"content": _THOUGHT}).count(_THOUGHT) > 1
 
@@ -330,9 +337,6 @@ def _with_calls(message: Message, no_content: bool, as_text: bool) -> Message:
     return message | {"content": content, "tool_calls": list(map(spelled, message["tool_calls"]))}
 
 
-# Makes a run's result prompt and stop as it was trained to.
-
-
 def files_after_training(
     tokenizer: Tokenizer,
     files: Mapping[str, bytes],
@@ -348,10 +352,10 @@ def files_after_training(
         changed[TEMPLATE_FILE] = listed.encode()
         if tokenizer._tool_template:
             named = {"default": listed, "tool_use": defaults + tokenizer._tool_template}
-            changed["additional_chat_templates/tool_use.jinja"] = named["tool_use"].encode()
+            changed[TOOL_TEMPLATE_FILE] = named["tool_use"].encode()
             listed = [{"name": name, "template": template} for name, template in named.items()]
-        settings = parse_object(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
-        changed["tokenizer_config.json"] = json_bytes(settings | {"chat_template": listed})
+        settings = parse_object(files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
+        changed[TOKENIZER_CONFIG] = json_bytes(settings | {"chat_template": listed})
     settings, ends = generation_config(files, config), TemplateProbe(tokenizer, False, {}).end_tokens
     with suppress(DataError):  # a template may refuse all tools
         ends += TemplateProbe(tokenizer, True, {}).end_tokens

@@ -5,53 +5,35 @@ from typing import Any
 from pydantic import ValidationError
 
 from moezoo.errors import ModelError
+from moezoo.families import deepseek, gemma4, gpt_oss, granite, llama, minimax_m2, nemotron_h, olmoe, qwen
 from moezoo.families.config import Config
-from moezoo.families.deepseek import DeepseekV2, DeepseekV3, Glm4Moe, Glm4MoeLite, KimiK2
-from moezoo.families.gemma4 import Gemma4, Gemma4Text
-from moezoo.families.gpt_oss import GptOss
-from moezoo.families.granite import GraniteMoe, GraniteMoeHybrid
-from moezoo.families.llama import Llama, Mistral, Mixtral
-from moezoo.families.minimax_m2 import MiniMaxM2
-from moezoo.families.nemotron_h import NemotronH
-from moezoo.families.olmoe import Olmoe
-from moezoo.families.qwen import (
-    Qwen2,
-    Qwen2Moe,
-    Qwen3,
-    Qwen3Moe,
-    Qwen3Next,
-    Qwen35,
-    Qwen35Moe,
-    Qwen35MoeText,
-    Qwen35Text,
-)
 
 FAMILIES: dict[str, type[Config]] = {
-    "deepseek_v2": DeepseekV2,
-    "deepseek_v3": DeepseekV3,
-    "gemma4": Gemma4,
-    "gemma4_text": Gemma4Text,
-    "glm4_moe": Glm4Moe,
-    "glm4_moe_lite": Glm4MoeLite,
-    "gpt_oss": GptOss,
-    "granitemoe": GraniteMoe,
-    "granitemoehybrid": GraniteMoeHybrid,
-    "kimi_k2": KimiK2,
-    "llama": Llama,
-    "minimax_m2": MiniMaxM2,
-    "mistral": Mistral,
-    "mixtral": Mixtral,
-    "nemotron_h": NemotronH,
-    "olmoe": Olmoe,
-    "qwen2": Qwen2,
-    "qwen2_moe": Qwen2Moe,
-    "qwen3": Qwen3,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35Moe,
-    "qwen3_5_moe_text": Qwen35MoeText,
-    "qwen3_5_text": Qwen35Text,
-    "qwen3_moe": Qwen3Moe,
-    "qwen3_next": Qwen3Next,
+    "deepseek_v2": deepseek.DeepseekV2,
+    "deepseek_v3": deepseek.DeepseekV3,
+    "gemma4": gemma4.Gemma4,
+    "gemma4_text": gemma4.Gemma4Text,
+    "glm4_moe": deepseek.Glm4Moe,
+    "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "gpt_oss": gpt_oss.GptOss,
+    "granitemoe": granite.GraniteMoe,
+    "granitemoehybrid": granite.GraniteMoeHybrid,
+    "kimi_k2": deepseek.KimiK2,
+    "llama": llama.Llama,
+    "minimax_m2": minimax_m2.MiniMaxM2,
+    "mistral": llama.Mistral,
+    "mixtral": llama.Mixtral,
+    "nemotron_h": nemotron_h.NemotronH,
+    "olmoe": olmoe.Olmoe,
+    "qwen2": qwen.Qwen2,
+    "qwen2_moe": qwen.Qwen2Moe,
+    "qwen3": qwen.Qwen3,
+    "qwen3_5": qwen.Qwen35,
+    "qwen3_5_moe": qwen.Qwen35Moe,
+    "qwen3_5_moe_text": qwen.Qwen35MoeText,
+    "qwen3_5_text": qwen.Qwen35Text,
+    "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen.Qwen3Next,
 }
 
 

@@ -128,10 +128,9 @@ class KimiK2(DeepseekV3):
         return super().portable(raw) | {"model_type": "deepseek_v3"}
 
 
-# GLM-4.5 to 4.7: DeepSeek-V3's experts with no balance loss. Only the small GLM-4.7-Flash has latent attention.
-
-
 class Glm4Moe(DeepseekV3):
+    """GLM-4.5 to 4.7 have DeepSeek-V3's experts with no balance loss. Only GLM-4.7-Flash has latent attention."""
+
     vocab_size: PositiveInt = 151552
     hidden_size: PositiveInt = 4096
     intermediate_size: NonNegativeInt = 10944

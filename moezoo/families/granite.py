@@ -58,9 +58,6 @@ class GraniteMoe(Config):
         return MoeSpec(router, self.intermediate_size)
 
 
-# Granite 4: Granite MoE with Mamba-2 in most layers and a shared MLP. The smallest models have no experts.
-
-
 _RENAMED = tuple(
     (f"{module}.{ours}.", f"shared_mlp.{theirs}.")
     for module in ("mlp", "mlp.shared")
@@ -70,6 +67,8 @@ _OLD_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 class GraniteMoeHybrid(GraniteMoe):
+    """Granite 4 is Granite MoE with Mamba-2 in most layers and a shared MLP. The smallest models have no experts."""
+
     LAYOUTS = tuple(replace(layout, renamed=_RENAMED) for layout in GraniteMoe.LAYOUTS)
     RENAMED = (("layers_block_type", "layer_types"),)
 

@@ -43,10 +43,9 @@ class Qwen2(Config):
         return MlpSpec(self.intermediate_size)
 
 
-# Qwen2-MoE and Qwen1.5-MoE: Qwen2's attention, and one shared expert behind a sigmoid gate.
-
-
 class Qwen2Moe(Qwen2):
+    """Qwen2-MoE and Qwen1.5-MoE have Qwen2's attention, and one shared expert behind a sigmoid gate."""
+
     LAYOUTS: ClassVar[tuple[Layout, ...]] = (
         Layout(shared="shared_expert"),
         Layout(shared="shared_expert", stacked=TRANSFORMERS_5_STACKS),
@@ -117,10 +116,9 @@ class Qwen3Moe(Qwen2Moe):
         return MoeSpec(router, self.moe_intermediate_size)
 
 
-# Qwen3-Next: the gated delta rule in most layers, gated attention in the rest, and Qwen2-MoE's experts.
-
-
 class Qwen3Next(Qwen2Moe):
+    """Qwen3-Next has the gated delta rule in most layers, gated attention in the rest, and Qwen2-MoE's experts."""
+
     CARRIED: ClassVar[tuple[str, ...]] = ("mtp.",)
 
     num_hidden_layers: PositiveInt = 48
@@ -171,14 +169,13 @@ class Qwen3Next(Qwen2Moe):
         )
 
 
-# Qwen3.5 and 3.6: Qwen3-Next with four input projections in the delta rule, beside a vision tower.
-
-
 _EACH_EXPERT = Layout(shared="shared_expert", causal_prefix="model.")
 _LAYOUTS = replace(_EACH_EXPERT, stacked=TRANSFORMERS_5_STACKS), _EACH_EXPERT
 
 
 class Qwen35MoeText(Qwen3Next):
+    """Qwen3.5 and 3.6 are Qwen3-Next with four input projections in the delta rule, beside a vision tower."""
+
     # Transformers keeps the longer names when it saves the text model alone.
     LAYOUTS = under(("model.", BESIDE_TOWER), _LAYOUTS)
     CARRIED = ("mtp.", "model.visual.")

@@ -1,4 +1,4 @@
-"""A set of model files: a folder, or one commit of a hub repository by way of the standard cache."""
+"""Opens a set of model files: a folder, or one commit of a hub repository by way of the standard cache."""
 
 import hashlib
 import json
@@ -17,10 +17,21 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
-_ANCHORS = (CONFIG, ADAPTER_CONFIG, "tokenizer_config.json")  # a repository that we can use has one of these
-_TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+_ANCHORS = (CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG)  # a repository that we can use has one of these
 # A model loads without these, but then learns or generates other tokens.
-_DECISIVE = (_TEMPLATE, _TOKENIZER_CONFIG, "generation_config.json", "additional_chat_templates/tool_use.jinja")
+_DECISIVE = (TEMPLATE_FILE, TOKENIZER_CONFIG, GENERATION_CONFIG, TOOL_TEMPLATE_FILE)
+
+
+_REFUSALS = {
+    402: ("the account's download allowance is spent", "Wait for a new one, raise it, or set another HF_TOKEN"),
+    429: ("it has had too many requests", "Try again in some minutes. With HF_TOKEN set, it allows more"),
+}
+_REFUSED = "it refuses the request", "Check the name, and if it is private or gated, set HF_TOKEN"
+_BROKEN = "it has a fault of its own", "Try again later"
 
 
 @dataclass(frozen=True)
@@ -39,8 +50,10 @@ class Repository:
         """Tells whether the hub may have a chat template for this model that cannot be asked for now."""
         if self.listed or self.online:
             return False
-        config = self.folder / _TOKENIZER_CONFIG
-        return not config.is_file() or hub.try_to_load_from_cache(self.name, _TEMPLATE, revision=self.commit) is None
+        config = self.folder / TOKENIZER_CONFIG
+        return (
+            not config.is_file() or hub.try_to_load_from_cache(self.name, TEMPLATE_FILE, revision=self.commit) is None
+        )
 
     def has(self, file: str) -> bool:
         if file in self.remote or (self.folder / file).is_file():
@@ -81,20 +94,6 @@ class Repository:
 
     def json(self, file: str) -> dict[str, Any]:
         return parse_object(self.read(file), f"{file} of {self.name}")
-
-
-def parse_object(content: bytes, place: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{place} is not valid JSON ({error}). Repair it, or download it again.") from error
-    if not isinstance(parsed, dict):
-        raise ModelError(f"{place} must hold a JSON object. Repair it, or download it again.")
-    return parsed
-
-
-def json_bytes(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def open_repository(name: str, revision: str | None = None, token: str | bool | None = None) -> Repository:
@@ -138,6 +137,33 @@ def _anchor(name: str, revision: str | None, token: str | bool | None) -> Path:
     raise ModelError(f"{name} has no {CONFIG}, so it is not a model in the Hugging Face format.")
 
 
+class Listing(NamedTuple):
+    commit: str
+    files: list[str]
+
+
+def fetch_listing(name: str, kind: str, revision: str | None, token: str | bool | None = None) -> Listing:
+    """Lists the files of a "model" or a "dataset", and caches the list. Raises whatever the hub's client does."""
+    info: Any = hub.HfApi().repo_info(name, repo_type=kind, revision=revision, token=token, timeout=30)
+    listing = Listing(str(info.sha), [file.rfilename for file in info.siblings or ()])
+    with suppress(OSError):
+        (path := _listing_path(name, kind, revision)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(listing))
+    return listing
+
+
+def last_listing(name: str, kind: str, revision: str | None) -> Listing | None:
+    with suppress(OSError, ValueError, TypeError):
+        return Listing(*json.loads(_listing_path(name, kind, revision).read_bytes()))
+    return None
+
+
+def _listing_path(name: str, kind: str, revision: str | None) -> Path:
+    """Returns a path in the hub's cache, so that a listing travels with the files to an offline machine."""
+    folder = Path(hub.constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}", ".moezoo")
+    return folder / f"{hashlib.sha256((revision or 'main').encode()).hexdigest()[:16]}.json"
+
+
 @contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
     log_in = "log in with `hf auth login` or set HF_TOKEN"
@@ -164,38 +190,6 @@ def _hub_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-# Lists the files of a hub repository, remembers the list for when the hub does not answer, and says why it did not.
-
-
-_REFUSALS = {
-    402: ("the account's download allowance is spent", "Wait for a new one, raise it, or set another HF_TOKEN"),
-    429: ("it has had too many requests", "Try again in some minutes. With HF_TOKEN set, it allows more"),
-}
-_REFUSED = "it refuses the request", "Check the name, and if it is private or gated, set HF_TOKEN"
-_BROKEN = "it has a fault of its own", "Try again later"
-
-
-class Listing(NamedTuple):
-    commit: str
-    files: list[str]
-
-
-def fetch_listing(name: str, kind: str, revision: str | None, token: str | bool | None = None) -> Listing:
-    """Asks the hub for the files of a "model" or a "dataset". Raises whatever its client does."""
-    info: Any = hub.HfApi().repo_info(name, repo_type=kind, revision=revision, token=token, timeout=30)
-    listing = Listing(str(info.sha), [file.rfilename for file in info.siblings or ()])
-    with suppress(OSError):
-        (path := _path(name, kind, revision)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(listing))
-    return listing
-
-
-def last_listing(name: str, kind: str, revision: str | None) -> Listing | None:
-    with suppress(OSError, ValueError, TypeError):
-        return Listing(*json.loads(_path(name, kind, revision).read_bytes()))
-    return None
-
-
 def http_status(error: BaseException) -> int | None:
     """Returns the status with which the hub refused a request. The client may have wrapped that error in another."""
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -216,7 +210,15 @@ def hub_fault(error: BaseException) -> str:
     return f"the hub answers HTTP {status}, as {reason}{f' ({text})' if text else ''}. {fix}."
 
 
-def _path(name: str, kind: str, revision: str | None) -> Path:
-    """Lies in the hub's cache, so that it travels with the files to an offline machine."""
-    folder = Path(hub.constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}", ".moezoo")
-    return folder / f"{hashlib.sha256((revision or 'main').encode()).hexdigest()[:16]}.json"
+def parse_object(content: bytes, place: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{place} is not valid JSON ({error}). Repair it, or download it again.") from error
+    if not isinstance(parsed, dict):
+        raise ModelError(f"{place} must hold a JSON object. Repair it, or download it again.")
+    return parsed
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"

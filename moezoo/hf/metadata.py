@@ -1,4 +1,8 @@
-"""What a model keeps of its source beside the weights, so that it can be written out again."""
+"""Keeps what a model needs of its source, beside the weights, to be written out again.
+
+That includes the carried tensors: a vision tower, or layers for speculative decoding. They play no part in the text
+model, and go from the base straight to an export.  V vocab, D hidden size.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -20,12 +24,53 @@ from moezoo.hf.source import edited_config, text_settings
 from moezoo.hf.tensors import STORED_DTYPES, Stored, StoredTensors, digest, dtype_name, rounded
 from moezoo.spec import ModelSpec
 
+# What another trainer's adapter holds for carried tensors, under PEFT's keys, with each module's scale multiplied
+# into its B. It is copied into each adapter that is written, and folded in by a merge.
 Tower = Mapping[str, Tensor]
+TOWER_FILE = "tower.safetensors"  # in a checkpoint
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+@dataclass(frozen=True)
+class CarriedTensors:
+    """Reads carried tensors as stored, but dequantized, and with an embedding or a head grown to the vocabulary."""
+
+    files: StoredTensors
+    dtype: torch.dtype  # to dequantize to
+    table_shape: tuple[int, int]
+    new_tokens: int
+    merged: Tower
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Returns the bytes of each tensor, in the order of `read`."""
+        return {key: self._size(self.files.tensors[key]) for key in self.files.in_order(self.files.tensors)}
+
+    def read(self) -> Iterator[Tensor]:
+        for key, opened in self.files.opened(self.files.tensors):
+            shape = opened.stored.shape
+            if opened.stored.quantization:
+                tensor = torch.empty(shape, dtype=self.dtype)
+                for rows in opened.stored.chunks(slice(0, shape[0])):
+                    tensor[rows] = opened.values(rows, tensor.device)
+            else:
+                tensor = opened.whole().clone(memory_format=torch.contiguous_format)
+            tensor = folded(self.merged, key, tensor)
+            yield self._grown(tensor) if self.new_tokens and shape == self.table_shape else tensor
+
+    def _grown(self, table_VD: Tensor) -> Tensor:
+        mean_D = table_VD.mean(dim=0, dtype=torch.float32).to(table_VD.dtype)
+        return torch.cat([table_VD, mean_D.expand(self.new_tokens, -1)])
+
+    def _size(self, stored: Stored) -> int:
+        dtype = self.dtype if stored.quantization else STORED_DTYPES[stored.entries[0].dtype]
+        added = self.new_tokens * stored.shape[1] if stored.shape == self.table_shape else 0
+        return (torch.Size(stored.shape).numel() + added) * dtype.itemsize
 
 
 @dataclass(frozen=True)
 class Carried:
-    """Says where the tensors are. They are neither downloaded nor held in memory until an export needs them."""
+    """Says where the carried tensors are. They are neither downloaded nor held in memory until an export needs them."""
 
     name: str
     revision: str | None
@@ -39,7 +84,7 @@ class Carried:
                 return replace(self, digest=_digest(self._fetch()))
         return self
 
-    def open(self, spec: ModelSpec, dtype: torch.dtype) -> "CarriedTensors":
+    def open(self, spec: ModelSpec, dtype: torch.dtype) -> CarriedTensors:
         """Returns the tensors for the export of a model of this spec and dtype."""
         files = self._fetch()
         if not files.tensors or (self.digest and self.digest != _digest(files)):
@@ -52,6 +97,10 @@ class Carried:
         files = StoredTensors(open_repository(self.name, self.revision))
         files.fetch(self.is_carried)
         return files
+
+
+def _digest(files: StoredTensors) -> str:
+    return digest(files.samples(files.tensors))
 
 
 @dataclass(frozen=True)
@@ -89,67 +138,12 @@ class ModelMetadata:
 
     @property
     def layout(self) -> Layout:
-        """The layout in which the family's checkpoints are published."""
+        """Returns the layout in which the family's checkpoints are published."""
         return self.layouts[0]
-
-
-# The tensors of a vision tower or of layers for speculative decoding, which go from a base straight to an export.
-# V vocab, D hidden size.
-
-
-_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-
-
-@dataclass(frozen=True)
-class CarriedTensors:
-    """Each keeps its bits, but a quantized one is widened, and an embedding or a head grows with the vocabulary."""
-
-    files: StoredTensors
-    dtype: torch.dtype  # to widen to
-    table_shape: tuple[int, int]
-    new_tokens: int
-    merged: Tower
-
-    @cached_property
-    def sizes(self) -> dict[str, int]:
-        """The bytes of each tensor, in the order of `read`."""
-        return {key: self._size(self.files.tensors[key]) for key in self.files.in_order(self.files.tensors)}
-
-    def read(self) -> Iterator[Tensor]:
-        for key, opened in self.files.opened(self.files.tensors):
-            shape = opened.stored.shape
-            if opened.stored.quantization:
-                tensor = torch.empty(shape, dtype=self.dtype)
-                for rows in opened.stored.chunks(slice(0, shape[0])):
-                    tensor[rows] = opened.values(rows, tensor.device)
-            else:
-                tensor = opened.whole().clone(memory_format=torch.contiguous_format)
-            tensor = folded(self.merged, key, tensor)
-            yield self._grown(tensor) if self.new_tokens and shape == self.table_shape else tensor
-
-    def _grown(self, table_VD: Tensor) -> Tensor:
-        mean_D = table_VD.mean(dim=0, dtype=torch.float32).to(table_VD.dtype)
-        return torch.cat([table_VD, mean_D.expand(self.new_tokens, -1)])
-
-    def _size(self, stored: Stored) -> int:
-        dtype = self.dtype if stored.quantization else STORED_DTYPES[stored.entries[0].dtype]
-        added = self.new_tokens * stored.shape[1] if stored.shape == self.table_shape else 0
-        return (torch.Size(stored.shape).numel() + added) * dtype.itemsize
 
 
 def without_draft_layers(config: Mapping[str, Any]) -> dict[str, Any]:
     return edited_config(config, **{key: 0 for key in _DRAFT_LAYERS if text_settings(config).get(key)})
-
-
-def _digest(files: StoredTensors) -> str:
-    return digest(files.samples(files.tensors))
-
-
-# What another trainer's adapter holds for a vision tower, or for any other tensors that are only carried.
-# It plays no part in the text model. It goes on into each adapter that is written, and is folded in by a merge. A
-# `Tower` has PEFT's keys, with each module's scale multiplied into its B.
-
-TOWER_FILE = "tower.safetensors"  # in a checkpoint
 
 
 def take_tower(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,26 +11,27 @@ from torch import Tensor
 
 from moezoo.errors import ModelError, some
 from moezoo.hf.hub import ADAPTER_CONFIG, Repository
-from moezoo.hf.layout import Layout, transformers_layout
+from moezoo.hf.layout import EMBEDDING, HEAD, Layout, transformers_layout
 from moezoo.hf.metadata import Tower, take_tower
 from moezoo.hf.peft_names import (
     CHECK_IT,
-    MERGE_IN_PEFT,
-    Edit,
+    PREFIX,
     Pair,
     factor_keys,
     layout_to_write,
     layouts_to_read,
     module_names,
     stack_name,
-    take_parts,
+    table_name,
+    tokens_key,
 )
 from moezoo.hf.source import BASE_DIGEST_FILE, adapter_file
 from moezoo.hf.tensors import open_tensors
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
-from moezoo.nn.lora import Site, lora_scale, sites
+from moezoo.nn.lora import Site, add_patches, embedding_names, lora_scale, sites, train_whole
 
+_MERGE_IN_PEFT = "Merge it into its base with PEFT, and load the result."
 # Settings that are honoured, or that only say where factors were put or how they began. Any other must be off.
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout"),
@@ -47,6 +48,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Edit(NamedTuple):
+    """Holds new values for some rows of a base's tensor, or for all of it."""
+
+    rows: list[int] | None
+    values: Tensor
+
+
 def attach_adapter(
     model: Decoder, layouts: Sequence[Layout], repository: Repository, is_carried: Callable[[str], bool]
 ) -> tuple[dict[str, list[Edit]], Tower]:
@@ -61,7 +69,7 @@ def attach_adapter(
     model.requires_grad_(False)
     tower = take_tower(tensors, is_carried, lambda module: _rank_and_scale(config, module)[1], repository.name)
     layouts = layouts_to_read(layouts, tensors)
-    edits = take_parts(model, layouts, repository.name, config, tensors)
+    edits = _take_parts(model, layouts, repository.name, config, tensors)
     found = list(_unpack(model, layouts, repository.name, config, tensors))
     # A model has one rank for its routed experts and one for the rest. Ranks that are only padding could never learn.
     ranks = {True: 1, False: 1}
@@ -80,8 +88,38 @@ def attach_adapter(
 
 
 def fits_base(adapter: Repository, weights_digest: str) -> bool:
-    """Returns False if the adapter was trained on other weights. One that does not say passes."""
+    """Tells whether the adapter was trained on these weights, or does not record its base's."""
     return not adapter.has(BASE_DIGEST_FILE) or adapter.json(BASE_DIGEST_FILE).get("weights_digest") == weights_digest
+
+
+def _read_config(repository: Repository) -> dict[str, Any]:
+    config = repository.json(ADAPTER_CONFIG)
+    for key, value in config.items():
+        if (value and key not in _UNDERSTOOD) or value not in _CHOICES.get(key, (value,)):
+            raise ModelError(
+                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. {_MERGE_IN_PEFT}"
+            )
+    try:
+        patterns = [dict(config.get(key) or {}) for key in ("rank_pattern", "alpha_pattern")]
+        for key in (*patterns[0], *patterns[1]):
+            re.compile(key)
+    except (TypeError, ValueError, re.error) as error:
+        raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} has a pattern that is not valid: {error}.") from error
+    ranks, alphas = [config.get("r"), *patterns[0].values()], [config.get("lora_alpha"), *patterns[1].values()]
+    if not all(isinstance(r, int) and r > 0 for r in ranks) or not all(
+        isinstance(a, int | float) and a for a in alphas
+    ):
+        raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} needs a rank r and a lora_alpha, both numbers.")
+    return config
+
+
+def _rank_and_scale(config: dict[str, Any], target: str) -> tuple[int, float]:
+    def setting(patterns: str, general: str) -> Any:
+        listed = (config.get(patterns) or {}).items() if target else ()
+        return next((value for key, value in listed if re.fullmatch(rf"(.*\.)?({key})", target)), config[general])
+
+    rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
+    return rank, lora_scale(alpha, rank, bool(config.get("use_rslora")))
 
 
 def _unpack(
@@ -130,7 +168,7 @@ def _unpack(
             yield site, (a.view(experts, -1, inputs), b[:, site.rows])
     if unused := tensors.keys() - used:
         on_tables = all(re.search(r"\.(lm_head|embed_tokens|embeddings)\.", key) for key in unused)
-        advice = f"LoRA on the embedding or the head is not implemented. {MERGE_IN_PEFT}" if on_tables else CHECK_IT
+        advice = f"LoRA on the embedding or the head is not implemented. {_MERGE_IN_PEFT}" if on_tables else CHECK_IT
         raise ModelError(f"The model has no place for {some(unused)} of the adapter {name}. {advice}")
     if not used:
         raise ModelError(f"The adapter {name} holds no tensors of LoRA for the text model. {CHECK_IT}")
@@ -145,31 +183,58 @@ def _shapes_of_stack(site: Site, rank: int) -> tuple[tuple[int, ...], ...]:
     return (experts * rank, inputs), (outputs, rank * experts)
 
 
-def _rank_and_scale(config: dict[str, Any], target: str) -> tuple[int, float]:
-    def setting(patterns: str, general: str) -> Any:
-        listed = (config.get(patterns) or {}).items() if target else ()
-        return next((value for key, value in listed if re.fullmatch(rf"(.*\.)?({key})", target)), config[general])
+def _take_parts(
+    model: Decoder, layouts: Sequence[Layout], name: str, config: dict[str, Any], tensors: dict[str, Tensor]
+) -> dict[str, list[Edit]]:
+    """Takes whole modules and trained tokens out of `tensors`, and makes room for them in a model without weights."""
+    parameters = [name for name, slot in model.slots().items() if not slot.role.is_by_expert]
+    places = {PREFIX + layout.key(each): each for layout in layouts for each in (*parameters, HEAD)}
+    for key in [key for key in tensors if re.search(r"\.(modules_to_save|original_module)\.", key)]:
+        del tensors[key]  # copies, which PEFT adds to a table that was resized
+    plain = {key: re.sub(r"\.(token_adapter\.)?base_layer\.", ".", key) for key in tensors}
+    whole = {places[plain[key]]: tensors.pop(key) for key in plain if plain[key] in places}
+    saved = tuple(f".{module}" for module in config.get("modules_to_save") or ())
+    for key, parameter in places.items():
+        if key.rpartition(".")[0].endswith(saved) and parameter in parameters and parameter not in whole:
+            raise ModelError(f"The adapter {name} lacks {key}, which its modules_to_save lists. {CHECK_IT}")
+    if model.spec.tied_head and whole.keys() & {EMBEDDING, HEAD}:
+        head, embedding = whole.pop(HEAD, None), whole.get(EMBEDDING)
+        if embedding is None or not (config.get("ensure_weight_tying") if head is None else head.equal(embedding)):
+            raise ModelError(f"The adapter {name} unties the head from the embedding, which is not implemented.")
+    edits = {parameter: [Edit(None, values)] for parameter, values in whole.items()}
+    rows = _token_rows(model, layouts[0], name, config, tensors)
+    sizes = {len(whole[table]) if table in whole else model.spec.vocab_size for table in embedding_names(model)}
+    model.resize(max([*sizes, *(max(edit.rows or [0]) + 1 for edit in rows.values())]))
+    for parameter, values in whole.items():
+        if values.shape != (shape := model.state_dict()[parameter].shape):
+            raise ModelError(f"{name}: its {parameter} has shape {list(values.shape)}, not {list(shape)}. {CHECK_IT}")
+    train_whole(model, whole)
+    add_patches(model, {table: edit.rows or () for table, edit in rows.items()})
+    for table, edit in rows.items():
+        edits.setdefault(table, []).append(edit)
+    return edits
 
-    rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
-    return rank, lora_scale(alpha, rank, bool(config.get("use_rslora")))
 
-
-def _read_config(repository: Repository) -> dict[str, Any]:
-    config = repository.json(ADAPTER_CONFIG)
-    for key, value in config.items():
-        if (value and key not in _UNDERSTOOD) or value not in _CHOICES.get(key, (value,)):
+def _token_rows(
+    model: Decoder, layout: Layout, name: str, config: dict[str, Any], tensors: dict[str, Tensor]
+) -> dict[str, Edit]:
+    listed = config.get("trainable_token_indices") or {}
+    if model.spec.tied_head:
+        tensors.pop(tokens_key(HEAD, layout), None)  # a copy of the embedding's
+    rows, embedding = {}, table_name(EMBEDDING, layout)
+    for module, ids in (listed if isinstance(listed, dict) else {embedding: listed}).items():
+        table = {embedding: EMBEDDING, "lm_head": HEAD}.get(module.rpartition(".")[2], "")
+        is_tied_copy = table == HEAD and model.spec.tied_head and ids == listed.get(embedding)
+        if is_tied_copy:
+            continue
+        if table not in embedding_names(model) or not (
+            isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
+        ):
             raise ModelError(
-                f"The adapter {repository.name} sets {key} = {value!r}, which is not implemented. {MERGE_IN_PEFT}"
+                f"The trainable_token_indices of {name} for {module} are not implemented. {_MERGE_IN_PEFT}"
             )
-    try:
-        patterns = [dict(config.get(key) or {}) for key in ("rank_pattern", "alpha_pattern")]
-        for key in (*patterns[0], *patterns[1]):
-            re.compile(key)
-    except (TypeError, ValueError, re.error) as error:
-        raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} has a pattern that is not valid: {error}.") from error
-    ranks, alphas = [config.get("r"), *patterns[0].values()], [config.get("lora_alpha"), *patterns[1].values()]
-    if not all(isinstance(r, int) and r > 0 for r in ranks) or not all(
-        isinstance(a, int | float) and a for a in alphas
-    ):
-        raise ModelError(f"{ADAPTER_CONFIG} of {repository.name} needs a rank r and a lora_alpha, both numbers.")
-    return config
+        values = tensors.pop(key := tokens_key(table, layout), None)
+        if values is None or values.shape != (len(ids), model.spec.hidden_size):
+            raise ModelError(f"The adapter {name} lacks {key} with {len(ids)} rows of the model's size. {CHECK_IT}")
+        rows[table] = Edit(ids, values)
+    return rows

@@ -1,9 +1,10 @@
-"""Writes an adapter in PEFT's format."""
+"""Writes an adapter in PEFT's format, or merges it into the base's weights."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +15,26 @@ from moezoo.distributed.sync import gather, local_rows, on_rank_zero, reshard, w
 from moezoo.errors import UsageError
 from moezoo.hf.folder import result_folder, write_files, write_tensors
 from moezoo.hf.hub import ADAPTER_CONFIG, json_bytes
-from moezoo.hf.layout import Layout, transformers_layout
+from moezoo.hf.layout import EMBEDDING, HEAD, Layout, transformers_layout
 from moezoo.hf.metadata import ModelMetadata, adapted_modules, pack_tower, tower_rank, whole_tensors
-from moezoo.hf.peft_names import Pair, factor_keys, layout_to_write, module_names, pack_parts, stack_name
+from moezoo.hf.peft_names import (
+    PREFIX,
+    Pair,
+    factor_keys,
+    layout_to_write,
+    module_names,
+    stack_name,
+    table_name,
+    tokens_key,
+)
 from moezoo.hf.source import ADAPTER_FILES, BASE_DIGEST_FILE, Name
 from moezoo.hf.tensors import rounded
 from moezoo.hf.write import ExportOptions, check_not_packed, check_saveable, companion_files
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.lora import Site, adapted, patch_names, patches, sites
 from moezoo.nn.roles import Role
+
+Read = Callable[[str], Tensor]  # a whole parameter, by name
 
 
 def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
@@ -32,9 +44,7 @@ def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> 
     write_adapter(decoder, decoder.metadata, partial(gather, decoder), ExportOptions(folder, overwrite=overwrite))
 
 
-def write_adapter(
-    decoder: Decoder, metadata: ModelMetadata, read: Callable[[str], Tensor], options: ExportOptions
-) -> None:
+def write_adapter(decoder: Decoder, metadata: ModelMetadata, read: Read, options: ExportOptions) -> None:
     """Writes an adapter without reading the base's weights. `read` gives what was trained beside LoRA."""
     options.check_fits_adapter()
     if not (present := adapted(decoder)):
@@ -49,7 +59,7 @@ def write_adapter(
     if layout.stacked:  # gate and up are one matrix there, so two As lie side by side
         rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
     written, targets = _targets(decoder, layout, in_memory, present)
-    part_settings, parts = pack_parts(decoder, in_memory, read)
+    part_settings, parts = _pack_parts(decoder, in_memory, read)
     targets["target_modules"] += adapted_modules(tower)
     if saved := {key.rpartition(".")[0] for key in whole_tensors(tower)}:
         part_settings["modules_to_save"] = sorted(saved.union(part_settings.get("modules_to_save", ())))
@@ -136,10 +146,20 @@ def _pack(
             yield stack_name(site, layout, nested=True), (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
-# Folds LoRA and patches into the base weights.
-
-
-Read = Callable[[str], Tensor]  # a whole parameter, by name
+def _pack_parts(model: Decoder, layout: Layout, read: Read) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+    """Returns the adapter config's settings for whole modules and trained tokens, and their tensors."""
+    whole = {name: name for name in model.trained_whole}
+    if EMBEDDING in whole and model.spec.tied_head:
+        whole[HEAD] = EMBEDDING  # PEFT makes a copy of each module, which undoes the tie
+    config: dict[str, Any] = {}
+    modules = {name: layout.key(name).rpartition(".")[0] for name in whole}
+    if saved := {module for name, module in modules.items() if name.endswith(".weight")}:
+        config["modules_to_save"] = sorted(saved)
+    if rows := {table_name(name, layout): patch.ids for name, patch in patches(model).items()}:
+        config["trainable_token_indices"] = rows
+    stored = {PREFIX + layout.key(name): source for name, source in whole.items() if modules[name] in saved}
+    stored |= {tokens_key(name, layout): values for name, values in patch_names(model).items()}
+    return config, ((key, read(name).to("cpu", torch.float32)) for key, name in stored.items())
 
 
 @torch.no_grad()

@@ -11,13 +11,11 @@ from moezoo.console import progress
 from moezoo.distributed.sync import local_rows
 from moezoo.errors import ModelError, some
 from moezoo.hf.hub import CONFIG, Repository
-from moezoo.hf.layout import PLAIN, Layout, Piece, pieces
+from moezoo.hf.layout import EMBEDDING, HEAD, PLAIN, Layout, Piece, pieces
 from moezoo.hf.metadata import Carried
 from moezoo.hf.tensors import STORED_DTYPES, WEIGHT_DTYPES, Opened, StoredTensors, digest, unsupported
 from moezoo.nn.decoder import Decoder
 from moezoo.quant import FORMATS, QuantFormat, dense
-
-_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 
 class WeightFiles:
@@ -40,19 +38,19 @@ class WeightFiles:
         has_carried = any(map(is_carried, self._files.fetch(self._is_read, size)))
         self._stored = self._files.tensors
         self._pieces = self._match(self._stored.keys())
-        self._embedding = next(piece.key for piece in self._pieces if piece.parameter == _EMBEDDING)
+        self._embedding = next(piece.key for piece in self._pieces if piece.parameter == EMBEDDING)
         self.dtypes: dict[str, torch.dtype] = {}  # by parameter
         for piece in self._pieces:
             self._check(piece)
             dtype = self._dtype(piece.key)
             self.dtypes[piece.parameter] = torch.promote_types(dtype, self.dtypes.get(piece.parameter, dtype))
-        if _HEAD in self._stored and _HEAD not in self.dtypes:
+        if HEAD in self._stored and HEAD not in self.dtypes:
             self._check_head_is_tied()
         self.carried = Carried(self._name, repository.commit, is_carried).pinned() if has_carried else None
 
     @cached_property
     def packed(self) -> frozenset[str]:
-        """The parameters that can be held as the files pack them."""
+        """Names the parameters that can stay quantized as they are in the files."""
         unpacked = {piece.parameter for piece in self._pieces if not self._is_packed(piece)}
         return frozenset(self._shapes.keys() - unpacked)
 
@@ -95,12 +93,12 @@ class WeightFiles:
         return not (key.endswith("rotary_emb.inv_freq") or self._is_carried(key))
 
     def _is_packed(self, piece: Piece) -> bool:
-        """A codec can be applied to packed rows only if it leaves each of them whole."""
+        """Tells whether a piece can stay quantized, which needs a codec that leaves each packed row whole."""
         quantization = self._stored[piece.key].quantization
         return quantization is not None and (piece.codec is PLAIN or quantization.IS_TRANSPOSED)
 
     def _dtype(self, key: str) -> torch.dtype:
-        """A quantized tensor counts as having the dtype of the embedding."""
+        """Returns a tensor's stored dtype, or the embedding's if the tensor is quantized."""
         stored = self._stored[self._embedding if self._stored[key].quantization else key]
         return torch.bfloat16 if stored.quantization else STORED_DTYPES[stored.entries[0].dtype]
 
@@ -111,7 +109,7 @@ class WeightFiles:
         expected = {piece.key for piece in table}
         faults = [
             f"{verb} {some(names)}"
-            for verb, names in (("is missing", expected - present), ("has the extra", present - expected - {_HEAD}))
+            for verb, names in (("is missing", expected - present), ("has the extra", present - expected - {HEAD}))
             if names
         ]
         if faults:
@@ -132,15 +130,15 @@ class WeightFiles:
             )
 
     def _check_head_is_tied(self) -> None:
-        if not torch.equal(*(opened.whole() for _, opened in self._files.opened([_HEAD, self._embedding]))):
+        if not torch.equal(*(opened.whole() for _, opened in self._files.opened([HEAD, self._embedding]))):
             raise ModelError(
-                f"{self._name}: config.json ties {_HEAD} to the embedding, but the checkpoint holds a different "
+                f"{self._name}: config.json ties {HEAD} to the embedding, but the checkpoint holds a different "
                 "one. Set tie_word_embeddings to false to use it."
             )
 
 
 def _copy(piece: Piece, opened: Opened, storage: QuantFormat, local: Tensor, rows: slice) -> None:
-    """Reads what the piece has of these rows of its parameter, and no more."""
+    """Copies the part of a stored tensor that falls in these rows of its parameter into `local`."""
     if piece.index:
         expert, within = piece.index
         if not rows.start <= expert < rows.stop:

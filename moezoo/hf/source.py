@@ -15,13 +15,24 @@ from safetensors import SafetensorError, safe_open
 from moezoo.console import warn
 from moezoo.errors import ModelError, UsageError
 from moezoo.hf.card import CARD, licence_card
-from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE, Repository, open_repository, parse_object
+from moezoo.hf.hub import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX_FILE,
+    SINGLE_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    TOOL_TEMPLATE_FILE,
+    Repository,
+    open_repository,
+    parse_object,
+)
 
 Name = str | os.PathLike[str]
 
 RECIPE_FILE = "recipe.toml"
 CHECKPOINT_MANIFEST = "checkpoint.json"
-TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
 # A model's weights, in one file or in shards with an index. Here and in the next, the first is preferred.
 WEIGHT_FILES = {SINGLE_FILE: INDEX_FILE, "pytorch_model.bin": "pytorch_model.bin.index.json"}
@@ -32,13 +43,13 @@ COMPANION_FILES = (
     "added_tokens.json",
     TEMPLATE_FILE,
     "chat_template.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "merges.txt",
     "special_tokens_map.json",
     "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "vocab.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -63,10 +74,8 @@ class Source:
         if not self.named_is_adapter:
             return self._named
         config = self._named.json(ADAPTER_CONFIG)
-        name, hint = (
-            config.get("base_model_name_or_path"),
-            "Name the base with --set model.name=BASE, or load it with adapter=...",
-        )
+        name = config.get("base_model_name_or_path")
+        hint = "Name the base with --set model.name=BASE, or load it with adapter=..."
         if not name or not isinstance(name, str):
             raise ModelError(f"The adapter {self._named.name} does not name its base model. {hint}")
         try:
@@ -83,33 +92,25 @@ class Source:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """The tokenizer and generation files, with the adapter's in place of the base's."""
+        """Returns the tokenizer and generation files, with the adapter's in place of the base's."""
         own = _companions(self.adapter) if self.adapter else {}
-        if {"tokenizer.json", "tokenizer_config.json", "generation_config.json"} <= own.keys():
+        if {"tokenizer.json", TOKENIZER_CONFIG, GENERATION_CONFIG} <= own.keys():
             return own
         inherited = _companions(self.base)
-        if b'"chat_template"' in own.get("tokenizer_config.json", b""):
+        if b'"chat_template"' in own.get(TOKENIZER_CONFIG, b""):
             inherited = {name: content for name, content in inherited.items() if not name.endswith(".jinja")}
         return inherited | own
 
     @cached_property
     def licence(self) -> dict[str, bytes]:
-        """The base's licence files and a card with its licence fields, or an adapter's own in their place."""
+        """Returns the base's licence files and a card with its licence fields, or an adapter's own in their place."""
         return licence_files(self.base) | (licence_files(self.adapter) if self.adapter else {})
 
     @property
     def processor(self) -> dict[str, bytes]:
-        """The files that say how images are prepared for the base's vision tower."""
+        """Returns the files that say how images are prepared for the base's vision tower."""
         names = PROCESSOR_FILES if has_tower(self.base.json(CONFIG)) else ()
         return {file: self.base.read(file) for file in filter(self.base.has, names)}
-
-
-def has_template(files: Mapping[str, bytes]) -> bool:
-    return TEMPLATE_FILE in files or b'"chat_template"' in files.get("tokenizer_config.json", b"")
-
-
-def has_tower(config: Mapping[str, Any]) -> bool:
-    return bool(config.get("vision_config") or config.get("audio_config"))
 
 
 def source_with_base(name: str, adapter: str | None, base: str | None, revision: str | None = None) -> Source:
@@ -127,58 +128,6 @@ def source_with_base(name: str, adapter: str | None, base: str | None, revision:
 
 def needs_no_base(name: str) -> UsageError:
     return UsageError(f"model.name names the base of an adapter, and {name} is a whole model. Leave it out.")
-
-
-def resume_command(run: Path) -> str:
-    return shlex.join(["moezoo", "train", str(run / RECIPE_FILE), "--output", str(run), "--resume"])
-
-
-def fault_in_result(folder: Path) -> str | None:
-    """Names a file of a result that is cut short or cannot be parsed."""
-    names = (CONFIG, ADAPTER_CONFIG, INDEX_FILE, BASE_DIGEST_FILE, *COMPANION_FILES)
-    for file in sorted(folder.iterdir()):
-        try:
-            if file.suffix == ".safetensors":
-                safe_open(file, framework="numpy")  # checks the header against the file's length
-            elif file.suffix == ".json" and file.name in names:
-                json.loads(file.read_bytes())
-        except (SafetensorError, ValueError, RecursionError):
-            return f"{file.name} is truncated or not valid"
-    return None
-
-
-def is_checkpoint(folder: Path) -> bool:
-    """Returns whether a folder is a run's checkpoint, whole or not."""
-    return not (folder / CONFIG).exists() and ((folder / CHECKPOINT_MANIFEST).exists() or any(folder.glob("*.distcp")))
-
-
-def adapter_file(adapter: Repository) -> Path:
-    return adapter.fetch(next(filter(adapter.has, ADAPTER_FILES), ADAPTER_FILES[0]))
-
-
-def licence_files(repository: Repository) -> dict[str, bytes]:
-    files = {file: repository.read(file) for file in _matching(repository, _LICENCE_FILES, "LICENSE")}
-    card = licence_card(repository.fetch(CARD)) if repository.has(CARD) else None
-    return files | ({CARD: card} if card else {})
-
-
-def _holds_model(repository: Repository) -> bool:
-    """Looks for weights too, as some trainers leave their base's config.json beside an adapter."""
-    return repository.has(CONFIG) and any(map(repository.has, (*WEIGHT_FILES, *WEIGHT_FILES.values())))
-
-
-def _companions(repository: Repository) -> dict[str, bytes]:
-    templates = _matching(repository, rf"{NAMED_TEMPLATES}/[^/]+\.jinja", f"{NAMED_TEMPLATES}/tool_use.jinja")
-    return {file: repository.read(file) for file in (*filter(repository.has, COMPANION_FILES), *templates)}
-
-
-def _matching(repository: Repository, pattern: str, usual: str) -> list[str]:
-    """Returns the files that match. A mirror may not list its files, so the `usual` one is asked for by name."""
-    folder = repository.folder
-    paths = (path for path in (*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*")) if path.is_file())
-    names = {*repository.remote, *(path.relative_to(folder).as_posix() for path in paths)}
-    matches = sorted(name for name in names if re.fullmatch(pattern, name))
-    return matches or list(filter(repository.has, [usual]))
 
 
 def _open(name: Name, revision: str | None, token: str | bool | None) -> Repository:
@@ -207,6 +156,65 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
     return open_repository(os.fspath(name), revision, token)
 
 
+def resume_command(run: Path) -> str:
+    return shlex.join(["moezoo", "train", str(run / RECIPE_FILE), "--output", str(run), "--resume"])
+
+
+def fault_in_result(folder: Path) -> str | None:
+    """Names a file of a result that is cut short or cannot be parsed."""
+    names = (CONFIG, ADAPTER_CONFIG, INDEX_FILE, BASE_DIGEST_FILE, *COMPANION_FILES)
+    for file in sorted(folder.iterdir()):
+        try:
+            if file.suffix == ".safetensors":
+                safe_open(file, framework="numpy")  # checks the header against the file's length
+            elif file.suffix == ".json" and file.name in names:
+                json.loads(file.read_bytes())
+        except (SafetensorError, ValueError, RecursionError):
+            return f"{file.name} is truncated or not valid"
+    return None
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Returns whether a folder is a run's checkpoint, whole or not."""
+    return not (folder / CONFIG).exists() and ((folder / CHECKPOINT_MANIFEST).exists() or any(folder.glob("*.distcp")))
+
+
+def _holds_model(repository: Repository) -> bool:
+    """Tells whether it has a config and weights. Some trainers leave their base's config.json beside an adapter."""
+    return repository.has(CONFIG) and any(map(repository.has, (*WEIGHT_FILES, *WEIGHT_FILES.values())))
+
+
+def adapter_file(adapter: Repository) -> Path:
+    return adapter.fetch(next(filter(adapter.has, ADAPTER_FILES), ADAPTER_FILES[0]))
+
+
+def licence_files(repository: Repository) -> dict[str, bytes]:
+    files = {file: repository.read(file) for file in _matching(repository, _LICENCE_FILES, "LICENSE")}
+    card = licence_card(repository.fetch(CARD)) if repository.has(CARD) else None
+    return files | ({CARD: card} if card else {})
+
+
+def has_template(files: Mapping[str, bytes]) -> bool:
+    return TEMPLATE_FILE in files or b'"chat_template"' in files.get(TOKENIZER_CONFIG, b"")
+
+
+def _companions(repository: Repository) -> dict[str, bytes]:
+    templates = _matching(repository, rf"{NAMED_TEMPLATES}/[^/]+\.jinja", TOOL_TEMPLATE_FILE)
+    return {file: repository.read(file) for file in (*filter(repository.has, COMPANION_FILES), *templates)}
+
+
+def _matching(repository: Repository, pattern: str, usual: str) -> list[str]:
+    """Returns the files that match. A mirror may not list its files, so the `usual` one is asked for by name."""
+    folder = repository.folder
+    paths = (path for path in (*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*")) if path.is_file())
+    names = {*repository.remote, *(path.relative_to(folder).as_posix() for path in paths)}
+    matches = sorted(name for name in names if re.fullmatch(pattern, name))
+    return matches or list(filter(repository.has, [usual]))
+
+
+# The settings in config.json and generation_config.json.
+
+
 _TEXT = "text_config"
 _OUTER = ("dtype", "torch_dtype", "tie_word_embeddings", "bos_token_id", "eos_token_id")
 
@@ -229,7 +237,8 @@ def edited_config(config: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
     return {**config, **own} | ({_TEXT: edited_config(config[_TEXT], **changes)} if is_nested else {})
 
 
-GENERATION_CONFIG = "generation_config.json"
+def has_tower(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("vision_config") or config.get("audio_config"))
 
 
 def generation_config(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Some of a checkpoint's tensors, wherever in its files they lie. A quantized weight counts as one tensor."""
+"""Reads a checkpoint's tensors from its files, and rounds trained weights to the dtype in which they are stored.
+
+Only what is asked for is read. A quantized weight is stored as codes and scales, and counts as one tensor.
+O outputs, B blocks in a row, N values.
+"""
 
 import hashlib
 import json
@@ -27,6 +31,13 @@ from moezoo.hf.source import WEIGHT_FILES, text_settings
 from moezoo.nn.roles import Role
 from moezoo.quant import block_fp8, mxfp4
 
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+WEIGHT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+STORED_DTYPES = WEIGHT_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "BOOL": torch.bool}
+STORED_DTYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
+_CONFIG_KEY = "quantization_config"
+STORED = "stored"  # the value of model.quantize that keeps these weights packed
 _MAPPED_BYTES = 2**28  # pages that were read count as the process's memory until their file is closed
 _WHOLLY_DIGESTED = 2**16  # values in a tensor
 _WIDENED_AT_ONCE = 2**22  # values
@@ -34,13 +45,8 @@ _WIDENED_AT_ONCE = 2**22  # values
 Shape = tuple[int, ...]
 
 
-class Entry(NamedTuple):
-    """One tensor in the header of a file."""
-
-    key: str
-    path: Path
-    shape: Shape
-    dtype: str
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,44 @@ class Mxfp4:
 Quantization = BlockFp8 | Mxfp4
 
 
+def read_quantization(config: Mapping[str, Any], name: str) -> Quantization | None:
+    """Returns how a model's config.json says that it is quantized, and refuses a way that cannot be read."""
+    if not (given := config.get(_CONFIG_KEY) or text_settings(config).get(_CONFIG_KEY)):
+        return None
+    match given:
+        case {"quant_method": "mxfp4"}:
+            return Mxfp4()
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            spared = given.get("modules_to_not_convert") or given.get("ignored_layers")
+            return BlockFp8(rows, columns, tuple(map(str, spared)) if isinstance(spared, list) else ())
+        case {"quant_method": "fp8"}:
+            method = f"fp8 with weight_block_size = {given.get('weight_block_size')}"
+        case {"quant_method": method}:
+            pass
+        case _:
+            method = "no quant_method"
+    raise ModelError(
+        f"{name} is quantized (its {_CONFIG_KEY} names {method}), and only block FP8 and MXFP4 are read. "
+        "Use the model's bfloat16 weights. To save memory with those, set model.quantize."
+    )
+
+
+def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config of the same model with its weights widened."""
+    return {
+        key: unquantized(each) if isinstance(each, dict) else each for key, each in config.items() if key != _CONFIG_KEY
+    }
+
+
+class Entry(NamedTuple):
+    """Describes one tensor as the header of its file does."""
+
+    key: str
+    path: Path
+    shape: Shape
+    dtype: str
+
+
 class Stored(NamedTuple):
     shape: Shape  # unquantized
     entries: tuple[Entry, ...]  # the values, or the codes and the scales
@@ -162,7 +206,7 @@ class StoredTensors:
 
     @cached_property
     def listed(self) -> set[str] | None:
-        """The keys of all the tensors, if an index gives them."""
+        """Returns the keys of all the tensors, if an index gives them."""
         return None if self._places is None else set(self._grouped(self._places))
 
     def fetch(self, is_wanted: Callable[[str], bool], size: int = 0) -> set[str]:
@@ -173,7 +217,7 @@ class StoredTensors:
             with open_tensors(path) as file:
                 unwanted.update(file.keys())
                 for key in filter(is_wanted, file.keys()):
-                    self._add(Entry(key, path, *describe(file, key)))
+                    self._add(Entry(key, path, *_shape_and_dtype(file, key)))
         self.tensors = {key: self._joined(keys) for key, keys in self._grouped(self._entries).items()}
         return {key for key in unwanted if not is_wanted(key)}
 
@@ -269,15 +313,6 @@ def _download(repository: Repository, files: list[str], size: int) -> list[Path]
     return [repository.fetch(file) for file in sorted(files, key=absent.__contains__)]
 
 
-# Opens a file of tensors, safetensors or PyTorch's own, so that only what is asked for is read.
-
-
-WEIGHT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-STORED_DTYPES = WEIGHT_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "BOOL": torch.bool}
-STORED_DTYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
-_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
-
-
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     try:
@@ -290,7 +325,7 @@ def open_tensors(path: Path) -> Iterator[Any]:
         raise _damaged(path, error) from error
 
 
-def describe(file: Any, key: str) -> tuple[tuple[int, ...], str]:
+def _shape_and_dtype(file: Any, key: str) -> tuple[tuple[int, ...], str]:
     """Returns a tensor's shape, and its dtype as safetensors names it."""
     stored = file.get_slice(key)
     if isinstance(stored, Tensor):
@@ -327,42 +362,7 @@ def _damaged(path: Path, error: Exception) -> ModelError:
     )
 
 
-# The two ways in which checkpoints are published quantized. In both, a weight is a tensor of codes and one of scales.
-# O outputs, B blocks in a row.
-
-
-KEY = "quantization_config"
-STORED = "stored"  # the value of model.quantize that keeps these weights packed
-
-
-def read_quantization(config: Mapping[str, Any], name: str) -> Quantization | None:
-    """Returns how a model's config.json says that it is quantized, and refuses a way that cannot be read."""
-    if not (given := config.get(KEY) or text_settings(config).get(KEY)):
-        return None
-    match given:
-        case {"quant_method": "mxfp4"}:
-            return Mxfp4()
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
-            spared = given.get("modules_to_not_convert") or given.get("ignored_layers")
-            return BlockFp8(rows, columns, tuple(map(str, spared)) if isinstance(spared, list) else ())
-        case {"quant_method": "fp8"}:
-            method = f"fp8 with weight_block_size = {given.get('weight_block_size')}"
-        case {"quant_method": method}:
-            pass
-        case _:
-            method = "no quant_method"
-    raise ModelError(
-        f"{name} is quantized (its {KEY} names {method}), and only block FP8 and MXFP4 are read. "
-        "Use the model's bfloat16 weights. To save memory with those, set model.quantize."
-    )
-
-
-def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the config of the same model with its weights widened."""
-    return {key: unquantized(each) if isinstance(each, dict) else each for key, each in config.items() if key != KEY}
-
-
-# Stochastic rounding of trained weights to the dtype in which they are stored.  N values.
+# Stochastic rounding of trained weights to the dtype in which they are stored.
 # A short fine-tune moves most weights by less than half of bfloat16's spacing, so rounding to nearest would put them
 # back where they began. Rounding up with a probability that grows with the remainder keeps each update on average.
 
@@ -383,10 +383,3 @@ def rounded(tensor: Tensor, dtype: torch.dtype, *key: object) -> Tensor:
         truncated_N = bits_N.bitwise_and_(~dropped).view(torch.float32)
         result_N.copy_(values_N.where(values_N.isnan(), truncated_N))  # the sum can carry out of a NaN's bits
     return result
-
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -1,4 +1,7 @@
-"""Rewrites a tokenizer's files where `transformers` would otherwise tokenize unlike the run that wrote them."""
+"""Converts tokenizer files to pipelines of the `tokenizers` library, and prepares them for export.
+
+Such a pipeline gives offsets and saves as tokenizer.json, which SentencePiece and tiktoken do not.
+"""
 
 import re
 from base64 import b64decode
@@ -10,73 +13,14 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from moezoo.hf.hub import json_bytes, parse_object
-
-_CONFIG, _VOCABULARY = "tokenizer_config.json", "tokenizer.json"
-_GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}
-_INPUTS = {"model_input_names": ["input_ids", "attention_mask"]}
-
-
-def special_ends(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-    """Returns the ids that go before a text and after it. `add_bos_token` and `add_eos_token` overrule the backend."""
-    probe = backend.encode("a")
-    own = [index for index, added in enumerate(probe.special_tokens_mask) if not added] or [len(probe.ids)]
-    ends = {"bos_token": probe.ids[: own[0]], "eos_token": probe.ids[own[-1] + 1 :]}
-    for key, ids in ends.items():
-        token, wanted = backend.token_to_id(token_text(config.get(key) or "")), config.get(f"add_{key}")
-        if token is not None and wanted is not None and bool(wanted) != (token in ids):
-            ends[key] = [token] if wanted else []
-    return ends["bos_token"], ends["eos_token"]
-
-
-def set_ends(backend: tokenizers.Tokenizer, before: list[int], after: list[int]) -> None:
-    """Makes the backend add these ids around a text, and no others."""
-    ends = [
-        {"id": name, "ids": ids, "tokens": list(map(backend.id_to_token, ids))}
-        for name, ids in (("bos", before), ("eos", after))
-    ]
-    backend.post_processor = TemplateProcessing("bos $A eos", "bos $A eos bos:1 $B:1 eos:1", ends)
-
-
-def token_text(token: Any) -> str:
-    """Returns the text of a special token, which a config gives as a string or as an object."""
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
-def portable_tokenizer(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Returns a model's companion files as they should be exported. Most come back unchanged."""
-    config = parse_object(files.get(_CONFIG, b"{}"), _CONFIG)
-    portable = {key: value for key, value in config.items() if key != "auto_map"}  # its Python is not exported
-    changed = dict(files)
-    if config.get("tokenizer_class") == TIKTOKEN_CLASS:
-        with suppress(Exception):  # the library raises nothing narrower
-            if _VOCABULARY not in files:
-                changed[_VOCABULARY] = convert_tiktoken(files[TIKTOKEN_FILE], config).to_str().encode()
-            portable = _INPUTS | portable | _GENERIC
-    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if _VOCABULARY in files and (is_llama or config.get("add_bos_token") or config.get("add_eos_token")):
-        try:
-            backend = tokenizers.Tokenizer.from_buffer(files[_VOCABULARY])
-            ends = special_ends(backend, config)
-        except Exception:  # the library raises nothing narrower, and a damaged tokenizer must not cost the weights
-            return changed
-        # transformers 5 ignores add_bos_token, and obeys the vocabulary's file.
-        if ends != special_ends(backend, {}):
-            set_ends(backend, *ends)
-            changed[_VOCABULARY] = backend.to_str().encode()
-        # DeepSeek names Llama's class for a byte-level vocabulary, which that class splits as SentencePiece.
-        if is_llama and isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
-            portable = _INPUTS | portable | _GENERIC
-    return changed if portable == config else changed | {_CONFIG: json_bytes(portable)}
-
-
-# Converts a tiktoken vocabulary to a `tokenizers` pipeline, which gives offsets and saves as tokenizer.json.
-
+from moezoo.hf.hub import TOKENIZER_CONFIG, json_bytes, parse_object
 
 TIKTOKEN_FILE = "tiktoken.model"
 TIKTOKEN_CLASS = "TikTokenTokenizer"  # of Kimi and Moonlight
+_VOCABULARY = "tokenizer.json"
 
-# The file does not say how a text is split into words. This is the pattern in that class's Python.
+
+# A tiktoken.model does not say how a text is split into words. This is the pattern in TIKTOKEN_CLASS's Python.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -122,15 +66,12 @@ def _special_tokens(config: Mapping[str, Any], first: int) -> list[tokenizers.Ad
     return [tokenizers.AddedToken(t["content"], special=t.get("special", True), normalized=False) for t in tokens]
 
 
-# Converts a SentencePiece BPE model to a `tokenizers` pipeline, which gives offsets and saves as tokenizer.json.
-
-
 _SPACE = "\u2581"
 _BPE, _NORMAL, _CONTROL, _USER_DEFINED = 2, 1, 3, 4  # in sentencepiece_model.proto
 
 
 def convert_sentencepiece(content: bytes, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """Converts the bytes of a tokenizer.model."""
+    """Converts the bytes of a tokenizer.model of the BPE kind."""
     from sentencepiece import sentencepiece_model_pb2
 
     model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
@@ -179,3 +120,60 @@ def missing_spaces(backend: tokenizers.Tokenizer, bos: str | None) -> re.Pattern
     added = "".join(f"|{re.escape(token.content)}" for token in backend.get_added_tokens_decoder().values())
     after_bos = rf"|(?<={re.escape(bos)})(?![ {_SPACE}]|\Z{added})" if bos else ""
     return re.compile(rf"\A(?=[ {_SPACE}]){after_bos}")
+
+
+def special_ends(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+    """Returns the ids that go before a text and after it. `add_bos_token` and `add_eos_token` overrule the backend."""
+    probe = backend.encode("a")
+    own = [index for index, added in enumerate(probe.special_tokens_mask) if not added] or [len(probe.ids)]
+    ends = {"bos_token": probe.ids[: own[0]], "eos_token": probe.ids[own[-1] + 1 :]}
+    for key, ids in ends.items():
+        token, wanted = backend.token_to_id(token_text(config.get(key) or "")), config.get(f"add_{key}")
+        if token is not None and wanted is not None and bool(wanted) != (token in ids):
+            ends[key] = [token] if wanted else []
+    return ends["bos_token"], ends["eos_token"]
+
+
+def set_ends(backend: tokenizers.Tokenizer, before: list[int], after: list[int]) -> None:
+    """Makes the backend add these ids around a text, and no others."""
+    ends = [
+        {"id": name, "ids": ids, "tokens": list(map(backend.id_to_token, ids))}
+        for name, ids in (("bos", before), ("eos", after))
+    ]
+    backend.post_processor = TemplateProcessing("bos $A eos", "bos $A eos bos:1 $B:1 eos:1", ends)
+
+
+def token_text(token: Any) -> str:
+    """Returns the text of a special token, which a config gives as a string or as an object."""
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+_GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}
+_INPUTS = {"model_input_names": ["input_ids", "attention_mask"]}
+
+
+def portable_tokenizer(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Returns a model's companion files, rewritten where `transformers` would otherwise tokenize unlike the run."""
+    config = parse_object(files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
+    portable = {key: value for key, value in config.items() if key != "auto_map"}  # its Python is not exported
+    changed = dict(files)
+    if config.get("tokenizer_class") == TIKTOKEN_CLASS:
+        with suppress(Exception):  # the library raises nothing narrower
+            if _VOCABULARY not in files:
+                changed[_VOCABULARY] = convert_tiktoken(files[TIKTOKEN_FILE], config).to_str().encode()
+            portable = _INPUTS | portable | _GENERIC
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if _VOCABULARY in files and (is_llama or config.get("add_bos_token") or config.get("add_eos_token")):
+        try:
+            backend = tokenizers.Tokenizer.from_buffer(files[_VOCABULARY])
+            ends = special_ends(backend, config)
+        except Exception:  # the library raises nothing narrower, and a damaged tokenizer must not cost the weights
+            return changed
+        # transformers 5 ignores add_bos_token, and obeys the vocabulary's file.
+        if ends != special_ends(backend, {}):
+            set_ends(backend, *ends)
+            changed[_VOCABULARY] = backend.to_str().encode()
+        # DeepSeek names Llama's class for a byte-level vocabulary, which that class splits as SentencePiece.
+        if is_llama and isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
+            portable = _INPUTS | portable | _GENERIC
+    return changed if portable == config else changed | {TOKENIZER_CONFIG: json_bytes(portable)}

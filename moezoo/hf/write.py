@@ -16,10 +16,10 @@ from moezoo.distributed.memory import check_disk
 from moezoo.distributed.sync import gather, is_first, on_rank_zero, reshard
 from moezoo.errors import DivergenceError, ModelError, ResourceError, UsageError
 from moezoo.hf.folder import check_destination, result_folder, write_files, write_tensors
-from moezoo.hf.hub import CONFIG, INDEX_FILE, SINGLE_FILE, json_bytes
+from moezoo.hf.hub import CONFIG, GENERATION_CONFIG, INDEX_FILE, SINGLE_FILE, TEMPLATE_FILE, json_bytes
 from moezoo.hf.layout import Piece, pieces
 from moezoo.hf.metadata import TOWER_FILE, CarriedTensors, ModelMetadata, without_draft_layers
-from moezoo.hf.source import GENERATION_CONFIG, TEMPLATE_FILE, Name, generation_config, has_template, has_tower
+from moezoo.hf.source import Name, generation_config, has_template, has_tower
 from moezoo.hf.tensors import rounded
 from moezoo.hf.tokenizer_files import portable_tokenizer
 from moezoo.nn.decoder import Decoder, unwrap

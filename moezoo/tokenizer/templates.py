@@ -1,4 +1,4 @@
-"""Chat templates: the sandbox that runs them, as published ones expect and within limits, and the built-in ones."""
+"""Runs chat templates in a sandbox that limits their time and memory, and holds the built-in ones."""
 
 import json
 import re
@@ -217,10 +217,13 @@ def compile_template(text: str, place: str, now: datetime) -> Callable[..., str]
     return render
 
 
-# The built-in chat templates.
+def as_defaults(options: Mapping[str, Any]) -> str:
+    """Returns Jinja to put before a template, which gives it these options unless its caller has others."""
+    names = (name for name in options if name.isidentifier())  # a template can read no other
+    return "".join(f"{{%- set {name} = {name} if {name} is defined else {options[name]!r} %}}\n" for name in names)
 
 
-# For a model that has no template.
+# The built-in template for a model that has none of its own.
 PLAIN = """\
 {{- bos_token }}
 {{- 'Tools: ' + tools | tojson + '\\n\\n' if tools }}
@@ -274,9 +277,3 @@ CHATML = """\
 {{- '<|im_start|>assistant\\n' if add_generation_prompt }}"""
 
 BUILT_IN = {"none": NONE, "alpaca": ALPACA, "plain": PLAIN, "chatml": CHATML}
-
-
-def as_defaults(options: Mapping[str, Any]) -> str:
-    """Returns Jinja to put before a template, which gives it these options unless its caller has others."""
-    names = (name for name in options if name.isidentifier())  # a template can read no other
-    return "".join(f"{{%- set {name} = {name} if {name} is defined else {options[name]!r} %}}\n" for name in names)

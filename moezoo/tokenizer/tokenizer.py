@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer and chat template."""
+"""Loads a checkpoint's tokenizer and chat template, encodes text, and adds a recipe's tokens."""
 
 import json
 import re
@@ -17,8 +17,8 @@ from tokenizers import AddedToken
 
 from moezoo.console import warn
 from moezoo.errors import ModelError, UsageError, some
-from moezoo.hf.hub import json_bytes, parse_object
-from moezoo.hf.source import TEMPLATE_FILE, Name, Source, generation_config, has_template, stop_tokens
+from moezoo.hf.hub import TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE, json_bytes, parse_object
+from moezoo.hf.source import Name, Source, generation_config, has_template, stop_tokens
 from moezoo.hf.tokenizer_files import (
     TIKTOKEN_FILE,
     convert_sentencepiece,
@@ -33,9 +33,13 @@ from moezoo.recipe import ModelSettings
 from moezoo.tokenizer.templates import BUILT_IN, PLAIN, compile_template
 
 Messages = Sequence[Mapping[str, Any]]
+Encoded = tuple["array[int]", list[int]]  # the ids, and how many of them have ended by each mark
 
 _CONVERTERS = {"tokenizer.model": convert_sentencepiece, TIKTOKEN_FILE: convert_tiktoken}
 VOCABULARIES = ("tokenizer.json", *_CONVERTERS)  # the first that a model has is read
+WINDOW = 2**16  # characters
+_LONGEST_HEADER = 64  # characters
+_INERT = "\U0010fffd"  # a private character, which merges with no other
 
 
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
@@ -54,9 +58,6 @@ def template_fault(source: Source) -> str:
     return next((each.fault for each in repositories if each.may_hide_template), "")
 
 
-Encoded = tuple["array[int]", list[int]]  # the ids, and how many of them have ended by each mark
-
-
 class Tokenizer:
     """Encodes text and renders chats. Members that begin with an underscore are internal to moezoo."""
 
@@ -71,7 +72,7 @@ class Tokenizer:
     ) -> None:
         """Reads a model's files. `template` and `options` are as `data.template` and `data.template_options`."""
         config: dict[str, Any] = {}
-        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for file in ("special_tokens_map.json", TOKENIZER_CONFIG):
             config |= parse_object(files[file], f"{file} of {name}") if file in files else {}
         self._backend = _backend(files, config, name)
         if is_sentencepiece := "tokenizer.json" not in files and "tokenizer.model" in files:
@@ -163,7 +164,7 @@ class Tokenizer:
             if self._backend.token_to_id(token["content"]) is None:
                 flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
                 options = {flag: token[flag] for flag in flags if flag in token}
-                self._backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+                self._backend.add_tokens([AddedToken(token["content"], **options)])
 
 
 def _backend(files: Mapping[str, bytes], config: Mapping[str, Any], name: str) -> tokenizers.Tokenizer:
@@ -196,7 +197,7 @@ def _older_added_tokens(files: Mapping[str, bytes]) -> dict[str, Any]:
 
 def _own_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, str]:
     """Returns the chat templates by name. Files of their own overrule those in the config."""
-    paths = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
+    paths = {"default": TEMPLATE_FILE, "tool_use": TOOL_TEMPLATE_FILE}
     in_files = {name: files[path].decode() for name, path in paths.items() if path in files}
     listed = {} if "default" in in_files else config.get("chat_template") or {}
     if not (listed or in_files) and "chat_template.json" in files:  # where a model with images may keep its only one
@@ -216,65 +217,14 @@ def chosen_template(choice: str) -> str:
         ) from error
 
 
-# Adds a recipe's tokens to a tokenizer's files. They get the ids after its last, which are often spare rows.
-
-
-_CONFIG = "tokenizer_config.json"
-
-
-class Added(NamedTuple):
-    files: Mapping[str, bytes]
-    ids: dict[str, int]  # of all that were asked for
-    new: list[int]  # those that the tokenizer did not have
-
-
-def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -> Added:
-    if both := set(settings.add_tokens) & set(settings.add_special_tokens):
-        raise UsageError(f"model.add_tokens and model.add_special_tokens both have {some(both)}. Keep it in one.")
-    is_special = dict.fromkeys(settings.add_tokens, False) | dict.fromkeys(settings.add_special_tokens, True)
-    if not is_special:
-        return Added(files, {}, [])
-    backend = Tokenizer(files, name)._backend
-    known = backend.get_vocab()
-    whole = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([AddedToken(t, special=s, normalized=False) for t, s in is_special.items() if t not in whole])
-    vocab = backend.get_vocab()
-    ids = {token: vocab[token] for token in is_special}
-    if taken := {token for token in ids.keys() - known.keys() if ids[token] <= max(known.values())}:
-        raise UsageError(f"The ids in the tokenizer of {name} have gaps, so {some(taken)} cannot be given its own.")
-    config = parse_object(files.get(_CONFIG, b"{}"), _CONFIG)
-    listed = json.loads(saved := backend.to_str())["added_tokens"]
-    config["added_tokens_decoder"] = {str(entry.pop("id")): entry for entry in listed}
-    changed = {"tokenizer.json": saved.encode(), _CONFIG: json_bytes(config)}
-    if "added_tokens.json" in files:
-        changed["added_tokens.json"] = json_bytes(parse_object(files["added_tokens.json"], "added_tokens.json") | ids)
-    return Added({**files, **changed}, ids, [index for token, index in ids.items() if token not in known])
-
-
-def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
-    """Returns the ids that one tokenizer has and the `other` lacks, and warns of ids whose text differs."""
-    if not all(each.keys() & set(VOCABULARIES) for each in (files, other)):
-        return []
-    ours, theirs = (
-        {index: token for token, index in Tokenizer(each, name)._backend.get_vocab().items()} for each in (files, other)
-    )
-    if differing := [theirs[index] for index in ours.keys() & theirs.keys() if ours[index] != theirs[index]]:
-        warn(f"The tokenizer of {name} differs in {some(differing)}, so those ids are other text to it.")
-    return sorted(ours.keys() - theirs.keys())
-
-
-# Tokenizes a text in parts, with the same result as for the whole.
-# No merge crosses an added token, so a text is cut before each, and a part that recurs, such as a system prompt, is
-# tokenized once. A long part goes a window at a time: `tokenizers` needs about 200 bytes of memory for each character,
-# and its regular expressions panic on a run of millions.
-
-
-WINDOW = 2**16  # characters
-_LONGEST_HEADER = 64  # characters
-_INERT = "\U0010fffd"  # a private character, which merges with no other
-
-
 class PartEncoder:
+    """Tokenizes a text in parts, with the same result as for the whole.
+
+    No merge crosses an added token, so a text is cut before each, and a part that recurs, such as a system prompt, is
+    tokenized once. A long part goes a window at a time: `tokenizers` needs about 200 bytes of memory for each
+    character, and its regular expressions panic on a run of millions.
+    """
+
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend, self._short = backend, lru_cache(256)(self._encode_short)
         added = [token for token in backend.get_added_tokens_decoder().values() if not token.normalized]
@@ -283,7 +233,7 @@ class PartEncoder:
         self._added = re.compile("|".join(map(re.escape, longest_first)) if can_cut else "(?!)")
 
     def encode(self, text: str, marks: Sequence[int] = ()) -> Encoded:
-        """Adds no special tokens. `marks` are positions of characters, in ascending order."""
+        """Returns a text's ids, and how many have ended by each of the ascending character positions in `marks`."""
         ids, counts = array("i"), list[int]()
         for start, stop in pairwise([0, *(match.start() for match in self._added.finditer(text)), len(text)]):
             inside = [mark - start for mark in marks[len(counts) : bisect_left(marks, stop)]]
@@ -339,3 +289,44 @@ def _cut(encoded: tokenizers.Encoding, backend: tokenizers.Tokenizer) -> int:
         if ids[index - 1] not in added or ids[index] in added
     ]
     return max(between, key=lambda index: (words[index] != words[index - 1], index), default=len(ids))
+
+
+class Added(NamedTuple):
+    files: Mapping[str, bytes]
+    ids: dict[str, int]  # of all that were asked for
+    new: list[int]  # those that the tokenizer did not have
+
+
+def add_tokens(files: Mapping[str, bytes], name: str, settings: ModelSettings) -> Added:
+    """Adds a recipe's tokens to a tokenizer's files. They get the ids after its last, which are often spare rows."""
+    if both := set(settings.add_tokens) & set(settings.add_special_tokens):
+        raise UsageError(f"model.add_tokens and model.add_special_tokens both have {some(both)}. Keep it in one.")
+    is_special = dict.fromkeys(settings.add_tokens, False) | dict.fromkeys(settings.add_special_tokens, True)
+    if not is_special:
+        return Added(files, {}, [])
+    tokenizer = Tokenizer(files, name)
+    backend, known, whole = tokenizer._backend, tokenizer._backend.get_vocab(), tokenizer._added()
+    backend.add_tokens([AddedToken(t, special=s, normalized=False) for t, s in is_special.items() if t not in whole])
+    vocab = backend.get_vocab()
+    ids = {token: vocab[token] for token in is_special}
+    if taken := {token for token in ids.keys() - known.keys() if ids[token] <= max(known.values())}:
+        raise UsageError(f"The ids in the tokenizer of {name} have gaps, so {some(taken)} cannot be given its own.")
+    config = parse_object(files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
+    listed = json.loads(saved := backend.to_str())["added_tokens"]
+    config["added_tokens_decoder"] = {str(entry.pop("id")): entry for entry in listed}
+    changed = {"tokenizer.json": saved.encode(), TOKENIZER_CONFIG: json_bytes(config)}
+    if "added_tokens.json" in files:
+        changed["added_tokens.json"] = json_bytes(parse_object(files["added_tokens.json"], "added_tokens.json") | ids)
+    return Added({**files, **changed}, ids, [index for token, index in ids.items() if token not in known])
+
+
+def tokens_beyond(files: Mapping[str, bytes], other: Mapping[str, bytes], name: str) -> list[int]:
+    """Returns the ids that one tokenizer has and the `other` lacks, and warns of ids whose text differs."""
+    if not all(each.keys() & set(VOCABULARIES) for each in (files, other)):
+        return []
+    ours, theirs = (
+        {index: token for token, index in Tokenizer(each, name)._backend.get_vocab().items()} for each in (files, other)
+    )
+    if differing := [theirs[index] for index in ours.keys() & theirs.keys() if ours[index] != theirs[index]]:
+        warn(f"The tokenizer of {name} differs in {some(differing)}, so those ids are other text to it.")
+    return sorted(ours.keys() - theirs.keys())

@@ -10,7 +10,7 @@ import torch
 
 import moezoo
 from moezoo import cli
-from moezoo.cli import batch as completing
+from moezoo.cli import batch as answering
 from moezoo.cli import generate
 from moezoo.cli.batch import AnswerFile
 from moezoo.inference.generate import Sampling
@@ -56,7 +56,7 @@ def says(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("batch", [[], ["--batch=2"]])
 def test_a_file_is_answered_in_order_with_last_answers_held_back(command, checkpoint, alone, monkeypatch, batch):
-    monkeypatch.setattr(completing, "_BATCHES_A_ROUND", 2)
+    monkeypatch.setattr(answering, "_BATCHES_A_ROUND", 2)
     records = [
         {"prompt": "zebra", "completion": "held back"},
         {"messages": turns("a", "b", "c", "held back", system="Be brief")},
@@ -75,7 +75,7 @@ def test_a_file_is_answered_in_order_with_last_answers_held_back(command, checkp
 
 
 def test_a_seed_repeats_a_files_samples_and_no_round_repeats_another(command, checkpoint, monkeypatch):
-    monkeypatch.setattr(completing, "_BATCHES_A_ROUND", 1)
+    monkeypatch.setattr(answering, "_BATCHES_A_ROUND", 1)
     data = tiny.write_lines(Path("in.jsonl"), [{"prompt": "hi"}] * 4)
     for name in "ab":
         command(
@@ -99,12 +99,12 @@ def stop_after(monkeypatch, lines, file="out"):
     def interrupted(*arguments, **options):
         for token in decode(*arguments, **options):
             if Path(file).read_bytes().count(b"\n") >= lines:
-                monkeypatch.setattr(completing, "decode", decode)
+                monkeypatch.setattr(answering, "decode", decode)
                 raise SystemExit(130)
             yield token
 
-    decode = completing.decode
-    monkeypatch.setattr(completing, "decode", interrupted)
+    decode = answering.decode
+    monkeypatch.setattr(answering, "decode", interrupted)
 
 
 def test_a_stopped_file_is_finished_as_if_it_had_not_been(command, checkpoint, own_checkpoint, monkeypatch):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -114,7 +115,7 @@ def test_raw_generation_continues_the_prompt(command, checkpoint):
 @pytest.mark.parametrize(("is_terminal", "shown"), [(True, "a\\x1b[2J\\x07\tb\n"), (False, "a\x1b[2J\x07\tb\n")])
 def test_a_terminal_never_gets_a_models_control_characters(command, monkeypatch, is_terminal, shown):
     pieces = [(("a\x1b[2J", "\x1b[2J", ()), False), (("\x07\tb", "", ()), True)]
-    monkeypatch.setattr("moezoo.cli.generate.answer", lambda *_, **__: pieces)
+    monkeypatch.setattr("moezoo.cli.generate.Responder", lambda *_, **__: SimpleNamespace(answer=lambda *_: pieces))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
     ran = command("generate", "any", "--prompt", "hi")
     assert ran.out == shown and "\x1b" not in ran.err

@@ -52,7 +52,9 @@ def test_padding_is_under_two_percent_at_gsm8ks_lengths():
     lengths = np.random.default_rng(0).lognormal(5.5, 0.3, 2000).astype(int)
     steps = batching.epoch_steps(numbered(lengths), TrainSettings(), 0)
     computed = [len(batch.input_ids_T) for step in steps for batch in batching.micro_batches(step.examples, 4096)]
-    assert computed == [size for step in steps for size in batching.computed_tokens(step.examples, 4096)]
+    assert computed == [
+        batching.padded(size, 4096) for step in steps for size in batching.real_tokens(step.examples, 4096, 1, False)
+    ]
     assert 0.98 < lengths.sum() / sum(computed) <= 1
 
 

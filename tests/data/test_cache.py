@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
+import threading
 from datetime import datetime
 from pathlib import Path
 
@@ -53,6 +55,28 @@ def test_whatever_changes_the_tokens_builds_anew(encoder, builds):
     os.utime("a.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
     digests.append(load_data("a.jsonl", encoder()).digest)
     assert len(builds) == len(set(digests)) == len(digests) - 1
+
+
+@pytest.mark.parametrize("module", ["data/chat.py", "tokenizer/templates.py", "hf/tokenizer_files.py", "hf/hub.py"])
+def test_a_change_to_the_code_that_makes_tokens_builds_anew(encoder, builds, monkeypatch, module):
+    load_data("a.jsonl", encoder())
+    copy = shutil.copytree(Path(moezoo.__file__).parent, Path("copy"), ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache, "_PACKAGE", copy)
+    load_data("a.jsonl", encoder())
+    assert len(builds) == 1
+    (copy / module).write_bytes((copy / module).read_bytes() + b"\n")
+    load_data("a.jsonl", encoder())
+    assert len(builds) == 2
+
+
+def test_two_pipes_with_one_name_each_give_their_own_records(encoder):
+    pipes = [Path("a/data.jsonl"), Path("b/data.jsonl")]
+    for token, pipe in enumerate(pipes, 5):
+        pipe.parent.mkdir()
+        os.mkfifo(pipe)
+        threading.Thread(target=pipe.write_text, args=[f'{{"input_ids": [4, {token}]}}'], daemon=True).start()
+    examples = load_data(list(map(str, pipes)), encoder()).examples
+    assert [ids.tolist() for ids, _ in examples] == [[4, 5], [4, 6]]
 
 
 def test_the_digest_is_of_each_examples_length_ids_and_labels(encoder):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moezoo
-from moezoo.data.batching import computed_tokens
+from moezoo.data.batching import real_tokens
 from moezoo.data.examples import Examples
 from moezoo.distributed.links import Links
 from moezoo.plan import machine
@@ -203,4 +203,4 @@ def test_a_step_that_is_planned_as_one_pass_is_packed_as_one(lengths, ranks):
     examples = Examples.of(([1] * length, [1] * length) for length in lengths)
     recipe = moezoo.Recipe.load("full", overrides={"data.max_length": 64})
     problem = Problem(None, recipe, machine.published("h100-80g").sized(ranks), sum(lengths))
-    assert len(computed_tokens(examples, problem.most_tokens_a_rank, ranks)) == ranks
+    assert len(real_tokens(examples, problem.most_tokens_a_rank, ranks, False)) == ranks
