@@ -16,7 +16,7 @@ from torch import Tensor
 from moezoo.experts.rows import filled, traced
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype
-from moezoo.quant import MULTIPLIED
+from moezoo.quant import FORMATS
 
 THIN = 64  # a matrix with a side this short is cheap to copy for each block, so that all overflow takes one launch
 
@@ -24,7 +24,7 @@ THIN = 64  # a matrix with a side this short is cheap to copy for each block, so
 @torch.library.custom_op("moezoo::bmm_experts_slots", mutates_args=())
 def _arrange(order_R: Tensor, counts_E: Tensor, storage: str) -> tuple[Tensor, Tensor]:
     counts = counts_E.tolist()
-    sizes = choose_sizes(counts, batched=storage not in MULTIPLIED)  # there is no bmm in 8 bits
+    sizes = choose_sizes(counts, batched=not FORMATS[storage].has_own_gemm)  # there is no bmm in 8 bits
     return row_of_each_slot(counts, sizes).to(order_R.device, non_blocking=True), counts_E.new_tensor(sizes)
 
 

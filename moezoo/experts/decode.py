@@ -14,8 +14,8 @@ from moezoo.experts.bmm import THIN
 from moezoo.experts.rows import Projection, Rows, Stack
 from moezoo.kernels.activations import inputs_of
 from moezoo.kernels.gemm import FEW_ROWS_STEP, few_rows, matmul
-from moezoo.quant import DENSE, FORMATS, MULTIPLIED, dequantize
-from moezoo.quant.eight_bit import has_grouped
+from moezoo.quant import DENSE
+from moezoo.quant.format import IS_DEQUANTIZE_COMPILED, dequantize_compiled
 
 MAX_ON_CPU, MAX_ON_GPU = 64, 256  # tokens
 _CALL_IN_EXPERTS = 4  # one more call costs about as much as this many more experts in a thin `bmm`
@@ -59,15 +59,14 @@ class _Batched:
 def suits(x_TD: Tensor, stack: Stack, backend: str) -> bool:
     """Tells whether to take this path in place of a backend.
 
-    On a CPU, `fused` already unpacks only the chosen experts. On a GPU, `grouped` already reads only those, unless they
-    must be unpacked, and the other backends wait for the host.
+    On a CPU, `fused` already dequantizes only the chosen experts. On a GPU, `grouped` already reads only those, unless
+    they must be dequantized, and the other backends wait for the host.
     """
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
     if x_TD.is_cpu:
-        return 0 < len(x_TD) <= MAX_ON_CPU and backend == "fused" and stack.storage == DENSE
-    is_8_bit_grouped = stack.storage in MULTIPLIED and has_grouped(MULTIPLIED[stack.storage].dtype, x_TD.device)
-    return 0 < len(x_TD) <= MAX_ON_GPU and not (backend == "grouped" and (stack.storage == DENSE or is_8_bit_grouped))
+        return 0 < len(x_TD) <= MAX_ON_CPU and backend == "fused" and not stack.format.is_packed
+    return 0 < len(x_TD) <= MAX_ON_GPU and not (backend == "grouped" and stack.format.has_grouped_gemm(x_TD.device))
 
 
 def routed_experts(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, stack: Stack) -> Tensor:
@@ -95,18 +94,18 @@ def with_static_shapes(x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, sta
 
 
 def _chosen(stack: Stack, experts_N: Tensor | None, x_TD: Tensor) -> Stack:
-    """Gathers some experts, or keeps all. Where unpacking is compiled, the same kernel does the gathering."""
-    unpacks = stack.storage != DENSE and dequantize.is_compiled()
+    """Gathers some experts, or keeps all. Where dequantizing is compiled, the same kernel does the gathering."""
+    dequantizes = stack.format.is_packed and IS_DEQUANTIZE_COMPILED.get()
 
     def gather(x: Tensor | None) -> Any:
         return x if x is None or experts_N is None else x[experts_N]
 
     def projection(of: Projection, inputs: int) -> Projection:
-        if not unpacks:
+        if not dequantizes:
             return Projection(*map(gather, of))
-        weight = dequantize.in_one_kernel(FORMATS[stack.storage].widen, of.weight_EOI, experts_N, inputs, x_TD.dtype)
+        weight = dequantize_compiled(stack.format, of.weight_EOI, experts_N, inputs, x_TD.dtype)
         return Projection(weight, *map(gather, of[1:]))
 
     width = stack.gate_up.weight_EOI.shape[1] // inputs_of(stack.activation)
     gate_up, down = projection(stack.gate_up, x_TD.shape[1]), projection(stack.down, width)
-    return Stack(gate_up, down, stack.activation, DENSE if unpacks else stack.storage)
+    return Stack(gate_up, down, stack.activation, DENSE if dequantizes else stack.storage)

@@ -17,7 +17,6 @@ from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Backend, Pass, Rows, Stack, stack_of
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype, matmul, padded_count
-from moezoo.quant import MULTIPLIED
 
 _INPUTS = "Tensor x, Tensor?[] rows, Tensor?[] stack, str activation, str storage, Tensor counts"
 _FORWARD = f"({_INPUTS}) -> Tensor[]"
@@ -54,7 +53,7 @@ class _Group(NamedTuple):
 def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack, counts_E: Tensor) -> None:
     """Calls `function` for every expert that has rows."""
     counts, groups = counts_E.tolist(), []
-    pads = x_TD.is_cpu and (gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16 or stack.storage in MULTIPLIED)
+    pads = x_TD.is_cpu and (gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16 or stack.format.has_own_gemm)
     start, total = 0, sum(counts)
     for expert, count in enumerate(counts):
         if count:
@@ -78,7 +77,7 @@ def _one_expert(stack: Stack, expert: int) -> Stack:
 def _forward(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
     outputs, is_wanted = _empty_outputs(x_TD, rows, stack), IS_OUTPUT_WANTED.get()
     function, first = (maths.forward, 0) if is_wanted else (maths.before_output, 1)
-    codes = maths.encoded(x_TD, stack)
+    codes = stack.format.encode(x_TD)
 
     def compute(group: _Group) -> None:
         weights = _one_expert(stack, group.expert)

@@ -17,7 +17,8 @@ from torch import Tensor
 from moezoo.kernels.activations import activate
 from moezoo.kernels.compile import kept_as_it_is, not_before
 from moezoo.kernels.gemm import gemm_dtype
-from moezoo.quant import DENSE, FORMATS, MULTIPLIED
+from moezoo.quant import DENSE, FORMATS, QuantFormat
+from moezoo.quant.format import Matmul
 
 
 class Projection(NamedTuple):
@@ -38,7 +39,11 @@ class Stack(NamedTuple):
     gate_up: Projection
     down: Projection
     activation: str = "swiglu"
-    storage: str = DENSE  # of the two weights
+    storage: str = DENSE  # names the format of the two weights
+
+    @property
+    def format(self) -> QuantFormat:
+        return FORMATS[self.storage]
 
     def tensors(self) -> list[Any]:
         """Lists the tensors and Nones of both projections, as autograd and custom operators take them."""
@@ -59,15 +64,6 @@ class Rows(NamedTuple):
     thin_RA: Tensor | None = None  # stands in for the product with a factor that the stack lacks: see `by_token`
 
 
-class Matmul(Protocol):
-    @property
-    def counts_E(self) -> Tensor | None:
-        """The sorted rows of each expert, without which an 8-bit stack is unpacked. A single expert needs none."""
-
-    def matmul(self, x_RI: Tensor, weight_EIO: Tensor, /, onto_RO: Tensor | None = None) -> Tensor:
-        """Multiplies each row by its expert's matrix, and adds `onto`, which may be overwritten."""
-
-
 class Gemm(Matmul, Protocol):
     def outer(self, dy_RO: Tensor, x_RI: Tensor, /) -> Tensor:
         """Returns `dy.T @ x` over each expert's rows, and zero for an expert with none."""
@@ -78,13 +74,8 @@ class Folding(Protocol):
         """Multiplies by a weight with a factor in its `room`."""
 
 
-def encoded(x_TD: Tensor, stack: Stack) -> Sequence[Tensor]:
-    """Rounds the tokens for an 8-bit stack, once for all their experts. For any other stack it returns nothing."""
-    return MULTIPLIED[stack.storage].encode(x_TD) if stack.storage in MULTIPLIED else ()
-
-
 def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Returns the output rows, followed by what `backward` takes as `saved`. `codes` come from `encoded`."""
+    """Returns the output rows, followed by what `backward` takes as `saved`. `codes` are from `format.encode`."""
     weighted_RF, *saved = before_output(gemm, x_TD, rows, stack, codes)
     return [output(gemm, weighted_RF, saved[-1], rows, stack), *saved]
 
@@ -94,8 +85,8 @@ def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: S
     x_RD = x_TD.index_select(0, rows.token_R)
     thin_in_RA = _thin(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.thin_RA is None else rows.thin_RA
     codes = [each.index_select(0, rows.token_R) for each in codes]
-    h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.storage, codes)
-    h_RG = kept_as_it_is(h_RG) if stack.storage in MULTIPLIED else h_RG  # not the sums, in 32 bits
+    h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.format, codes)
+    h_RG = kept_as_it_is(h_RG) if stack.format.has_own_gemm else h_RG  # not the sums, in 32 bits
     del x_RD, codes
     weighted_RF = activate(stack.activation, h_RG)[0] * rows.weight_R1
     return [weighted_RF, h_RG, thin_in_RA, _thin(gemm, weighted_RF, rows.keep_RF, stack.down)]
@@ -103,7 +94,7 @@ def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: S
 
 def output(gemm: Matmul, weighted_RF: Tensor, thin_RA: Tensor, rows: Rows, stack: Stack) -> Tensor:
     inputs = _Inputs(weighted_RF, thin_RA, rows.keep_RF, rows.weight_R1)
-    return _project(gemm, inputs, stack.down, stack.storage, is_output=True)
+    return _project(gemm, inputs, stack.down, stack.format, is_output=True)
 
 
 def backward(
@@ -117,7 +108,7 @@ def backward(
     act_RF, derivative = activate(stack.activation, h_RG)
     d_thin_RA = rows.thin_RA if stack.down.b_EOA is None else gemm.matmul(dy_RD, stack.down.b_EOA)
     inputs = _Inputs(act_RF * rows.weight_R1, thin_out_RA, rows.keep_RF, rows.weight_R1)
-    d_act_RF = _input_grad(gemm, inputs, dy_RD, d_thin_RA, stack.down, stack.storage)
+    d_act_RF = _input_grad(gemm, inputs, dy_RD, d_thin_RA, stack.down, stack.format)
     down_grads = _weight_grads(gemm, inputs, dy_RD, d_thin_RA, trained[PER_PROJECTION:])
     del inputs
     d_weight_R1 = (d_act_RF * act_RF).sum(dim=-1, keepdim=True)
@@ -127,7 +118,7 @@ def backward(
     del act_RF, derivative, d_act_RF
     d_thin_RA = None if stack.gate_up.b_EOA is None else gemm.matmul(dh_RG, stack.gate_up.b_EOA)
     inputs = _Inputs(x_TD.index_select(0, rows.token_R), thin_in_RA, rows.keep_RD, None)
-    dx_RD = _input_grad(gemm, inputs, dh_RG, d_thin_RA, stack.gate_up, stack.storage)
+    dx_RD = _input_grad(gemm, inputs, dh_RG, d_thin_RA, stack.gate_up, stack.format)
     up_grads = _weight_grads(gemm, inputs, dh_RG, d_thin_RA, trained[:PER_PROJECTION])
     thin_grads = [] if rows.thin_RA is None or d_thin_RA is None else [d_thin_RA]
     return [dx_RD, d_weight_R1, *up_grads, *down_grads, *thin_grads]
@@ -153,10 +144,6 @@ def _thin(gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, of: Projection) ->
     return x_RI.new_empty(x_RI.shape[0], 0) if of.a_EAI is None else gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
 
 
-def _is_multiplied(gemm: Matmul, of: Projection, storage: str) -> bool:
-    return storage in MULTIPLIED and (of.weight_EOI.ndim == 2 or gemm.counts_E is not None)
-
-
 def _folds(gemm: Matmul, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Folding]:
     is_native = gemm_dtype(factor_EAO.dtype, factor_EAO.device.type) == factor_EAO.dtype
     return hasattr(gemm, "folded") and is_native and has_room(weight_EIO, factor_EAO)
@@ -166,7 +153,7 @@ def _project(
     gemm: Matmul,
     inputs: _Inputs,
     of: Projection,
-    storage: str,
+    storage: QuantFormat,
     codes: Sequence[Tensor] = (),
     *,
     is_output: bool = False,
@@ -174,28 +161,20 @@ def _project(
     b_EOA = of.b_EOA
     if b_EOA is not None and _folds(gemm, of.weight_EOI.mT, b_EOA.mT):
         y_RO, b_EOA = gemm.folded(torch.cat([inputs.x_RI, inputs.thin_RA], dim=1), of.weight_EOI.mT, b_EOA.mT), None
-    elif _is_multiplied(gemm, of, storage):
-        codes_RI, scales_R1 = codes if len(codes) > 0 else MULTIPLIED[storage].encode(inputs.x_RI)
-        y_RO = MULTIPLIED[storage].product(
-            codes_RI, scales_R1, of.weight_EOI, inputs.x_RI.dtype, gemm.counts_E, is_output=is_output
-        )
     else:
-        y_RO = gemm.matmul(inputs.x_RI, FORMATS[storage].unpack(of.weight_EOI, inputs.x_RI).mT)
+        y_RO = storage.matmul(gemm, inputs.x_RI, of.weight_EOI, codes, is_output)
     if of.bias_EO1 is not None:
         y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
     return y_RO if b_EOA is None else gemm.matmul(inputs.thin_RA, b_EOA.mT, y_RO)
 
 
 def _input_grad(
-    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, of: Projection, storage: str
+    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, of: Projection, storage: QuantFormat
 ) -> Tensor:
     a_EAI = of.a_EAI if inputs.keep_RI is None else None
     if a_EAI is not None and d_thin_RA is not None and _folds(gemm, of.weight_EOI, a_EAI):
         return gemm.folded(torch.cat([dy_RO, d_thin_RA], dim=1), of.weight_EOI, a_EAI)
-    if _is_multiplied(gemm, of, storage):
-        dx_RI = MULTIPLIED[storage].input_grad(dy_RO, of.weight_EOI, inputs.x_RI.shape[1], gemm.counts_E)
-    else:
-        dx_RI = gemm.matmul(dy_RO, FORMATS[storage].unpack(of.weight_EOI, inputs.x_RI, dy_RO))
+    dx_RI = storage.input_grad(gemm, dy_RO, of.weight_EOI, inputs.x_RI.shape[1])
     if of.a_EAI is None or d_thin_RA is None:
         return dx_RI
     if inputs.keep_RI is None:
@@ -271,7 +250,7 @@ def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange:
     """Makes a backend that takes all rows at once. `gemm` gets the counts, and whether it computes the output."""
 
     def forward_all(x_TD: Tensor, rows: Rows, stack: Stack, counts_E: Tensor) -> list[Tensor]:
-        weighted_RF, *saved = before_output(gemm(counts_E, False), x_TD, rows, stack, encoded(x_TD, stack))
+        weighted_RF, *saved = before_output(gemm(counts_E, False), x_TD, rows, stack, stack.format.encode(x_TD))
         return [output(gemm(counts_E, True), weighted_RF, saved[-1], rows, stack), *saved]
 
     def backward_all(

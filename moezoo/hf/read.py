@@ -15,7 +15,7 @@ from moezoo.hf.layout import EMBEDDING, HEAD, PLAIN, Layout, Piece, pieces
 from moezoo.hf.metadata import Carried
 from moezoo.hf.tensors import STORED_DTYPES, WEIGHT_DTYPES, Opened, StoredTensors, digest, unsupported
 from moezoo.nn.decoder import Decoder
-from moezoo.quant import FORMATS, QuantFormat, dense
+from moezoo.quant import DENSE, FORMATS, QuantFormat
 
 
 class WeightFiles:
@@ -70,7 +70,7 @@ class WeightFiles:
         dtype = widened if any(self._stored[piece.key].quantization for piece in wanted) else None
         tensor = torch.empty(rows.stop - rows.start, *rest, dtype=dtype or self.dtypes[parameter])
         for piece, opened in self._opened(wanted):
-            _copy(piece, opened, dense, tensor, rows)
+            _copy(piece, opened, FORMATS[DENSE], tensor, rows)
         return tensor
 
     def digest(self) -> str:
@@ -150,4 +150,4 @@ def _copy(piece: Piece, opened: Opened, storage: QuantFormat, local: Tensor, row
         if quantization and storage is FORMATS[quantization.storage]:
             place.copy_(piece.codec.decode(opened.as_stored(chunk)))
         else:
-            storage.store(place, piece.codec.decode(opened.values(chunk, local.device)))
+            storage.quantize_into(place, piece.codec.decode(opened.values(chunk, local.device)))

@@ -29,7 +29,7 @@ from moezoo.errors import ModelError
 from moezoo.hf.hub import CONFIG, SINGLE_FILE, Repository
 from moezoo.hf.source import WEIGHT_FILES, text_settings
 from moezoo.nn.roles import Role
-from moezoo.quant import block_fp8, mxfp4
+from moezoo.quant import FORMATS, block_fp8, mxfp4
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 WEIGHT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -87,7 +87,7 @@ class BlockFp8:
         return block_fp8.FORMATS[self.storage].join(codes[rows], scales_OB)
 
     def widen(self, held: Tensor, shape: Shape) -> Tensor:
-        return block_fp8.FORMATS[self.storage].widen(held, shape[-1], torch.float32)
+        return FORMATS[self.storage].dequantize(held, shape[-1], torch.float32)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Mxfp4:
         return mxfp4.join(codes[rows], scales[rows]).mT
 
     def widen(self, held: Tensor, shape: Shape) -> Tensor:
-        return mxfp4.widen(held.mT, shape[1], torch.float32).mT
+        return FORMATS[self.storage].dequantize(held.mT, shape[1], torch.float32).mT
 
 
 Quantization = BlockFp8 | Mxfp4

@@ -136,7 +136,7 @@ def check_saveable(model: Decoder) -> None:
 def check_not_packed(model: Decoder) -> None:
     if packed := next((slot for slot in slots(model) if slot.is_packed), None):
         raise UsageError(
-            f"The model holds only {packed.storage.SUMMARY}. Call moezoo.save_adapter, and then merge that into the "
+            f"The model holds only {packed.storage.summary}. Call moezoo.save_adapter, and then merge that into the "
             "originals with: moezoo export ADAPTER --merge --output DIR"
         )
 

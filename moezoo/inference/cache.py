@@ -19,12 +19,12 @@ from torch.distributed.tensor import DTensor
 
 from moezoo.distributed.memory import free_memory
 from moezoo.distributed.sync import reshard, whole
-from moezoo.kernels.compile import missing_compiler
+from moezoo.kernels.compile import missing_compiler, set_within
 from moezoo.kernels.gemm import Packer, linear
 from moezoo.kernels.loss import capped
 from moezoo.nn.batch import Batch, Cache, Decoding, Sublayer
 from moezoo.nn.decoder import Decoder, Trace
-from moezoo.quant import dequantize
+from moezoo.quant.format import IS_DEQUANTIZE_COMPILED
 
 PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
 _SLOTS = 16  # a row's room and attention's reach are multiples of this, so that there are few shapes
@@ -120,7 +120,7 @@ class CachedModel:
         ids_T, positions_T = self._inputs_2R[:, :rows]
         batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
         rows_T = torch.arange(rows, device=ids_T.device)
-        with dequantize.compiled(self._compiles):
+        with set_within(IS_DEQUANTIZE_COMPILED, self._compiles):
             self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, reach=reach), rows_T)
 
     def _forward(self, batch: Batch, decoding: Decoding, rows_T: Tensor) -> Tensor:

@@ -177,14 +177,18 @@ def _rows_in(value: object) -> Iterator[Tensor]:
 IS_OUTPUT_WANTED = ContextVar("is_output_wanted", default=True)  # read inside operators, so no graph depends on it
 
 
-@contextmanager
-def output_unwanted() -> Iterator[None]:
+def output_unwanted() -> AbstractContextManager[None]:
     """Skips the down projection and leaves the experts' output undefined."""
-    token = IS_OUTPUT_WANTED.set(False)
+    return set_within(IS_OUTPUT_WANTED, False)
+
+
+@contextmanager
+def set_within(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        IS_OUTPUT_WANTED.reset(token)
+        variable.reset(token)
 
 
 EXPERTS, ATTENTION, LOSS, OPTIMIZER, COMMUNICATION, DATA, REST = PARTS = (

@@ -3,8 +3,8 @@
 T tokens, I inputs, O outputs.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from moezoo.kernels.compile import set_within
 
 FEW_ROWS_STEP, _MAX_FEW_ROWS = 8, 32
 
@@ -174,13 +176,8 @@ class Packer:
         matrices = (matrix for each in self._weights for matrix in (each if each.ndim == 3 else [each]))
         self._uses = {_key(matrix): 0 for matrix in matrices if matrix.numel() >= MIN_VALUES}
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        token = _CURRENT.set(self)
-        try:
-            yield
-        finally:
-            _CURRENT.reset(token)
+    def in_use(self) -> AbstractContextManager[None]:
+        return set_within(_CURRENT, self)
 
     def find(self, weight_OI: Tensor) -> Tensor | None:
         if (key := _key(weight_OI)) in self._uses:

@@ -27,7 +27,7 @@ from moezoo.nn.experts import TrainableRows
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import embedding_names, patches
 from moezoo.nn.roles import Role
-from moezoo.quant import DENSE, FORMATS, MEMORY_ONLY, storage_for
+from moezoo.quant import DENSE, FORMATS, packs_mixers, storage_for
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class MetaModel:
         if quantize == STORED:
             return self._stored_formats(self.packed)
         packed = [] if quantize == DENSE else self.model.quantizable()
-        if quantize == "nf4" and self.model.moes:  # an MoE's mixers are few of its weights, and give most of the error
+        if self.model.moes and not packs_mixers(quantize):
             mlps = tuple(f"{name}." for name, each in self.model.sublayers.items() if each.GROUP == "mlp")
             packed = [slot for slot in packed if slot.name.startswith(mlps)]
         return {slot.name: storage_for(quantize, self.device, slot.role is Role.EXPERT) for slot in packed}
@@ -170,8 +170,8 @@ class MetaModel:
         if self.device.type == "meta":
             shard(model.to("meta"))
             return model.eval()
-        if (used := set(formats.values())) & MEMORY_ONLY.keys():
-            which = "the routed experts" if len(used) > 1 else "this model"
+        if any(FORMATS[storage].is_fallback for storage in formats.values()):
+            which = "the routed experts" if len(set(formats.values())) > 1 else "this model"
             warn(f"This device has no faster {quantize} GEMM for {which}, so there {quantize} only saves memory.")
         for lora in (module for module in model.modules() if isinstance(module, Lora)):
             if lora.b.is_meta:  # added by a method, and not read from an adapter
@@ -265,9 +265,9 @@ class RandomWeights:
                 for expert in range(slot.shape[0]):
                     matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream
                     if rows.start <= expert < rows.stop:
-                        slot.storage.store(local[expert - rows.start], matrix)
+                        slot.storage.quantize_into(local[expert - rows.start], matrix)
             else:
-                slot.storage.store(local, draw(slot.shape)[rows])
+                slot.storage.quantize_into(local, draw(slot.shape)[rows])
         _fill_edited(model, self.meta_model, lambda name: gather(model, name).cpu())
 
 

@@ -17,7 +17,7 @@ from moezoo.nn.batch import Context, Sublayer
 from moezoo.nn.experts import Experts, Run, TunedExperts, run_experts
 from moezoo.nn.linear import Linear, Lora, Mlp, RMSNorm
 from moezoo.nn.roles import Role
-from moezoo.quant import MULTIPLIED
+from moezoo.quant import FORMATS
 from moezoo.spec import ModelSpec, MoeSpec, NormedMoeSpec, RouterSpec
 
 
@@ -82,7 +82,7 @@ class Moe(Sublayer):
         return MoeInputs(backend, context.shared(shape, partial(torch.full, shape, -1, device=context.device)))
 
     def paths(self, context: Context) -> dict[str, str]:
-        rounds = context.may_compile and torch.is_grad_enabled() and self.experts.storage in MULTIPLIED
+        rounds = context.may_compile and torch.is_grad_enabled() and FORMATS[self.experts.storage].has_own_gemm
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
         return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.backend, rounds)}

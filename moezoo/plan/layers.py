@@ -20,7 +20,7 @@ from moezoo.nn.moe import Moe
 from moezoo.nn.recurrent import Recurrent
 from moezoo.nn.roles import slots
 from moezoo.nn.transforms import RECOMPUTED
-from moezoo.quant import MULTIPLIED
+from moezoo.quant import FORMATS
 from moezoo.spec import chunk_size
 
 _FLOAT, _INDEX = 4, 8  # bytes
@@ -107,7 +107,7 @@ def _moe(moe: Moe, conditions: Conditions) -> Memory:
     # Gemma 4's adds the outputs of the two norms before, the inputs of the two after, and the router's normed input.
     in_norms = hidden * (4 * (size + _in_norm(moe.experts_norm, conditions)) + _FLOAT) if moe.experts_norm else 0
     # A backward pass has all rows' inputs, outputs and gradients at once, unless it takes an expert at a time.
-    at_once = conditions.is_gpu or moe.experts.storage in MULTIPLIED
+    at_once = conditions.is_gpu or FORMATS[moe.experts.storage].has_own_gemm
     working = size * (3 * hidden + 2 * projected + 3 * width if at_once else hidden) + 2 * received
     for_balance_loss = 3 * _FLOAT * router.experts + 2 * _INDEX * router.top_k
     return Memory(router.top_k * row + shared + in_norms, max(router.top_k * working, 1.5 * shared), for_balance_loss)

@@ -1,53 +1,47 @@
-"""How a frozen matrix is held and multiplied. A format is a module with the functions of `QuantFormat`."""
+"""The formats in which frozen weights are packed. A format is a `QuantFormat` and a line in `FORMATS`.
+
+Modules and custom operators refer to a format by its name there. `recipe.Quantize` lists those that a user may ask for.
+"""
 
 from functools import cache
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from moezoo.console import say
 from moezoo.kernels.gemm import card_of
-from moezoo.quant import block_fp8, dense, mxfp4, nf4
+from moezoo.quant import block_fp8
 from moezoo.quant.eight_bit import FP8, INT8, EightBit, gains
-
-
-class QuantFormat(Protocol):
-    """A held tensor has the rows of its matrix, or stack of matrices, so it is sliced and sharded the same way."""
-
-    SUMMARY: str  # in a run's summary, and in messages
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, /) -> Tensor:
-        """Returns the meta tensor that holds a weight of this shape and dtype."""
-
-    def store(self, place: Tensor, weight: Tensor, /) -> None:
-        """Writes a weight, or some of its rows, to the same rows of the held tensor."""
-
-    def widen(self, held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None, /) -> Tensor:
-        """Returns the weight, with this many columns and in this dtype."""
-
-    def unpack(self, held: Tensor, x_TI: Tensor, /, after: Tensor | None = None) -> Tensor:
-        """Returns the weight, ready to multiply these inputs. A backward pass gives its gradient as `after`."""
-
-    def linear(self, x_TI: Tensor, held: Tensor, /) -> Tensor:
-        """Returns `x @ weight.T`, and keeps no unpacked copy for backward."""
-
+from moezoo.quant.format import Dense
+from moezoo.quant.format import QuantFormat as QuantFormat
+from moezoo.quant.mxfp4 import Mxfp4
+from moezoo.quant.nf4 import Nf4
 
 DENSE = "none"
-_CODES = {"int8": INT8, "fp8": FP8}
-MULTIPLIED = {name: EightBit(name, dtype, multiplies=True) for name, dtype in _CODES.items()}
-MEMORY_ONLY = {f"{name}-memory": EightBit(name, dtype, multiplies=False) for name, dtype in _CODES.items()}
-FORMATS: dict[str, QuantFormat] = {DENSE: dense, "nf4": nf4}  # `MetaModel.formats` chooses among them
-FORMATS |= {"mxfp4": mxfp4, **block_fp8.FORMATS, **MULTIPLIED, **MEMORY_ONLY}
+FORMATS: dict[str, QuantFormat] = {
+    DENSE: Dense(),
+    "nf4": Nf4(),
+    "mxfp4": Mxfp4(),
+    "int8": EightBit(INT8, has_own_gemm=True),
+    "int8-memory": EightBit(INT8, has_own_gemm=False),
+    "fp8": EightBit(FP8, has_own_gemm=True),
+    "fp8-memory": EightBit(FP8, has_own_gemm=False),
+    **block_fp8.FORMATS,
+}
 
 
 def storage_for(quantize: str, device: torch.device, is_stack: bool) -> str:
     """Returns the format in which a value of `model.quantize` packs a projection or a stack on a device."""
-    if quantize in _CODES and not gains(_CODES[quantize], device, is_stack):
-        if (card := card_of(device)) and card.has_fp8 and not card.has_int8 and quantize == "int8":
+    storage = FORMATS[name := quantize.removesuffix("-all")]
+    if isinstance(storage, EightBit) and not gains(storage.dtype, device, is_stack):
+        if (card := card_of(device)) and card.has_fp8 and not card.has_int8 and storage.dtype == INT8:
             _suggest_fp8()
-        return f"{quantize}-memory"
-    return quantize.removesuffix("-all")
+        return f"{name}-memory"
+    return name
+
+
+def packs_mixers(quantize: str) -> bool:
+    """Tells whether a value of `model.quantize` packs an MoE's mixers: few of its weights, and most of nf4's error."""
+    return quantize != "nf4"
 
 
 @cache

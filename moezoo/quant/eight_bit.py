@@ -1,123 +1,102 @@
 """int8 and FP8 weights with one scale a row. Where the hardware gains by it, activations are rounded to 8 bits too.
 
 A few activations are huge, and would leave the others of their token too few of int8's even steps. So each block of 64
-inputs is first turned by a Hadamard matrix, which spreads them. The weight is stored turned, to match.
+inputs is first rotated by a Hadamard matrix, which spreads them. The weight is stored rotated, to match.
 Backward folds the weight's scales into the gradient before rounding it, so that one copy serves both directions.
 
-A held row is its codes, padded to whole blocks, and then 16 bytes that begin with its float32 scale.
+A packed row is its codes, padded to whole blocks, and then 16 bytes that begin with its float32 scale.
 
 R rows, I inputs, O outputs, E experts, V values in a block. With `counts`, the rows are sorted by expert.
 """
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.kernels.compile import IS_OUTPUT_WANTED, not_before
-from moezoo.kernels.gemm import card_of, gemm_dtype, matmul, padded_count
-from moezoo.quant import dequantize
-
-BLOCK = 64
+from moezoo.kernels.gemm import card_of, matmul, padded_count
+from moezoo.quant.format import Matmul, QuantFormat, decode_fp8, read_after
 
 INT8, FP8 = torch.int8, torch.float8_e4m3fn
+BLOCK = 64
+ALIGNMENT = 16  # of I and O, for CUDA's kernels
 _LARGEST = {INT8: 127.0, FP8: 448.0}
-_PACKED_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
-_UNPACKED_AT_ONCE = 2**25  # values of a stack, outside compiled code, where each step writes a copy
+_MIN_ROWS = 32  # CUDA's int8 GEMM needs more than 16
+_DEQUANTIZED_AT_ONCE = 2**25  # values of a stack, outside compiled code, where each step writes a copy
 
 
-class EightBit:
-    def __init__(self, name: str, dtype: torch.dtype, *, multiplies: bool) -> None:
-        self.dtype, self.multiplies = dtype, multiplies
-        self.turns = multiplies and dtype == INT8
-        self.SUMMARY = f"{name} weights and GEMMs" if multiplies else f"{name} weights that only save memory here"
+class EightBit(QuantFormat):
+    def __init__(self, dtype: torch.dtype, *, has_own_gemm: bool) -> None:
+        self.dtype, self.has_own_gemm, self.is_fallback = dtype, has_own_gemm, not has_own_gemm
+        name = "int8" if dtype == INT8 else "fp8"
+        self.summary = f"{name} weights and GEMMs" if has_own_gemm else f"{name} weights that only save memory here"
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(*shape[:-1], shape[-1] + -shape[-1] % BLOCK + ALIGNMENT, dtype=INT8, device="meta")
 
-    @torch.no_grad()
-    def store(self, place: Tensor, weight: Tensor) -> None:
-        if weight.ndim > 2:
-            for each in zip(place, weight, strict=True):
-                self.store(*each)
-            return
-        rows = max(1, _PACKED_AT_ONCE.get(place.device.type, 2**24) // weight.shape[1])
-        for part, values in zip(place.split(rows), weight.split(rows), strict=True):
-            codes_OI, scales_O1 = self.encode(values.to(place.device, torch.float32))
-            part.copy_(torch.cat([codes_OI.view(INT8), F.pad(scales_O1.view(INT8), (0, ALIGNMENT - 4))], dim=1))
+    def quantize(self, weight_OI: Tensor) -> Tensor:
+        codes_OI, scales_O1 = self._rounded(self._rotated(_padded(weight_OI, BLOCK)))
+        return torch.cat([codes_OI.view(INT8), F.pad(scales_O1.view(INT8), (0, ALIGNMENT - 4))], dim=1)
 
-    def unpack(self, held: Tensor, x_RI: Tensor, after: Tensor | None = None) -> Tensor:
-        inputs, dtype = x_RI.shape[-1], gemm_dtype(x_RI.dtype, x_RI.device.type)
-        if torch.compiler.is_compiling() or held.ndim == 2 or held.numel() <= _UNPACKED_AT_ONCE:
-            return self.widen(held, inputs, dtype, after)
-        weight_EOI, experts = held.new_empty(*held.shape[:2], inputs, dtype=dtype), _UNPACKED_AT_ONCE // held[0].numel()
-        for part, source in zip(weight_EOI.split(experts or 1), held.split(experts or 1), strict=True):
-            part.copy_(self.widen(source, inputs, dtype, None))
+    def dequantize(self, packed: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None = None) -> Tensor:
+        codes_EOI, scales_EO1 = read_after(packed[..., :-ALIGNMENT], after), _scales(packed)[..., None]
+        values_EOI = codes_EOI.float() if self.dtype == INT8 else decode_fp8(codes_EOI).mul_(256)
+        return self._rotated(values_EOI.mul_(scales_EO1).to(dtype))[..., :inputs]
+
+    def operand(self, packed: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None = None) -> Tensor:
+        if torch.compiler.is_compiling() or packed.ndim == 2 or packed.numel() <= _DEQUANTIZED_AT_ONCE:
+            return self.dequantize(packed, inputs, dtype, after)
+        weight_EOI = packed.new_empty(*packed.shape[:2], inputs, dtype=dtype)
+        experts = max(1, _DEQUANTIZED_AT_ONCE // packed[0].numel())
+        for part, source in zip(weight_EOI.split(experts), packed.split(experts), strict=True):
+            part.copy_(self.dequantize(source, inputs, dtype))
         return weight_EOI
 
-    def widen(self, held: Tensor, inputs: int, dtype: torch.dtype, after: Tensor | None) -> Tensor:
-        codes_EOI, scales_EO1 = dequantize.read_after(held[..., :-ALIGNMENT], after), _scales(held)[..., None]
-        values_EOI = codes_EOI.float() if self.dtype == INT8 else _fp8_values(codes_EOI)
-        return self._turned(values_EOI.mul_(scales_EO1).to(dtype))[..., :inputs]
+    def encode(self, x_RI: Tensor) -> Sequence[Tensor]:
+        return self._rounded(self._rotated(_padded(x_RI, BLOCK))) if self.has_own_gemm else ()
 
-    def linear(self, x_RI: Tensor, held: Tensor) -> Tensor:
-        return _Linear.apply(x_RI, held, self) if self.multiplies else dequantize.linear(x_RI, held, self.widen)
-
-    def encode(self, x_RI: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the codes and the scales of inputs, or of a weight's rows."""
-        return self._rounded(self._turned(_padded(x_RI, BLOCK)))
-
-    def product(
-        self,
-        codes_RI: Tensor,
-        scales_R1: Tensor,
-        held: Tensor,
-        dtype: torch.dtype,
-        counts_E: Tensor | None = None,
-        *,
-        is_output: bool = False,
+    def matmul(
+        self, gemm: Matmul, x_RI: Tensor, packed: Tensor, encoded: Sequence[Tensor] = (), is_output: bool = False
     ) -> Tensor:
-        """Returns `x @ weight.T` from the encoded `x`. Recomputation skips the GEMM that `is_output` of the experts."""
-        sums_RO = matmul8(codes_RI, _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2).mT, counts_E, is_output)
-        scales_RO = _by_row(_scales(held), counts_E, codes_RI)
-        return sums_RO[:, : held.shape[-2]].float().mul_(scales_R1).mul_(scales_RO).to(dtype)
+        if not self._multiplies_codes(gemm, packed):
+            return super().matmul(gemm, x_RI, packed)
+        (codes_RI, scales_R1), counts_E = encoded if len(encoded) > 0 else self.encode(x_RI), gemm.counts_E
+        sums_RO = matmul8(codes_RI, _padded(packed[..., :-ALIGNMENT], ALIGNMENT, dim=-2).mT, counts_E, is_output)
+        scales_RO = _by_row(_scales(packed), counts_E, codes_RI)
+        return sums_RO[:, : packed.shape[-2]].float().mul_(scales_R1).mul_(scales_RO).to(x_RI.dtype)
 
-    def input_grad(self, dy_RO: Tensor, held: Tensor, inputs: int, counts_E: Tensor | None = None) -> Tensor:
-        """Returns `dy @ weight`."""
-        # Or the compiler would save forward's scales of every row, in float32.
-        scales_EO = _scales(held) if counts_E is None else not_before(_scales(held), dy_RO)
-        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * _by_row(scales_EO, counts_E, dy_RO), ALIGNMENT))
-        codes_EOI = _padded(held[..., :-ALIGNMENT], ALIGNMENT, dim=-2)
-        if not held.is_cpu:  # its kernels need both operands to be contiguous along the sum
-            codes_EOI = dequantize.read_after(codes_EOI, dy_RO).mT.contiguous().mT
-        turned_RI = matmul8(codes_RO, codes_EOI, counts_E, False).float().mul_(scales_R1).to(dy_RO.dtype)
-        return self._turned(turned_RI)[:, :inputs]
+    def input_grad(self, gemm: Matmul, dy_RO: Tensor, packed: Tensor, inputs: int) -> Tensor:
+        if not self._multiplies_codes(gemm, packed):
+            return super().input_grad(gemm, dy_RO, packed, inputs)
+        # Without `not_before`, the compiler would save forward's scales of every row, in float32.
+        scales_EO = _scales(packed) if gemm.counts_E is None else not_before(_scales(packed), dy_RO)
+        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * _by_row(scales_EO, gemm.counts_E, dy_RO), ALIGNMENT))
+        codes_EOI = _padded(packed[..., :-ALIGNMENT], ALIGNMENT, dim=-2)
+        if not packed.is_cpu:  # a GPU's kernels need both operands to be contiguous along the sum
+            codes_EOI = read_after(codes_EOI, dy_RO).mT.contiguous().mT
+        rotated_RI = matmul8(codes_RO, codes_EOI, gemm.counts_E, False).float().mul_(scales_R1).to(dy_RO.dtype)
+        return self._rotated(rotated_RI)[:, :inputs]
+
+    def has_grouped_gemm(self, device: torch.device) -> bool:
+        return self.has_own_gemm and has_grouped(self.dtype, device)
+
+    def _multiplies_codes(self, gemm: Matmul, packed: Tensor) -> bool:
+        return self.has_own_gemm and (packed.ndim == 2 or gemm.counts_E is not None)
 
     def _rounded(self, x_RI: Tensor) -> tuple[Tensor, Tensor]:
         scales_R1 = (x_RI.abs().amax(dim=-1, keepdim=True).float() / _LARGEST[self.dtype]).clamp(min=1e-36)
         steps_RI = x_RI * scales_R1.reciprocal()
         return (steps_RI.round_() if self.dtype == INT8 else steps_RI).to(self.dtype), scales_R1
 
-    def _turned(self, x_RI: Tensor) -> Tensor:
-        """Turns each block, or turns it back: the matrix is its own inverse."""
-        if not self.turns:
+    def _rotated(self, x_RI: Tensor) -> Tensor:
+        """Rotates each block, or rotates it back: the matrix is its own inverse."""
+        if not (self.has_own_gemm and self.dtype == INT8):
             return x_RI
-        hadamard_VV = (_hadamard if torch.compiler.is_compiling() else _kept_hadamard)(x_RI.device, x_RI.dtype)
+        hadamard_VV = (_hadamard if torch.compiler.is_compiling() else _cached_hadamard)(x_RI.device, x_RI.dtype)
         return matmul(x_RI.reshape(-1, BLOCK), hadamard_VV).view(x_RI.shape)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x_RI: Tensor, held: Tensor, storage: EightBit) -> Tensor:
-        ctx.save_for_backward(held)
-        ctx.storage, ctx.inputs = storage, x_RI.shape[1]
-        return storage.product(*storage.encode(x_RI), held, x_RI.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, dy_RO: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.storage.input_grad(dy_RO, ctx.saved_tensors[0], ctx.inputs), None, None
 
 
 def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -126,16 +105,11 @@ def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
     return (1 - 2 * (common_bits_VV & 1)).to(dtype) * BLOCK**-0.5
 
 
-_kept_hadamard = cache(_hadamard)
+_cached_hadamard = cache(_hadamard)
 
 
-def _fp8_values(codes: Tensor) -> Tensor:
-    """Moves the bits into a float16, as Triton cannot convert FP8 on an A100, and a CPU does it slowly."""
-    return ((codes.short() << 7) & ~0x4000).view(torch.float16).float() * 256
-
-
-def _scales(held: Tensor) -> Tensor:
-    return held[..., -ALIGNMENT : 4 - ALIGNMENT].contiguous().view(torch.float32)[..., 0]
+def _scales(packed: Tensor) -> Tensor:
+    return packed[..., -ALIGNMENT : 4 - ALIGNMENT].contiguous().view(torch.float32)[..., 0]
 
 
 def _by_row(scales_EO: Tensor, counts_E: Tensor | None, rows: Tensor) -> Tensor:
@@ -151,11 +125,7 @@ def _padded(x: Tensor, multiple: int, dim: int = -1) -> Tensor:
     return F.pad(x, (0, 0) * (-1 - dim) + (0, missing)) if missing else x
 
 
-# Products of int8 or FP8 codes, before their scales, at any size and on any device.
-# R rows, I inputs, O outputs, E experts. With `counts`, the rows are sorted by expert and the matrix is a stack.
-
-ALIGNMENT = 16  # of I and O, for CUDA's kernels
-_FEWEST_ROWS = 32  # CUDA's int8 GEMM needs more than 16
+# GEMMs of the codes themselves, before their scales, at any size and on any device.
 
 
 @cache
@@ -177,10 +147,6 @@ def has_grouped(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == FP8 and (card := card_of(device)) is not None and card.has_grouped_fp8
 
 
-def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.int32 if dtype == INT8 else torch.bfloat16
-
-
 # As an operator, it reads the counts and pads the rows out of the compiler's sight, so one graph serves any length.
 @torch.library.custom_op("moezoo::matmul8", mutates_args=())
 def matmul8(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None, is_output: bool) -> Tensor:
@@ -195,7 +161,7 @@ def matmul8(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None, is_outp
     groups = [(right_EIO, rows)] if counts_E is None else zip(right_EIO, counts_E.tolist(), strict=True)
     for right_IO, count in groups:
         # Rows computed as padding belong to the next experts, which overwrite them.
-        stop = start + (padded_count(count) if left_RI.is_cpu else max(count, _FEWEST_ROWS))
+        stop = start + (padded_count(count) if left_RI.is_cpu else max(count, _MIN_ROWS))
         if count and stop <= rows:
             _multiply(left_RI[start:stop], right_IO, sums_RO[start:stop])
         elif count:
@@ -207,7 +173,8 @@ def matmul8(left_RI: Tensor, right_EIO: Tensor, counts_E: Tensor | None, is_outp
 
 
 def _empty_sums(left_RI: Tensor, right_EIO: Tensor, *_: object) -> Tensor:
-    return left_RI.new_empty(left_RI.shape[0], right_EIO.shape[-1], dtype=_sum_dtype(left_RI.dtype))
+    dtype = torch.int32 if left_RI.dtype == INT8 else torch.bfloat16
+    return left_RI.new_empty(left_RI.shape[0], right_EIO.shape[-1], dtype=dtype)
 
 
 matmul8.register_fake(_empty_sums)

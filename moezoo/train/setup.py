@@ -266,7 +266,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         job.recipe.model.dtype,
         "compiled" if model.may_compile else "eager",
         f"recompute {job.plan.settings.recompute}",
-        *{slot.storage.SUMMARY for slot in model.quantizable() if slot.is_packed},
+        *{slot.storage.summary for slot in model.quantizable() if slot.is_packed},
         *job.paths,
     ]
     tokens = sum(step.tokens for step in steps) / len(steps)

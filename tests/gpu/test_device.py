@@ -10,7 +10,7 @@ from moezoo.kernels import attention, loss
 from moezoo.kernels.compile import Compiler
 from moezoo.nn import backends
 from moezoo.nn.transforms import compile_blocks
-from moezoo.quant import MULTIPLIED
+from moezoo.quant import FORMATS
 from moezoo.recipe import OptimizerSettings
 from moezoo.train.optimizer import Optimizer
 from tests import quantized, tiny
@@ -80,12 +80,12 @@ def test_a_checkpoint_kept_packed_matches_its_values(checkpoint, device, tmp_pat
 @pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.03), ("fp8", 0.1)])
 @pytest.mark.parametrize("counts", [None, [40, 0, 3, 57]], ids=["projection", "experts"])
 def test_8_bit_gemms_match_plain_ones(device, quantize, tolerance, counts):
-    storage, draw = MULTIPLIED[quantize], torch.Generator().manual_seed(0)
+    storage, draw = FORMATS[quantize], torch.Generator().manual_seed(0)
     weight, x, dy = (torch.randn(shape, generator=draw) for shape in ((4, 80, 192), (100, 192), (100, 80)))
     by_row = weight.repeat_interleave(torch.tensor(counts or [100, 0, 0, 0]), dim=0)
     expected = (by_row @ x[..., None])[..., 0], (dy[:, None] @ by_row)[:, 0]
     weight, counts = (weight, torch.tensor(counts, device=device)) if counts else (weight[0], None)
-    storage.store(held := torch.empty_like(storage.empty(weight.shape, weight.dtype), device=device), weight)
+    storage.quantize_into(held := torch.empty_like(storage.empty(weight.shape, weight.dtype), device=device), weight)
     x, dy = (each.to(device, torch.bfloat16) for each in (x, dy))
     actual = storage.product(*storage.encode(x), held, x.dtype, counts), storage.input_grad(dy, held, 192, counts)
     for found, plain in zip(actual, expected, strict=True):

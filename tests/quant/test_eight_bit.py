@@ -1,6 +1,7 @@
 """A product in 8 bits = the plain product of operands that are rounded the slow way."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,10 +23,10 @@ def drawn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def held_as(name, weight):
-    held = torch.empty_like(FORMATS[name].empty(weight.shape, weight.dtype), device="cpu")
-    FORMATS[name].store(held, weight)
-    return held
+def packed_as(name, weight):
+    packed = torch.empty_like(FORMATS[name].empty(weight.shape, weight.dtype), device="cpu")
+    FORMATS[name].quantize_into(packed, weight)
+    return packed
 
 
 def error(actual, expected):
@@ -58,7 +59,7 @@ def test_both_directions_equal_the_reference(monkeypatch, name, kernel, rows, in
     elif name == "fp8":
         monkeypatch.setattr(eight_bit, "has_gemm", lambda *_: True)  # a CPU emulates `_scaled_mm`
     x, weight, dy = drawn(rows, inputs), drawn(outputs, inputs, seed=1), drawn(rows, outputs, seed=2)
-    y = FORMATS[name].linear(x.requires_grad_(), held_as(name, weight))
+    y = FORMATS[name].linear(x.requires_grad_(), packed_as(name, weight))
     expected = reference(x.detach(), weight, dy, name)
     assert max(map(error, (y.detach(), *torch.autograd.grad(y, x, dy)), expected)) < SUMS[name]
 
@@ -66,36 +67,38 @@ def test_both_directions_equal_the_reference(monkeypatch, name, kernel, rows, in
 @BOTH
 @pytest.mark.parametrize("counts", [[0, 21, 1, 0, 19], [3, 0, 0, 0, 0], [17, 5, 40, 2, 6]], ids=str)
 def test_sorted_rows_meet_their_own_experts(name, counts):
-    storage, counts_E = FORMATS[name], torch.tensor(counts)
-    x, held, dy = drawn(sum(counts), 70), held_as(name, drawn(5, 24, 70, seed=1)), drawn(sum(counts), 24, seed=2)
-    each = [storage.linear(part, weight) for part, weight in zip(x.requires_grad_().split(counts), held, strict=True)]
+    storage, gemm = FORMATS[name], SimpleNamespace(counts_E=torch.tensor(counts))
+    x, packed, dy = drawn(sum(counts), 70), packed_as(name, drawn(5, 24, 70, seed=1)), drawn(sum(counts), 24, seed=2)
+    each = [storage.linear(part, weight) for part, weight in zip(x.requires_grad_().split(counts), packed, strict=True)]
     with torch.no_grad():
-        tiny.assert_close(storage.product(*storage.encode(x), held, x.dtype, counts_E), torch.cat(each))
-    tiny.assert_close(storage.input_grad(dy, held, 70, counts_E), torch.autograd.grad(torch.cat(each), x, dy)[0])
+        tiny.assert_close(storage.matmul(gemm, x, packed), torch.cat(each))
+    tiny.assert_close(storage.input_grad(gemm, dy, packed, 70), torch.autograd.grad(torch.cat(each), x, dy)[0])
 
 
 def test_recomputation_skips_the_gemm_of_the_experts_output_alone(monkeypatch):
     storage, calls = FORMATS["int8"], []
     monkeypatch.setattr(eight_bit, "_multiply", lambda *operands: calls.append(is_output))
-    inputs = *storage.encode(drawn(16, 64)), held_as("int8", drawn(16, 64)), torch.float32
+    inputs = SimpleNamespace(counts_E=None), drawn(16, 64), packed_as("int8", drawn(16, 64))
     with output_unwanted():
         for is_output in (False, True):
-            storage.product(*inputs, is_output=is_output)
+            storage.matmul(*inputs, is_output=is_output)
     assert calls == [False]
 
 
 @BOTH
 @pytest.mark.parametrize("at_once", [1, 7000])
 def test_a_large_stack_is_unpacked_in_pieces_to_the_same_values(monkeypatch, name, at_once):
-    x, held = drawn(1, 70), held_as(name, drawn(5, 24, 70))
-    expected = FORMATS[name].unpack(held, x)
-    monkeypatch.setattr("moezoo.quant.eight_bit._UNPACKED_AT_ONCE", at_once)
-    tiny.assert_close(FORMATS[name].unpack(held, x), expected)
+    packed = packed_as(name, drawn(5, 24, 70))
+    expected = FORMATS[name].operand(packed, 70, torch.float32)
+    monkeypatch.setattr("moezoo.quant.eight_bit._DEQUANTIZED_AT_ONCE", at_once)
+    tiny.assert_close(FORMATS[name].operand(packed, 70, torch.float32), expected)
 
 
 @pytest.mark.parametrize("backend", ["bmm", "grouped"])
 def test_compiled_experts_save_nothing_wide_but_the_gate_up_output(backend):
-    stack = Stack(*(Projection(held_as("int8", drawn(4, *shape))) for shape in ((128, 192), (192, 64))), storage="int8")
+    stack = Stack(
+        *(Projection(packed_as("int8", drawn(4, *shape))) for shape in ((128, 192), (192, 64))), storage="int8"
+    )
     x, weights, experts = drawn(40, 192).bfloat16().requires_grad_(), drawn(40, 2), drawn(40, 4).topk(2).indices
     compiled, saved = torch.compile(routed_experts, backend="aot_eager_decomp_partition", fullgraph=True), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, print):
@@ -108,20 +111,20 @@ def test_a_huge_activation_leaves_the_others_their_precision():
     x, weight = drawn(16, 256), drawn(32, 256, seed=1)
     x[:, 3], weight[:, 3] = 200, 0
     plain = torch.mul(*rounded(x, "int8")) @ weight.T
-    assert error(FORMATS["int8"].linear(x, held_as("int8", weight)), x @ weight.T) < error(plain, x @ weight.T) / 3
+    assert error(FORMATS["int8"].linear(x, packed_as("int8", weight)), x @ weight.T) < error(plain, x @ weight.T) / 3
 
 
 @BOTH
 def test_zeros_stay_zeros_and_a_nan_is_not_lost(name):
     x, weight = drawn(3, 64), drawn(16, 64, seed=1)
     x[0], x[1, 5], weight[2] = 0, torch.nan, 0
-    y = FORMATS[name].linear(x, held_as(name, weight))
+    y = FORMATS[name].linear(x, packed_as(name, weight))
     assert not y[0].any() and y[1].isnan().all() and y[2].isfinite().all() and y[2, 2] == 0
 
 
 def test_every_fp8_code_unpacks_to_its_value():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[None]
-    assert torch.equal(FORMATS["fp8-memory"].unpack(held_as("fp8-memory", values), values), values)
+    assert torch.equal(FORMATS["fp8-memory"].dequantize(packed_as("fp8-memory", values), 256, values.dtype), values)
 
 
 def gradients(model, **lora):
@@ -147,7 +150,7 @@ def test_every_backend_equals_one_linear_layer_after_another(name, backend):
     def factors(outputs, inputs):
         return [(0.1 * drawn(*shape)).requires_grad_() for shape in ((5, 4, inputs), (5, outputs, 4))]
 
-    up, down = (Projection(held_as(name, 0.2 * drawn(5, *shape)), *factors(*shape)) for shape in ((40, 72), (72, 20)))
+    up, down = (Projection(packed_as(name, 0.2 * drawn(5, *shape)), *factors(*shape)) for shape in ((40, 72), (72, 20)))
     x, weights = drawn(23, 72, seed=1).requires_grad_(), drawn(23, 2, seed=2).requires_grad_()
     experts = 1 + drawn(23, 4, seed=3).topk(2).indices  # the first stays idle
 

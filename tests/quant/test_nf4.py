@@ -10,15 +10,16 @@ import torch.nn.functional as F
 import moezoo
 from moezoo.nn.linear import Mlp
 from moezoo.nn.moe import Moe
-from moezoo.quant import nf4
+from moezoo.quant import FORMATS, nf4
 from tests import tiny
 
 IDS = tiny.token_ids()
 
 
 def round_trip(weight, dtype=torch.float32):
-    nf4.store(packed := torch.empty_like(nf4.empty(weight.shape, dtype), device="cpu"), weight)
-    return nf4.unpack(packed, torch.empty(1, weight.shape[-1], dtype=dtype))
+    storage = FORMATS["nf4"]
+    storage.quantize_into(packed := torch.empty_like(storage.empty(weight.shape, dtype), device="cpu"), weight)
+    return storage.dequantize(packed, weight.shape[-1], dtype)
 
 
 def is_mlp(model, slot):
@@ -53,8 +54,7 @@ def test_the_levels_are_the_normals_quantiles():
     tiny.assert_close(torch.tensor(nf4.LEVELS), torch.cat([-below[:-1], above.flip(0)]) / above[0], 1e-5)
 
 
-def test_sixteen_bit_compute_unpacks_the_same(monkeypatch):
-    monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: True)
+def test_sixteen_bit_compute_dequantizes_the_same():
     tiny.assert_close(round_trip(weight := torch.randn(4, 130), torch.bfloat16).float(), round_trip(weight), 0.02)
 
 

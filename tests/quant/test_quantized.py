@@ -71,7 +71,7 @@ def test_widened_and_packed_equal_the_unquantized_values(pair, case):
     assert held.keys() == moezoo.from_pretrained(packed, device="meta").metadata.packed != set()
     for name, slot in held.items():
         assert slot.tensor.dtype == torch.uint8
-        assert_equal(slot.storage.widen(slot.tensor, slot.shape[-1], torch.float32), plain.get_parameter(name))
+        assert_equal(slot.storage.dequantize(slot.tensor, slot.shape[-1], torch.float32), plain.get_parameter(name))
     tiny.assert_close(stored(IDS).logits, tiny.peer(twin)(IDS).logits)
     assert_equal(*(moezoo.generate(model, IDS[:1], max_new_tokens=4) for model in (stored, plain)))
 
@@ -98,8 +98,8 @@ def test_the_files_decide_what_stays_packed(pair):
 def test_a_packed_product_keeps_no_unpacked_weight(name, error, compiled):
     torch.manual_seed(0)
     storage, weight, x, saved = FORMATS[name], torch.randn(24, 160), torch.randn(3, 160, requires_grad=True), []
-    storage.store(held := torch.empty_like(storage.empty(weight.shape, weight.dtype), device="cpu"), weight)
-    rounded = storage.unpack(held, x)
+    storage.quantize_into(held := torch.empty_like(storage.empty(weight.shape, weight.dtype), device="cpu"), weight)
+    rounded = storage.dequantize(held, 160, x.dtype)
     assert (rounded - weight).norm() < error * weight.norm()
     run = torch.compile(lambda x: storage.linear(x, held), fullgraph=True, backend="aot_eager_decomp_partition")
     with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
