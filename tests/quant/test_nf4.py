@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import moezoo
+from moezoo.experts import routed_experts
+from moezoo.experts.rows import Projection, Stack
 from moezoo.nn.linear import Mlp
 from moezoo.nn.moe import Moe
 from moezoo.quant import FORMATS, nf4
@@ -94,13 +96,18 @@ def test_backward_keeps_no_unpacked_weight(checkpoint, monkeypatch, compiled):
     monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: True)
     model = moezoo.from_pretrained(checkpoint(hidden_size=128), quantize="nf4", dtype=torch.bfloat16)
     moezoo.add_lora(model, rank=2, targets="o_proj")
-    block, x, saved = model.layers[0], torch.randn(3, 128, dtype=torch.bfloat16, requires_grad=True), []
-    routing = torch.rand(3, 4), torch.tensor([[0, 1], [2, 1], [3, 0]]), "grouped"
-    run = torch.compile(block.mlp, fullgraph=True, backend="aot_eager_decomp_partition") if compiled else block.mlp
+    moe, x, saved = model.layers[0].mlp, torch.randn(3, 128, dtype=torch.bfloat16, requires_grad=True), []
+    stack = Stack(*map(Projection, moe.experts.stacks.values()), storage="nf4")
+    routing = torch.rand(3, 2), torch.tensor([[0, 1], [2, 1], [3, 0]])
+
+    def eager(x, backend):
+        return routed_experts(x, *routing, stack, backend=backend) + moe.shared(x)
+
+    run = torch.compile(eager, fullgraph=True, backend="aot_eager_decomp_partition") if compiled else eager
     with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
-        y = run(x, *routing)
+        y = run(x, "grouped")
     assert max(kept.numel() for kept in saved if kept.is_floating_point()) < 28 * 128  # the smallest weight
-    actual, expected = (torch.autograd.grad(out.sum(), x)[0] for out in (y, block.mlp(x, *routing[:2], "fused")))
+    actual, expected = (torch.autograd.grad(out.sum(), x)[0] for out in (y, eager(x, "fused")))
     assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
