@@ -1,4 +1,4 @@
-"""Shards a decoder with FSDP2, a block at a time."""
+"""Lists the layouts that `[parallel]` allows, and shards a decoder with FSDP2, a block at a time."""
 
 import math
 from collections.abc import Iterator
@@ -63,6 +63,37 @@ class Sharding:
         return ", ".join(part for part, applies in parts.items() if applies)
 
 
+def shardings(settings: ParallelSettings, spec: ModelSpec, ranks: int, local_size: int) -> list[Sharding]:
+    """Lists the allowed layouts, the usual one first. An `auto` splits no node, and keeps experts within one."""
+    if settings.replicas != "auto" and ranks % settings.replicas:
+        raise _refusal("replicas", settings.replicas, f"it must divide the number of ranks, {ranks}", ranks)
+    groups = _divisors(math.gcd(ranks, ranks // local_size)) if settings.replicas == "auto" else [settings.replicas]
+    reshards = [settings.reshard] if settings.reshard != "auto" else [True, False] if ranks > 1 else [True]
+    widest = {n: math.gcd(ranks // n, *(moe.router.experts for moe in spec.moes)) if spec.moes else 1 for n in groups}
+    if (degree := settings.expert_degree) != "auto" and widest[groups[0]] % degree:
+        reason = "the model has no routed experts"
+        if spec.moes:
+            experts, shards = spec.moes[0].router.experts, ranks // groups[0]
+            reason = f"it must divide both the {experts} experts and the ranks of a replica, {shards}"
+        raise _refusal("expert_degree", degree, reason, widest[groups[0]])
+    return [
+        Sharding(replicas, ranks // replicas, each, reshard, settings.offload)
+        for replicas in groups
+        for each in (_divisors(math.gcd(widest[replicas], local_size))[::-1] if degree == "auto" else [degree])
+        if widest[replicas] % each == 0
+        for reshard in reshards
+    ]
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def _refusal(key: str, value: int, reason: str, multiple: int) -> UsageError:
+    working = ", ".join(map(str, _divisors(multiple)))
+    return UsageError(f"parallel.{key} cannot be {value}: {reason}. With these ranks, choose from: {working}.")
+
+
 def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) -> None:
     if not sharding.uses_fsdp:
         return
@@ -104,7 +135,7 @@ def pin_offloaded(model: Decoder, sharding: Sharding) -> None:
 
 
 def before_pass(model: Decoder, sharding: Sharding, *, last: bool, reduce_once: bool) -> None:
-    """Leaves to a step's last micro-batch what need happen only once."""
+    """Puts off resharding and reducing gradients until a step's last micro-batch, where the layout allows."""
     for unit in _units(model):
         unit.set_reshard_after_backward(last or sharding.reshard, recurse=False)
         unit.set_requires_gradient_sync(last or not reduce_once, recurse=False)
@@ -189,43 +220,9 @@ def _units(module: nn.Module) -> Iterator[FSDPModule]:
 
 
 def _prefetch_by_hand(model: Decoder) -> None:
-    """FSDP's own prefetch needs the host to run ahead of the device, and reading the all-to-all's sizes stops it."""
+    """Prefetches explicitly. FSDP's default needs the host to run ahead, and reading an all-to-all's sizes stops it."""
     root, blocks = cast(FSDPModule, model), [list(_units(block)) for block in model.layers]
     for earlier, later in pairwise([[root], *blocks]):
         earlier[0].set_modules_to_forward_prefetch(later)
     for earlier, later in pairwise([*blocks, [root]]):
         later[0].set_modules_to_backward_prefetch(earlier)
-
-
-# How a run lays its model over the ranks: the `[parallel]` table, checked, and what its `auto`s allow.
-
-
-def shardings(settings: ParallelSettings, spec: ModelSpec, ranks: int, local_size: int) -> list[Sharding]:
-    """Lists the allowed layouts, the usual one first. An `auto` splits no node, and keeps experts within one."""
-    if settings.replicas != "auto" and ranks % settings.replicas:
-        raise _refusal("replicas", settings.replicas, f"it must divide the number of ranks, {ranks}", ranks)
-    groups = _divisors(math.gcd(ranks, ranks // local_size)) if settings.replicas == "auto" else [settings.replicas]
-    reshards = [settings.reshard] if settings.reshard != "auto" else [True, False] if ranks > 1 else [True]
-    widest = {n: math.gcd(ranks // n, *(moe.router.experts for moe in spec.moes)) if spec.moes else 1 for n in groups}
-    if (degree := settings.expert_degree) != "auto" and widest[groups[0]] % degree:
-        reason = "the model has no routed experts"
-        if spec.moes:
-            experts, shards = spec.moes[0].router.experts, ranks // groups[0]
-            reason = f"it must divide both the {experts} experts and the ranks of a replica, {shards}"
-        raise _refusal("expert_degree", degree, reason, widest[groups[0]])
-    return [
-        Sharding(replicas, ranks // replicas, each, reshard, settings.offload)
-        for replicas in groups
-        for each in (_divisors(math.gcd(widest[replicas], local_size))[::-1] if degree == "auto" else [degree])
-        if widest[replicas] % each == 0
-        for reshard in reshards
-    ]
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
-
-
-def _refusal(key: str, value: int, reason: str, multiple: int) -> UsageError:
-    working = ", ".join(map(str, _divisors(multiple)))
-    return UsageError(f"parallel.{key} cannot be {value}: {reason}. With these ranks, choose from: {working}.")

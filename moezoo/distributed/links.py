@@ -18,13 +18,11 @@ from moezoo.distributed.world import World, own_process_group
 Ranks = tuple[int, ...]
 Collective = Callable[[Tensor, Tensor, dist.ProcessGroup], None]  # (received, sent, group), of one size
 
-ROUNDS = 10
-SMALLEST = 2**18  # bytes in the first round's buffer
-LARGEST = {"cpu": 2**22, "cuda": 2**28}
+MIN_ROUNDS, MAX_ROUNDS = 3, 10  # NCCL connects anew for some sizes, so one slow call proves nothing
+MIN_BYTES, MAX_BYTES = 2**18, {"cpu": 2**22, "cuda": 2**28}  # of the buffer, which grows from round to round
 GROWTH = 4
-LONG_ENOUGH = 0.02  # seconds of a call, beyond which its buffer stops growing
-PATIENCE = 1.0  # seconds of calls, beyond which no more than the fewest rounds are made
-FEWEST_ROUNDS = 3  # NCCL connects anew for some sizes, so one slow call proves nothing
+CALL_SECONDS = 0.02  # a buffer stops growing once a call takes this long
+TOTAL_SECONDS = 1.0  # after calls that add up to this, only `MIN_ROUNDS` are made
 
 
 class Links(NamedTuple):
@@ -84,21 +82,21 @@ def bandwidths(world: World, groups: Sequence[Ranks], collective: Collective) ->
     """
     if not groups:
         return {}
-    sizes, best, spent = dict.fromkeys(groups, SMALLEST), dict.fromkeys(groups, 0.0), 0.0
+    sizes, best, spent = dict.fromkeys(groups, MIN_BYTES), dict.fromkeys(groups, 0.0), 0.0
     mine = next((ranks for ranks in groups if world.rank in ranks), ())
     barrier()
     with _temporary_group(groups) as group:
-        for number in range(1, ROUNDS + 1):
+        for number in range(1, MAX_ROUNDS + 1):
             own = _seconds(collective, group, sizes[mine] // len(mine), world.device) if group else 0.0
             # Every rank learns every time, so all choose the same sizes and stop together.
             times = torch.tensor([own * (ranks == mine) for ranks in groups], device=world.device)
             dist.all_reduce(times, dist.ReduceOp.MAX)
             for ranks, seconds in zip(groups, times.tolist(), strict=True):
                 best[ranks] = max(best[ranks], sizes[ranks] // len(ranks) * (len(ranks) - 1) / seconds)
-                if seconds < LONG_ENOUGH:
-                    sizes[ranks] = min(sizes[ranks] * GROWTH, LARGEST[world.device.type])
+                if seconds < CALL_SECONDS:
+                    sizes[ranks] = min(sizes[ranks] * GROWTH, MAX_BYTES[world.device.type])
             spent += times.max().item()
-            if spent > PATIENCE and number >= FEWEST_ROUNDS:
+            if spent > TOTAL_SECONDS and number >= MIN_ROUNDS:
                 break
     if world.device.type == "cuda":
         torch.cuda.empty_cache()

@@ -14,12 +14,45 @@ from moezoo.console import size, warn
 from moezoo.distributed.sync import local
 from moezoo.errors import ResourceError
 
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
+# By version: the file with the limit, and the statistics of memory that cannot be reclaimed.
+_CGROUP_FILES = {
+    "cgroup2": ("memory.max", ("anon", "shmem")),
+    "cgroup": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *cgroup_headroom()])
+
+
+def cgroup_headroom(process: Path = Path("/proc/self")) -> Iterator[int]:
+    """Yields the bytes left under each limit, from the process's own cgroup up through all of its ancestors."""
+    for folder, version in _cgroup_folders(process):
+        limit, held = _CGROUP_FILES[version]
+        with suppress(OSError, ValueError):  # a level may have no memory controller, or the limit "max"
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            yield max(0, int((folder / limit).read_text()) - sum(int(statistics.get(key, 0)) for key in held))
+
+
+def _cgroup_folders(process: Path) -> Iterator[tuple[Path, str]]:
+    try:
+        memberships, mounts = ((process / name).read_text(errors="replace") for name in ("cgroup", "mountinfo"))
+    except OSError:  # not Linux
+        return
+    own = {
+        "cgroup" if controllers else "cgroup2": Path(path)
+        for _, controllers, path in (line.split(":", 2) for line in memberships.splitlines())
+        if not controllers or "memory" in controllers.split(",")
+    }
+    for mount, _, system in (line.partition(" - ") for line in mounts.splitlines()):
+        if (version := system.partition(" ")[0]) in own:
+            root, place = mount.split()[3:5]  # a container may mount its own cgroup, and not the whole tree
+            below = own[version].relative_to(root) if own[version].is_relative_to(root) else Path()
+            yield from ((place / level, version) for level in (below, *below.parents))
 
 
 def check_memory(needed: int, device: torch.device, what: str, fix: str) -> None:
@@ -51,47 +84,11 @@ def check_disk(needed: int, folder: Path, what: str, fix: str) -> None:
         raise ResourceError(f"{what} needs {size(needed)} of disk in {folder}, and {size(free)} is free. {fix}")
 
 
-# By the type of the file system: the file with the limit, and the statistics of memory that cannot be reclaimed.
-_VERSIONS = {
-    "cgroup2": ("memory.max", ("anon", "shmem")),
-    "cgroup": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
-}
-
-
-def cgroup_headroom(process: Path = Path("/proc/self")) -> Iterator[int]:
-    """Yields the bytes left under each limit, from the process's own cgroup up through all of its ancestors."""
-    for folder, version in _folders(process):
-        limit, held = _VERSIONS[version]
-        with suppress(OSError, ValueError):  # a level may have no memory controller, or the limit "max"
-            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            yield max(0, int((folder / limit).read_text()) - sum(int(statistics.get(key, 0)) for key in held))
-
-
-def _folders(process: Path) -> Iterator[tuple[Path, str]]:
-    try:
-        memberships, mounts = ((process / name).read_text(errors="replace") for name in ("cgroup", "mountinfo"))
-    except OSError:  # not Linux
-        return
-    own = {
-        "cgroup" if controllers else "cgroup2": Path(path)
-        for _, controllers, path in (line.split(":", 2) for line in memberships.splitlines())
-        if not controllers or "memory" in controllers.split(",")
-    }
-    for mount, _, system in (line.partition(" - ") for line in mounts.splitlines()):
-        if (version := system.partition(" ")[0]) in own:
-            root, place = mount.split()[3:5]  # a container may mount its own cgroup, and not the whole tree
-            below = own[version].relative_to(root) if own[version].is_relative_to(root) else Path()
-            yield from ((place / level, version) for level in (below, *below.parents))
-
-
-# Pins host memory in place, at its own size. Torch's pinned allocator would round each tensor up to a power of two.
-
-
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
-
-
 def pin(tensors: Iterable[Tensor], owner: object) -> finalize:  # type: ignore[type-arg]
-    """Pins this rank's part of each tensor, until `owner` is collected or the result is called."""
+    """Pins this rank's part of each tensor, until `owner` is collected or the result is called.
+
+    It pins them in place, as torch's pinned allocator would round each up to a power of two.
+    """
     pinned: list[torch.UntypedStorage] = []  # held here, as memory must not be freed while it is pinned
     unpin = finalize(owner, _unpin, pinned)
     unpin.atexit = False

@@ -1,6 +1,6 @@
 """How ranks agree outside a step: on small values, on one error, and on a sharded parameter's whole value.
 
-All of it goes through the process group's key-value store. Unlike a collective, a wait there has no timeout, lets
+Values and errors go through the process group's key-value store. Unlike a collective, a wait there has no timeout, lets
 signal handlers run, and ends as soon as any rank fails.
 """
 

@@ -1,4 +1,4 @@
-"""The processes of a run: one, or those that `torchrun` started."""
+"""The processes of a run (one, or those that `torchrun` started), with the device and the threads of each."""
 
 import atexit
 import os
@@ -88,18 +88,6 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-# Picks the device, and says so when GPUs would go to waste.
-
-
-def nvidia_gpus() -> int:
-    """Counts the GPUs that the driver sees, whatever torch can use."""
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
-
-
 def pick_device(setting: str) -> torch.device:
     if setting == "cpu":
         return torch.device("cpu")
@@ -122,6 +110,15 @@ def pick_device(setting: str) -> torch.device:
     if setting == "cuda":
         raise ResourceError(f"model.device is cuda, but no NVIDIA GPU is visible. {on_cpu}")
     return torch.device("cpu")
+
+
+def nvidia_gpus() -> int:
+    """Counts the GPUs that the driver sees, whatever torch can use."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
 def warn_of_idle_gpus(device: torch.device, local_ranks: int) -> None:

@@ -20,7 +20,7 @@ from moezoo.console import size
 from moezoo.distributed.links import Node, find_nodes
 from moezoo.distributed.sync import barrier, exchange, on_rank_zero
 from moezoo.distributed.world import World, joined, pick_device
-from moezoo.doctor.compiler import HEADS, Compiler, try_compiler
+from moezoo.doctor.compiler import HEADS, CompilerCheck, try_compiler
 from moezoo.doctor.findings import gemm_flops, measure_network, named, rate, slow_links, slow_ranks, timed_dtype
 from moezoo.errors import ResourceError, counted, some
 from moezoo.hf.tensors import dtype_name
@@ -29,14 +29,15 @@ from moezoo.nn import backends
 Value = TypeVar("Value")
 
 DEADLINE = 45  # seconds from the start, at which the compiler is given up on; torch has loaded by the start
-MIN_FOR_COMPILER = 10
+MIN_COMPILER_SECONDS = 10
+GLOO_TIMEOUT = timedelta(seconds=20)
 
 
 def examine(device_setting: str, pick_dtype: Callable[[torch.device], torch.dtype], tell: Callable[..., None]) -> None:
     """Runs the checks, on every rank. `tell(heading, text)` gets each line at once, so that a hang shows."""
     started = time.monotonic()
     tell("versions", versions := _versions())
-    with joined_somehow(device_setting) as (world, problems):
+    with _joined_on_any_device(device_setting) as (world, problems):
         nodes, device = find_nodes(), world.device
         dtype = on_rank_zero(lambda: pick_dtype(device))
         for other, place in _places(exchange(versions), nodes).items():
@@ -47,13 +48,34 @@ def examine(device_setting: str, pick_dtype: Callable[[torch.device], torch.dtyp
         tell("ranks", f"{world.size} on {counted(len(nodes), 'node')}, in {dtype_name(dtype)}")
         problems += _check_speeds(world, nodes, dtype, tell)
         problems += _check_gloo(nodes, tell) if world.size > 1 else []
-        problems += _check_paths(world, nodes, dtype, tell)
-        seconds = max(MIN_FOR_COMPILER, started + DEADLINE - time.monotonic())
+        problems += _check_backends(world, nodes, dtype, tell)
+        seconds = max(MIN_COMPILER_SECONDS, started + DEADLINE - time.monotonic())
         problems += _check_compiler(world, nodes, dtype, tell, seconds)
         for problem in problems:
             tell("problem", problem)
         if not problems:
             tell("result", "no problem found")
+
+
+@contextmanager
+def _joined_on_any_device(device_setting: str) -> Iterator[tuple[World, list[str]]]:
+    """Joins the ranks on their GPUs if all have one, or else on their CPUs. Also yields what kept any from its GPU."""
+    try:
+        outcome = pick_device(device_setting).type
+    except ResourceError as error:
+        outcome = str(error)
+    outcomes = [[socket.gethostname(), outcome]]
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        # Before there is a process group: ranks that chose NCCL would wait for ever for one that chose gloo.
+        store, rank, size = next(dist.rendezvous("env://"))
+        store.set(f"moezoo/doctor/{rank}", " ".join(outcomes[0]))
+        outcomes = [store.get(f"moezoo/doctor/{other}").decode().split(" ", 1) for other in range(size)]
+    hosts = {kind: {host for host, other in outcomes if other == kind} for _, kind in outcomes}
+    faults = [f"On {some(hosts[kind])}: {kind}" for kind in hosts if kind not in ("cpu", "cuda")]
+    if "cpu" in hosts and "cuda" in hosts:
+        faults.append(f"No GPU is visible on {some(hosts['cpu'])}. Check the driver and CUDA_VISIBLE_DEVICES there.")
+    with joined("cuda" if list(hosts) == ["cuda"] else "cpu") as world:
+        yield world, [f"{fault} This report is of the CPUs." for fault in faults]
 
 
 def _versions() -> str:
@@ -111,7 +133,18 @@ def _check_gloo(nodes: list[Node], tell: Callable[..., None]) -> Iterator[str]:
         )
 
 
-def _check_paths(world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None]) -> Iterator[str]:
+def try_gloo() -> str:
+    """Sums over a new gloo group of all ranks, as a checkpoint needs beside NCCL. Returns the error's text, if any."""
+    try:
+        group = dist.new_group(backend="gloo", timeout=GLOO_TIMEOUT)
+        dist.all_reduce(torch.ones(1), group=group)
+        dist.destroy_process_group(group)
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return ""
+
+
+def _check_backends(world: World, nodes: list[Node], dtype: torch.dtype, tell: Callable[..., None]) -> Iterator[str]:
     device = world.device
     checks = {
         "experts": {name: backends.experts_work(name, device, dtype) for name in backends.backends(device, dtype)},
@@ -131,7 +164,7 @@ def _check_compiler(
     """Tries the compiler on one rank of each node."""
     leaders = {rank: node.ranks[0] for node in nodes for rank in node.ranks}
     leads = leaders[world.rank] == world.rank
-    tried = exchange(try_compiler(world.device, dtype_name(dtype), seconds) if leads else Compiler(None))
+    tried = exchange(try_compiler(world.device, dtype_name(dtype), seconds) if leads else CompilerCheck(None))
     compilers = [tried[leaders[rank]] for rank in range(world.size)]
     words = {True: "works", False: "fails", None: "was not ready in time; run this again, as its work is cached"}
     for compiler, place in _places(compilers, nodes).items():
@@ -158,41 +191,3 @@ def _places(values: Sequence[Value], nodes: Sequence[Node]) -> dict[Value, str]:
             is_whole = len(ranks) == len(node.ranks)
             places[value] += [named(node)] if is_whole else [named(Node(node.host, (rank,))) for rank in ranks]
     return {value: f" on {some(names)}" * (len(places) > 1) for value, names in places.items()}
-
-
-# Joins the ranks on their GPUs if all can use one, or else on their CPUs, and tries the group that checkpoints use.
-
-
-GLOO_TIMEOUT = timedelta(seconds=20)
-
-
-@contextmanager
-def joined_somehow(device_setting: str) -> Iterator[tuple[World, list[str]]]:
-    """Yields the world, and a message for each cause that kept a rank from its GPU."""
-    try:
-        outcome = pick_device(device_setting).type
-    except ResourceError as error:
-        outcome = str(error)
-    outcomes = [[socket.gethostname(), outcome]]
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        # Before there is a process group: ranks that chose NCCL would wait for ever for one that chose gloo.
-        store, rank, size = next(dist.rendezvous("env://"))
-        store.set(f"moezoo/doctor/{rank}", " ".join(outcomes[0]))
-        outcomes = [store.get(f"moezoo/doctor/{other}").decode().split(" ", 1) for other in range(size)]
-    hosts = {kind: {host for host, other in outcomes if other == kind} for _, kind in outcomes}
-    faults = [f"On {some(hosts[kind])}: {kind}" for kind in hosts if kind not in ("cpu", "cuda")]
-    if "cpu" in hosts and "cuda" in hosts:
-        faults.append(f"No GPU is visible on {some(hosts['cpu'])}. Check the driver and CUDA_VISIBLE_DEVICES there.")
-    with joined("cuda" if list(hosts) == ["cuda"] else "cpu") as world:
-        yield world, [f"{fault} This report is of the CPUs." for fault in faults]
-
-
-def try_gloo() -> str:
-    """Sums over a new gloo group of all ranks, as a checkpoint needs beside NCCL. Returns the error's text, if any."""
-    try:
-        group = dist.new_group(backend="gloo", timeout=GLOO_TIMEOUT)
-        dist.all_reduce(torch.ones(1), group=group)
-        dist.destroy_process_group(group)
-    except RuntimeError as error:
-        return str(error).strip().partition("\n")[0][:300] or type(error).__name__
-    return ""

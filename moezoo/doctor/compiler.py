@@ -18,7 +18,7 @@ HEADS = ((4, 64), (2, 64), (2, 64))
 _ANSWER = "moezoo: "  # compilers print too
 
 
-class Compiler(NamedTuple):
+class CompilerCheck(NamedTuple):
     """The outcome of trying torch.compile. None stands for a check that was not made, or ran out of time."""
 
     works: bool | None
@@ -26,19 +26,19 @@ class Compiler(NamedTuple):
     fault: str = ""
 
 
-def try_compiler(device: torch.device, dtype: str, seconds: float) -> Compiler:
+def try_compiler(device: torch.device, dtype: str, seconds: float) -> CompilerCheck:
     if missing := missing_compiler(device.type):
-        return Compiler(False, fault=missing)
+        return CompilerCheck(False, fault=missing)
     # -P, so that a file of the user's in this folder does not stand in for a module.
     status, output = _run([sys.executable, "-P", "-m", __name__, str(device), dtype], seconds)
     answers = [line.removeprefix(_ANSWER) for line in output.splitlines() if line.startswith(_ANSWER)]
     if status:
         answers.append(f"its process ended with status {status}")
     if not answers:
-        return Compiler(None)
+        return CompilerCheck(None)
     if answers[0] != "True":
-        return Compiler(False, fault=answers[0])
-    return Compiler(True, answers[1] == "True" if answers[1:] else None)
+        return CompilerCheck(False, fault=answers[0])
+    return CompilerCheck(True, answers[1] == "True" if answers[1:] else None)
 
 
 def _run(command: list[str], seconds: float) -> tuple[int | None, str]:

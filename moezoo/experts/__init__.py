@@ -59,15 +59,37 @@ def on_rows(
         keeps = [None if keep is None else keep[source_R % rows] for keep in keeps]
     row_TK = inverse(order_R, experts_TK)
 
-    def run(stack: Stack, thin_RA: Tensor | None = None) -> tuple[Tensor, ...]:
+    def run(stack: Stack, lora_RA: Tensor | None = None) -> tuple[Tensor, ...]:
         trained = tuple(x is not None and x.requires_grad for x in stack.tensors())
         options = backend, stack.activation, stack.storage, trained, bool(rows < choices)
-        tensors = x_TD, weights_TK.to(x_TD.dtype), thin_RA, order_R, row_TK, counts_E, *keeps, *stack.tensors()
+        tensors = x_TD, weights_TK.to(x_TD.dtype), lora_RA, order_R, row_TK, counts_E, *keeps, *stack.tensors()
         return _RoutedExperts.apply(options, *tensors)
 
     if BACKENDS[backend].is_traced and not dropout and by_token.suits(stack, experts_TK.shape[1]):
         return by_token.around(run, x_TD, stack, experts_TK, order_R, row_TK)
     return run(stack)[0]
+
+
+def over_stacks(
+    x_TD: Tensor, weights_TK: Tensor, choices: Sequence[Tensor], stacks: Sequence[Stack], *, backend: str
+) -> Tensor:
+    """Runs experts that are divided among stacks. Each has its own `choices`, negative for another's experts."""
+    orders, counts = zip(*(_sort_own(*each) for each in zip(choices, stacks, strict=True)), strict=True)
+    on_host = torch.cat(counts).cpu().split(list(map(len, counts)))  # the layer's one wait for the device
+    y_TD = torch.zeros_like(x_TD)
+    for experts_TK, stack, order_R, counts_E, known_E in zip(choices, stacks, orders, counts, on_host, strict=True):
+        rows = order_R[: int(known_E.sum())], known_E if BACKENDS[backend].reads_counts else counts_E
+        y_TD = y_TD + on_rows(x_TD, weights_TK * (experts_TK >= 0), experts_TK, *rows, stack, backend)
+    return y_TD
+
+
+def _sort_own(experts_TK: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
+    """Sorts the choices of one stack by expert. Those of other stacks go last, and are not counted."""
+    absent = len(stack.down.weight_EOI)
+    experts_TK = torch.where(experts_TK < 0, absent, experts_TK)
+    experts_TK[0, 0] %= absent  # one row is always computed, if with no weight, so that each rank has a gradient
+    order_R, counts_E = sort_by_expert(experts_TK, absent + 1)
+    return order_R, counts_E[:absent]
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -91,14 +113,10 @@ _stable_order.register_fake(lambda keys_R: torch.empty_like(keys_R, dtype=torch.
 
 
 def inverse(order_R: Tensor, choices_TK: Tensor) -> Tensor:
-    """Returns each choice's row. A choice that has none points past the last, and a row of padding has choice -1."""
+    """Returns each choice's row, or the one after the last if it has none. In `order`, -1 marks a row of padding."""
     row_R = torch.arange(order_R.shape[0], device=order_R.device)
     by_choice = row_R.new_full((1 + choices_TK.numel(),), order_R.shape[0])
     return by_choice.index_put((1 + order_R,), row_R)[1:].view(choices_TK.shape)
-
-
-def _with_zeros(y_RD: Tensor, is_partial: bool) -> Tensor:
-    return F.pad(y_RD, (0, 0, 0, 1)) if is_partial else y_RD
 
 
 def combine(y_RD: Tensor, row_TK: Tensor, is_partial: bool = False) -> Tensor:
@@ -113,10 +131,14 @@ def combine(y_RD: Tensor, row_TK: Tensor, is_partial: bool = False) -> Tensor:
     return y_RD[row_TK].sum(dim=1)
 
 
+def _with_zeros(y_RD: Tensor, is_partial: bool) -> Tensor:
+    return F.pad(y_RD, (0, 0, 0, 1)) if is_partial else y_RD
+
+
 class _RoutedExperts(torch.autograd.Function):
     """Saves the tokens before they are gathered, which takes K times less memory than after.
 
-    It returns the output, and if a thin product was given, the down projection's. Dynamo fails on a None in its place.
+    Given the gate/up LoRA's hidden state, it also returns the down projection's. Dynamo fails on a None in its place.
     """
 
     @staticmethod
@@ -125,7 +147,7 @@ class _RoutedExperts(torch.autograd.Function):
         options: tuple[str, str, str, tuple[bool, ...], bool],
         x_TD: Tensor,
         weights_TK: Tensor,
-        thin_RA: Tensor | None,
+        lora_RA: Tensor | None,
         order_R: Tensor,
         row_TK: Tensor,
         counts_E: Tensor,
@@ -135,17 +157,17 @@ class _RoutedExperts(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         backend, activation, storage, _, is_partial = ctx.options = options
         weight_R1 = F.pad(weights_TK.flatten(), (1, 0))[1 + order_R, None]
-        rows = Rows(order_R.clamp(min=0) // weights_TK.shape[1], weight_R1, keep_RD, keep_RF, thin_RA)
+        rows = Rows(order_R.clamp(min=0) // weights_TK.shape[1], weight_R1, keep_RD, keep_RF, lora_RA)
         y_RD, *saved = BACKENDS[backend].forward(x_TD, rows, stack_of(tensors, activation, storage), counts_E)
         ctx.save_for_backward(x_TD, row_TK, counts_E, *rows[:4], *saved, *tensors)
         y_TD = combine(y_RD, row_TK, is_partial)
-        return (y_TD,) if thin_RA is None else (y_TD, saved[-1])
+        return (y_TD,) if lora_RA is None else (y_TD, saved[-1])
 
     @staticmethod
-    def backward(ctx: Any, dy_TD: Tensor, d_thin_RA: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy_TD: Tensor, d_lora_RA: Tensor | None = None) -> tuple[Tensor | None, ...]:
         backend, activation, storage, trained, is_partial = ctx.options
         x_TD, row_TK, counts_E, token_R, weight_R1, keep_RD, keep_RF, *rest = ctx.saved_tensors
-        rows = Rows(token_R, weight_R1, keep_RD, keep_RF, d_thin_RA)
+        rows = Rows(token_R, weight_R1, keep_RD, keep_RF, d_lora_RA)
         saved, stack = list(rest[: -len(trained)]), stack_of(rest[-len(trained) :], activation, storage)
         dx_RD, d_weight_R1, *grads = BACKENDS[backend].backward(
             x_TD, rows, stack, counts_E, dy_TD, saved, list(trained)
@@ -153,29 +175,4 @@ class _RoutedExperts(torch.autograd.Function):
         remaining = iter(grads)  # torch 2.11 compiles a starred target as a tuple, which has no pop
         stack_grads = [next(remaining) if wanted else None for wanted in trained]
         dx_TD, d_weights_TK = combine(dx_RD, row_TK, is_partial), _with_zeros(d_weight_R1, is_partial)[row_TK, 0]
-        return None, dx_TD, d_weights_TK, None if d_thin_RA is None else grads[-1], *[None] * 5, *stack_grads
-
-
-# Routed experts that are divided among several stacks.  T tokens, K experts per token, D hidden size, E experts.
-
-
-def over_stacks(
-    x_TD: Tensor, weights_TK: Tensor, choices: Sequence[Tensor], stacks: Sequence[Stack], *, backend: str
-) -> Tensor:
-    """Does the work of `routed_experts`. Each stack has its own `choices`, negative where another has the expert."""
-    orders, counts = zip(*(_sort(*each) for each in zip(choices, stacks, strict=True)), strict=True)
-    on_host = torch.cat(counts).cpu().split(list(map(len, counts)))  # the layer's one wait for the device
-    y_TD = torch.zeros_like(x_TD)
-    for experts_TK, stack, order_R, counts_E, known_E in zip(choices, stacks, orders, counts, on_host, strict=True):
-        rows = order_R[: int(known_E.sum())], known_E if BACKENDS[backend].reads_counts else counts_E
-        y_TD = y_TD + on_rows(x_TD, weights_TK * (experts_TK >= 0), experts_TK, *rows, stack, backend)
-    return y_TD
-
-
-def _sort(experts_TK: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
-    """Sorts the choices of one stack by expert. Those of other stacks go last, and are not counted."""
-    absent = len(stack.down.weight_EOI)
-    experts_TK = torch.where(experts_TK < 0, absent, experts_TK)
-    experts_TK[0, 0] %= absent  # one row is always computed, if with no weight, so that each rank has a gradient
-    order_R, counts_E = sort_by_expert(experts_TK, absent + 1)
-    return order_R, counts_E[:absent]
+        return None, dx_TD, d_weights_TK, None if d_lora_RA is None else grads[-1], *[None] * 5, *stack_grads

@@ -1,7 +1,9 @@
 """One `bmm` at a capacity common to all experts, and a few more for the overflow. For GPUs where `grouped_mm` loops.
 
-The rows move into the S slots that `slots` lays out, whose sizes stay on the host. Slots past the last expert's hold
-anything, and nothing reads them. N blocks of overflow; the other shapes are those of `rows`.
+The sorted rows move into slots, whose layout stays on the host. The number of slots depends only on the number of rows,
+so compiled code sees no new shape. Slots past the last expert's hold anything, and nothing reads them.
+
+S slots, N blocks of overflow. The other shapes are those of `rows`.
 """
 
 from bisect import bisect_left
@@ -13,12 +15,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moezoo.experts.rows import filled, traced
+from moezoo.experts.rows import traced, with_factor
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype
 from moezoo.quant import FORMATS
 
-THIN = 64  # a matrix with a side this short is cheap to copy for each block, so that all overflow takes one launch
+SHORT_SIDE = 64  # a matrix with such a side is cheap to copy for each block, so all overflow takes one launch
+
+
+def slot_count(rows: int) -> int:
+    return rows + rows // 4
+
+
+def choose_sizes(counts: list[int], *, batched: bool = True) -> list[int]:
+    """Returns the capacity, the block and each expert's overflow. Unless `batched`, all rows are overflow.
+
+    An overflow is whole blocks. Two that are nearly equal are made equal, so that one launch takes both.
+    """
+    rows, experts = sum(counts), len(counts)
+    block = 2 ** (max(1, rows // (4 * experts)).bit_length() - 1)  # so that rounding up to it always fits
+    busiest_first = sorted(range(experts), key=lambda expert: -counts[expert])
+
+    def overflow(capacity: int) -> list[int]:
+        sizes = [-(-max(0, count - capacity) // block) * block for count in counts]
+        waiting = None
+        for expert in busiest_first:
+            if waiting is not None and sizes[expert] and sizes[waiting] - sizes[expert] <= 2 * block:
+                sizes[expert], waiting = sizes[waiting], None
+            else:
+                waiting = expert
+        return sizes
+
+    capacities = sorted(set(counts)) if batched else []
+    fitting = bisect_left(capacities, True, key=lambda each: experts * each + sum(overflow(each)) > slot_count(rows))
+    if fitting:
+        return [capacities[fitting - 1], block, *overflow(capacities[fitting - 1])]
+    return [0, block, *(count + -count % block for count in counts)]
+
+
+def row_of_each_slot(counts: list[int], sizes: list[int]) -> Tensor:
+    """Returns the row that each slot holds, which for an idle slot is the row after the last."""
+    counts_E, (capacity, _, *overflow) = np.array(counts), sizes
+    rows, ends_E = sum(counts), counts_E.cumsum()
+    lengths = np.array([capacity] * len(counts) + overflow)
+    first_rows = np.concatenate([ends_E - counts_E, ends_E - counts_E + capacity])
+    used = np.arange(lengths.sum()) + np.repeat(first_rows - (lengths.cumsum() - lengths), lengths)
+    row_S = np.full(slot_count(rows), rows)
+    row_S[: len(used)] = np.where(used < np.repeat(np.tile(ends_E, 2), lengths), used, rows)
+    return torch.from_numpy(row_S)
 
 
 @torch.library.custom_op("moezoo::bmm_experts_slots", mutates_args=())
@@ -33,6 +77,64 @@ def _(order_R: Tensor, counts_E: Tensor, storage: str) -> tuple[Tensor, Tensor]:
     return order_R.new_empty(slot_count(order_R.shape[0])), counts_E.new_empty(2 + counts_E.shape[0])
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Experts at a constant stride, whose slots are at a constant stride too."""
+
+    experts: slice
+    count: int
+    start: int
+    stride: int
+    size: int  # the slots of each
+
+    def of(self, x_SI: Tensor) -> Tensor:
+        step, offset = x_SI.stride(0), int(x_SI.storage_offset())
+        strides = self.stride * step, step, x_SI.stride(1)
+        return x_SI.as_strided((self.count, self.size, x_SI.shape[1]), strides, offset + self.start * step)
+
+
+class Slots:
+    def __init__(self, sizes: tuple[int, ...], device: torch.device) -> None:
+        self.capacity, self.block, *self.overflow = sizes
+        self._device, experts = device, len(self.overflow)
+        self.common = Batch(slice(None), experts, 0, self.capacity, self.capacity)
+        self._starts = list(accumulate(self.overflow, initial=experts * self.capacity))
+        self.blocks = Batch(slice(None), sum(self.overflow) // self.block, self._starts[0], self.block, self.block)
+
+    @cached_property
+    def pairs(self) -> list[Batch]:
+        """Batches the overflows two of one size at a time, as any two have a constant stride."""
+        pairs, size_of = [], self.overflow.__getitem__
+        for size, group in groupby(sorted(filter(size_of, range(len(self.overflow))), key=size_of), size_of):
+            experts = list(group)
+            for index in range(0, len(experts), 2):
+                first, last = experts[index], experts[min(index + 1, len(experts) - 1)]
+                chosen, stride = slice(first, last + 1, last - first or 1), self._starts[last] - self._starts[first]
+                pairs.append(Batch(chosen, 1 + (last > first), self._starts[first], stride or size, size))
+        return pairs
+
+    @cached_property
+    def expert_N(self) -> Tensor:
+        """The expert of each block of the overflow."""
+        blocks_E = np.array(self.overflow) // self.block
+        return torch.from_numpy(np.repeat(np.arange(len(blocks_E)), blocks_E)).to(self._device, non_blocking=True)
+
+    @cached_property
+    def owns_EN(self) -> Tensor:
+        return self.expert_N == torch.arange(len(self.overflow), device=self._device)[:, None]
+
+
+slots_of = lru_cache(256)(Slots)  # a layer's GEMMs share them, forward and backward
+
+
+def _slots(sizes: Tensor, x_SI: Tensor) -> Slots:
+    return slots_of(tuple(sizes.tolist()), x_SI.device)
+
+
+def _by_blocks(slots: Slots, *sides: int) -> bool:
+    return min(sides) <= SHORT_SIDE and len(slots.pairs) > 2
+
+
 @torch.library.custom_op("moezoo::bmm_experts_matmul", mutates_args=["y_SO"])
 def _matmul(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds: bool, is_output: bool) -> None:
     if not is_output or IS_OUTPUT_WANTED.get():
@@ -41,7 +143,7 @@ def _matmul(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds:
 
 @torch.library.custom_op("moezoo::bmm_experts_folded", mutates_args=["y_SO"])
 def _folded(y_SO: Tensor, x_SJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, sizes: Tensor) -> None:
-    _multiply(y_SO, x_SJ, filled(weight_EIO, factor_EAO), sizes, adds=False)
+    _multiply(y_SO, x_SJ, with_factor(weight_EIO, factor_EAO), sizes, adds=False)
 
 
 def _multiply(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds: bool) -> None:
@@ -74,69 +176,14 @@ def _outer(dy_SO: Tensor, x_SI: Tensor, sizes: Tensor) -> Tensor:
 _outer.register_fake(lambda dy, x, sizes: x.new_empty(sizes.shape[0] - 2, dy.shape[1], x.shape[1]))
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Experts at a constant stride, whose slots are at a constant stride too."""
-
-    experts: slice
-    count: int
-    start: int
-    stride: int
-    size: int  # the slots of each
-
-    def of(self, x_SI: Tensor) -> Tensor:
-        step, offset = x_SI.stride(0), int(x_SI.storage_offset())
-        strides = self.stride * step, step, x_SI.stride(1)
-        return x_SI.as_strided((self.count, self.size, x_SI.shape[1]), strides, offset + self.start * step)
-
-
-class Slots:
-    def __init__(self, sizes: tuple[int, ...], device: torch.device) -> None:
-        self.capacity, self.block, *self.overflow = sizes
-        self._device, experts = device, len(self.overflow)
-        self.common = Batch(slice(None), experts, 0, self.capacity, self.capacity)
-        self._starts = list(accumulate(self.overflow, initial=experts * self.capacity))
-        self.blocks = Batch(slice(None), sum(self.overflow) // self.block, self._starts[0], self.block, self.block)
-
-    @cached_property
-    def pairs(self) -> list[Batch]:
-        """The overflows, two of one size at a time. Any two things are at a constant stride."""
-        pairs, size_of = [], self.overflow.__getitem__
-        for size, group in groupby(sorted(filter(size_of, range(len(self.overflow))), key=size_of), size_of):
-            experts = list(group)
-            for index in range(0, len(experts), 2):
-                first, last = experts[index], experts[min(index + 1, len(experts) - 1)]
-                chosen, stride = slice(first, last + 1, last - first or 1), self._starts[last] - self._starts[first]
-                pairs.append(Batch(chosen, 1 + (last > first), self._starts[first], stride or size, size))
-        return pairs
-
-    @cached_property
-    def expert_N(self) -> Tensor:
-        """The expert of each block of the overflow."""
-        blocks_E = np.array(self.overflow) // self.block
-        return torch.from_numpy(np.repeat(np.arange(len(blocks_E)), blocks_E)).to(self._device, non_blocking=True)
-
-    @cached_property
-    def owns_EN(self) -> Tensor:
-        return self.expert_N == torch.arange(len(self.overflow), device=self._device)[:, None]
-
-
-def _slots(sizes: Tensor, x_SI: Tensor) -> Slots:
-    return slots_of(tuple(sizes.tolist()), x_SI.device)
-
-
-def _by_blocks(slots: Slots, *sides: int) -> bool:
-    return min(sides) <= THIN and len(slots.pairs) > 2
-
-
 class _Batched:
     def __init__(self, sizes: Tensor, is_output: bool) -> None:
         self._sizes, self._is_output = sizes, is_output
         self.counts_E = sizes[2:]
 
     def matmul(self, x_SI: Tensor, weight_EIO: Tensor, onto_SO: Tensor | None = None) -> Tensor:
-        wide_SI = _widened(x_SI)
-        y_SO = wide_SI.new_empty(x_SI.shape[0], weight_EIO.shape[-1]) if onto_SO is None else _widened(onto_SO)
+        wide_SI = _in_gemm_dtype(x_SI)
+        y_SO = wide_SI.new_empty(x_SI.shape[0], weight_EIO.shape[-1]) if onto_SO is None else _in_gemm_dtype(onto_SO)
         _matmul(y_SO, wide_SI, weight_EIO, self._sizes, onto_SO is not None, self._is_output)
         return y_SO.to(x_SI.dtype)
 
@@ -146,59 +193,11 @@ class _Batched:
         return y_SO
 
     def outer(self, dy_SO: Tensor, x_SI: Tensor) -> Tensor:
-        return _outer(_widened(dy_SO), _widened(x_SI), self._sizes)
+        return _outer(_in_gemm_dtype(dy_SO), _in_gemm_dtype(x_SI), self._sizes)
 
 
-def _widened(x: Tensor) -> Tensor:
+def _in_gemm_dtype(x: Tensor) -> Tensor:
     return x.to(gemm_dtype(x.dtype, x.device.type))
 
 
 BMM = traced(_Batched, reads_counts=True, arrange=_arrange)
-
-
-# Lays sorted rows out for `bmm`: a capacity common to all the experts, and then the overflow of the busy ones.
-# The number of slots depends only on the number of rows, so compiled code needs no new shape. An overflow is whole
-# blocks of slots. Two that are nearly equal are made equal, so that one launch takes both.
-# R rows, S slots, E experts, N blocks.
-
-
-def slot_count(rows: int) -> int:
-    return rows + rows // 4
-
-
-slots_of = lru_cache(256)(Slots)  # a layer's GEMMs share them, forward and backward
-
-
-def choose_sizes(counts: list[int], *, batched: bool = True) -> list[int]:
-    """Returns the capacity, the block and each expert's overflow. Unless `batched`, all rows are overflow."""
-    rows, experts = sum(counts), len(counts)
-    block = 2 ** (max(1, rows // (4 * experts)).bit_length() - 1)  # so that rounding up to it always fits
-    busiest_first = sorted(range(experts), key=lambda expert: -counts[expert])
-
-    def overflow(capacity: int) -> list[int]:
-        sizes = [-(-max(0, count - capacity) // block) * block for count in counts]
-        waiting = None
-        for expert in busiest_first:
-            if waiting is not None and sizes[expert] and sizes[waiting] - sizes[expert] <= 2 * block:
-                sizes[expert], waiting = sizes[waiting], None
-            else:
-                waiting = expert
-        return sizes
-
-    capacities = sorted(set(counts)) if batched else []
-    fitting = bisect_left(capacities, True, key=lambda each: experts * each + sum(overflow(each)) > slot_count(rows))
-    if fitting:
-        return [capacities[fitting - 1], block, *overflow(capacities[fitting - 1])]
-    return [0, block, *(count + -count % block for count in counts)]
-
-
-def row_of_each_slot(counts: list[int], sizes: list[int]) -> Tensor:
-    """An idle slot has the row after the last."""
-    counts_E, (capacity, _, *overflow) = np.array(counts), sizes
-    rows, ends_E = sum(counts), counts_E.cumsum()
-    lengths = np.array([capacity] * len(counts) + overflow)
-    first_rows = np.concatenate([ends_E - counts_E, ends_E - counts_E + capacity])
-    used = np.arange(lengths.sum()) + np.repeat(first_rows - (lengths.cumsum() - lengths), lengths)
-    row_S = np.full(slot_count(rows), rows)
-    row_S[: len(used)] = np.where(used < np.repeat(np.tile(ends_E, 2), lengths), used, rows)
-    return torch.from_numpy(row_S)

@@ -1,7 +1,7 @@
-"""LoRA's two factors that face the hidden states, as dense GEMMs over the tokens and all the experts at once.
+"""LoRA's gate/up A and down B, applied to the tokens as two dense GEMMs that cover all the experts.
 
-By rows, each of their products reads or writes K copies of every token, for very few FLOPs. By tokens, they take E / K
-times the FLOPs and no copies.
+On the sorted rows, each of these products reads or writes K copies of every token, for very few FLOPs. On the tokens,
+they take E / K times the FLOPs and no copies.
 
 T tokens, K experts per token, R rows, D hidden size, E experts, A LoRA's rank, C = T * E cells.
 """
@@ -38,7 +38,7 @@ def around(
     order_R: Tensor,
     row_TK: Tensor,
 ) -> Tensor:
-    """Applies the two factors. `run` takes the stack without them, and turns the first thin product into the last."""
+    """Applies the two factors. `run` gets the stack without them, and maps the first's output to the last's input."""
     (up, a_EAD, up_b, up_bias), (down, down_a, b_EDA, down_bias) = stack.gate_up, stack.down
     assert a_EAD is not None and b_EDA is not None
     experts, rank = a_EAD.shape[:2]
@@ -46,10 +46,10 @@ def around(
     row_C = (is_chosen_TEK * (1 + row_TK[:, None].int())).sum(dim=-1, dtype=torch.int32).flatten() - 1
     cell_R = torch.where(order_R < 0, -1, order_R // row_TK.shape[1] * experts + experts_TK.flatten()[order_R])
     inner = Stack(Projection(up, None, up_b, up_bias), Projection(down, down_a, None, down_bias), *stack[2:])
-    y_TD, thin_RA = run(inner, _Pick.apply(linear(x_TD, a_EAD.flatten(0, 1)).view(-1, rank), cell_R, row_C))
-    thin_CA = _Pick.apply(thin_RA, row_C, cell_R)
+    y_TD, lora_RA = run(inner, _Pick.apply(linear(x_TD, a_EAD.flatten(0, 1)).view(-1, rank), cell_R, row_C))
+    lora_CA = _Pick.apply(lora_RA, row_C, cell_R)
     b_EDA = b_EDA.flatten().view_as(b_EDA)  # for a contiguous gradient, which autograd need not copy
-    return linear(thin_CA.view(x_TD.shape[0], -1), b_EDA.transpose(0, 1).flatten(1)) + y_TD
+    return linear(lora_CA.view(x_TD.shape[0], -1), b_EDA.transpose(0, 1).flatten(1)) + y_TD
 
 
 class _Pick(torch.autograd.Function):

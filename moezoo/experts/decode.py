@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.experts import rows as maths
-from moezoo.experts.bmm import THIN
+from moezoo.experts.bmm import SHORT_SIDE
 from moezoo.experts.rows import Projection, Rows, Stack
 from moezoo.kernels.activations import inputs_of
 from moezoo.kernels.gemm import FEW_ROWS_STEP, few_rows, matmul
@@ -18,42 +18,7 @@ from moezoo.quant import DENSE
 from moezoo.quant.format import IS_DEQUANTIZE_COMPILED, dequantize_compiled
 
 MAX_ON_CPU, MAX_ON_GPU = 64, 256  # tokens
-_CALL_IN_EXPERTS = 4  # one more call costs about as much as this many more experts in a thin `bmm`
-
-
-class _Chosen:
-    """Multiplies sorted rows, one expert at a time. LoRA's thin factors take one `bmm` for all the experts."""
-
-    counts_E = None
-
-    def __init__(self, experts_R: Tensor) -> None:
-        experts_N, counts_N = experts_R.unique_consecutive(return_counts=True)
-        starts_N, self._capacity = counts_N.cumsum(dim=0) - counts_N, int(counts_N.max())
-        self._groups = torch.stack([experts_N, starts_N, counts_N], dim=1).tolist()
-        self._slot_R = experts_R * self._capacity + torch.arange(len(experts_R)) - starts_N.repeat_interleave(counts_N)
-
-    def matmul(self, x_RI: Tensor, weight_EIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
-        is_thin = min(weight_EIO.shape[1:]) <= THIN and len(self._groups) * _CALL_IN_EXPERTS >= len(weight_EIO)
-        y_RO = (self._at_capacity if is_thin else self._in_turn)(x_RI, weight_EIO)
-        return y_RO if onto_RO is None else onto_RO.add_(y_RO)
-
-    def _in_turn(self, x_RI: Tensor, weight_EIO: Tensor) -> Tensor:
-        x_RI, weight_EOI = F.pad(x_RI, (0, 0, 0, FEW_ROWS_STEP)).contiguous(), weight_EIO.mT
-        return torch.cat([few_rows(x_RI[start:], count, weight_EOI[expert]) for expert, start, count in self._groups])
-
-    def _at_capacity(self, x_RI: Tensor, weight_EIO: Tensor) -> Tensor:
-        x_SI = x_RI.new_zeros(len(weight_EIO) * self._capacity, x_RI.shape[1]).index_copy_(0, self._slot_R, x_RI)
-        return _Batched().matmul(x_SI, weight_EIO).index_select(0, self._slot_R)
-
-
-class _Batched:
-    """Multiplies the same number of rows for each expert, in one launch."""
-
-    counts_E = None
-
-    def matmul(self, x_RI: Tensor, weight_NIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
-        y_RO = matmul(x_RI.unflatten(0, (len(weight_NIO), -1)), weight_NIO).flatten(0, 1)
-        return y_RO if onto_RO is None else onto_RO.add_(y_RO)
+_CALL_IN_EXPERTS = 4  # one more call costs about as much as this many more experts in a small `bmm`
 
 
 def suits(x_TD: Tensor, stack: Stack, backend: str) -> bool:
@@ -109,3 +74,38 @@ def _chosen(stack: Stack, experts_N: Tensor | None, x_TD: Tensor) -> Stack:
     width = stack.gate_up.weight_EOI.shape[1] // inputs_of(stack.activation)
     gate_up, down = projection(stack.gate_up, x_TD.shape[1]), projection(stack.down, width)
     return Stack(gate_up, down, stack.activation, DENSE if dequantizes else stack.storage)
+
+
+class _Chosen:
+    """Multiplies sorted rows, one expert at a time. LoRA's factors take one `bmm` for all the experts."""
+
+    counts_E = None
+
+    def __init__(self, experts_R: Tensor) -> None:
+        experts_N, counts_N = experts_R.unique_consecutive(return_counts=True)
+        starts_N, self._capacity = counts_N.cumsum(dim=0) - counts_N, int(counts_N.max())
+        self._groups = torch.stack([experts_N, starts_N, counts_N], dim=1).tolist()
+        self._slot_R = experts_R * self._capacity + torch.arange(len(experts_R)) - starts_N.repeat_interleave(counts_N)
+
+    def matmul(self, x_RI: Tensor, weight_EIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
+        is_small = min(weight_EIO.shape[1:]) <= SHORT_SIDE and len(self._groups) * _CALL_IN_EXPERTS >= len(weight_EIO)
+        y_RO = (self._at_capacity if is_small else self._in_turn)(x_RI, weight_EIO)
+        return y_RO if onto_RO is None else onto_RO.add_(y_RO)
+
+    def _in_turn(self, x_RI: Tensor, weight_EIO: Tensor) -> Tensor:
+        x_RI, weight_EOI = F.pad(x_RI, (0, 0, 0, FEW_ROWS_STEP)).contiguous(), weight_EIO.mT
+        return torch.cat([few_rows(x_RI[start:], count, weight_EOI[expert]) for expert, start, count in self._groups])
+
+    def _at_capacity(self, x_RI: Tensor, weight_EIO: Tensor) -> Tensor:
+        x_SI = x_RI.new_zeros(len(weight_EIO) * self._capacity, x_RI.shape[1]).index_copy_(0, self._slot_R, x_RI)
+        return _Batched().matmul(x_SI, weight_EIO).index_select(0, self._slot_R)
+
+
+class _Batched:
+    """Multiplies the same number of rows for each expert, in one launch."""
+
+    counts_E = None
+
+    def matmul(self, x_RI: Tensor, weight_NIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
+        y_RO = matmul(x_RI.unflatten(0, (len(weight_NIO), -1)), weight_NIO).flatten(0, 1)
+        return y_RO if onto_RO is None else onto_RO.add_(y_RO)

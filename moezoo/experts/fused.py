@@ -17,24 +17,20 @@ from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Backend, Pass, Rows, Stack, stack_of
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype, matmul, padded_count
+from moezoo.quant.format import OneMatrix
 
+Task = TypeVar("Task")
+
+MAX_WORKERS = 4  # they share the GIL between operators
+MIN_COST = 2**24  # multiply-adds in the mean task, below which handing it over costs more than it gains
 _INPUTS = "Tensor x, Tensor?[] rows, Tensor?[] stack, str activation, str storage, Tensor counts"
 _FORWARD = f"({_INPUTS}) -> Tensor[]"
 _BACKWARD = f"({_INPUTS}, Tensor dy, Tensor[] saved, bool[] trained) -> Tensor[]"
 
 
-class _OneExpert:
-    counts_E = None
-
+class _OneExpert(OneMatrix):
     def __init__(self, grads: Sequence[Tensor] = ()) -> None:
         self._grads = iter(grads)  # where each `outer` goes, in the order of the calls
-
-    def matmul(self, x_RI: Tensor, weight_IO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
-        if onto_RO is None:
-            return matmul(x_RI, weight_IO)
-        if gemm_dtype(x_RI.dtype, x_RI.device.type) != x_RI.dtype:
-            return onto_RO.add_(matmul(x_RI, weight_IO))
-        return onto_RO.addmm_(x_RI, weight_IO)
 
     def outer(self, dy_RO: Tensor, x_RI: Tensor) -> Tensor:
         grad_OI = next(self._grads)
@@ -64,6 +60,42 @@ def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack,
     # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
     row_cost = stack.gate_up.weight_EOI[0].numel() * x_TD.is_cpu
     run_all(function, groups, [group.size * row_cost for group in groups])
+
+
+def run_all(function: Callable[[Task], None], tasks: Sequence[Task], costs: Sequence[int]) -> None:
+    """Calls `function` on each task, in any order and with no autograd, each on a share of the CPU's threads.
+
+    One expert's operators are small. Spread over all threads, they spend much of their time on dispatch and on waiting
+    for each other, and their rows leave one core's cache for another's.
+    """
+
+    def run(task: Task) -> None:
+        with torch.inference_mode():  # which holds for one thread only
+            function(task)
+
+    threads = torch.get_num_threads() if torch.backends.openmp.is_available() else 1
+    workers = max(count for count in range(1, MAX_WORKERS + 1) if threads % count == 0)
+    if workers == 1 or sum(costs) < max(MIN_COST * len(costs), workers * max(costs, default=1)):
+        for task in tasks:
+            function(task)
+        return
+    largest_first = sorted(range(len(tasks)), key=lambda index: -costs[index])
+    list(_pool(workers, threads, os.getpid()).map(run, (tasks[index] for index in largest_first)))
+
+
+@cache
+def _pool(workers: int, threads: int, process: int) -> ThreadPoolExecutor:
+    """Starts the workers, once for each process, as threads do not survive a fork."""
+    pool, all_started = ThreadPoolExecutor(workers, "moezoo-experts"), threading.Barrier(workers)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call sets its count from the default, so it must come first
+        torch.set_num_threads(threads // workers)
+        all_started.wait()
+
+    list(pool.map(start, range(workers)))
+    torch.set_num_threads(threads)  # a count is the calling thread's own, but also becomes the default for new ones
+    return pool
 
 
 def _pick(tensors: Sequence[Tensor | None], index: int | slice | Tensor) -> list[Any]:
@@ -142,46 +174,3 @@ FUSED = Backend(
     _operator("fused_experts_backward", _BACKWARD, _backward, _empty_grads),
     reads_counts=True,
 )
-
-
-# Runs several experts side by side, each on its share of the CPU's threads.
-# One expert's operators are small. Spread over all threads, they spend much of their time on dispatch and on waiting
-# for each other, and their rows leave one core's cache for another's.
-
-
-Task = TypeVar("Task")
-
-MAX_WORKERS = 4  # they share the GIL between operators
-MIN_COST = 2**24  # multiply-adds in the mean task, below which handing it over costs more than it gains
-
-
-def run_all(function: Callable[[Task], None], tasks: Sequence[Task], costs: Sequence[int]) -> None:
-    """Calls `function` on each task, in any order and with no autograd."""
-
-    def run(task: Task) -> None:
-        with torch.inference_mode():  # which holds for one thread only
-            function(task)
-
-    threads = torch.get_num_threads() if torch.backends.openmp.is_available() else 1
-    workers = max(count for count in range(1, MAX_WORKERS + 1) if threads % count == 0)
-    if workers == 1 or sum(costs) < max(MIN_COST * len(costs), workers * max(costs, default=1)):
-        for task in tasks:
-            function(task)
-        return
-    largest_first = sorted(range(len(tasks)), key=lambda index: -costs[index])
-    list(_pool(workers, threads, os.getpid()).map(run, (tasks[index] for index in largest_first)))
-
-
-@cache
-def _pool(workers: int, threads: int, process: int) -> ThreadPoolExecutor:
-    """Starts the workers, once for each process, as threads do not survive a fork."""
-    pool, all_started = ThreadPoolExecutor(workers, "moezoo-experts"), threading.Barrier(workers)
-
-    def start(_: int) -> None:
-        torch.get_num_threads()  # a thread's first call sets its count from the default, so it must come first
-        torch.set_num_threads(threads // workers)
-        all_started.wait()
-
-    list(pool.map(start, range(workers)))
-    torch.set_num_threads(threads)  # a count is the calling thread's own, but also becomes the default for new ones
-    return pool

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts.rows import filled, traced
+from moezoo.experts.rows import traced, with_factor
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype
 
@@ -46,7 +46,7 @@ def _if_wanted(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
 
 @torch.library.custom_op("moezoo::grouped_folded", mutates_args=())
 def _folded(x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, ends_E: Tensor) -> Tensor:
-    return _multiply(x_RJ, filled(weight_EIO, factor_EAO), ends_E)
+    return _multiply(x_RJ, with_factor(weight_EIO, factor_EAO), ends_E)
 
 
 def _multiply(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:

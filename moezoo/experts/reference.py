@@ -1,6 +1,6 @@
-"""Slow, obvious forms of the experts, of attention and of the scan, left to autograd. The fast ones must agree.
+"""Slow, obvious forms of the experts and of attention, left to autograd. The fast ones are checked against them.
 
-T tokens, D hidden size, K experts per token, I inputs, O outputs.
+T tokens, D hidden size, K experts per token, I inputs, O outputs, H heads, S head size.
 """
 
 import torch
@@ -28,10 +28,6 @@ def _project(x_TI: Tensor, projection: Projection, expert: int) -> Tensor:
     return F.linear(x_TI, weight_OI, None if bias_O1 is None else bias_O1[:, 0])
 
 
-# Slow, obvious forms of the operations, left to autograd. The fast ones are checked against these.
-# T tokens, D hidden size, H heads, S head size.
-
-
 def attention(
     q_THS: Tensor,
     k: Tensor,
@@ -52,23 +48,3 @@ def attention(
     if sinks_H is not None:
         scores_HTT = torch.cat([scores_HTT, sinks_H[:, None, None].expand(-1, len(q_THS), 1)], dim=-1)
     return torch.einsum("hqk,khs->qhs", scores_HTT.softmax(dim=-1)[..., : len(v)], v)
-
-
-def cross_entropy_sum(
-    hidden_TD: Tensor, head: Tensor, targets_T: Tensor, *, cap: float | None = None, weights_T: Tensor | None = None
-) -> Tensor:
-    logits = F.linear(hidden_TD, head)
-    losses_T = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), targets_T, reduction="none")
-    return losses_T.sum() if weights_T is None else losses_T @ weights_T
-
-
-def recurrence(q_THS: Tensor, k: Tensor, v: Tensor, decay_TH: Tensor, beta_TH: Tensor, is_delta: bool) -> Tensor:
-    """Runs the gated delta rule, or Mamba-2, over one document, token by token. The decay is a log."""
-    q_THS, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q_THS, k))
-    state, outputs = v.new_zeros(*v.shape[1:], k.shape[-1]), []
-    for query, key, value, decay, beta in zip(*(x[..., None] for x in (q_THS, k, v, decay_TH, beta_TH)), strict=True):
-        state = decay[..., None].exp() * state
-        written = beta[..., None] * (value - state @ key if is_delta else value)
-        state = state + written @ key.mT
-        outputs.append(state @ query)
-    return torch.stack(outputs)[..., 0]

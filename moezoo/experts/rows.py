@@ -1,7 +1,7 @@
 """The maths of routed experts on rows sorted by expert, forward and backward. A backend supplies the GEMMs.
 
 The routing weight is applied before the down projection, so backward never needs that projection's output. It keeps
-the gate/up output and LoRA's thin product `x @ A.T`, and recomputes the activation.
+the gate/up output and LoRA's hidden state `x @ A.T`, and recomputes the activation.
 
 R rows, D hidden size, F expert width, G the gate/up output's width, E experts, I inputs, O outputs, A LoRA's rank,
 J = I + A.
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.kernels.activations import activate
-from moezoo.kernels.compile import kept_as_it_is, not_before
+from moezoo.kernels.compile import force_save, not_before
 from moezoo.kernels.gemm import gemm_dtype
 from moezoo.quant import DENSE, FORMATS, QuantFormat
 from moezoo.quant.format import Matmul
@@ -61,7 +61,7 @@ class Rows(NamedTuple):
     weight_R1: Tensor
     keep_RD: Tensor | None
     keep_RF: Tensor | None
-    thin_RA: Tensor | None = None  # stands in for the product with a factor that the stack lacks: see `by_token`
+    lora_RA: Tensor | None = None  # LoRA's hidden state, if `by_token` has applied a factor in the stack's place
 
 
 class Gemm(Matmul, Protocol):
@@ -71,174 +71,18 @@ class Gemm(Matmul, Protocol):
 
 class Folding(Protocol):
     def folded(self, x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, /) -> Tensor:
-        """Multiplies by a weight with a factor in its `room`."""
-
-
-def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Returns the output rows, followed by what `backward` takes as `saved`. `codes` are from `format.encode`."""
-    weighted_RF, *saved = before_output(gemm, x_TD, rows, stack, codes)
-    return [output(gemm, weighted_RF, saved[-1], rows, stack), *saved]
-
-
-def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Returns the input of the down projection, followed by what `backward` takes as `saved`."""
-    x_RD = x_TD.index_select(0, rows.token_R)
-    thin_in_RA = _thin(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.thin_RA is None else rows.thin_RA
-    codes = [each.index_select(0, rows.token_R) for each in codes]
-    h_RG = _project(gemm, _Inputs(x_RD, thin_in_RA, rows.keep_RD, None), stack.gate_up, stack.format, codes)
-    h_RG = kept_as_it_is(h_RG) if stack.format.has_own_gemm else h_RG  # not the sums, in 32 bits
-    del x_RD, codes
-    weighted_RF = activate(stack.activation, h_RG)[0] * rows.weight_R1
-    return [weighted_RF, h_RG, thin_in_RA, _thin(gemm, weighted_RF, rows.keep_RF, stack.down)]
-
-
-def output(gemm: Matmul, weighted_RF: Tensor, thin_RA: Tensor, rows: Rows, stack: Stack) -> Tensor:
-    inputs = _Inputs(weighted_RF, thin_RA, rows.keep_RF, rows.weight_R1)
-    return _project(gemm, inputs, stack.down, stack.format, is_output=True)
-
-
-def backward(
-    gemm: Gemm, x_TD: Tensor, dy_RD: Tensor, rows: Rows, stack: Stack, saved: Sequence[Tensor], trained: Sequence[bool]
-) -> list[Tensor]:
-    """Returns the gradients of the input rows, of the routing weights, and of each of the stack's `trained` tensors.
-
-    If the rows have a thin product, it is the gradient of the last one, and that of the first is returned at the end.
-    """
-    h_RG, thin_in_RA, thin_out_RA = saved
-    act_RF, derivative = activate(stack.activation, h_RG)
-    d_thin_RA = rows.thin_RA if stack.down.b_EOA is None else gemm.matmul(dy_RD, stack.down.b_EOA)
-    inputs = _Inputs(act_RF * rows.weight_R1, thin_out_RA, rows.keep_RF, rows.weight_R1)
-    d_act_RF = _input_grad(gemm, inputs, dy_RD, d_thin_RA, stack.down, stack.format)
-    down_grads = _weight_grads(gemm, inputs, dy_RD, d_thin_RA, trained[PER_PROJECTION:])
-    del inputs
-    d_weight_R1 = (d_act_RF * act_RF).sum(dim=-1, keepdim=True)
-    if stack.down.bias_EO1 is not None:
-        d_weight_R1 = gemm.matmul(dy_RD, stack.down.bias_EO1, d_weight_R1)
-    dh_RG = torch.cat(derivative(d_act_RF * rows.weight_R1), dim=-1)
-    del act_RF, derivative, d_act_RF
-    d_thin_RA = None if stack.gate_up.b_EOA is None else gemm.matmul(dh_RG, stack.gate_up.b_EOA)
-    inputs = _Inputs(x_TD.index_select(0, rows.token_R), thin_in_RA, rows.keep_RD, None)
-    dx_RD = _input_grad(gemm, inputs, dh_RG, d_thin_RA, stack.gate_up, stack.format)
-    up_grads = _weight_grads(gemm, inputs, dh_RG, d_thin_RA, trained[:PER_PROJECTION])
-    thin_grads = [] if rows.thin_RA is None or d_thin_RA is None else [d_thin_RA]
-    return [dx_RD, d_weight_R1, *up_grads, *down_grads, *thin_grads]
-
-
-class _Inputs(NamedTuple):
-    x_RI: Tensor
-    thin_RA: Tensor
-    keep_RI: Tensor | None
-    bias_weight_R1: Tensor | None
-
-
-def _dropped(x_RI: Tensor, keep_RI: Tensor | None) -> Tensor:
-    return x_RI if keep_RI is None else x_RI * keep_RI
-
-
-def _bias_input(x_RI: Tensor, weight_R1: Tensor | None) -> Tensor:
-    """A bias is a matrix with one input, so that a backend needs nothing for it but its GEMMs."""
-    return x_RI.new_ones(x_RI.shape[0], 1) if weight_R1 is None else weight_R1
-
-
-def _thin(gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, of: Projection) -> Tensor:
-    return x_RI.new_empty(x_RI.shape[0], 0) if of.a_EAI is None else gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
-
-
-def _folds(gemm: Matmul, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Folding]:
-    is_native = gemm_dtype(factor_EAO.dtype, factor_EAO.device.type) == factor_EAO.dtype
-    return hasattr(gemm, "folded") and is_native and has_room(weight_EIO, factor_EAO)
-
-
-def _project(
-    gemm: Matmul,
-    inputs: _Inputs,
-    of: Projection,
-    storage: QuantFormat,
-    codes: Sequence[Tensor] = (),
-    *,
-    is_output: bool = False,
-) -> Tensor:
-    b_EOA = of.b_EOA
-    if b_EOA is not None and _folds(gemm, of.weight_EOI.mT, b_EOA.mT):
-        y_RO, b_EOA = gemm.folded(torch.cat([inputs.x_RI, inputs.thin_RA], dim=1), of.weight_EOI.mT, b_EOA.mT), None
-    else:
-        y_RO = storage.matmul(gemm, inputs.x_RI, of.weight_EOI, codes, is_output)
-    if of.bias_EO1 is not None:
-        y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
-    return y_RO if b_EOA is None else gemm.matmul(inputs.thin_RA, b_EOA.mT, y_RO)
-
-
-def _input_grad(
-    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, of: Projection, storage: QuantFormat
-) -> Tensor:
-    a_EAI = of.a_EAI if inputs.keep_RI is None else None
-    if a_EAI is not None and d_thin_RA is not None and _folds(gemm, of.weight_EOI, a_EAI):
-        return gemm.folded(torch.cat([dy_RO, d_thin_RA], dim=1), of.weight_EOI, a_EAI)
-    dx_RI = storage.input_grad(gemm, dy_RO, of.weight_EOI, inputs.x_RI.shape[1])
-    if of.a_EAI is None or d_thin_RA is None:
-        return dx_RI
-    if inputs.keep_RI is None:
-        return gemm.matmul(d_thin_RA, of.a_EAI, dx_RI)
-    return dx_RI + gemm.matmul(d_thin_RA, of.a_EAI) * inputs.keep_RI
-
-
-def _weight_grads(
-    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_thin_RA: Tensor | None, trained: Sequence[bool]
-) -> list[Tensor]:
-    x_RI, thin_RA, keep_RI, bias_weight_R1 = inputs
-    trains_weight, trains_a, trains_b, trains_bias = trained
-    grads = [gemm.outer(dy_RO, x_RI)] if trains_weight else []
-    if trains_a and d_thin_RA is not None:
-        grads.append(gemm.outer(d_thin_RA, _dropped(x_RI, keep_RI)))
-    if trains_b:
-        grads.append(gemm.outer(dy_RO, thin_RA))
-    if trains_bias:
-        grads.append(gemm.outer(dy_RO, _bias_input(x_RI, bias_weight_R1)))
-    return grads
-
-
-# Room beside a frozen stack for one of LoRA's factors, so that one GEMM gives `x @ W + thin @ factor`.
-# That GEMM is `[x | thin] @ [W; factor]`. Apart, the second product is written out and read again, and for an MoE's
-# many rows that takes several times longer than its FLOPs. The stack stays a view with its own shape. The room is
-# scratch memory between its rows or its experts, which each GEMM fills just before it runs.
-# E experts, I inputs, O outputs, A LoRA's rank, J = I + A.
-
-
-ALIGNMENT = 8  # every size must be a multiple of this, for strides that are multiples of 16 bytes
-
-
-def with_room(stack: Tensor, dim: int, rank: int) -> Tensor:
-    """Returns an equal stack, with room for `rank` more entries along `dim`, which is -1 or -2."""
-    return F.pad(stack, (0, 0) * (-1 - dim) + (0, rank)).narrow(dim, 0, stack.shape[dim])
-
-
-def has_room(weight_EIO: Tensor, factor_EAO: Tensor) -> bool:
-    (_, inputs, outputs), rank = weight_EIO.shape, factor_EAO.shape[1]
-    if inputs % ALIGNMENT or outputs % ALIGNMENT or rank % ALIGNMENT or weight_EIO.dtype != factor_EAO.dtype:
-        return False
-    joined = inputs + rank
-    return weight_EIO.stride() in ((joined * outputs, outputs, 1), (joined * outputs, 1, joined))
-
-
-def filled(weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
-    """Returns `[weight; factor]` with no copy of the weight. It must run inside an operator, hidden from autograd."""
-    experts, inputs, outputs = weight_EIO.shape
-    joined_EJO = weight_EIO.data.as_strided((experts, inputs + factor_EAO.shape[1], outputs), weight_EIO.stride())
-    joined_EJO[:, inputs:] = factor_EAO
-    return joined_EJO
-
-
-# A backend is a forward and a backward pass over sorted rows, given the number of rows of each expert.
-# The shapes are those of `rows`.
+        """Returns `x @ [weight; factor]`, for a weight that `has_room` for the factor."""
 
 
 Pass = Callable[..., list[Tensor]]
-# Pads the sorted rows. From their choices and counts, it makes each new row's old one, which for padding is the one
-# after the last, and the counts that the passes take.
-Arrange = Callable[[Tensor, Tensor, str], tuple[Tensor, Tensor]]  # the string names the weights' storage
+# Pads the sorted rows: (order, counts, storage) -> (the source of each new row, the counts that the passes take).
+# The source of padding is the row after the last.
+Arrange = Callable[[Tensor, Tensor, str], tuple[Tensor, Tensor]]
 
 
 class Backend(NamedTuple):
+    """A forward and a backward pass over sorted rows, given the number of rows of each expert."""
+
     forward: Pass  # (x, rows, stack, counts)
     backward: Pass  # (x, rows, stack, counts, dy, saved, trained)
     reads_counts: bool  # on the host
@@ -262,3 +106,150 @@ def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange:
         return backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, *rest)
 
     return Backend(forward_all, backward_all, reads_counts, is_traced=True, arrange=arrange)
+
+
+def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Returns the output rows, followed by what `backward` takes as `saved`. `codes` are from `format.encode`."""
+    weighted_RF, *saved = before_output(gemm, x_TD, rows, stack, codes)
+    return [output(gemm, weighted_RF, saved[-1], rows, stack), *saved]
+
+
+def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Returns the input of the down projection, followed by what `backward` takes as `saved`."""
+    x_RD = x_TD.index_select(0, rows.token_R)
+    lora_in_RA = _lora_hidden(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.lora_RA is None else rows.lora_RA
+    codes = [each.index_select(0, rows.token_R) for each in codes]
+    inputs = _Inputs(x_RD, lora_in_RA, rows.keep_RD, None)
+    h_RG = _project(gemm, inputs, stack.gate_up, stack.format, codes, is_output=False)
+    h_RG = force_save(h_RG) if stack.format.has_own_gemm else h_RG  # or it would save the 32-bit sums
+    del x_RD, inputs, codes
+    weighted_RF = activate(stack.activation, h_RG)[0] * rows.weight_R1
+    return [weighted_RF, h_RG, lora_in_RA, _lora_hidden(gemm, weighted_RF, rows.keep_RF, stack.down)]
+
+
+def output(gemm: Matmul, weighted_RF: Tensor, lora_RA: Tensor, rows: Rows, stack: Stack) -> Tensor:
+    inputs = _Inputs(weighted_RF, lora_RA, rows.keep_RF, rows.weight_R1)
+    return _project(gemm, inputs, stack.down, stack.format, (), is_output=True)
+
+
+def backward(
+    gemm: Gemm, x_TD: Tensor, dy_RD: Tensor, rows: Rows, stack: Stack, saved: Sequence[Tensor], trained: Sequence[bool]
+) -> list[Tensor]:
+    """Returns the gradients of the input rows, of the routing weights, and of each of the stack's `trained` tensors.
+
+    `rows.lora_RA`, if set, is the gradient of the down LoRA's hidden state. The gate/up LoRA's is then returned last.
+    """
+    h_RG, lora_in_RA, lora_out_RA = saved
+    act_RF, derivative = activate(stack.activation, h_RG)
+    d_lora_RA = rows.lora_RA if stack.down.b_EOA is None else gemm.matmul(dy_RD, stack.down.b_EOA)
+    inputs = _Inputs(act_RF * rows.weight_R1, lora_out_RA, rows.keep_RF, rows.weight_R1)
+    d_act_RF = _input_grad(gemm, inputs, dy_RD, d_lora_RA, stack.down, stack.format)
+    down_grads = _weight_grads(gemm, inputs, dy_RD, d_lora_RA, trained[PER_PROJECTION:])
+    del inputs
+    d_weight_R1 = (d_act_RF * act_RF).sum(dim=-1, keepdim=True)
+    if stack.down.bias_EO1 is not None:
+        d_weight_R1 = gemm.matmul(dy_RD, stack.down.bias_EO1, d_weight_R1)
+    dh_RG = torch.cat(derivative(d_act_RF * rows.weight_R1), dim=-1)
+    del act_RF, derivative, d_act_RF
+    d_lora_RA = None if stack.gate_up.b_EOA is None else gemm.matmul(dh_RG, stack.gate_up.b_EOA)
+    inputs = _Inputs(x_TD.index_select(0, rows.token_R), lora_in_RA, rows.keep_RD, None)
+    dx_RD = _input_grad(gemm, inputs, dh_RG, d_lora_RA, stack.gate_up, stack.format)
+    up_grads = _weight_grads(gemm, inputs, dh_RG, d_lora_RA, trained[:PER_PROJECTION])
+    lora_grads = [] if rows.lora_RA is None or d_lora_RA is None else [d_lora_RA]
+    return [dx_RD, d_weight_R1, *up_grads, *down_grads, *lora_grads]
+
+
+class _Inputs(NamedTuple):
+    x_RI: Tensor
+    lora_RA: Tensor
+    keep_RI: Tensor | None
+    bias_weight_R1: Tensor | None
+
+
+def _dropped(x_RI: Tensor, keep_RI: Tensor | None) -> Tensor:
+    return x_RI if keep_RI is None else x_RI * keep_RI
+
+
+def _bias_input(x_RI: Tensor, weight_R1: Tensor | None) -> Tensor:
+    """Treats a bias as a matrix with one input, so that a backend needs nothing for it but its GEMMs."""
+    return x_RI.new_ones(x_RI.shape[0], 1) if weight_R1 is None else weight_R1
+
+
+def _lora_hidden(gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, of: Projection) -> Tensor:
+    return x_RI.new_empty(x_RI.shape[0], 0) if of.a_EAI is None else gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
+
+
+def _folds(gemm: Matmul, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Folding]:
+    is_native = gemm_dtype(factor_EAO.dtype, factor_EAO.device.type) == factor_EAO.dtype
+    return hasattr(gemm, "folded") and is_native and has_room(weight_EIO, factor_EAO)
+
+
+def _project(
+    gemm: Matmul, inputs: _Inputs, of: Projection, storage: QuantFormat, codes: Sequence[Tensor], is_output: bool
+) -> Tensor:
+    b_EOA = of.b_EOA
+    if b_EOA is not None and _folds(gemm, of.weight_EOI.mT, b_EOA.mT):
+        y_RO, b_EOA = gemm.folded(torch.cat([inputs.x_RI, inputs.lora_RA], dim=1), of.weight_EOI.mT, b_EOA.mT), None
+    else:
+        y_RO = storage.matmul(gemm, inputs.x_RI, of.weight_EOI, codes, is_output)
+    if of.bias_EO1 is not None:
+        y_RO = gemm.matmul(_bias_input(inputs.x_RI, inputs.bias_weight_R1), of.bias_EO1.mT, y_RO)
+    return y_RO if b_EOA is None else gemm.matmul(inputs.lora_RA, b_EOA.mT, y_RO)
+
+
+def _input_grad(
+    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_lora_RA: Tensor | None, of: Projection, storage: QuantFormat
+) -> Tensor:
+    a_EAI = of.a_EAI if inputs.keep_RI is None else None
+    if a_EAI is not None and d_lora_RA is not None and _folds(gemm, of.weight_EOI, a_EAI):
+        return gemm.folded(torch.cat([dy_RO, d_lora_RA], dim=1), of.weight_EOI, a_EAI)
+    dx_RI = storage.input_grad(gemm, dy_RO, of.weight_EOI, inputs.x_RI.shape[1])
+    if of.a_EAI is None or d_lora_RA is None:
+        return dx_RI
+    if inputs.keep_RI is None:
+        return gemm.matmul(d_lora_RA, of.a_EAI, dx_RI)
+    return dx_RI + gemm.matmul(d_lora_RA, of.a_EAI) * inputs.keep_RI
+
+
+def _weight_grads(
+    gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_lora_RA: Tensor | None, trained: Sequence[bool]
+) -> list[Tensor]:
+    x_RI, lora_RA, keep_RI, bias_weight_R1 = inputs
+    trains_weight, trains_a, trains_b, trains_bias = trained
+    grads = [gemm.outer(dy_RO, x_RI)] if trains_weight else []
+    if trains_a and d_lora_RA is not None:
+        grads.append(gemm.outer(d_lora_RA, _dropped(x_RI, keep_RI)))
+    if trains_b:
+        grads.append(gemm.outer(dy_RO, lora_RA))
+    if trains_bias:
+        grads.append(gemm.outer(dy_RO, _bias_input(x_RI, bias_weight_R1)))
+    return grads
+
+
+# LoRA folded into a frozen stack's GEMM: `x @ W + hidden @ factor` is `[x | hidden] @ [W; factor]`. As a GEMM of its
+# own, the second product is written out and read again, which takes several times longer than its FLOPs. So the stack
+# becomes a view with spare room between its rows or its experts, and each GEMM first copies the factor there.
+
+
+ALIGNMENT = 8  # every size must be a multiple of this, for strides that are multiples of 16 bytes
+
+
+def with_room(stack: Tensor, dim: int, rank: int) -> Tensor:
+    """Returns an equal stack, with room for `rank` more entries along `dim`, which is -1 or -2."""
+    return F.pad(stack, (0, 0) * (-1 - dim) + (0, rank)).narrow(dim, 0, stack.shape[dim])
+
+
+def has_room(weight_EIO: Tensor, factor_EAO: Tensor) -> bool:
+    (_, inputs, outputs), rank = weight_EIO.shape, factor_EAO.shape[1]
+    if inputs % ALIGNMENT or outputs % ALIGNMENT or rank % ALIGNMENT or weight_EIO.dtype != factor_EAO.dtype:
+        return False
+    joined = inputs + rank
+    return weight_EIO.stride() in ((joined * outputs, outputs, 1), (joined * outputs, 1, joined))
+
+
+def with_factor(weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
+    """Returns `[weight; factor]` with no copy of the weight. It must run inside an operator, hidden from autograd."""
+    experts, inputs, outputs = weight_EIO.shape
+    joined_EJO = weight_EIO.data.as_strided((experts, inputs + factor_EAO.shape[1], outputs), weight_EIO.stride())
+    joined_EJO[:, inputs:] = factor_EAO
+    return joined_EJO

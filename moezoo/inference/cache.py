@@ -27,8 +27,10 @@ from moezoo.nn.decoder import Decoder, Trace
 from moezoo.quant.format import IS_DEQUANTIZE_COMPILED
 
 PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
-_SLOTS = 16  # a row's room and attention's reach are multiples of this, so that there are few shapes
+_LENGTH_MULTIPLE = 16  # of a row's capacity and of the keys that a step reads, so that there are few shapes
 _PACKED_SHARE = 0.25  # of a host's free memory, for packed copies of the weights
+MIN_SHARED = 16  # tokens. Each level of sharing is one more pass over the weights, which fewer would not pay for
+_MAX_SPREAD = 4  # prompts from the first that has a part to the last, for each that has it
 
 
 @dataclass(eq=False)
@@ -41,14 +43,45 @@ class Part:
     kept: list[Tensor] | None = None  # for those, a copy of a row as it was after this part
 
 
+def split_shared(prompts: Sequence[list[int]]) -> list[list[Part]]:
+    """Cuts each prompt into parts, which are the same objects wherever prompts share them."""
+    paths: list[list[Part]] = [[] for _ in prompts]
+    pending = [(0, list(range(len(prompts))))]
+    while pending:
+        start, members = pending.pop()
+        groups = defaultdict(list)
+        for member in members:
+            if ahead := tuple(prompts[member][start : start + MIN_SHARED]):
+                groups[ahead].append(member)
+        for group in groups.values():
+            part = Part(start, commonprefix([prompts[member][start:] for member in group]), len(group))  # noqa: RUF071
+            for member in group:
+                paths[member].append(part)
+            pending.append((start + len(part.ids), group))
+    return paths
+
+
+def split_in_order(prompts: Sequence[list[int]]) -> list[list[Part]]:
+    """Shares only the parts of prompts that are near each other, as a part takes a row's memory while any waits."""
+    paths, spans = split_shared(prompts), dict[Part, range]()
+    for number, path in enumerate(paths):
+        for part in path:
+            spans[part] = range(spans[part].start if part in spans else number, number + 1)
+    for prompt, path in zip(prompts, paths, strict=True):
+        for level, part in enumerate(path):
+            if len(spans[part]) > _MAX_SPREAD * part.waiting:
+                path[level:] = [Part(part.start, prompt[part.start :], 1)]
+    return paths
+
+
 class CachedModel:
     """Holds the caches of some rows. Those in use come first, and there is one of `lengths` for each."""
 
-    def __init__(self, model: Decoder, rows: int, length: int, most: int, *, keeps_experts: bool = False) -> None:
-        """The rows start with room for `length` tokens, and get more when they need it, up to `most`."""
+    def __init__(self, model: Decoder, rows: int, length: int, limit: int, *, keeps_experts: bool = False) -> None:
+        """The rows start with room for `length` tokens, and get more when they need it, up to `limit`."""
         self.model, self.lengths, self._lockstep = model, list[int](), Lockstep(model)
         # Making a cache may read weights, which the ranks of a sharded model can do only together.
-        self._length = _rounded(most if self._lockstep.is_sharded else length)
+        self._length = _rounded(limit if self._lockstep.is_sharded else length)
         self._head_VD = whole(model.patched_head())
         self._caches: dict[Sublayer, Cache] = {}
         for block in model.layers:
@@ -56,7 +89,7 @@ class CachedModel:
                 self._caches |= model.new_caches(rows, self._length, block)
         zeros, moes = partial(torch.zeros, device=model.device), model.spec.moes * keeps_experts
         self._hidden_RD = zeros(rows, model.spec.hidden_size, dtype=model.dtype_in_use())
-        self._experts_RCLK = zeros(rows, most, len(moes), moes[0].router.top_k, dtype=torch.int16) if moes else None
+        self._experts_RCLK = zeros(rows, limit, len(moes), moes[0].router.top_k, dtype=torch.int16) if moes else None
         self._inputs_2R = zeros(2, rows, dtype=torch.long)  # a step's ids and positions
         self._takes_graphs = model.device.type == "cuda" and model.stays_on_device and not self._lockstep.is_sharded
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
@@ -91,7 +124,7 @@ class CachedModel:
                 if part is not None:
                     takers[part].append(row)
             for parts in _in_passes([part for part in takers if part.kept is None]):
-                self._read(parts, [takers[part][0] for part in parts])
+                self._prefill(parts, [takers[part][0] for part in parts])
             for part, rows in takers.items():
                 self._hand_out(part, rows)
 
@@ -116,7 +149,7 @@ class CachedModel:
                 self._step(len(ids), _rounded(max(self.lengths)))
 
     def _step(self, rows: int, reach: int) -> None:
-        """Reads and writes the same tensors each time, and its arguments alone decide its shapes."""
+        """Decodes one token a row. For a CUDA graph, it uses fixed tensors, and its arguments decide all shapes."""
         ids_T, positions_T = self._inputs_2R[:, :rows]
         batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
         rows_T = torch.arange(rows, device=ids_T.device)
@@ -143,7 +176,7 @@ class CachedModel:
             with torch.cuda.graph(self._graphs[rows], pool, stream, capture_error_mode="thread_local"):
                 self._step(rows, self._length)
 
-    def _read(self, parts: Sequence[Part], rows: list[int]) -> None:
+    def _prefill(self, parts: Sequence[Part], rows: list[int]) -> None:
         lengths, starts = [len(part.ids) for part in parts], tuple(part.start for part in parts)
         batch = Batch.pack(torch.tensor([token for part in parts for token in part.ids]), None, lengths)
         lengths_N = torch.tensor(lengths)
@@ -184,7 +217,7 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _rounded(length: int) -> int:
-    return length + -length % _SLOTS
+    return length + -length % _LENGTH_MULTIPLE
 
 
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
@@ -204,49 +237,11 @@ def _in_passes(parts: Sequence[Part]) -> Iterator[list[Part]]:
         yield taken
 
 
-# Finds the tokens that several prompts start with.
-
-
-MIN_SHARED = 16  # tokens. Each level of sharing is one more pass over the weights, which fewer would not pay for
-_MAX_SPREAD = 4  # prompts from the first that has a part to the last, for each that has it
-
-
-def split_shared(prompts: Sequence[list[int]]) -> list[list[Part]]:
-    """Cuts each prompt into parts, which are the same objects wherever prompts share them."""
-    paths: list[list[Part]] = [[] for _ in prompts]
-    pending = [(0, list(range(len(prompts))))]
-    while pending:
-        start, members = pending.pop()
-        groups = defaultdict(list)
-        for member in members:
-            if ahead := tuple(prompts[member][start : start + MIN_SHARED]):
-                groups[ahead].append(member)
-        for group in groups.values():
-            part = Part(start, commonprefix([prompts[member][start:] for member in group]), len(group))  # noqa: RUF071
-            for member in group:
-                paths[member].append(part)
-            pending.append((start + len(part.ids), group))
-    return paths
-
-
-def split_in_order(prompts: Sequence[list[int]]) -> list[list[Part]]:
-    """Shares only the parts of prompts that are near each other, as a part takes a row's memory while any waits."""
-    paths, spans = split_shared(prompts), dict[Part, range]()
-    for number, path in enumerate(paths):
-        for part in path:
-            spans[part] = range(spans[part].start if part in spans else number, number + 1)
-    for prompt, path in zip(prompts, paths, strict=True):
-        for level, part in enumerate(path):
-            if len(spans[part]) > _MAX_SPREAD * part.waiting:
-                path[level:] = [Part(part.start, prompt[part.start :], 1)]
-    return paths
-
-
-# Lets a sharded model decode. Each forward pass is a collective, so a rank that has finished runs idle ones.
-
-
 class Lockstep:
-    """Every rank makes one, calls `before_pass` for each of its passes, and then calls `finish`."""
+    """Lets a sharded model decode. Each forward pass is a collective, so a rank that has finished runs idle ones.
+
+    Every rank makes one, calls `before_pass` for each of its passes, and then calls `finish`.
+    """
 
     def __init__(self, model: Decoder) -> None:
         reshard(model)

@@ -1,4 +1,7 @@
-"""Measures a model on some examples: its loss, and the experts that it chooses."""
+"""Measures a model on some examples: its loss, and the experts that it chooses.
+
+L MoE layers, T tokens, E experts, K experts per token.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,10 +69,9 @@ def evaluate(
     return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)
 
 
-# Which experts a model chooses for some data.  L MoE layers, T tokens, E experts, K experts per token.
-
-
 class Usage(NamedTuple):
+    """How much a model uses each expert on some data."""
+
     layers: list[int]
     load_LE: Tensor  # each expert's share of the choices
     mass_LE: Tensor  # and of the routing weights, as they are applied

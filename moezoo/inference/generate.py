@@ -16,7 +16,7 @@ from moezoo.nn.batch import unpad
 from moezoo.nn.decoder import Decoder, unwrap
 
 FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
-_LEAST = 1e-30  # for a temperature or a top-p, which must not round to zero in float32
+_EPSILON = 1e-30  # for a temperature or a top-p, which must not round to zero in float32
 _REFILL_SHARE = 8  # a pass over prompts costs more than a step, so it waits until one in this many rows is free
 
 
@@ -44,25 +44,25 @@ class Sampling:
     def choose(self, logits_RV: Tensor, generator: torch.Generator | None) -> Tensor:
         if not self.temperature:
             return logits_RV.argmax(dim=-1)
-        return self._chances(logits_RV).multinomial(1, generator=generator).flatten()
+        return self._probabilities(logits_RV).multinomial(1, generator=generator).flatten()
 
-    def _chances(self, logits_RV: Tensor) -> Tensor:
+    def _probabilities(self, logits_RV: Tensor) -> Tensor:
         """Returns the probabilities at the temperature, and zeros outside the top p."""
         behind_RV = logits_RV - logits_RV.amax(dim=-1, keepdim=True)
-        chances_RV = (behind_RV / max(self.temperature, _LEAST)).softmax(dim=-1)
+        probs_RV = (behind_RV / max(self.temperature, _EPSILON)).softmax(dim=-1)
         if self.top_p < 1:
-            sorted_RV, order_RV = chances_RV.sort(descending=True)
-            is_kept_RV = sorted_RV.cumsum(dim=-1) - sorted_RV < max(self.top_p, _LEAST)
-            chances_RV.scatter_(1, order_RV, sorted_RV * is_kept_RV)
-        return chances_RV
+            sorted_RV, order_RV = probs_RV.sort(descending=True)
+            is_kept_RV = sorted_RV.cumsum(dim=-1) - sorted_RV < max(self.top_p, _EPSILON)
+            probs_RV.scatter_(1, order_RV, sorted_RV * is_kept_RV)
+        return probs_RV
 
     def at(self, logits_RV: Tensor, draws_R: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the tokens at these quantiles of the distribution, and their log-probabilities."""
-        chances_RV = self._chances(logits_RV)
-        below_RV = chances_RV.cumsum(dim=-1, dtype=torch.float64)
+        probs_RV = self._probabilities(logits_RV)
+        below_RV = probs_RV.cumsum(dim=-1, dtype=torch.float64)
         wanted_R1 = draws_R.to(below_RV.device)[:, None] * below_RV[:, -1:]
         ids_R1 = torch.searchsorted(below_RV, wanted_R1, right=True).clamp(max=below_RV.shape[1] - 1)
-        return ids_R1.flatten(), chances_RV.gather(1, ids_R1).log().flatten()
+        return ids_R1.flatten(), probs_RV.gather(1, ids_R1).log().flatten()
 
 
 @torch.no_grad()
@@ -129,8 +129,8 @@ def decode(
     generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
     rows, parts = min(rows, len(prompts), MAX_ON_GPU), (split_in_order if in_order else split_shared)(prompts)
     longest = max(map(len, prompts), default=1)
-    first_length, most = longest + min(max_new_tokens, FIRST_ROOM), longest + max_new_tokens
-    cached = CachedModel(model, rows, first_length, most, keeps_experts=keeps_experts)
+    first_length, max_length = longest + min(max_new_tokens, FIRST_ROOM), longest + max_new_tokens
+    cached = CachedModel(model, rows, first_length, max_length, keeps_experts=keeps_experts)
     waiting = list(range(len(prompts))) if max_new_tokens else []
     if not in_order:
         waiting.sort(key=prompts.__getitem__)  # so that a shared part is not kept for long

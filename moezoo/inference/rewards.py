@@ -72,7 +72,7 @@ class Rewards:
         self._folder, self._keys = Path.cwd(), set[str]()
         paths = {name: reward_path(name) for name in self._names if name not in BUILT_IN}
         with self._in_own_folder():
-            modules = {path: _run(path) for path in dict.fromkeys(paths.values())}
+            modules = {path: _import_file(path) for path in dict.fromkeys(paths.values())}
         self._functions = {name: _function(name, modules[path]) for name, path in paths.items()}
 
     def check(self, prompts: Iterable[Prompt]) -> None:
@@ -246,7 +246,7 @@ def reward_path(name: str) -> Path:
     return path
 
 
-def _run(path: Path) -> Any:
+def _import_file(path: Path) -> Any:
     """Runs a file as a module: under its own name where that is free, so that a spawned worker can import it."""
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the modules beside it

@@ -1,4 +1,4 @@
-"""Whether `torch.compile` can work here, the one way in which it is called, and what happens if it fails."""
+"""How `torch.compile` is called, what happens if it fails, and how code steers what a compiled graph saves."""
 
 import os
 import shutil
@@ -41,40 +41,6 @@ def missing_compiler(device_type: str) -> str | None:
     if device_type == "cuda" and find_spec("triton") is None:
         return "Triton is not installed"
     return None
-
-
-def not_kept(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Calls a cheap function whose result, when compiled, is recomputed in backward instead of saved."""
-    return checkpoint(function, *inputs, use_reentrant=False) if torch.compiler.is_compiling() else function(*inputs)
-
-
-def not_before(x: Tensor, after: Tensor) -> Tensor:
-    """Returns `x`, for a backward pass that recomputes something from it.
-
-    The compiler would merge that work with its twin in forward, and then save the result. A copy that it cannot see
-    through, and cannot make until `after` exists, keeps the two apart.
-    """
-    return _opaque_copy(x, after) if torch.compiler.is_compiling() else x
-
-
-@torch.library.custom_op("moezoo::opaque_copy", mutates_args=())
-def _opaque_copy(x: Tensor, after: Tensor) -> Tensor:
-    return x.clone()
-
-
-_opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
-
-
-def kept_as_it_is(x: Tensor) -> Tensor:
-    """Makes the compiler save this intermediate itself, and not something larger to compute it from."""
-    if torch.compiler.is_compiling():
-        _opaque_write(x)
-    return x
-
-
-@torch.library.custom_op("moezoo::opaque_write", mutates_args=["x"])
-def _opaque_write(x: Tensor) -> None:
-    """Does nothing, which the compiler cannot know."""
 
 
 def compile_apart(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,7 +86,7 @@ class Compiler:
     def __init__(self, on_failure: Callable[[Exception], None] | None = None) -> None:
         self.on_failure, self.has_failed = on_failure, False
         self._compiled: dict[object, Callable[..., Any]] = {}
-        self.is_off = False  # set between steps, it has every call run eagerly
+        self.is_off = False  # if set, which is safe only between steps, every call runs eagerly
 
     def once(self, function: Callable[..., Any], kind: object = None) -> Callable[..., Any]:
         """Compiles a function once for all its callers of one kind."""
@@ -129,7 +95,7 @@ class Compiler:
         return self._compiled[function, kind]
 
     def for_training(self, function: Callable[..., Any], kind: object = None) -> Callable[..., Any]:
-        """Compiles a function once for all its callers. Evaluation runs it eagerly, as more graphs would not pay."""
+        """Does as `once`, but runs eagerly without gradients, as evaluation would not repay more graphs."""
         compiled = self.once(function, kind)
         return lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
 
@@ -174,6 +140,43 @@ def _rows_in(value: object) -> Iterator[Tensor]:
         yield value
 
 
+# What a graph saves for backward, and what recomputation may skip.
+
+
+def not_kept(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Calls a cheap function whose result, when compiled, is recomputed in backward instead of saved."""
+    return checkpoint(function, *inputs, use_reentrant=False) if torch.compiler.is_compiling() else function(*inputs)
+
+
+def not_before(x: Tensor, after: Tensor) -> Tensor:
+    """Returns `x`, for a backward pass that recomputes something from it.
+
+    The compiler would merge that work with its twin in forward, and then save the result. A copy that it cannot see
+    through, and cannot make until `after` exists, keeps the two apart.
+    """
+    return _opaque_copy(x, after) if torch.compiler.is_compiling() else x
+
+
+@torch.library.custom_op("moezoo::opaque_copy", mutates_args=())
+def _opaque_copy(x: Tensor, after: Tensor) -> Tensor:
+    return x.clone()
+
+
+_opaque_copy.register_fake(lambda x, after: torch.empty_like(x))
+
+
+def force_save(x: Tensor) -> Tensor:
+    """Makes the compiler save this intermediate itself, and not something larger to compute it from."""
+    if torch.compiler.is_compiling():
+        _opaque_write(x)
+    return x
+
+
+@torch.library.custom_op("moezoo::opaque_write", mutates_args=["x"])
+def _opaque_write(x: Tensor) -> None:
+    """Does nothing, which the compiler cannot know."""
+
+
 IS_OUTPUT_WANTED = ContextVar("is_output_wanted", default=True)  # read inside operators, so no graph depends on it
 
 
@@ -190,6 +193,8 @@ def set_within(variable: ContextVar[Any], value: object) -> Iterator[None]:
     finally:
         variable.reset(token)
 
+
+# The parts of a step, as a profile names them. Compiled code has no marks.
 
 EXPERTS, ATTENTION, LOSS, OPTIMIZER, COMMUNICATION, DATA, REST = PARTS = (
     "experts",

@@ -1,5 +1,7 @@
 """Matrix products in the activation's dtype, whatever the weight's, and never in an emulated one.
 
+What suits a device follows from a description of it, so a test needs no GPU.
+
 T tokens, I inputs, O outputs.
 """
 
@@ -16,6 +18,53 @@ from torch import Tensor
 from moezoo.kernels.compile import set_within
 
 FEW_ROWS_STEP, _MAX_FEW_ROWS = 8, 32
+_SMALL_SHARED = 100 * 2**10  # bytes a multiprocessor, on every card since Ampere but those built for data centres
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    shared_bytes: int  # of shared memory in a multiprocessor
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
+    def has_grouped_gemm(self) -> bool:
+        """Whether one launch multiplies all the experts in bfloat16. Elsewhere `grouped_mm` is a loop."""
+        return self.capability[0] in (9, 10)
+
+    @property
+    def has_grouped_fp8(self) -> bool:
+        return self.capability[0] == 9
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def has_int8(self) -> bool:
+        """Whether int8 GEMMs are fast. A B300 lacks Blackwell's instructions for them (pytorch#188209)."""
+        return self.capability >= (8, 0) and self.capability != (10, 3)
+
+    def flex_tiles(self, head_size: int, dtype: torch.dtype) -> dict[str, int]:
+        """Returns FlexAttention's `kernel_options`, where Inductor's own tiles would overflow the shared memory."""
+        row_bytes = (1 << (head_size - 1).bit_length()) * dtype.itemsize  # the kernel pads a head to a power of two
+        if self.shared_bytes > _SMALL_SHARED or row_bytes <= 256:
+            return {}
+        rows = 32 if row_bytes <= 512 else 16
+        blocks = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+        return dict.fromkeys(blocks, rows) | {"fwd_num_stages": 2, "bwd_num_stages": 2}
+
+
+def card_of(device: torch.device) -> Card | None:
+    return _described(device) if device.type == "cuda" else None
+
+
+@cache
+def _described(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card((properties.major, properties.minor), properties.shared_memory_per_multiprocessor)
 
 
 @cache
@@ -106,71 +155,18 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
 _converting_matmul.register_autograd(_matmul_backward, setup_context=_save_operands)
 
 
-# What suits each kind of NVIDIA GPU. Every choice follows from a description, so a test needs no card.
-
-
-_SMALL_SHARED = 100 * 2**10  # bytes a multiprocessor, on every card since Ampere but those built for data centres
-
-
-class Card(NamedTuple):
-    capability: tuple[int, int]
-    shared_bytes: int  # of shared memory in a multiprocessor
-
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.capability >= (8, 0)
-
-    @property
-    def has_grouped_gemm(self) -> bool:
-        """Whether one launch multiplies all the experts in bfloat16. Elsewhere `grouped_mm` is a loop."""
-        return self.capability[0] in (9, 10)
-
-    @property
-    def has_grouped_fp8(self) -> bool:
-        return self.capability[0] == 9
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
-
-    @property
-    def has_int8(self) -> bool:
-        """Whether int8 GEMMs are fast. A B300 lacks Blackwell's instructions for them (pytorch#188209)."""
-        return self.capability >= (8, 0) and self.capability != (10, 3)
-
-    def flex_tiles(self, head_size: int, dtype: torch.dtype) -> dict[str, int]:
-        """Returns FlexAttention's `kernel_options`, where Inductor's own tiles would overflow the shared memory."""
-        row_bytes = (1 << (head_size - 1).bit_length()) * dtype.itemsize  # the kernel pads a head to a power of two
-        if self.shared_bytes > _SMALL_SHARED or row_bytes <= 256:
-            return {}
-        rows = 32 if row_bytes <= 512 else 16
-        blocks = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
-        return dict.fromkeys(blocks, rows) | {"fwd_num_stages": 2, "bwd_num_stages": 2}
-
-
-def card_of(device: torch.device) -> Card | None:
-    return _described(device) if device.type == "cuda" else None
-
-
-@cache
-def _described(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
-    return Card((properties.major, properties.minor), properties.shared_memory_per_multiprocessor)
-
-
-# Copies of weights in oneDNN's own layout, which halve the time of a CPU's bfloat16 GEMM on a few rows.
-# Such a GEMM otherwise rearranges its whole weight at every call.  T tokens, I inputs, O outputs.
-
-
 USES_BEFORE_PACKING = 8  # packing costs about what it saves in this many
-MIN_VALUES = 2**17  # of a matrix that is worth it
+MIN_VALUES = 2**17  # of a matrix that is worth packing
 
 
 class Packer:
-    """Packs the matrices of some weights, which must not change, once each has been used a few times."""
+    """Copies the matrices of weights that do not change into oneDNN's own layout, once each has been used a few times.
 
-    def __init__(self, weights: Iterable[Tensor], most_bytes: int) -> None:
-        self._room, self._packed = most_bytes, dict[tuple[int, ...], Tensor]()
+    That halves the time of a CPU's bfloat16 GEMM on a few rows, which otherwise rearranges its weight at every call.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], max_bytes: int) -> None:
+        self._free_bytes, self._packed = max_bytes, dict[tuple[int, ...], Tensor]()
         # An address names a matrix only while its memory is held.
         self._weights = [each.detach() for each in weights if each.dtype == torch.bfloat16 and each.ndim in (2, 3)]
         matrices = (matrix for each in self._weights for matrix in (each if each.ndim == 3 else [each]))
@@ -182,8 +178,8 @@ class Packer:
     def find(self, weight_OI: Tensor) -> Tensor | None:
         if (key := _key(weight_OI)) in self._uses:
             self._uses[key] += 1
-            if self._uses[key] == USES_BEFORE_PACKING and weight_OI.nbytes <= self._room:
-                self._room -= weight_OI.nbytes
+            if self._uses[key] == USES_BEFORE_PACKING and weight_OI.nbytes <= self._free_bytes:
+                self._free_bytes -= weight_OI.nbytes
                 self._packed[key] = torch.ops.mkldnn._reorder_linear_weight(weight_OI.contiguous(), 16)
         return self._packed.get(key)
 

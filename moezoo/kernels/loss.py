@@ -1,6 +1,6 @@
 """The losses: the head's cross-entropy, a chunk of tokens at a time, and the balance of the experts.
 
-N labels, C of them in a chunk, D hidden, V vocab.
+N labels, C of them in a chunk, D hidden size, V vocab.
 """
 
 from collections.abc import Callable, Sequence
@@ -125,7 +125,7 @@ class _Labels(NamedTuple):
 
 
 def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """A GPU scales and narrows in one pass, with no second copy in float32."""
+    """Scales and casts a gradient, which on a GPU takes one pass and no second copy in float32."""
     if gradient is None:
         return None
     return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
@@ -147,7 +147,7 @@ class _CrossEntropySum(torch.autograd.Function):
 
 
 class _CrossEntropies(torch.autograd.Function):
-    """A hidden state's gradient only needs scaling once its label's weight is known. The head's sums over labels."""
+    """Saves the hidden states' gradient, which backward only scales. The head's mixes labels, so it is recomputed."""
 
     @staticmethod
     def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels) -> Tensor:

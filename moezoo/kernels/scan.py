@@ -3,7 +3,8 @@
 A chunk starts from one state and leaves one. Documents follow each other inside it, but a branch starts a new chunk,
 from the state that its parent left.
 
-T tokens, N chunks, C tokens in a chunk, U those with the ones before them that a convolution sees.
+T tokens, N chunks, C tokens in a chunk, U those with the ones before them that a convolution sees, G key heads,
+R value heads for each, K key size, V value size.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from torch import Tensor
 from moezoo.kernels.gemm import gemm_dtype
 from moezoo.kernels.tree import ROOT, Tree
 from moezoo.spec import chunk_size
+
+FORGOTTEN = -30.0  # a log decay that counts as total. Smaller factors would end as denormals, which are slow
 
 
 class Run(NamedTuple):
@@ -93,16 +96,6 @@ def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
     return order_N, runs
 
 
-# The gated delta rule and Mamba-2 within chunks, forward and backward, given the states at their ends.
-# At each token a head's state S decays, gains `outer(u, k)`, and gives `S q`. In Mamba-2, u is `beta * v`. The delta
-# rule takes `S k` from v first, so a chunk's u solve a triangular system, whose inverse is kept for backward.
-# N chunks, C tokens in a chunk, G key heads, R value heads for each, K key size, V value size. A [C, C] matrix has the
-# earlier token in its rows. Values have their tokens last, so that the heads that share a key are rows of one matrix.
-
-
-FORGOTTEN = -30.0  # a log decay that counts as total. Smaller factors would end as denormals, which are slow
-
-
 class Inputs(NamedTuple):
     q_NGCK: Tensor
     k_NGCK: Tensor
@@ -113,7 +106,14 @@ class Inputs(NamedTuple):
 
 
 class Maths:
-    """Products take their operands in the compute dtype. All else is in float32."""
+    """The gated delta rule and Mamba-2 within chunks, forward and backward, given the states at their ends.
+
+    At each token a head's state S decays, gains `outer(u, k)`, and gives `S q`. In Mamba-2, u is `beta * v`. The delta
+    rule takes `S k` from v first, so a chunk's u solve a triangular system, whose inverse is kept for backward.
+
+    A [C, C] matrix has the earlier token in its rows. Values have their tokens last, so that the heads that share a key
+    are rows of one matrix. Products take their operands in the compute dtype, and all else is in float32.
+    """
 
     def __init__(self, x: Inputs, is_delta: bool, inverse: Tensor | None = None) -> None:
         self.q, self.k, self.v = x.q_NGCK, x.k_NGCK, x.v_NGRVC
@@ -228,14 +228,13 @@ def _exp(log: Tensor, where: Tensor) -> Tensor:
     return torch.where(where & (log > FORGOTTEN), log, -torch.inf).exp()
 
 
-# Carries a recurrent mixer's state from chunk to chunk, forward and backward.
+# The state is carried from chunk to chunk, forward and backward.
 # A CPU takes one chunk at a time, which stays in its cache. A GPU takes them all at once: it finds how each chunk's
 # last state depends on its first, carries the states on with one product for each run of chunks, and then finds all
 # outputs. Both keep one state a chunk for backward.
-# N chunks, C tokens in a chunk, G key heads, R value heads for each, K key size, V value size.
 
 
-Kept = Sequence[Any]  # first states and inverses, in turns
+Kept = Sequence[Any]  # what backward needs: each chunk's first state, then its inverse
 Gradients = tuple[Tensor, ...]
 
 
@@ -366,7 +365,7 @@ def _backward_one(tensors: list[Tensor], is_delta: bool) -> tuple[Gradients, Ten
 
 
 def _forward_links(x: Inputs, is_delta: bool) -> tuple[Tensor | None, ...]:
-    """The states have one more at their end, for the chunks with no parent."""
+    """Returns the inverses, the transitions and the last states, with one of zeros added for chunks with no parent."""
     maths = Maths(x, is_delta)
     return maths.inverse, maths.transition(), F.pad(maths.last_from_values(), (0, 0) * 4 + (0, 1))
 

@@ -1,7 +1,7 @@
 """A row of tokens as a tree, so that documents which start alike hold their common tokens once.
 
 The row is in depth-first order. So token j is an ancestor of token i, or is i, if `j <= i < end[j]`, and a token's
-position is its depth.  T tokens in the row, U tokens of all the documents, S spans.
+position is its depth.  T tokens in the row, S spans, Q queries in a block, U its keys.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 ROOT = -1
+_KEY_MULTIPLE = 32  # oneDNN generates a kernel for each shape
+_GPU_BLOCK = 512  # queries
 
 
 class Tree(NamedTuple):
@@ -63,15 +65,6 @@ class Tree(NamedTuple):
         return np.repeat(ends_S, self.spans)
 
 
-# Cuts a row into blocks of queries, and lists the keys that each block needs.  Q queries, U keys.
-# Those are the ancestors of its first token, and its own tokens. So a window, or a prefix that many short branches
-# share, costs no more than the keys that are seen.
-
-
-_MULTIPLE = 32  # of the number of keys, as oneDNN generates a kernel for each shape
-_GPU_SIZE = 512
-
-
 class QueryBlock(NamedTuple):
     rows: slice
     keys_U: Tensor  # places in the row. Some are repeated as padding
@@ -89,8 +82,12 @@ class QueryBlock(NamedTuple):
 
 
 def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterator[QueryBlock]:
+    """Cuts a row into blocks of queries, each with the keys that it needs: its own, and its first token's ancestors.
+
+    So a window, or a prefix that many short branches share, costs no more than the keys that are seen.
+    """
     depths_T, ends_T = tree.positions(), tree.ends()
-    size = _size(depths_T.clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_SIZE
+    size = _cpu_block(depths_T.clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_BLOCK
     for start in range(0, len(ends_T), size):
         stop = min(start + size, len(ends_T))
         keys_U = np.flatnonzero(ends_T[:stop] > start)
@@ -98,11 +95,11 @@ def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterat
             # Of the queries below a key, the shallowest is the last to lose sight of it.
             shallowest_Q = np.minimum.accumulate(depths_T[start:stop])
             keys_U = keys_U[shallowest_Q[ends_T[keys_U].clip(max=stop) - start - 1] - depths_T[keys_U] < window]
-        listed_3U = np.pad([keys_U, ends_T[keys_U], depths_T[keys_U]], ((0, 0), (-len(keys_U) % _MULTIPLE, 0)))
+        listed_3U = np.pad([keys_U, ends_T[keys_U], depths_T[keys_U]], ((0, 0), (-len(keys_U) % _KEY_MULTIPLE, 0)))
         keys, stops, depths = torch.from_numpy(listed_3U).to(device, non_blocking=True)
         yield QueryBlock(slice(start, stop), keys, stops, depths, window)
 
 
-def _size(keys_seen: float) -> int:
+def _cpu_block(keys_seen: float) -> int:
     """Half of a block's own keys are hidden from a query, so larger blocks pay only where many more are seen."""
     return 96 if keys_seen < 256 else 128 if keys_seen < 512 else 256

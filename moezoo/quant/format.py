@@ -120,11 +120,17 @@ class Dense(QuantFormat):
         return packed  # the GEMM converts it, out of the compiler's sight where it can
 
 
-class _OneMatrix:
+class OneMatrix:
+    """The `Matmul` of a projection, or of a single expert."""
+
     counts_E = None
 
-    def matmul(self, x_TI: Tensor, weight_IO: Tensor, onto_TO: Tensor | None = None) -> Tensor:
-        return matmul(x_TI, weight_IO) if onto_TO is None else onto_TO.add_(matmul(x_TI, weight_IO))
+    def matmul(self, x_RI: Tensor, weight_IO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
+        if onto_RO is None:
+            return matmul(x_RI, weight_IO)
+        if gemm_dtype(x_RI.dtype, x_RI.device.type) != x_RI.dtype:
+            return onto_RO.add_(matmul(x_RI, weight_IO))
+        return onto_RO.addmm_(x_RI, weight_IO)
 
 
 class _Linear(torch.autograd.Function):
@@ -132,11 +138,11 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x_TI: Tensor, packed: Tensor, storage: QuantFormat) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.storage, ctx.inputs = storage, x_TI.shape[-1]
-        return storage.matmul(_OneMatrix(), x_TI, packed)
+        return storage.matmul(OneMatrix(), x_TI, packed)
 
     @staticmethod
     def backward(ctx: Any, dy_TO: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.storage.input_grad(_OneMatrix(), dy_TO, ctx.saved_tensors[0], ctx.inputs), None, None
+        return ctx.storage.input_grad(OneMatrix(), dy_TO, ctx.saved_tensors[0], ctx.inputs), None, None
 
 
 def dequantize_compiled(

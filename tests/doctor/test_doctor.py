@@ -9,7 +9,7 @@ from moezoo.distributed import world
 from moezoo.distributed.links import Links, Node, groups_across, groups_within, measure_links
 from moezoo.distributed.world import World
 from moezoo.doctor import findings
-from moezoo.doctor.compiler import Compiler, try_compiler
+from moezoo.doctor.compiler import CompilerCheck, try_compiler
 from moezoo.doctor.findings import Link, Network, pairings, slow_links, slow_ranks
 
 CPU, A100 = torch.device("cpu"), 270e12
@@ -19,7 +19,7 @@ NODES = tuple(Node(f"n{index}", tuple(range(8 * index, 8 * index + 8))) for inde
 @pytest.fixture
 def doctor(command, monkeypatch):
     monkeypatch.setattr(findings, "GEMM_SECONDS", 0)
-    monkeypatch.setattr("moezoo.doctor.checks.try_compiler", lambda *_: Compiler(True))
+    monkeypatch.setattr("moezoo.doctor.checks.try_compiler", lambda *_: CompilerCheck(True))
     return lambda *arguments: command("doctor", *arguments).out
 
 
@@ -61,14 +61,14 @@ def test_what_fails_is_reported(doctor, monkeypatch):
 
 def test_a_compiler_that_is_slow_or_crashes_is_left_behind(monkeypatch):
     monkeypatch.setattr("moezoo.doctor.compiler.missing_compiler", lambda _: None)
-    assert try_compiler(CPU, "float32", 0.01) == Compiler(None)
+    assert try_compiler(CPU, "float32", 0.01) == CompilerCheck(None)
     monkeypatch.setattr(sys, "executable", "false")
-    assert try_compiler(CPU, "float32", 60) == Compiler(False, fault="its process ended with status 1")
+    assert try_compiler(CPU, "float32", 60) == CompilerCheck(False, fault="its process ended with status 1")
 
 
 @pytest.mark.full
 def test_a_compiler_is_tried_and_not_only_found(monkeypatch):
-    assert try_compiler(CPU, "float32", 400) == Compiler(True)
+    assert try_compiler(CPU, "float32", 400) == CompilerCheck(True)
     monkeypatch.setenv("CXX", "false")
     compiler = try_compiler(CPU, "float32", 400)
     assert compiler.works is False and "compiler" in compiler.fault.lower()

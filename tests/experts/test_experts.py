@@ -187,10 +187,10 @@ def test_bmm_gives_every_row_a_slot_and_bounds_its_waste(counts):
     assert len(row_S) <= 1.25 * sum(counts)
 
 
-@pytest.mark.parametrize("thin", [0, 64])
+@pytest.mark.parametrize("short_side", [0, 64])
 @pytest.mark.parametrize("rank", [1, 4])  # by tokens, and by rows
-def test_bmm_takes_the_overflow_in_pairs_or_in_blocks(monkeypatch, empty_memory_is_nan, thin, rank):
-    monkeypatch.setattr(bmm, "THIN", thin)
+def test_bmm_takes_the_overflow_in_pairs_or_in_blocks(monkeypatch, empty_memory_is_nan, short_side, rank):
+    monkeypatch.setattr(bmm, "SHORT_SIDE", short_side)
     inputs = problem(tokens=150, experts=24, rank=rank, bias=True)
     pairs = bmm.Slots(bmm.choose_sizes(inputs[2].flatten().bincount(minlength=24).tolist()), "cpu").pairs
     assert len(pairs) > 2 and {pair.count for pair in pairs} == {1, 2}

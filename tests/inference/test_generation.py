@@ -68,7 +68,7 @@ def test_caches_grow_and_rings_wrap_under_windows_and_sinks(checkpoint, monkeypa
     for parameter in model.eval().parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.3)
     monkeypatch.setattr(generate, "FIRST_ROOM", 1)
-    monkeypatch.setattr(cache, "_SLOTS", 4)
+    monkeypatch.setattr(cache, "_LENGTH_MULTIPLE", 4)
     prompts = [SYSTEM[:18] + own[:3] for own in OWN]
     assert_greedy(model, prompts, answers(model, prompts, max_new_tokens=20, stops=(), rows=2))
 

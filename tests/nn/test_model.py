@@ -4,15 +4,21 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.experts import reference
 from moezoo.kernels import loss
 from moezoo.nn.moe import Router
 from tests import tiny
 
 IDS = tiny.token_ids()
+
+
+def reference_cross_entropy_sum(hidden_TD, head, targets_T, *, cap=None, weights_T=None):
+    logits = F.linear(hidden_TD, head)
+    losses_T = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), targets_T, reduction="none")
+    return losses_T.sum() if weights_T is None else losses_T @ weights_T
 
 
 @pytest.fixture(params=tiny.FAMILIES)
@@ -72,7 +78,7 @@ def test_chunked_loss_matches_the_reference(monkeypatch, chunk, padding, cap, we
     )
     *actual, expected = [
         (each, torch.autograd.grad(0.3 * each, leaves))
-        for each in (*sums, reference.cross_entropy_sum(*leaves, targets, cap=cap, weights_T=weights))
+        for each in (*sums, reference_cross_entropy_sum(*leaves, targets, cap=cap, weights_T=weights))
     ]
     tiny.assert_close(actual, [expected] * 2)
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from moezoo.experts import reference
 from moezoo.kernels import scan
 from moezoo.kernels.tree import Tree
 from moezoo.nn.batch import Batch, CacheShape, Context, Decoding
@@ -28,6 +27,18 @@ ROWS = {
     "packed": ([19, 1, 2, 2, 8, 3, 30], [0] * 7),
     "tree": ([30, 21, 22, 12, 2, 5, 20, 27], [0, 11, 12, 8, 1, 0, 0, 20]),
 }
+
+
+def reference_recurrence(q_THS, k, v, decay_TH, beta_TH, is_delta):
+    """Runs the gated delta rule, or Mamba-2, over one document, token by token. The decay is a log."""
+    q_THS, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q_THS, k))
+    state, outputs = v.new_zeros(*v.shape[1:], k.shape[-1]), []
+    for query, key, value, decay, beta in zip(*(x[..., None] for x in (q_THS, k, v, decay_TH, beta_TH)), strict=True):
+        state = decay[..., None].exp() * state
+        written = beta[..., None] * (value - state @ key if is_delta else value)
+        state = state + written @ key.mT
+        outputs.append(state @ query)
+    return torch.stack(outputs)[..., 0]
 
 
 @pytest.fixture(params=["in_turn", "at_once"])
@@ -56,7 +67,7 @@ def slowly(block, x):
     mixed = F.conv1d(F.pad(mixed.T, (conv.kernel_size - 1, 0)), conv.weight, conv.bias, groups=conv.channels).T
     q, k, v = mixer.heads(mixed)
     v = v.unflatten(1, (gates.shape[2], -1))
-    y = reference.recurrence(q, k, v, *gates.unbind(1), mixer.IS_DELTA)
+    y = reference_recurrence(q, k, v, *gates.unbind(1), mixer.IS_DELTA)
     return x + mixer.output(y if mixer.IS_DELTA else y + mixer.D[:, None] * v, z)
 
 
@@ -139,7 +150,7 @@ def test_declared_flops_are_those_of_the_reference(kind):
     shapes = (50, 2, 10), (50, 2, 10), (50, 6, 7), (50, 6), (50, 6)
     with FlopCounterMode(display=False) as counter:
         inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
-        reference.recurrence(*inputs, mixer.IS_DELTA).sum().backward()
+        reference_recurrence(*inputs, mixer.IS_DELTA).sum().backward()
     assert mixing_flops(mixer, np.array([20, 30])) == counter.get_total_flops()
 
 
