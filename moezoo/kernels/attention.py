@@ -118,10 +118,6 @@ def without_flex(tree: Tree, window: int | None) -> Attend:
     return attend
 
 
-def per_document(lengths: Sequence[int], window: int | None) -> Attend:
-    return without_flex(Tree.flat(lengths), window)
-
-
 def _in_blocks(
     blocks: Sequence[QueryBlock], q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None
 ) -> Tensor:

@@ -46,8 +46,8 @@ class Attention(Sublayer):
             return AttentionInputs(rope, self._over_cache(context, context.decoding), context.decoding.caches[self])
         return AttentionInputs(rope, context.shared(self.spec, partial(self._over_documents, context)))
 
-    def new_cache(self, room: CacheShape) -> Cache:
-        return Cache(tuple(self._slots(room, heads) for heads in self.spec.shapes[1:]))
+    def new_cache(self, shape: CacheShape) -> Cache:
+        return Cache(tuple(self._slots(shape, heads) for heads in self.spec.shapes[1:]))
 
     def paths(self, context: Context) -> dict[str, str]:
         is_flex = context.may_compile and paths.pick_flex(
@@ -55,9 +55,9 @@ class Attention(Sublayer):
         )
         return {"attention": FLEX if is_flex else SDPA}
 
-    def _slots(self, room: CacheShape, heads: tuple[int, int]) -> Tensor:
-        tokens = min(room.length, self.spec.window or room.length)
-        return empty_kv_cache(room.rows, tokens, heads, room.dtype, room.device)
+    def _slots(self, shape: CacheShape, heads: tuple[int, int]) -> Tensor:
+        tokens = min(shape.length, self.spec.window or shape.length)
+        return empty_kv_cache(shape.rows, tokens, heads, shape.dtype, shape.device)
 
     def _over_cache(self, context: Context, decoding: Decoding) -> Attend:
         batch, kept = context.batch, decoding.caches[self].by_row
@@ -132,8 +132,8 @@ def rotate(x_THS: Tensor, cos_T1P: Tensor, sin_T1P: Tensor, *, adjacent: bool = 
     if size < x_THS.shape[-1]:
         x_THS, *rest = x_THS.split([size, x_THS.shape[-1] - size], dim=-1)
     first_THP, second_THP = (x_THS[..., 0::2], x_THS[..., 1::2]) if adjacent else x_THS.chunk(2, dim=-1)
-    turned = (first_THP * cos_T1P - second_THP * sin_T1P, second_THP * cos_T1P + first_THP * sin_T1P)
-    return torch.cat([half.to(x_THS.dtype) for half in turned] + rest, dim=-1)
+    rotated = (first_THP * cos_T1P - second_THP * sin_T1P, second_THP * cos_T1P + first_THP * sin_T1P)
+    return torch.cat([half.to(x_THS.dtype) for half in rotated] + rest, dim=-1)
 
 
 def rotary_tables(spec: RotarySpec, positions_T: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from moezoo.kernels import attention
 from moezoo.kernels.activations import ACTIVATIONS
 from moezoo.kernels.compile import cause_of, missing_compiler
 from moezoo.kernels.gemm import card_of
+from moezoo.kernels.tree import Tree
 from moezoo.spec import HeadShapes, MoeSpec
 
 _TOLERANCE = 0.05  # relative; rounding to 16 bits gives a fifth of this, and a faulty kernel far more
@@ -103,7 +104,7 @@ def sdpa_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scal
     positions_T = torch.cat([torch.arange(length, device="cpu") for length in (90, 3, 41)])
     return _agrees(
         "SDPA",
-        lambda q, k, v: attention.per_document((90, 3, 41), 70)(q, k, v, scale),
+        lambda q, k, v: attention.without_flex(Tree.flat((90, 3, 41)), 70)(q, k, v, scale),
         lambda q, k, v: reference.attention(q, k, v, scale, positions_T, 70),
         [(len(positions_T), *head) for head in heads],
         device,

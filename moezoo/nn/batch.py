@@ -1,4 +1,4 @@
-"""The decoder's input: documents in one row, end to end or as a tree.
+"""What a forward pass is given: documents in one row, end to end or as a tree, and each sublayer's context.
 
 B rows, L their length, T tokens and N labels in the row, U tokens and M labels of all the documents.
 """
@@ -16,6 +16,8 @@ from moezoo.errors import UsageError
 from moezoo.kernels.compile import REST
 from moezoo.kernels.tree import Tree
 from moezoo.spec import IGNORE
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Batch:
     positions_T: Tensor
     predictors_N: Tensor  # the tokens whose successor has a label
     targets_N: Tensor
-    lengths: tuple[int, ...]  # of the documents, whole; any tokens after theirs are filler
+    lengths: tuple[int, ...]  # of the documents, whole; any tokens after theirs are padding
     sharing: Sharing | None = None  # without it, the documents lie end to end
     experts_LTK: Tensor | None = None  # for each MoE layer, the experts to use in place of the router's, or -1
 
@@ -47,16 +49,16 @@ class Batch:
     def pack(
         cls, input_ids_U: Tensor, labels_U: Tensor | None, lengths: list[int], size: int = 1, shared: Sequence[int] = ()
     ) -> Self:
-        """Packs documents of these lengths, with filler up to `size` tokens.
+        """Packs documents of these lengths, with padding up to `size` tokens.
 
         `shared` says for each how many of its first tokens it has in common with the document before it.
         """
-        filler = max(0, size - len(input_ids_U) + sum(shared))
-        positions_U = torch.cat([torch.arange(length) for length in (*lengths, filler)])
+        padding = max(0, size - len(input_ids_U) + sum(shared))
+        positions_U = torch.cat([torch.arange(length) for length in (*lengths, padding)])
         if labels_U is None:
             labels_U = torch.full_like(input_ids_U, IGNORE)
         labelled_M = ((labels_U != IGNORE) & (positions_U[: len(labels_U)] > 0)).nonzero().flatten()
-        input_ids_U = F.pad(input_ids_U.long(), (0, filler))
+        input_ids_U = F.pad(input_ids_U.long(), (0, padding))
         batch = cls(input_ids_U, positions_U, labelled_M - 1, labels_U[labelled_M].long(), tuple(lengths))
         return batch._merged(shared) if any(shared) else batch
 
@@ -66,16 +68,16 @@ class Batch:
 
     @property
     def computed_tokens(self) -> int:
-        """The tokens of the row before its filler. A shared one counts once."""
+        """The tokens of the row before its padding. A shared one counts once."""
         return self.tokens - (0 if self.sharing is None else sum(self.sharing.shared))
 
     @property
     def tree(self) -> Tree:
-        """The shape of the row, with the filler as a last document."""
+        """The shape of the row, with the padding as a last document."""
         if self.sharing is not None:
             return self.sharing.tree
-        filler = len(self.input_ids_T) - self.tokens
-        return Tree.flat((*self.lengths, filler) if filler else self.lengths)
+        padding = len(self.input_ids_T) - self.tokens
+        return Tree.flat((*self.lengths, padding) if padding else self.lengths)
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -85,13 +87,13 @@ class Batch:
         return replace(_moved(self, device), sharing=None if self.sharing is None else _moved(self.sharing, device))
 
     def _merged(self, shared: Sequence[int]) -> Self:
-        lengths, shared_and_filler = self.spans, (*shared, 0)[: len(self.spans)]
-        tree, places_U = Tree.grow(lengths, shared_and_filler)
+        lengths, shared_and_padding = self.spans, (*shared, 0)[: len(self.spans)]
+        tree, places_U = Tree.grow(lengths, shared_and_padding)
         input_ids_T = np.empty(sum(tree.spans), np.int64)
         input_ids_T[places_U] = self.input_ids_T.numpy()
         pairs_M = places_U[self.predictors_N.numpy()] * 2**32 + self.targets_N.numpy()
         pairs_N, labels_M, weights_N = np.unique(pairs_M, return_inverse=True, return_counts=True)
-        first_T = np.repeat(np.arange(len(lengths)), np.subtract(lengths, shared_and_filler))
+        first_T = np.repeat(np.arange(len(lengths)), np.subtract(lengths, shared_and_padding))
         arrays = tree.ends(), first_T, np.bincount(places_U), weights_N, labels_M
         return replace(
             self,
@@ -138,9 +140,6 @@ def unpad(
 
 
 # What a block gives each of its sublayers: a mixer such as attention, an MLP, or a mixture of experts.
-
-
-Value = TypeVar("Value")
 
 
 class CacheShape(NamedTuple):
@@ -213,7 +212,7 @@ class Sublayer(nn.Module):
         """Makes the `inputs` for one micro-batch."""
         return context
 
-    def new_cache(self, room: CacheShape) -> Cache:
+    def new_cache(self, shape: CacheShape) -> Cache:
         return Cache()
 
     def paths(self, context: Context) -> dict[str, str]:

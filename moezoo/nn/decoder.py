@@ -114,7 +114,7 @@ class Trace(NamedTuple):
 
 
 class Decoder(nn.Module):
-    metadata: Any  # a `weights.metadata.ModelMetadata`, which the model gets with its memory
+    metadata: Any  # a `hf.metadata.ModelMetadata`, which the model gets with its memory
     # These have `transformers.Trainer` count a whole step's shifted labels, and pass that as `num_items_in_batch`.
     accepts_loss_kwargs, loss_type = True, "ForCausalLM"
 
@@ -134,64 +134,38 @@ class Decoder(nn.Module):
         self.may_compile = True  # FlexAttention is only worth having compiled
         self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
 
-    @property
-    def blocks(self) -> list[Block]:
-        return cast(list[Block], list(self.layers))
+    def hidden_states(
+        self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
+    ) -> tuple[Tensor, Balance | None]:
+        """Returns the final hidden states, before the output projection, and the sums of the balance loss."""
+        x_TD = self._embed(batch.input_ids_T)
+        if self.training and torch.is_grad_enabled():
+            x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
+        states, routings = trace or Trace(None, [])
+        with _no_autocast(self.device):
+            for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding), strict=True):
+                if states is not None:
+                    states.append(x_TD)
+                x_TD, routed = block(x_TD, inputs)
+                routings += routed
+            x_TD = self.norm(x_TD)
+            if states is not None:
+                states.append(x_TD)
+            return x_TD * self.spec.logit_scale, None if decoding else self._measure(routings, batch)
 
-    @property
-    def sublayers(self) -> dict[str, Sublayer]:
-        """The sublayers of all the blocks, by their names in the model."""
-        return {
-            f"layers.{n}.{name}": each for n, block in enumerate(self.blocks) for name, each in block.sublayers.items()
-        }
+    def _embed(self, input_ids_T: Tensor) -> Tensor:
+        x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
+        if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
+            x_TD = patch.over_lookup(x_TD, input_ids_T)
+        if self.spec.rounds_embedding_scale:
+            return x_TD * x_TD.new_full((), self.spec.embedding_scale)
+        return x_TD * self.spec.embedding_scale
 
-    @property
-    def moes(self) -> dict[int, Moe]:
-        """The MoE sublayers, by the number of their layer."""
-        numbered = ((n, each) for n, block in enumerate(self.blocks) for each in block.sublayers.values())
-        return {n: each for n, each in numbered if isinstance(each, Moe)}
-
-    def slots(self) -> dict[str, ParamRef]:
-        return {slot.name: slot for slot in slots(self)}
-
-    def quantizable(self) -> list[ParamRef]:
-        return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.trained_whole]
-
-    @property
-    def trains_all(self) -> bool:
-        return all(parameter.requires_grad for parameter in self.parameters())
-
-    @property
-    def stays_on_device(self) -> bool:
-        """Whether a decoding step runs with no transfer to or from the host and no hook, as a CUDA graph must."""
-        is_hooked = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
-        return not (is_hooked or self.patches or any(moe.waits_for_sizes for moe in self.moes.values()))
-
-    @property
-    def device(self) -> torch.device:
-        return self.compute_device or self.embed_tokens.weight.device
-
-    @property
-    def weights_dtype(self) -> torch.dtype:
-        """The dtype of the base's weights. That is the embedding's, unless an adapter has widened it."""
-        if "embed_tokens.weight" not in self.trained_whole:
-            return self.embed_tokens.weight.dtype
-        return next((slot.tensor for slot in self.quantizable() if not slot.is_packed), self.norm.weight).dtype
-
-    @property
-    def head_VD(self) -> Tensor:
-        return (self.lm_head or self.embed_tokens).weight
-
-    def patched_head(self) -> Tensor:
-        patch: Any = getattr(self.patches, "lm_head" if self.lm_head else "embed_tokens", None)
-        return self.head_VD if patch is None else patch.over(self.head_VD.to(self.dtype_in_use()))
-
-    def resize(self, vocab_size: int) -> None:
-        """Changes the size of the vocabulary, in a model that has no weights yet."""
-        self.spec = replace(self.spec, vocab_size=vocab_size)
-        for table in filter(None, (self.embed_tokens, self.lm_head)):
-            weight = table.get_parameter("weight")
-            weight.data = weight.new_empty(vocab_size, self.spec.hidden_size)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Any]]:
+        replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
+        context = Context(batch, self.device, dtype, self.may_compile, self.backend, decoding, replayed)
+        return [block.prepare(context) for block in self.blocks]
 
     def forward(
         self,
@@ -270,34 +244,45 @@ class Decoder(nn.Module):
         return losses_N if batch.sharing is None else losses_N.index_select(0, batch.sharing.labels_M)
 
     def routings(self, batch: Batch) -> list[Routing]:
-        """Returns each MoE layer's routing of every token, filler included."""
+        """Returns each MoE layer's routing of every token, padding included."""
         self.hidden_states(batch, trace=(trace := Trace(None, [])))
         return trace.routings
 
-    def hidden_states(
-        self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
-    ) -> tuple[Tensor, Balance | None]:
-        """Returns the final hidden states, before the output projection, and the sums of the balance loss."""
-        x_TD = self._embed(batch.input_ids_T)
-        if self.training and torch.is_grad_enabled():
-            x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
-        states, routings = trace or Trace(None, [])
+    def _cross_entropy(
+        self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch, temperature: float = 1.0
+    ) -> Tensor:
+        hidden_ND, cap = hidden_TD.index_select(0, batch.predictors_N), self.spec.logit_cap
+        if temperature != 1:  # which divides the logits after their cap
+            hidden_ND, cap = hidden_ND / temperature, None if cap is None else cap / temperature
+        head_VD = self.patched_head()
         with _no_autocast(self.device):
-            for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding), strict=True):
-                if states is not None:
-                    states.append(x_TD)
-                x_TD, routed = block(x_TD, inputs)
-                routings += routed
-            x_TD = self.norm(x_TD)
-            if states is not None:
-                states.append(x_TD)
-            return x_TD * self.spec.logit_scale, None if decoding else self._measure(routings, batch)
+            return function(hidden_ND, head_VD, batch.targets_N, cap=cap)
+
+    def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:
+        if not routings:
+            return None
+        real, sharing = slice(batch.computed_tokens), batch.sharing
+        scores, experts = (
+            torch.stack(layers)[:, real]
+            for layers in zip(*((each.scores_TE, each.experts_TK) for each in routings), strict=True)
+        )
+        if self.spec.moes[0].router.sigmoid:
+            scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
+        measure = partial(measure_balance, self.spec.balance, scores, experts, len(batch.lengths))
+        if sharing is None:
+            return measure((batch.positions_T[real] == 0).cumsum(dim=0) - 1)
+        return measure(sharing.first_T[real], sharing.copies_T[real])
+
+    def _aux(self, sums: Balance | None, batch: Batch) -> Tensor:
+        if sums is None:
+            return torch.zeros((), device=self.device)
+        return sums.loss(self.spec.balance, sums.counts_LE / max(batch.tokens, 1), batch.tokens, len(batch.lengths))
 
     def new_caches(self, rows: int, length: int, within: nn.Module | None = None) -> dict[Sublayer, Cache]:
         """Makes the caches of all the sublayers, or of those `within` one block."""
-        room = CacheShape(rows, length, self.dtype_in_use(), self.device)
+        shape = CacheShape(rows, length, self.dtype_in_use(), self.device)
         with _no_autocast(self.device):
-            return {each: each.new_cache(room) for each in (within or self).modules() if isinstance(each, Sublayer)}
+            return {each: each.new_cache(shape) for each in (within or self).modules() if isinstance(each, Sublayer)}
 
     def paths(self, dtype: torch.dtype, tokens: int) -> dict[str, str]:
         """Names the kernels for "attention" and "experts" on this device, in micro-batches of this many tokens."""
@@ -316,54 +301,69 @@ class Decoder(nn.Module):
         self.backend = paths.get("experts", "")
         return paths
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Any]]:
-        replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
-        context = Context(batch, self.device, dtype, self.may_compile, self.backend, decoding, replayed)
-        return [block.prepare(context) for block in self.blocks]
-
-    def _embed(self, input_ids_T: Tensor) -> Tensor:
-        x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
-        if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
-            x_TD = patch.over_lookup(x_TD, input_ids_T)
-        if self.spec.rounds_embedding_scale:
-            return x_TD * x_TD.new_full((), self.spec.embedding_scale)
-        return x_TD * self.spec.embedding_scale
-
-    def _cross_entropy(
-        self, function: Callable[..., Tensor], hidden_TD: Tensor, batch: Batch, temperature: float = 1.0
-    ) -> Tensor:
-        head_VD, hidden_ND, cap = (
-            self.patched_head(),
-            hidden_TD.index_select(0, batch.predictors_N),
-            self.spec.logit_cap,
-        )
-        if temperature != 1:  # which divides the logits after their cap
-            hidden_ND, cap = hidden_ND / temperature, None if cap is None else cap / temperature
-        with _no_autocast(self.device):
-            return function(hidden_ND, head_VD, batch.targets_N, cap=cap)
-
     def dtype_in_use(self) -> torch.dtype:
         if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
         return self.compute_dtype or self.weights_dtype
 
-    def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:
-        if not routings:
-            return None
-        real, sharing = slice(batch.computed_tokens), batch.sharing
-        scores, experts = (torch.stack(layers)[:, real] for layers in list(zip(*routings, strict=True))[1:3])
-        if self.spec.moes[0].router.sigmoid:
-            scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
-        measure = partial(measure_balance, self.spec.balance, scores, experts, len(batch.lengths))
-        if sharing is None:
-            return measure((batch.positions_T[real] == 0).cumsum(dim=0) - 1)
-        return measure(sharing.first_T[real], sharing.copies_T[real])
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.layers))
 
-    def _aux(self, sums: Balance | None, batch: Batch) -> Tensor:
-        if sums is None:
-            return torch.zeros((), device=self.device)
-        return sums.loss(self.spec.balance, sums.counts_LE / max(batch.tokens, 1), batch.tokens, len(batch.lengths))
+    @property
+    def sublayers(self) -> dict[str, Sublayer]:
+        """The sublayers of all the blocks, by their names in the model."""
+        return {
+            f"layers.{n}.{name}": each for n, block in enumerate(self.blocks) for name, each in block.sublayers.items()
+        }
+
+    @property
+    def moes(self) -> dict[int, Moe]:
+        """The MoE sublayers, by the number of their layer."""
+        numbered = ((n, each) for n, block in enumerate(self.blocks) for each in block.sublayers.values())
+        return {n: each for n, each in numbered if isinstance(each, Moe)}
+
+    def slots(self) -> dict[str, ParamRef]:
+        return {slot.name: slot for slot in slots(self)}
+
+    def quantizable(self) -> list[ParamRef]:
+        return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.trained_whole]
+
+    @property
+    def trains_all(self) -> bool:
+        return all(parameter.requires_grad for parameter in self.parameters())
+
+    @property
+    def stays_on_device(self) -> bool:
+        """Whether a decoding step runs with no transfer to or from the host and no hook, as a CUDA graph must."""
+        is_hooked = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
+        return not (is_hooked or self.patches or any(moe.waits_for_sizes for moe in self.moes.values()))
+
+    @property
+    def device(self) -> torch.device:
+        return self.compute_device or self.embed_tokens.weight.device
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """The dtype of the base's weights. That is the embedding's, unless an adapter has widened it."""
+        if "embed_tokens.weight" not in self.trained_whole:
+            return self.embed_tokens.weight.dtype
+        return next((slot.tensor for slot in self.quantizable() if not slot.is_packed), self.norm.weight).dtype
+
+    @property
+    def head_VD(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def patched_head(self) -> Tensor:
+        patch: Any = getattr(self.patches, "lm_head" if self.lm_head else "embed_tokens", None)
+        return self.head_VD if patch is None else patch.over(self.head_VD.to(self.dtype_in_use()))
+
+    def resize(self, vocab_size: int) -> None:
+        """Changes the size of the vocabulary, in a model that has no weights yet."""
+        self.spec = replace(self.spec, vocab_size=vocab_size)
+        for table in filter(None, (self.embed_tokens, self.lm_head)):
+            weight = table.get_parameter("weight")
+            weight.data = weight.new_empty(vocab_size, self.spec.hidden_size)
 
 
 def _no_autocast(device: torch.device) -> torch.autocast:

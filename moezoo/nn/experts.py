@@ -1,6 +1,6 @@
-"""The weights of a layer's routed experts, and their LoRA.
+"""The weights of a layer's routed experts, their LoRA, and rows that train in place of frozen ones.
 
-T tokens, D hidden size, E experts, K experts per token, R rows, F expert width, A LoRA's rank.
+T tokens, D hidden size, E experts, K experts per token, R rows, F expert width, A LoRA's rank, N trained rows, V vocab.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -149,12 +149,8 @@ def join_gate_up(
     return torch.cat([gate_a_EAD, up_a_EAD], dim=1), torch.cat(diagonal, dim=1)
 
 
-# Training a few rows of a frozen parameter: tokens of an embedding, or experts of a stack.
-# T tokens, D hidden size, K experts per token, E experts, N rows that are trained, V vocab, O outputs.
-
-
 class TrainableRows(nn.Module):
-    """Holds trainable `values` that stand in for the rows `ids` of a frozen weight.
+    """Holds trainable `values` that stand in for the rows `ids` of a frozen embedding or stack.
 
     They are held as one matrix, so that FSDP cuts even a single expert evenly among all ranks.
     """

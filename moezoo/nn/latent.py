@@ -49,15 +49,15 @@ class LatentAttention(Attention):
     def output(self, heads_THV: Tensor) -> Tensor:
         return self.o_proj(heads_THV.flatten(1))
 
-    def new_cache(self, room: CacheShape) -> Cache:
+    def new_cache(self, shape: CacheShape) -> Cache:
         """Holds only the latents. Their expansion moves to the queries for keys, and to the output for values.
 
         Expanding the identity gives those two matrices, with any LoRA in them.
         """
-        key, value = self._expand(torch.eye(self.spec.kv_rank, device=room.device))
-        dtype = gemm_dtype(room.dtype, room.device.type)
+        key, value = self._expand(torch.eye(self.spec.kv_rank, device=shape.device))
+        dtype = gemm_dtype(shape.dtype, shape.device.type)
         key_HSC, value_HCV = (x.to(dtype).contiguous() for x in (key.permute(1, 2, 0), value.transpose(0, 1)))
-        return Cache((self._slots(room, (1, self.spec.kv_rank + self.spec.rotary_size)),), (key_HSC, value_HCV))
+        return Cache((self._slots(shape, (1, self.spec.kv_rank + self.spec.rotary_size)),), (key_HSC, value_HCV))
 
     def _project(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         spec = self.spec

@@ -41,11 +41,11 @@ class Lora(nn.Module):
             bound = self.a.shape[-1] ** -0.5
             self.a.copy_(torch.empty(self.a.shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound))
 
-    def forward(self, x_TI: Tensor, thin_TA: Tensor | None = None) -> Tensor:
+    def forward(self, x_TI: Tensor, lora_hidden_TA: Tensor | None = None) -> Tensor:
         assert self.a is not None
-        if thin_TA is None:
-            thin_TA = linear(F.dropout(x_TI, self.dropout, self.training) if self.dropout else x_TI, self.a)
-        return linear(thin_TA, self.b * self.scale)  # compiled, the scale joins the cast of B
+        if lora_hidden_TA is None:
+            lora_hidden_TA = linear(F.dropout(x_TI, self.dropout, self.training) if self.dropout else x_TI, self.a)
+        return linear(lora_hidden_TA, self.b * self.scale)  # compiled, the scale joins the cast of B
 
 
 class Linear(nn.Module):
@@ -57,13 +57,13 @@ class Linear(nn.Module):
         self.roles = {"weight": role, "bias": Role.BIAS}
         self.lora: Lora | None = None
 
-    def forward(self, x_TI: Tensor, thin_TA: Tensor | None = None) -> Tensor:
-        """`thin` is LoRA's `x @ A.T`, if the caller has it."""
+    def forward(self, x_TI: Tensor, lora_hidden_TA: Tensor | None = None) -> Tensor:
+        """`lora_hidden` is LoRA's `x @ A.T`, if the caller has it."""
         y_TO = FORMATS[self.storage].linear(x_TI, self.weight)
         if self.bias is not None:
             y_TO = y_TO + self.bias.to(y_TO.dtype)
         # In this order the compiler folds the sum into the large GEMM, which hides its read.
-        return y_TO if self.lora is None else self.lora(x_TI, thin_TA) + y_TO
+        return y_TO if self.lora is None else self.lora(x_TI, lora_hidden_TA) + y_TO
 
     def extra_repr(self) -> str:
         return f"{self.inputs} -> {self.weight.shape[0]}, bias={self.bias is not None}"
@@ -74,8 +74,8 @@ def project_all(x_TI: Tensor, *projections: Linear) -> list[Tensor]:
     factors = [a for a in map(_joinable_a, projections) if a is not None] if torch.compiler.is_compiling() else []
     if not 1 < len(factors) == len(projections):
         return [projection(x_TI) for projection in projections]
-    thins = linear(x_TI, torch.cat([a.to(x_TI.dtype) for a in factors])).split([a.shape[0] for a in factors], dim=-1)
-    return [projection(x_TI, thin_TA) for projection, thin_TA in zip(projections, thins, strict=True)]
+    parts = linear(x_TI, torch.cat([a.to(x_TI.dtype) for a in factors])).split([a.shape[0] for a in factors], dim=-1)
+    return [projection(x_TI, lora_hidden_TA) for projection, lora_hidden_TA in zip(projections, parts, strict=True)]
 
 
 def _joinable_a(projection: Linear) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Finds the projections that can take LoRA, and adds it to them."""
+"""What trains in a frozen model: LoRA, some rows of a parameter (a patch), or a few whole parameters."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -19,9 +19,11 @@ from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.recipe import MAX_RANK
 
 GROUPS = ("attention", "mlp", "experts")
+WHOLE_PARTS = ("routers", "embeddings")
 _GATES = {Role.ROUTER: "gate", Role.GATE: "shared_expert_gate"}
 _PUBLISHED_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _PUBLISHED_NAMES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
+_disabled: list[nn.Module] = []  # the models within `disable_adapter`, which may nest
 
 
 @dataclass(frozen=True)
@@ -188,12 +190,6 @@ def _select(model: Decoder, targets: list[str]) -> list[Site]:
     return chosen
 
 
-# What trains in a frozen model apart from LoRA: some rows of a parameter (a patch), or a few whole parameters.
-
-
-WHOLE_PARTS = ("routers", "embeddings")
-
-
 def embedding_names(model: Decoder) -> list[str]:
     """Names the parameters that have a row for each token: the embedding, and the head unless it is tied."""
     return ["embed_tokens.weight", *["lm_head.weight"] * (model.lm_head is not None)]
@@ -263,12 +259,6 @@ def train_whole(model: Decoder, names: Iterable[str]) -> None:
             if path in model.patches:
                 del model.patches[path]
     model.trained_whole = list(whole)
-
-
-# Runs a model without its adapter: its LoRA, and the patches of added tokens and of ESFT's experts.
-
-
-_disabled: list[nn.Module] = []  # so that blocks may nest
 
 
 @contextmanager

@@ -92,11 +92,11 @@ class Recurrent(Sublayer):
         """Returns the outputs as [N, C, H, V]."""
         return self.with_skip(y_NGRVC, v_NGRVC).flatten(1, 2).movedim(-1, 1).contiguous()
 
-    def new_cache(self, room: CacheShape) -> Cache:
+    def new_cache(self, shape: CacheShape) -> Cache:
         """Holds each row's last inputs to the convolution, and its state."""
-        shape = room.rows, self.conv1d.kernel_size - 1, self.conv1d.channels
-        history = torch.zeros(shape, dtype=room.dtype, device=room.device)
-        return Cache((history, history.new_zeros(room.rows, *self.state_shape, dtype=torch.float32)))
+        history_shape = shape.rows, self.conv1d.kernel_size - 1, self.conv1d.channels
+        history = torch.zeros(history_shape, dtype=shape.dtype, device=shape.device)
+        return Cache((history, history.new_zeros(shape.rows, *self.state_shape, dtype=torch.float32)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def _scan(self, x_TW: Tensor, gates_T2H: Tensor, context: Context) -> Tensor:

@@ -8,6 +8,7 @@ from moezoo.distributed.memory import HostCopies
 from moezoo.experts import BACKENDS, reference
 from moezoo.kernels import attention, loss
 from moezoo.kernels.compile import Compiler
+from moezoo.kernels.tree import Tree
 from moezoo.nn import backends
 from moezoo.nn.transforms import compile_blocks
 from moezoo.quant import FORMATS
@@ -155,7 +156,7 @@ def test_grouped_queries_in_float32_match_the_reference(device):
     inputs = [torch.randn(sum(lengths), heads, 64, generator=draw) for heads in (6, 2, 2)]
     positions = torch.cat([torch.arange(length) for length in lengths])
     assert_same_with_gradients(
-        lambda q, k, v: attention.per_document(lengths, None)(q, k, v, 0.125),
+        lambda q, k, v: attention.without_flex(Tree.flat(lengths), None)(q, k, v, 0.125),
         lambda q, k, v: reference.attention(q, k, v, 0.125, positions, None),
         *(inputs, device, torch.float32, 1e-3),
     )

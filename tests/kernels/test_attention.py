@@ -159,6 +159,6 @@ def test_flex_that_does_not_compile_gives_way_to_sdpa(monkeypatch, capsys):
 
     monkeypatch.setattr(attention, "_compiled_flex", lambda *_: fails)
     monkeypatch.setattr(attention, "_failed_kinds", set())
-    attend, qkv = attention.Flex(POSITIONS, 5, attention.per_document(LENGTHS, 5)), inputs()
+    attend, qkv = attention.Flex(POSITIONS, 5, attention.without_flex(Tree.flat(LENGTHS), 5)), inputs()
     tiny.assert_close([attend(*qkv, 0.3), attend(*qkv, 0.3)], 2 * [reference.attention(*qkv, 0.3, POSITIONS, 5)])
     assert capsys.readouterr().err.count("so SDPA is used") == 1

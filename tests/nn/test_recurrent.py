@@ -132,7 +132,7 @@ def test_decoding_continues_each_document(small_chunks, kind):
 
 def test_a_gpu_takes_one_product_for_each_chunk_of_the_longest_document():
     runs = scan.cut_into_chunks(Tree.flat((256, 1024, 512, 384) * 8), 4, torch.device("meta")).runs
-    assert len(runs) == 1024 // scan.chunk_size(at_once=True) - 1
+    assert len(runs) == 1024 // scan.chunk_size(is_gpu=True) - 1
 
 
 @KINDS
