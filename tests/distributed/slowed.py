@@ -19,7 +19,6 @@ from moezoo import cli
 from moezoo.distributed import links
 from moezoo.distributed.world import joined
 from moezoo.doctor import checks, findings
-from moezoo.doctor import checks as report
 
 BYTES_A_SECOND = 2e6
 slowed, multiply, gather = sys.argv[1], torch.mm, links.all_gather
@@ -38,14 +37,14 @@ def slow_gather(received, sent, group):
     gather(received, sent, group)
 
 
-findings.GEMM_SECONDS, links.ROUNDS = 0.3, 4
+findings.GEMM_SECONDS, links.MAX_ROUNDS = 0.3, 4
 if rank == size - 1:
     links.all_gather = slow_gather
     torch.mm = slow_multiply if slowed == "within" else multiply
 if slowed == "across":
-    findings.gemm_flops = lambda *_: 1e11
+    checks.gemm_flops = lambda *_: 1e11
     checks.GLOO_TIMEOUT = timedelta(seconds=2)
-    report.try_gloo = patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "absent"} if rank == 3 else {})(checks.try_gloo)
+    checks.try_gloo = patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "absent"} if rank == 3 else {})(checks.try_gloo)
 else:
     findings.BYTES_A_FLOP = 1  # so that the verdict on the link does not rest on this machine's GEMM speed
 cli.program(["doctor"], standalone_mode=False)

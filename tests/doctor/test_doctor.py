@@ -50,7 +50,7 @@ def test_what_fails_is_reported(doctor, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("out of memory\nand advice")
 
-    monkeypatch.setattr(findings, "gemm_flops", fail)
+    monkeypatch.setattr("moezoo.doctor.checks.gemm_flops", fail)
     monkeypatch.setattr("moezoo.nn.backends.experts_work", lambda name, *_: name == "bmm")
     monkeypatch.setattr("moezoo.doctor.checks.try_compiler", try_compiler)
     monkeypatch.setattr("moezoo.doctor.compiler.missing_compiler", lambda _: "no C++ compiler was found")
