@@ -15,11 +15,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import moezoo
-from moezoo.data import files
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Chunk
 from moezoo.data.files import File
-from moezoo.data.reader import Reader
+from moezoo.data.reader import MAX_CHARACTERS, Reader
 from tests import tiny
 
 PAIR = {"prompt": "Q", "completion": "B"}
@@ -208,7 +207,7 @@ def test_a_bad_file_names_the_cause(learned, name, content, message):
 
 
 def test_bad_records_can_be_skipped_and_are_counted(learned, capsys):
-    huge = json.dumps({"text": "a" * files.MAX_CHARACTERS})
+    huge = json.dumps({"text": "a" * MAX_CHARACTERS})
     content = "\n".join([json.dumps(PAIR), "{oops", huge, '{"prompt": "Q"}', json.dumps(PAIR)]).encode()
     assert learned(content, on_error="skip") == learned([PAIR, PAIR])
     assert "3 of 5 records skipped as not valid. The first is data.jsonl, line 2" in capsys.readouterr().err
@@ -218,9 +217,10 @@ def test_bad_records_can_be_skipped_and_are_counted(learned, capsys):
 
 
 def test_a_parquet_row_has_the_limit_of_any_record(learned, monkeypatch):
-    monkeypatch.setattr("moezoo.data.reader.MAX_CHARACTERS", 100)
     records = [{"text": "数" * 100}, {"text": "a" * 101}, {"text": "a" * 5000}, {"text": "b"}]
-    assert learned(parquet(records), on_error="skip") == learned([records[0], records[3]])
+    expected = learned([records[0], records[3]])
+    monkeypatch.setattr("moezoo.data.reader.MAX_CHARACTERS", 100)
+    assert learned(parquet(records), on_error="skip") == expected
     with pytest.raises(moezoo.MoezooError, match="row 2: the record has over"):
         learned(parquet(records))
     monkeypatch.setattr("moezoo.data.reader._BATCH_BYTES", 1000)
