@@ -105,6 +105,7 @@ CUDA_ONLY: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
     aten._softmax.default: lambda x, dim, widens: x.softmax(dim, torch.float32 if widens else None),
     aten._log_softmax.default: lambda x, dim, widens: x.log_softmax(dim, torch.float32 if widens else None),
+    aten.log_sigmoid_backward.default: lambda dy, x, _: dy * (-x).sigmoid(),  # only the CPU has a buffer for it
     # Their other results serve backward, and differ by device.
     aten._embedding_bag.default: partial(_first_result, aten._embedding_bag),
     aten._embedding_bag_forward_only.default: partial(_first_result, aten._embedding_bag_forward_only),
