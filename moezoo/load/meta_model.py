@@ -41,7 +41,7 @@ class Vocabulary:
 
 
 class MetaModel:
-    """Holds a source's model with its adapter, and all that can be known of it without the base's weights."""
+    """A source's model and adapter on the meta device, with all that its config says of the base's weights."""
 
     def __init__(
         self, source: Source, device: torch.device, vocabulary: Vocabulary | None = None, *, frozen: bool = False

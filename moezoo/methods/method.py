@@ -25,7 +25,7 @@ from moezoo.recipe import Recipe
 
 
 class Probe(NamedTuple):
-    """Holds what a method needs to run the frozen base model on the training data."""
+    """The frozen base model and the training data, for a method that measures one on the other."""
 
     load_base: Callable[[], Decoder]
     examples: Examples

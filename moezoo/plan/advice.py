@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from moezoo.console import size
@@ -11,7 +11,7 @@ from moezoo.hf.tensors import STORED
 from moezoo.plan import memory
 from moezoo.plan.search import Plan, Problem
 
-_COSTS = {
+_PRICES = {
     "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
     "model.quantize": "frozen weights are held in 4 bits",
 }
@@ -35,15 +35,15 @@ def usage(plan: Plan) -> str:
 
 
 def in_full(plan: Plan) -> Iterator[str]:
-    work, machine, output = plan.problem.work, plan.problem.machine, plan.problem.recipe.output
+    cost, machine, output = plan.problem.cost, plan.problem.machine, plan.problem.recipe.output
     verdict, least = ("fits", "") if plan.fits else ("too large", ", at the least")
     yield f"{verdict:<10}{devices(plan)}: {usage(plan)}{least}"
     for part, count in plan.peak._asdict().items():
         yield f"          {size(count):>11}  {part}"
     if machine.is_gpu:
         yield f"host      {size(plan.host_bytes)} a node"
-    saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(work.trained_values, plan.settings)
-    base, result = work.base_bytes, work.result_bytes
+    saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(cost.trained_values, plan.settings)
+    base, result = cost.base_bytes, cost.result_bytes
     yield (
         f"disk      {size(base + saves * each + result)}: {size(base)} for the base, {saves} checkpoints of "
         f"{size(each)}, and {size(result)} for the result"
@@ -52,8 +52,8 @@ def in_full(plan: Plan) -> Iterator[str]:
         yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
     yield f"length    {_length(plan)}"
     if plan.fits:
-        yield from (f"needs     {_needed(plan, [key])}: {_cost(plan, key)}" for key in plan.needs)
-    if plan.fits and (advice := on_the_batch(plan)):
+        yield from (f"needs     {_needed(plan, [key])}: {_price(plan, key)}" for key in plan.needs)
+    if plan.fits and (advice := batch_advice(plan)):
         yield f"batch     {advice}"
     if _changes_result({key: plan.settings.by_key()[key] for key in plan.needs}) or not plan.fits:
         yield from (f"instead   {way}" for way in _other_ways(plan))
@@ -74,7 +74,7 @@ def _longest(problem: Problem) -> str:
     return f"{problem.longest_record}, with {(problem.longest_example or 0) - problem.answer_tokens:,} tokens"
 
 
-def on_the_batch(plan: Plan, most_tokens: float = math.inf) -> str | None:
+def batch_advice(plan: Plan, most_tokens: float = math.inf) -> str | None:
     """Says which batch to set, if the GPUs would wait for the host. It advises none over `most_tokens`."""
     better, problem = plan.with_larger_batch(), plan.problem
     if better is None or (tokens := better.problem.step_tokens) > most_tokens:
@@ -108,13 +108,13 @@ def refusal(plan: Plan) -> str:
     if solved.fits:
         lines.append(f"It fits, in {usage(solved)}, with {_needed(solved, solved.needs)}, which changes the result.")
     lines += [f"{way[0].upper()}{way[1:]}." for way in _other_ways(solved)]
-    parts = "moezoo plan shows the parts. " if plan.problem.work.trained_values else ""
+    parts = "moezoo plan shows the parts. " if plan.problem.cost.trained_values else ""
     return "\n".join([*lines, f"{parts}To try all the same: --set train.check_memory=false"])
 
 
 def after_running_out(plan: Plan) -> str:
     if (values := plan.next_smaller()) is None:
-        recompute = "--set train.recompute=full, " if plan.problem.work.trained_values else ""
+        recompute = "--set train.recompute=full, " if plan.problem.cost.trained_values else ""
         return (
             "By the plan, no setting would take much less. Check that nothing else uses the memory, and try "
             f"{recompute}a lower data.max_length or more devices."
@@ -130,12 +130,12 @@ def _other_ways(plan: Plan) -> Iterator[str]:
     if plan.needs:  # a way that leaves the result unchanged is the better news
         exact = problem.given({"optimizer.precision": "float32", "model.quantize": "none"} | _kept(plan))
         problem = exact if plan.fits else problem
-    if not plan.fits and (free := problem.opened().fastest()).fits:
+    if not plan.fits and (free := problem.with_autos().fastest()).fits:
         yield f"it fits with {flags(problem.values_for(free))}{_with(free, plan)}"
     if problem.machine.is_gpu and not problem.is_alone:
         yield from _with_other_hardware(plan, problem)
     elif not plan.fits:
-        yield f"use a machine with more memory, or {'the recipe lora' if problem.work.is_full else 'a smaller model'}"
+        yield f"use a machine with more memory, or {'the recipe lora' if problem.cost.is_full else 'a smaller model'}"
 
 
 def _with_other_hardware(plan: Plan, problem: Problem) -> Iterator[str]:
@@ -150,18 +150,18 @@ def _with_other_hardware(plan: Plan, problem: Problem) -> Iterator[str]:
 
 
 def _changes_result(values: Mapping[str, Any]) -> bool:
-    return any(key in _COSTS and value != STORED for key, value in values.items())
+    return any(key in _PRICES and value != STORED for key, value in values.items())
 
 
-def _cost(plan: Plan, key: str) -> str:
+def _price(plan: Plan, key: str) -> str:
     if plan.settings.by_key()[key] == STORED:
         return "the checkpoint's weights stay packed. The result is the same, so moezoo train sets this itself"
-    return _COSTS[key]
+    return _PRICES[key]
 
 
 def _kept(plan: Plan) -> dict[str, Any]:
     by_key = plan.settings.by_key()
-    return {key: by_key[key] for key in _COSTS if key not in plan.needs}
+    return {key: by_key[key] for key in _PRICES if key not in plan.needs}
 
 
 def _with(other: Plan, plan: Plan) -> str:
@@ -169,7 +169,7 @@ def _with(other: Plan, plan: Plan) -> str:
     return f", with {_needed(other, needs)}" if needs else ""
 
 
-def _needed(plan: Plan, keys: Any) -> str:
+def _needed(plan: Plan, keys: Iterable[str]) -> str:
     return flags({key: plan.settings.by_key()[key] for key in keys})
 
 

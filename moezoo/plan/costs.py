@@ -127,13 +127,13 @@ class ModelCost:
             ]
             for way, recompute in product(ways, get_args(Recompute))
         }
-        may_decode = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)
+        decodes = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)
         self._cache_bytes = [
             sum(
                 n * _cache_bytes(kinds[unit], CacheShape(1, length, dtype, model.device))
                 for unit, n in self.blocks.items()
             )
-            for length in (_CACHE_LENGTHS if may_decode else ())
+            for length in (_CACHE_LENGTHS if decodes else ())
         ]
         lengths_N = np.array([recipe.data.planned_length])
         self.flops_a_token = model.head_VD.numel() * (6 if self.trains_head else 4) + sum(
@@ -160,7 +160,7 @@ class ModelCost:
         """Returns what sampling keeps for one row of this many tokens."""
         return float(np.interp(length, _CACHE_LENGTHS, self._cache_bytes))
 
-    def held(self, weight: Weight, settings: Settings) -> int:
+    def held_bytes(self, weight: Weight, settings: Settings) -> int:
         """Returns the bytes of a weight before it is sharded."""
         if weight.trained:
             return weight.values * state_bytes(settings)
@@ -168,17 +168,17 @@ class ModelCost:
             return _packed_bytes(storage, weight.shape)
         return weight.values * self.frozen_bytes
 
-    def whole(self, weight: Weight, settings: Settings) -> int:
+    def whole_bytes(self, weight: Weight, settings: Settings) -> int:
         """Returns the bytes of a weight with all its shards and all its experts gathered."""
-        return weight.values * self.compute_bytes if self.is_full else self.held(weight, settings)
+        return weight.values * self.compute_bytes if self.is_full else self.held_bytes(weight, settings)
 
-    def gathered(self, weight: Weight, settings: Settings) -> float:
+    def gathered_bytes(self, weight: Weight, settings: Settings) -> float:
         """Returns the bytes of a weight that a rank computes with, after the all-gather."""
-        return self.whole(weight, settings) * weight.in_group(settings.sharding)
+        return self.whole_bytes(weight, settings) * weight.in_group(settings.sharding)
 
 
-def _cache_bytes(block: Block, room: CacheShape) -> int:
-    return sum(tensor.nbytes for each in block.sublayers.values() for tensor in each.new_cache(room).by_row)
+def _cache_bytes(block: Block, shape: CacheShape) -> int:
+    return sum(tensor.nbytes for each in block.sublayers.values() for tensor in each.new_cache(shape).by_row)
 
 
 @cache
@@ -201,12 +201,12 @@ class StepTime(NamedTuple):
     waits_for_host: bool  # the GPU finishes its kernels faster than the host can launch them
 
 
-def step_time(work: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
+def step_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
     """Estimates a step of this many tokens and micro-batches a rank, well enough only to rank settings."""
-    spec, sharding = work.spec, settings.sharding
-    sweeps = (3 if work.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
-    flops = tokens * work.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
-    read = sum(work.gathered(weight, settings) * count for weight, count in work.weights.items())
+    spec, sharding = cost.spec, settings.sharding
+    sweeps = (3 if cost.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
+    flops = tokens * cost.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
+    read = sum(cost.gathered_bytes(weight, settings) * count for weight, count in cost.weights.items())
     compute = flops / (_EFFICIENCY * machine.flops) + sweeps * passes * read / machine.bandwidth
     host = passes * len(spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
     waits_for_host = machine.is_gpu and host > compute
@@ -214,16 +214,16 @@ def step_time(work: ModelCost, settings: Settings, machine: Machine, tokens: flo
 
     gathers, reductions = 2 * passes if sharding.reshard else 1, 1 if settings.reduce_once else passes
     traffic = 0.0
-    for weight, count in work.weights.items():
+    for weight, count in cost.weights.items():
         apart, gradient = sharding.expert_degree if weight.routed else 1, 4 * computed_values(weight, settings)
-        sent = gathers * work.gathered(weight, settings) + reductions * gradient
+        sent = gathers * cost.gathered_bytes(weight, settings) + reductions * gradient
         traffic += count * _ring(sent, sharding.shards // apart, apart, machine)
         traffic += count * _ring(2 * gradient * apart / sharding.shards, sharding.replicas, sharding.shards, machine)
     uploads = 0.0
     if sharding.offload and machine.is_gpu:
         own = sum(
-            count * (gathers * work.held(w, settings) + reductions * 4 * w.values * w.trained)
-            for w, count in work.weights.items()
+            count * (gathers * cost.held_bytes(w, settings) + reductions * 4 * w.values * w.trained)
+            for w, count in cost.weights.items()
         )
         # With one GPU to a replica, FSDP2 uploads on the stream that computes, so none of it is hidden.
         uploads = own / sharding.shards / _HOST_LINK
@@ -231,18 +231,18 @@ def step_time(work: ModelCost, settings: Settings, machine: Machine, tokens: flo
     degree = sharding.expert_degree  # a token goes once to each rank that has any of its experts
     visits = sum(degree * (1 - (1 - 1 / degree) ** moe.router.top_k) for moe in spec.moes)
     rows = visits * tokens * (4 if settings.recompute == "none" else 5)
-    all_to_all = _ring(rows * spec.hidden_size * work.compute_bytes, sharding.expert_degree, 1, machine)
+    all_to_all = _ring(rows * spec.hidden_size * cost.compute_bytes, sharding.expert_degree, 1, machine)
     return StepTime(compute + all_to_all + uploads + max(traffic - _HIDDEN * compute, 0), waits_for_host)
 
 
-def gather_time(work: ModelCost, settings: Settings, machine: Machine) -> float:
+def gather_time(cost: ModelCost, settings: Settings, machine: Machine) -> float:
     """Estimates one gathering of the weights, with no compute to hide behind, as in sampling."""
     sharding, seconds = settings.sharding, 0.0
-    for weight, count in work.weights.items():
+    for weight, count in cost.weights.items():
         apart = sharding.expert_degree if weight.routed else 1
-        seconds += count * _ring(work.gathered(weight, settings), sharding.shards // apart, apart, machine)
+        seconds += count * _ring(cost.gathered_bytes(weight, settings), sharding.shards // apart, apart, machine)
         seconds += (
-            count * sharding.offload * machine.is_gpu * work.held(weight, settings) / sharding.shards / _HOST_LINK
+            count * sharding.offload * machine.is_gpu * cost.held_bytes(weight, settings) / sharding.shards / _HOST_LINK
         )
     return seconds
 

@@ -28,7 +28,7 @@ _RECEIVED_SHARE = 0.75  # tokens that arrive for each row. 8 ranks and top 6 giv
 
 
 class Conditions(NamedTuple):
-    """How a step is run, as far as that bears on a layer's memory."""
+    """The facts about a step that change a layer's memory."""
 
     itemsize: int  # of the compute dtype
     is_gpu: bool
@@ -37,7 +37,7 @@ class Conditions(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """Bytes for each token."""
+    """A layer's activations, in bytes for each token."""
 
     saved: float  # for backward, unless it is recomputed
     working: float = 0  # needed beside that, for a moment
@@ -81,7 +81,7 @@ def _in_dropout(layer: nn.Module, itemsize: int) -> int:
 
 @singledispatch
 def layer_memory(layer: Sublayer, conditions: Conditions) -> Memory:
-    """A layer with no formula of its own is taken to save the output of each projection."""
+    """Estimates a layer's activations. One with no formula of its own saves the output of each projection."""
     return Memory(conditions.itemsize * sum(len(each.weight) for each in layer.modules() if isinstance(each, Linear)))
 
 

@@ -1,4 +1,4 @@
-"""What a run takes of each device, of each node's memory, and of the disk. docs/planning.md says how well it does."""
+"""Estimates a run's memory on each device and on each host, and the size of its checkpoints."""
 
 from typing import NamedTuple
 
@@ -30,27 +30,27 @@ class Peak(NamedTuple):
         return sum(self)
 
 
-def peak(work: ModelCost, settings: Settings, machine: Machine, tokens: int, *, accumulates: bool = True) -> Peak:
+def peak(cost: ModelCost, settings: Settings, machine: Machine, tokens: int, *, accumulates: bool = True) -> Peak:
     """Estimates one device's peak memory for micro-batches of this many tokens, of which a step may have several."""
-    weights, gradients, optimizer = _state(work, settings)
+    weights, gradients, optimizer = _state(cost, settings)
     if settings.sharding.offload and machine.is_gpu:
         weights = gradients = optimizer = 0
     if settings.sharding.replicas > 1 and accumulates and not settings.reduce_once:
         gradients *= 4 / state_bytes(settings)  # they wait for the other replicas in the dtype of the sum
     if settings.reduce_once and accumulates:
-        gradients += 4 * sum(computed_values(w, settings) * n for w, n in work.weights.items() if _in_fsdp(w, settings))
-    blocks = work.memory_of_blocks(settings, machine.is_gpu)
+        gradients += 4 * sum(computed_values(w, settings) * n for w, n in cost.weights.items() if _in_fsdp(w, settings))
+    blocks = cost.memory_of_blocks(settings, machine.is_gpu)
     activations = tokens * sum((block.saved + block.held) * count for block, count in blocks)
-    copies = [(_copies(work, unit, settings, machine), count) for unit, count in work.blocks.items()]
+    copies = [(_copies(cost, unit, settings, machine), count) for unit, count in cost.blocks.items()]
     activations += sum(size * count for size, count in copies) * (settings.recompute == "none")
-    activations *= bool(work.trained_values)
+    activations *= bool(cost.trained_values)
     in_layer = tokens * max(block.working for block, _ in blocks)
-    in_layer += max(_in_block(work, unit, settings, machine) for unit in work.blocks)
-    working = max(in_layer, _at_the_ends(work, settings, machine, tokens))
-    buffers = _gathered(work, settings) + working
+    in_layer += max(_in_block(cost, unit, settings, machine) for unit in cost.blocks)
+    working = max(in_layer, _at_the_ends(cost, settings, machine, tokens))
+    buffers = _gathered(cost, settings) + working
     if machine.is_gpu and not accumulates:
         # Gradients take the place of activations and of weights kept gathered, so an end of backward is the peak.
-        at_last = _gathered(work, settings, kept=False) + in_layer
+        at_last = _gathered(cost, settings, kept=False) + in_layer
         beyond_gradients = max(activations + buffers - gradients, at_last)
         buffers = min(buffers, beyond_gradients)
         activations = beyond_gradients - buffers
@@ -58,94 +58,96 @@ def peak(work: ModelCost, settings: Settings, machine: Machine, tokens: int, *, 
         overhead = CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * (activations + buffers)
     else:
         waste = _CPU_WASTE if machine.ranks == 1 else _CPU_WASTE_WITH_MMAP
-        overhead = _CPU_PROCESS + _COMPILER * work.compiled + waste * (gradients + activations + buffers)
+        overhead = _CPU_PROCESS + _COMPILER * cost.compiled + waste * (gradients + activations + buffers)
     return Peak(weights, gradients, optimizer, activations, buffers, overhead)
 
 
 def with_sampling(
-    step: Peak, work: ModelCost, settings: Settings, machine: Machine, rows: int, length: int, gathers_once: bool
+    step: Peak, cost: ModelCost, settings: Settings, machine: Machine, rows: int, length: int, gathers_once: bool
 ) -> Peak:
     """Adds what sampling takes beyond a step's peak. It runs while there are no gradients and no activations."""
-    in_layer = max(block.working + block.saved for block, _ in work.memory_of_blocks(settings, machine.is_gpu))
-    grows = work.objective.answer_tokens > FIRST_ROOM
+    in_layer = max(block.working + block.saved for block, _ in cost.memory_of_blocks(settings, machine.is_gpu))
+    grows = cost.objective.answer_tokens > FIRST_ROOM
     # A cache that grows is held twice for a moment. A draw has a row's logits three times, and their float64 sums.
-    caches = rows * work.cache_bytes(length) * (2 if grows else 1)
-    working = max(20 * rows * work.spec.vocab_size, min(rows * length, max(length, PASS_TOKENS)) * in_layer)
+    caches = rows * cost.cache_bytes(length) * (2 if grows else 1)
+    working = max(20 * rows * cost.spec.vocab_size, min(rows * length, max(length, PASS_TOKENS)) * in_layer)
     if gathers_once:  # the whole model takes the place of FSDP's buffers, and gathering copies one weight
-        copies = [(work.whole(weight, settings), count) for weight, count in work.weights.items()]
-        caches += sum(size * count for size, count in copies) + max(copies)[0] - _gathered(work, settings)
+        copies = [(cost.whole_bytes(weight, settings), count) for weight, count in cost.weights.items()]
+        caches += sum(size * count for size, count in copies) + max(copies)[0] - _gathered(cost, settings)
     beyond = max(0, caches + working - step.gradients - step.activations)
     return step._replace(buffers=step.buffers + beyond)
 
 
-def host_bytes(work: ModelCost, settings: Settings, machine: Machine, on_device: Peak) -> float:
+def host_bytes(cost: ModelCost, settings: Settings, machine: Machine, on_device: Peak) -> float:
     """Estimates the memory of the node that writes the result, one parameter and one file at a time."""
     if not machine.is_gpu:
         return on_device.total * machine.local_size
-    largest = max(weight.values for weight in work.weights)
-    writing = work.method.bytes_to_write(work.result_bytes, largest) if work.trained_values else 0
-    return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(work, settings))) + writing
+    largest = max(weight.values for weight in cost.weights)
+    writing = cost.method.bytes_to_write(cost.result_bytes, largest) if cost.trained_values else 0
+    return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(cost, settings))) + writing
 
 
 def checkpoint_bytes(trained_values: int, settings: Settings) -> int:
     return 3 * state_bytes(settings) * trained_values
 
 
-def _state(work: ModelCost, settings: Settings) -> tuple[float, float, float]:
-    shares = {w: n * work.held(w, settings) * w.share(settings.sharding.shards) for w, n in work.weights.items()}
+def _state(cost: ModelCost, settings: Settings) -> tuple[float, float, float]:
+    shares = {w: n * cost.held_bytes(w, settings) * w.share(settings.sharding.shards) for w, n in cost.weights.items()}
     trained = sum(share for weight, share in shares.items() if weight.trained)
-    return sum(shares.values()) + work.objective.copies_weights * trained, trained, 2 * trained
+    return sum(shares.values()) + cost.objective.copies_weights * trained, trained, 2 * trained
 
 
-def _gathered(work: ModelCost, settings: Settings, *, kept: bool = True) -> float:
+def _gathered(cost: ModelCost, settings: Settings, *, kept: bool = True) -> float:
     """Counts the all-gathered weights: the embedding and head, the next block, and one or all of the others."""
     if not settings.sharding.uses_fsdp:
         return 0
-    blocks = {unit: sum(work.gathered(w, settings) for w in unit if _in_fsdp(w, settings)) for unit in work.blocks}
-    root, largest = sum(work.gathered(weight, settings) for weight in work.root), max(blocks.values())
+    blocks = {
+        unit: sum(cost.gathered_bytes(w, settings) for w in unit if _in_fsdp(w, settings)) for unit in cost.blocks
+    }
+    root, largest = sum(cost.gathered_bytes(weight, settings) for weight in cost.root), max(blocks.values())
     if settings.sharding.reshard or not kept:
         return root + 2 * largest
-    return root + sum(blocks[unit] * count for unit, count in work.blocks.items()) + largest
+    return root + sum(blocks[unit] * count for unit, count in cost.blocks.items()) + largest
 
 
 def _in_fsdp(weight: Weight, settings: Settings) -> bool:
     return settings.sharding.uses_fsdp and not (weight.routed and settings.sharding.keeps_experts_whole)
 
 
-def _copies(work: ModelCost, unit: Unit, settings: Settings, machine: Machine) -> float:
+def _copies(cost: ModelCost, unit: Unit, settings: Settings, machine: Machine) -> float:
     """Counts the copies of trained weights, in the compute dtype, that a block saves for backward."""
-    if work.is_full:
-        casts = machine.is_gpu and not settings.sharding.uses_fsdp and state_bytes(settings) != work.compute_bytes
-        return casts * work.compute_bytes * sum(weight.values for weight in unit if not weight.routed)
+    if cost.is_full:
+        casts = machine.is_gpu and not settings.sharding.uses_fsdp and state_bytes(settings) != cost.compute_bytes
+        return casts * cost.compute_bytes * sum(weight.values for weight in unit if not weight.routed)
     routed = sum(computed_values(weight, settings) for weight in unit if weight.routed)
     # The experts' B is copied to take LoRA's scale, and is about 0.6 of their factors. A is copied only to be cast.
-    return work.compute_bytes * routed * (0.6 if state_bytes(settings) == work.compute_bytes else 1)
+    return cost.compute_bytes * routed * (0.6 if state_bytes(settings) == cost.compute_bytes else 1)
 
 
-def _in_block(work: ModelCost, unit: Unit, settings: Settings, machine: Machine) -> float:
+def _in_block(cost: ModelCost, unit: Unit, settings: Settings, machine: Machine) -> float:
     """Counts a block's gradients before they are accumulated, and one weight that is unpacked or widened."""
     degree = settings.sharding.expert_degree
     converted = [
         weight.values / ((degree if machine.is_gpu else weight.shape[0] / 2) if weight.routed else 1)
         for weight in unit
-        if work.held(weight, settings) != weight.values * work.compute_bytes
+        if cost.held_bytes(weight, settings) != weight.values * cost.compute_bytes
     ]
     reduced = sum(computed_values(weight, settings) for weight in unit if _in_fsdp(weight, settings))
     others = [computed_values(weight, settings) for weight in unit if not _in_fsdp(weight, settings)]
     # FSDP holds them as computed, then in float32 to be reduced, while the last block's still is. Gloo reduces a copy.
-    moving = reduced * (work.compute_bytes + 4 + 4 / settings.sharding.shards + 4 * (not machine.is_gpu))
+    moving = reduced * (cost.compute_bytes + 4 + 4 / settings.sharding.shards + 4 * (not machine.is_gpu))
     moving += max(others, default=0) * state_bytes(settings)
-    return moving + 1.5 * work.compute_bytes * max(converted, default=0)
+    return moving + 1.5 * cost.compute_bytes * max(converted, default=0)
 
 
-def _at_the_ends(work: ModelCost, settings: Settings, machine: Machine, tokens: int) -> float:
+def _at_the_ends(cost: ModelCost, settings: Settings, machine: Machine, tokens: int) -> float:
     """Counts the loss's chunk of logits, and the gradients of the head and the embedding."""
-    size, head = work.compute_bytes, work.spec.vocab_size * work.spec.hidden_size
-    logits = min(tokens * work.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
-    softmax = logits * size if work.compiled else 8 * min(logits, GPU_SOFTMAX_LOGITS)
-    is_cast = (state_bytes(settings) if work.trains_head else work.frozen_bytes) != size
-    is_cast &= not (work.is_full and settings.sharding.uses_fsdp)  # which gathers it in the compute dtype
-    copies = is_cast + bool(head_padding(work.spec.vocab_size, machine.is_gpu))
-    in_loss = logits * size + softmax * machine.is_gpu + head * (size * copies + (4 + size) * work.trains_head)
-    trained = sum(weight.values for weight in work.root if weight.trained)
-    return max(in_loss + 4 * size * tokens * work.spec.hidden_size, trained * (size + 4) * settings.sharding.uses_fsdp)
+    size, head = cost.compute_bytes, cost.spec.vocab_size * cost.spec.hidden_size
+    logits = min(tokens * cost.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
+    softmax = logits * size if cost.compiled else 8 * min(logits, GPU_SOFTMAX_LOGITS)
+    is_cast = (state_bytes(settings) if cost.trains_head else cost.frozen_bytes) != size
+    is_cast &= not (cost.is_full and settings.sharding.uses_fsdp)  # which gathers it in the compute dtype
+    copies = is_cast + bool(head_padding(cost.spec.vocab_size, machine.is_gpu))
+    in_loss = logits * size + softmax * machine.is_gpu + head * (size * copies + (4 + size) * cost.trains_head)
+    trained = sum(weight.values for weight in cost.root if weight.trained)
+    return max(in_loss + 4 * size * tokens * cost.spec.hidden_size, trained * (size + 4) * settings.sharding.uses_fsdp)

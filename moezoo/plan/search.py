@@ -22,7 +22,7 @@ from moezoo.spec import Recompute
 
 COMFORTABLE = 0.9  # of the memory
 _AS_FAST = 1.03  # within this ratio of the fastest, the usual settings win
-_DOUBT = 0.05  # and within these seconds more, where the estimate is roughest: between layouts, and on a CPU
+_SLACK_SECONDS = 0.05  # and this much more, where the estimate is roughest: between layouts, and on a CPU
 _EXACT = (
     *("train.micro_batch_tokens", "train.recompute"),
     *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
@@ -35,7 +35,7 @@ _PACKING = 0.98  # how full micro-batches get, when a step is divided among seve
 
 @dataclass(frozen=True)
 class Problem:
-    work: ModelCost
+    cost: ModelCost
     recipe: Recipe
     machine: Machine
     largest_step: int | None = None  # in tokens, if the data is known: no micro-batch is larger
@@ -50,16 +50,16 @@ class Problem:
         roomy = [plan for plan in fitting if plan.has_room]
         if not roomy:
             return min(fitting or plans, key=lambda plan: plan.peak.total)
-        layout = _first_as_fast(roomy, _DOUBT).settings.sharding
+        layout = _first_as_fast(roomy, _SLACK_SECONDS).settings.sharding
         alike = [plan for plan in roomy if plan.settings.sharding == layout]
-        return _first_as_fast(alike, 0 if self.machine.is_gpu else _DOUBT)
+        return _first_as_fast(alike, 0 if self.machine.is_gpu else _SLACK_SECONDS)
 
     def solve(self) -> "Plan":
         """Returns the fastest plan, with a lower precision if only that fits and the recipe does not set one."""
         if packed := self.kept_packed():
             return replace(packed.fastest(), needs=("model.quantize",))
-        may_narrow = self.work.trained_values and "precision" not in self.recipe.optimizer.model_fields_set
-        formats = self.work.smaller_formats if self._may_quantize else ()
+        may_narrow = self.cost.trained_values and "precision" not in self.recipe.optimizer.model_fields_set
+        formats = self.cost.smaller_formats if self._may_quantize else ()
         for quantize, precision in product((None, *formats), (None, "bfloat16") if may_narrow else (None,)):
             lowered = {"optimizer.precision": precision, "model.quantize": quantize}
             needs = {key: value for key, value in lowered.items() if value}
@@ -70,14 +70,14 @@ class Problem:
 
     def kept_packed(self) -> "Problem | None":
         """Returns the problem with a quantized checkpoint kept packed, if only that fits. The result is the same."""
-        if not (STORED in self.work.smaller_formats and self._may_quantize) or self.fastest().fits:
+        if not (STORED in self.cost.smaller_formats and self._may_quantize) or self.fastest().fits:
             return None
         packed = self.given({"model.quantize": STORED})
         return packed if packed.fastest().fits else None
 
     @property
     def _may_quantize(self) -> bool:
-        return not self.work.is_full and "quantize" not in self.recipe.model.model_fields_set
+        return not self.cost.is_full and "quantize" not in self.recipe.model.model_fields_set
 
     def on_fewest_devices(self) -> "Plan | None":
         counts = (*range(1, GPUS_A_NODE), *range(GPUS_A_NODE, 128, GPUS_A_NODE), *range(128, _MAX_DEVICES + 1, 64))
@@ -89,7 +89,7 @@ class Problem:
 
     def longest_that_fits(self) -> int | None:
         """Returns a `data.max_length` with which the run would fit, if it is the longest example that does not."""
-        sides, answer = self.work.objective.documents, self.answer_tokens
+        sides, answer = self.cost.objective.documents, self.answer_tokens
 
         def is_too_long(length: int) -> bool:
             shorter = replace(self.given({"data.max_length": length}), longest_example=sides * length + answer)
@@ -108,8 +108,8 @@ class Problem:
             values |= sorted(moved)
         return values
 
-    def opened(self) -> "Problem":
-        """Returns the problem with `auto` for each key that has one and leaves the result unchanged."""
+    def with_autos(self) -> "Problem":
+        """Returns the problem with `auto` for every key that the planner may choose without changing the result."""
         return self.given(dict.fromkeys(_EXACT, "auto"))
 
     @property
@@ -118,16 +118,16 @@ class Problem:
         if self.longest_example and self.recipe.data.max_length == "auto":
             return self.longest_example
         length = self.recipe.data.planned_length
-        return max(length, self.longest_example or self.work.objective.documents * length + self.answer_tokens)
+        return max(length, self.longest_example or self.cost.objective.documents * length + self.answer_tokens)
 
     @property
     def answer_tokens(self) -> int:
         """The most tokens that the run samples after an example."""
-        return self.work.objective.answer_tokens
+        return self.cost.objective.answer_tokens
 
     def with_answers(self, tokens: int, examples: int) -> int:
         """Returns the most tokens that a step trains on, for examples with this many in all."""
-        return self.work.objective.answers * (tokens + examples * self.answer_tokens)
+        return self.cost.objective.answers * (tokens + examples * self.answer_tokens)
 
     @property
     def step_tokens(self) -> int:
@@ -154,9 +154,9 @@ class Problem:
 
     def _candidates(self) -> Iterator[Settings]:
         """Yields all the settings that the recipe allows, the usual ones first."""
-        recipe, machine, trains = self.recipe, self.machine, bool(self.work.trained_values)
+        recipe, machine, trains = self.recipe, self.machine, bool(self.cost.trained_values)
         recomputes = get_args(Recompute) if recipe.train.recompute == "auto" else [recipe.train.recompute]
-        layouts = shardings(recipe.parallel, self.work.spec, machine.ranks, machine.local_size)
+        layouts = shardings(recipe.parallel, self.cost.spec, machine.ranks, machine.local_size)
         for sharding, recompute, tokens in product(layouts, recomputes, self._micro_batches()):
             for once in (True, False) if trains and sharding.uses_fsdp and not sharding.reshard else (False,):
                 yield Settings(tokens, recompute, sharding, once, recipe.optimizer.precision, recipe.model.quantize)
@@ -183,7 +183,7 @@ class Plan:
     @cached_property
     def _step_peak(self) -> memory.Peak:
         problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
-        return memory.peak(problem.work, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
+        return memory.peak(problem.cost, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
 
     @cached_property
     def peak(self) -> memory.Peak:
@@ -202,8 +202,8 @@ class Plan:
         return is_sharded and self._decoding_peak(rows, length, True).total <= max(room, self._step_peak.total)
 
     def _decoding_peak(self, rows: int, length: int, gathers_once: bool) -> memory.Peak:
-        work, machine = self.problem.work, self.problem.machine
-        return memory.with_sampling(self._step_peak, work, self.settings, machine, rows, length, gathers_once)
+        cost, machine = self.problem.cost, self.problem.machine
+        return memory.with_sampling(self._step_peak, cost, self.settings, machine, rows, length, gathers_once)
 
     @property
     def _decoded_length(self) -> int:
@@ -214,17 +214,17 @@ class Plan:
         """How many answers a rank samples at once. It follows the micro-batch, which a resumed run keeps."""
         problem, length, most = self.problem, self._decoded_length, decode.MAX_ON_GPU
         if examples := problem.recipe.train.batch_examples:
-            most = min(most, -(-examples // problem.machine.ranks) * problem.work.objective.answers)
+            most = min(most, -(-examples // problem.machine.ranks) * problem.cost.objective.answers)
         return max(1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // length))
 
     @cached_property
     def time(self) -> StepTime:
         problem, passes = self.problem, self.problem.passes(self.settings.micro_batch_tokens)
-        time = step_time(problem.work, self.settings, problem.machine, problem.tokens_a_rank, passes)
+        time = step_time(problem.cost, self.settings, problem.machine, problem.tokens_a_rank, passes)
         if not problem.answer_tokens:
             return time
         gathers = problem.answer_tokens if self.settings.sharding.reshard and not self.gathers_once else 1
-        return time._replace(total=time.total + gathers * gather_time(problem.work, self.settings, problem.machine))
+        return time._replace(total=time.total + gathers * gather_time(problem.cost, self.settings, problem.machine))
 
     @property
     def seconds_a_token(self) -> float:
@@ -246,7 +246,7 @@ class Plan:
 
     @property
     def host_bytes(self) -> float:
-        return memory.host_bytes(self.problem.work, self.settings, self.problem.machine, self.peak)
+        return memory.host_bytes(self.problem.cost, self.settings, self.problem.machine, self.peak)
 
     @property
     def fits(self) -> bool:
@@ -262,7 +262,7 @@ class Plan:
         problem, levels = self.problem, get_args(Recompute)
         if problem.recipe.train.recompute != "auto":
             return self.settings.recompute
-        eager = replace(problem, work=problem.work.uncompiled())
+        eager = replace(problem, cost=problem.cost.uncompiled())
         more = levels[levels.index(self.settings.recompute) :]
         return next((each for each in more if Plan(eager, replace(self.settings, recompute=each)).has_room), more[-1])
 
@@ -272,7 +272,7 @@ class Plan:
         for _ in range(10):  # a smaller plan may differ only in what has no key
             limit *= 0.95
             machine = replace(problem.machine, memory=int(limit / problem.machine.room * problem.machine.memory))
-            if not (smaller := replace(problem.opened(), machine=machine).solve()).fits:
+            if not (smaller := replace(problem.with_autos(), machine=machine).solve()).fits:
                 break
             values = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
             values |= problem.given(values).values_for(smaller)

@@ -48,7 +48,7 @@ from moezoo.run.report import render
 
 ROUTING_FILE, REPORT_FILE = "routing.json", "report.html"
 RECIPE_HEADING = "# Ran with"
-PATIENCE = 5  # seconds for a new file to appear on another node
+_SHARING_SECONDS = 5  # for a new file to appear on another node
 _LOCK = ".lock"
 
 
@@ -321,7 +321,7 @@ def _check_shared(path: Path) -> None:
         (mark := path / f".{uuid.uuid4().hex}{PARTIAL}").touch()
         return mark
 
-    mark, deadline = on_rank_zero(leave_mark), time.monotonic() + PATIENCE
+    mark, deadline = on_rank_zero(leave_mark), time.monotonic() + _SHARING_SECONDS
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
         with suppress(OSError):

@@ -1,4 +1,7 @@
-"""A run with everything checked and chosen: as a `PlannedJob` before its weights load, and as a `Job` after."""
+"""A run's checked settings, data and plan, and its learning-rate schedule.
+
+A run is a `PlannedJob` before its weights load, and a `Job` after.
+"""
 
 import hashlib
 import math
@@ -117,7 +120,7 @@ class PlannedJob:
 
     @property
     def needs(self) -> Needs:
-        return self.plan.problem.work.objective
+        return self.plan.problem.cost.objective
 
     @property
     def model(self) -> Decoder:
@@ -137,7 +140,7 @@ class PlannedJob:
 
     @property
     def result_bytes(self) -> int:
-        return self.plan.problem.work.result_bytes
+        return self.plan.problem.cost.result_bytes
 
     @property
     def checkpoint_bytes(self) -> int:

@@ -154,7 +154,7 @@ def _are_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def check_room(job: PlannedJob, folder: RunFolder, start: int) -> None:
-    """Checks the disk. An old checkpoint is deleted only once a new one is whole, so one more must fit."""
+    """Refuses a disk too small for the result, the kept checkpoints and one more that is being written."""
 
     def check() -> None:
         settings, present = job.recipe.output, sum(step <= start for step in listed(folder.checkpoints))

@@ -28,7 +28,7 @@ class Optimizer:
         self.exp_avgs = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         self.exp_avg_sqs = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         self._undecayed = {slot.name for slot in slots(model) if not slot.role.decays}
-        self._bfloat16_adamw = compiler.for_any_length(narrow_adamw) if compiler else narrow_adamw
+        self._bfloat16_adamw = compiler.for_any_length(bfloat16_adamw) if compiler else bfloat16_adamw
 
     def squared_norm(self) -> Tensor:
         """Returns the squared norm of this rank's part of the gradient."""
@@ -105,7 +105,7 @@ def round_stochastically(x_N: Tensor, noise_N: Tensor) -> Tensor:
     return (shifted_N + (x_N + spacing_N * noise_N)) - shifted_N
 
 
-def narrow_adamw(
+def bfloat16_adamw(
     weight_N: Tensor, grad_N: Tensor, exp_avg_N: Tensor, exp_avg_sq_N: Tensor, noise_N: Tensor, *scalars: Tensor
 ) -> None:
     """Applies one update in place. The scalars are tensors, so that a new learning rate compiles nothing."""

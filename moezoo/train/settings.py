@@ -118,7 +118,7 @@ def from_config_alone(
 
 def as_train_would(problem: Problem) -> Problem:
     """Checks a plan's settings against the recipe's data if that is on this machine, or else against its length."""
-    recipe, needs = problem.recipe, problem.work.objective
+    recipe, needs = problem.recipe, problem.cost.objective
     check_together(recipe)
     if recipe.data.template != "auto":
         chosen_template(recipe.data.template)
@@ -127,7 +127,7 @@ def as_train_would(problem: Problem) -> Problem:
     if recipe.data.train and all(_is_here(file.path) for file in files):
         data, examples, held_out, eval_data = read_datasets(recipe, _encoder(recipe))
         examples, held_out = (
-            each.for_model(problem.work.spec, problem.machine.is_gpu) for each in (examples, held_out)
+            each.for_model(problem.cost.spec, problem.machine.is_gpu) for each in (examples, held_out)
         )
         if needs.rewards and not reward_files:  # which only `train` may run
             Rewards(needs.rewards).check(each_prompt(examples, held_out))

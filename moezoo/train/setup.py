@@ -37,7 +37,7 @@ from moezoo.nn.lora import add_patches, embedding_names, patches, tuned_experts
 from moezoo.nn.roles import Role, slots
 from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.plan import placement
-from moezoo.plan.advice import on_the_batch, usage
+from moezoo.plan.advice import batch_advice, usage
 from moezoo.plan.costs import ModelCost
 from moezoo.recipe import Recipe, changed
 from moezoo.run import resume
@@ -166,13 +166,13 @@ def _meta_model(recipe: Recipe, world: World, earlier: Manifest | None) -> tuple
 
 
 def _with_untrained_tokens(job: PlannedJob, weights: BaseWeights) -> PlannedJob:
-    """Only the weights show which rows must train too, so the run is planned again if any do."""
+    """Makes the rows of untrained tokens train too, and plans the run again if there are any."""
     if not (tokens := on_rank_zero(partial(_untrained_tokens, job, weights))):
         return job
     train_tokens(job.model, tokens)
     problem = job.plan.problem
-    work = ModelCost(job.meta_model, job.recipe, job.needs, problem.machine)
-    return replace(job, plan=placement.choose_plan(replace(problem, work=work)))
+    cost = ModelCost(job.meta_model, job.recipe, job.needs, problem.machine)
+    return replace(job, plan=placement.choose_plan(replace(problem, cost=cost)))
 
 
 def _untrained_tokens(job: PlannedJob, weights: BaseWeights) -> list[int]:
@@ -193,7 +193,7 @@ def _untrained_tokens(job: PlannedJob, weights: BaseWeights) -> list[int]:
 
 
 def _looks_untrained(matrix_VD: Tensor, token: int) -> bool:
-    """A token that was never an input decays towards zero. All that were never a target drift the same way."""
+    """Looks for a row that has decayed, as one never used as input does, or has twins, as one never a target does."""
     row_D = matrix_VD[token].float()
     norms_V, products_V = (
         torch.cat([measure(part.float()) for part in matrix_VD.split(4096)])
@@ -210,7 +210,7 @@ def _load_frozen_base(job: PlannedJob) -> Decoder:
 
 
 def _choose_kernels(model: Decoder, job: PlannedJob, earlier: Manifest | None) -> dict[str, str]:
-    """The first rank times the experts' backends, unless the run has one. Each rank checks it on its own device."""
+    """Takes the experts' backend that the first rank times as fastest, or the resumed run's. Each rank checks it."""
     shape = DTYPES[job.recipe.model.dtype], job.plan.pass_tokens * job.sharding.expert_degree
     chosen = earlier.chosen if earlier else on_rank_zero(lambda: model.paths(*shape))
     return model.keep_paths(*shape, experts=chosen.get("experts", ""))
@@ -308,7 +308,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     is_default = job.requested.train.has_default_batch  # then no batch is advised that leaves too few steps
     most = job.examples.tokens // (ENOUGH_STEPS if is_default else 1)
     is_half_empty = world.size > 1 and not train.batch_examples and int(train.batch_tokens) < full / 2
-    if advice := on_the_batch(job.plan, most):
+    if advice := batch_advice(job.plan, most):
         warn(advice)
     elif is_half_empty and (full <= most or not is_default):
         warn(f"A step leaves the {world.size} ranks under half full. To fill them: --set train.batch_tokens={full}")

@@ -28,7 +28,7 @@ def gather(run: Run, sizes: Sequence[int], driver: Driver, card: Card) -> dict[s
         graphs[tokens] = regions.total()
         print(f"{tokens:>7,} tokens: {regions.total()} graphs. New: {dict(new) or 'none'}", file=sys.stderr)
         measured = measured or _measure(run, tokens, driver, card)
-    if not run.job.model.may_compile and run.job.plan.problem.work.compiled:
+    if not run.job.model.may_compile and run.job.plan.problem.cost.compiled:
         sys.exit("error: The compiler failed, so these would be the figures of an eager run.")
     return {"graphs": graphs, **measured, "graphs_by_region": dict(regions)}
 
@@ -48,7 +48,7 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
 
     costs, plan = costs_of(step, driver, card), run.job.plan
     launches, ms = totals(costs, lambda cost: cost.kind)
-    planned = memory.peak(plan.problem.work, plan.settings, plan.problem.machine, tokens, accumulates=run.passes > 1)
+    planned = memory.peak(plan.problem.cost, plan.settings, plan.problem.machine, tokens, accumulates=run.passes > 1)
     launches += Counter(collectives=run.links.collectives)
     return {
         "host_waits": waits[0],

@@ -65,7 +65,7 @@ class Rollout:
 
 @dataclass(frozen=True, kw_only=True)
 class SampledStep(Step):
-    """Its examples are the answers that train. Its counts of tokens are of all that were sampled."""
+    """A step whose examples are the answers that train, and whose token counts cover all the sampled answers."""
 
     rollouts: list[Rollout]
     advantages_N: NDArray[np.float64]
@@ -153,7 +153,7 @@ class Grpo:
         )
 
     def micro_batches(self, step: Any) -> list[AnswerBatch]:
-        """Each rank trains on the answers that it sampled, so that their experts need not travel."""
+        """Packs the answers that this rank sampled, so that their recorded experts need not travel."""
         job, limit = self._job, self._job.micro_batch_tokens
         own_N = np.flatnonzero(step.trained_N & [each.rank == self._world.rank for each in step.rollouts])
         rollouts = [step.rollouts[index] for index in own_N]
@@ -186,7 +186,7 @@ class Grpo:
         return [loss + self._settings.beta * kl, gap, kl]
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
-        """The loss is minus the mean reward of the greedy answers, so that lower is better as for the others."""
+        """Scores greedy answers. The loss is minus their mean reward, so that lower is better."""
         rewards, size = list[float](), 4 * self._job.plan.decoding_rows * self._world.size
         done = self._last or max((line["step"] for line in read_metrics(self._folder)), default=0)
         with progress("evaluating", len(examples)) as advance:
