@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from moezoo.data.batching import real_tokens
 from moezoo.data.examples import Examples
 from moezoo.distributed.links import Links
 from moezoo.plan import machine
+from moezoo.plan.costs import Needs
 from moezoo.plan.search import Problem
 from moezoo.recipe_file import bundled
 from moezoo.train.settings import from_config_alone
@@ -202,5 +204,7 @@ def test_a_batch_that_leaves_gpus_waiting_for_the_host_gets_advice_that_cures_it
 def test_a_step_that_is_planned_as_one_pass_is_packed_as_one(lengths, ranks):
     examples = Examples.of(([1] * length, [1] * length) for length in lengths)
     recipe = moezoo.Recipe.load("full", overrides={"data.max_length": 64})
-    problem = Problem(None, recipe, machine.published("h100-80g").sized(ranks), sum(lengths))
+    problem = Problem(
+        SimpleNamespace(objective=Needs()), recipe, machine.published("h100-80g").sized(ranks), sum(lengths)
+    )
     assert len(real_tokens(examples, problem.most_tokens_a_rank, ranks, False)) == ranks
