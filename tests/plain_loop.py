@@ -16,6 +16,7 @@ SETTINGS = {
     "optimizer.weight_decay": DECAY,
     "optimizer.warmup": 0.3,
     "train.steps": STEPS,
+    "train.batch_examples": 100,
     "train.micro_batch_tokens": 70,
     "train.balance_weight": BALANCE,
 }
