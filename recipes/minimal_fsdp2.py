@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 8 minimal_fsdp2.py MODEL DATA OUTPUT [--steps N] [--lr LR]
 
 DATA is JSON Lines, with "prompt" and "completion", "question" and "answer", "messages", "text" or "input_ids".
+The loss is the cross-entropy alone. The model also returns `aux_loss`, the balance loss of the rows that it was given.
 """
 
 import argparse
@@ -53,6 +54,8 @@ def train(name: str, data: Path, output: Path, steps: int | None, lr: float, dev
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tokenizer, lines = moezoo.load_tokenizer(name), data.read_bytes().splitlines()
     examples = [encode(json.loads(line), tokenizer) for line in lines if line.strip()]
+    if not examples:
+        raise moezoo.MoezooError(f"{data} has no records.")
     random.Random(0).shuffle(examples)
     batches = [examples[start : start + BATCH] for start in range(0, len(examples), BATCH)]
 

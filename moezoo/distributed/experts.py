@@ -32,7 +32,7 @@ def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             share = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
             setattr(module, name, nn.Parameter(share, parameter.requires_grad))
-    moe.dispatch = partial(AllToAllDispatcher, moe.router.spec.experts, mesh.get_group())
+    moe.make_dispatcher = partial(AllToAllDispatcher, moe.router.spec.experts, mesh.get_group())
 
 
 class AllToAllDispatcher:

@@ -164,7 +164,7 @@ def gathered_whole(model: Decoder) -> Iterator[None]:
             replace(unit, "_forward_pre_hooks", {})
             replace(unit, "_forward_hooks", {})
         for moe in model.moes.values():
-            replace(moe, "dispatch", None)
+            replace(moe, "make_dispatcher", None)
             if moe.tuned:
                 replace(moe.tuned, "first", 0)
         yield

@@ -29,7 +29,7 @@ def routed_experts(
     dropout: float = 0.0,
 ) -> Tensor:
     """Returns the weighted sum of each token's experts. `dropout` zeroes LoRA's inputs; its rescaling belongs in B."""
-    if not dropout and decode.suits(x_TD, stack, backend):
+    if not dropout and decode.suits(x_TD, stack, backend):  # a few tokens, with no gradient
         return decode.routed_experts(x_TD, weights_TK, experts_TK, stack)
     order_R, counts_E = sort_by_expert(experts_TK, stack.down.weight_EOI.shape[0])
     if BACKENDS[backend].reads_counts:
@@ -53,7 +53,7 @@ def on_rows(
         torch.rand(rows, a.shape[-1], device=a.device) >= dropout if dropout and a is not None else None
         for a in (stack.gate_up.a_EAI, stack.down.a_EAI)
     ]
-    if arrange is not None:
+    if arrange is not None:  # bmm pads each expert's rows
         source_R, counts_E = arrange(order_R, counts_E, stack.storage)
         order_R = F.pad(order_R, (0, 1), value=-1)[source_R]
         keeps = [None if keep is None else keep[source_R % rows] for keep in keeps]
@@ -66,6 +66,7 @@ def on_rows(
         return _RoutedExperts.apply(options, *tensors)
 
     if BACKENDS[backend].is_traced and not dropout and by_token.suits(stack, experts_TK.shape[1]):
+        # Two of LoRA's factors are cheaper as dense GEMMs over the tokens.
         return by_token.around(run, x_TD, stack, experts_TK, order_R, row_TK)
     return run(stack)[0]
 

@@ -148,13 +148,13 @@ class CachedModel:
             with self._packer.in_use():
                 self._step(len(ids), _rounded(max(self.lengths)))
 
-    def _step(self, rows: int, reach: int) -> None:
+    def _step(self, rows: int, max_position: int) -> None:
         """Decodes one token a row. For a CUDA graph, it uses fixed tensors, and its arguments decide all shapes."""
         ids_T, positions_T = self._inputs_2R[:, :rows]
         batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
         rows_T = torch.arange(rows, device=ids_T.device)
         with set_within(IS_DEQUANTIZE_COMPILED, self._compiles):
-            self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, reach=reach), rows_T)
+            self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, max_position=max_position), rows_T)
 
     def _forward(self, batch: Batch, decoding: Decoding, rows_T: Tensor) -> Tensor:
         self._lockstep.before_pass()

@@ -265,10 +265,10 @@ class CachePlaces(NamedTuple):
     bias_T11U: Tensor
 
 
-def cache_places(positions_T: Tensor, reach: int, keys: Tensor) -> CachePlaces:
-    """Places token i in row i. Every position is below `reach`."""
+def cache_places(positions_T: Tensor, max_position: int, keys: Tensor) -> CachePlaces:
+    """Places token i in row i. Every position is below `max_position`."""
     ring, device = keys.shape[2] - 1, keys.device
-    order_U = torch.arange(-1, min(reach, ring), device=device)
+    order_U = torch.arange(-1, min(max_position, ring), device=device)
     is_seen_TU = (order_U >= 0) & (order_U <= positions_T[:, None])
     bias_TU = keys.new_full(is_seen_TU.shape, -torch.inf).masked_fill_(is_seen_TU, 0)
     return CachePlaces(torch.arange(len(positions_T), device=device), 1 + positions_T % ring, bias_TU[:, None, None])

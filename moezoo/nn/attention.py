@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moezoo.kernels import attention
 from moezoo.kernels.attention import Attend, cache_places, decode_step, empty_kv_cache, prefill
 from moezoo.kernels.compile import ATTENTION
-from moezoo.nn import backends as paths
+from moezoo.nn import backends
 from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.nn.linear import Linear, RMSNorm, project_all
 from moezoo.nn.roles import Role
@@ -41,16 +41,16 @@ class Attention(Sublayer):
 
     def prepare(self, context: Context) -> AttentionInputs:
         positions_T, rotary = context.batch.positions_T, self.rotary
-        rope = context.shared(rotary, partial(rotary_tables, rotary, positions_T)) if rotary else ()
+        rope = context.cached(rotary, partial(rotary_tables, rotary, positions_T)) if rotary else ()
         if context.decoding:
             return AttentionInputs(rope, self._over_cache(context, context.decoding), context.decoding.caches[self])
-        return AttentionInputs(rope, context.shared(self.spec, partial(self._over_documents, context)))
+        return AttentionInputs(rope, context.cached(self.spec, partial(self._over_documents, context)))
 
     def new_cache(self, shape: CacheShape) -> Cache:
         return Cache(tuple(self._slots(shape, heads) for heads in self.spec.shapes[1:]))
 
     def paths(self, context: Context) -> dict[str, str]:
-        is_flex = context.may_compile and paths.pick_flex(
+        is_flex = context.may_compile and backends.pick_flex(
             context.device, context.dtype, self.spec.shapes, self.spec.scale, self.sinks is not None
         )
         return {"attention": FLEX if is_flex else SDPA}
@@ -64,7 +64,7 @@ class Attention(Sublayer):
         keys, values = kept[0], kept[-1]  # a cache of one tensor serves as both
         if decoding.rows is not None:
             return prefill(keys, values, self.spec.window, decoding.rows, decoding.starts, batch.lengths)
-        places = context.shared(keys.shape, partial(cache_places, batch.positions_T, decoding.reach, keys))
+        places = context.cached(keys.shape, partial(cache_places, batch.positions_T, decoding.max_position, keys))
         return decode_step(keys, values, places)
 
     def _over_documents(self, context: Context) -> Attend:

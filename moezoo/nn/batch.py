@@ -1,6 +1,7 @@
 """What a forward pass is given: documents in one row, end to end or as a tree, and each sublayer's context.
 
-B rows, L their length, T tokens and N labels in the row, U tokens and M labels of all the documents.
+B rows, T tokens and N labels in the row, U tokens and M labels of all the documents, K experts per token. L is a
+row's length, and in `experts_LTK` the MoE layers.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -170,7 +171,7 @@ class Decoding(NamedTuple):
 
     caches: Mapping["Sublayer", Cache]
     rows: tuple[int, ...] | None = None  # the row that each document continues, or None in a step
-    reach: int = 0  # in a step, a bound on the positions
+    max_position: int = 0  # in a step, a bound on the positions
     starts: tuple[int, ...] = ()  # the position of each document's first token
 
 
@@ -185,7 +186,7 @@ class Context:
     backend: str = ""  # for the experts, if a timing has already chosen one
     decoding: Decoding | None = None
     replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, its part of `batch.experts_LTK`
-    _shared: dict[Hashable, Any] = field(default_factory=dict)
+    _cached: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
     def of_one_document(cls, x_TD: Tensor) -> Self:
@@ -195,11 +196,11 @@ class Context:
         batch = Batch.pack(torch.zeros(len(x_TD)), None, [len(x_TD)])
         return cls(batch.to(x_TD.device), x_TD.device, x_TD.dtype)
 
-    def shared(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Makes a value, such as an attention mask, once for all the layers that ask with the same key."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
+        if key not in self._cached:
+            self._cached[key] = make()
+        return self._cached[key]
 
 
 class Sublayer(nn.Module):

@@ -18,7 +18,7 @@ from moezoo.nn.delta_rule import DeltaRule
 from moezoo.nn.latent import LatentAttention
 from moezoo.nn.linear import Embedding, Linear, Mlp, RMSNorm
 from moezoo.nn.mamba import Mamba
-from moezoo.nn.moe import Moe, Routing, normed
+from moezoo.nn.moe import Moe, MoeInputs, Routing, normed
 from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.spec import (
     DeltaRuleSpec,
@@ -72,6 +72,8 @@ class Block(nn.Module):
         norm, layer, norm_after = self.branch_modules(index)
         output = layer(normed(norm, x_TD), inputs)
         y_TD, routing = output if isinstance(output, tuple) else (output, None)
+        if routing is None and isinstance(inputs, MoeInputs):
+            raise UsageError("A hook on an MoE must return its routing too: (new_output, output[1]).")
         y_TD = normed(norm_after, y_TD)
         # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.
         return x_TD + (y_TD if self.residual_scale == 1 else y_TD * self.residual_scale), routing

@@ -58,7 +58,7 @@ class Linear(nn.Module):
         self.lora: Lora | None = None
 
     def forward(self, x_TI: Tensor, lora_hidden_TA: Tensor | None = None) -> Tensor:
-        """`lora_hidden` is LoRA's `x @ A.T`, if the caller has it."""
+        """`lora_hidden_TA` is LoRA's `x @ A.T`, if the caller has it."""
         y_TO = FORMATS[self.storage].linear(x_TI, self.weight)
         if self.bias is not None:
             y_TO = y_TO + self.bias.to(y_TO.dtype)

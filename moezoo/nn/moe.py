@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moezoo.kernels.compile import EXPERTS
-from moezoo.nn import backends as paths
+from moezoo.nn import backends
 from moezoo.nn.batch import Context, Sublayer
 from moezoo.nn.experts import Experts, Run, TunedExperts, run_experts
 from moezoo.nn.linear import Linear, Lora, Mlp, RMSNorm
@@ -42,24 +42,24 @@ class Moe(Sublayer):
         self.spec, self.hidden_size, is_normed = spec, model.hidden_size, isinstance(spec, NormedMoeSpec)
         self.router = Router(model.hidden_size, spec.router, model.norm_eps if is_normed else None)
         self.experts = Experts(model.hidden_size, spec)
-        self.tuned: TunedExperts | None = None
+        self.tuned: TunedExperts | None = None  # the experts that ESFT trains
         self.shared = Mlp(model, spec.shared) if spec.shared else None
         self.shared_gate = Linear(model.hidden_size, 1, role=Role.GATE) if spec.shared_gate else None
         self.shared_norm, self.shared_norm_after, self.experts_norm, self.experts_norm_after = (
             RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset) if is_normed else None for _ in range(4)
         )
         self.run_experts: Run = run_experts
-        self.dispatch: Callable[[Tensor], Any] | None = None  # set if other ranks hold some of the experts
+        self.make_dispatcher: Callable[[Tensor], Any] | None = None  # set by distributed/experts.py
 
     def forward(self, x_TD: Tensor, inputs: MoeInputs | None = None) -> tuple[Tensor, Routing]:
         inputs = inputs or self.prepare(Context.of_one_document(x_TD))
         weights_TK, routing = self.router(x_TD, inputs.replay_TK)
         tokens_TD, run = normed(self.experts_norm, x_TD), self.tuned or self.run_experts
-        if self.dispatch is None:
+        if self.make_dispatcher is None:
             routed_TD = self.experts(tokens_TD, weights_TK, routing.experts_TK, inputs.backend, run)
             shared_TD = self.shared_output(x_TD)
         else:  # the shared expert runs while the tokens travel
-            routing = routing._replace(dispatcher=inputs.dispatcher or self.dispatch(routing.experts_TK))
+            routing = routing._replace(dispatcher=inputs.dispatcher or self.make_dispatcher(routing.experts_TK))
             shared = partial(self.shared_output, x_TD)
             routed_TD, shared_TD = routing.dispatcher(tokens_TD, weights_TK, self.experts, inputs.backend, run, shared)
         routed_TD = normed(self.experts_norm_after, routed_TD)
@@ -72,25 +72,25 @@ class Moe(Sublayer):
         return shared_TD if self.shared_gate is None else shared_TD * self.shared_gate(x_TD).sigmoid()
 
     def prepare(self, context: Context) -> MoeInputs:
-        backend = context.shared(self.spec, partial(self.paths, context))["experts"]
+        backend = context.cached(self.spec, partial(self.paths, context))["experts"]
         if self in context.replayed:
             return MoeInputs(backend, context.replayed[self].to(torch.long, copy=True))
         if not torch.is_grad_enabled():
             return MoeInputs(backend)
-        # Recomputation replays the choice, and must run the same graph as the first pass.
+        # -1 replays nothing. It is a tensor, so that recomputation, which does replay, runs the same graph.
         shape = len(context.batch.positions_T), self.spec.router.top_k
-        return MoeInputs(backend, context.shared(shape, partial(torch.full, shape, -1, device=context.device)))
+        return MoeInputs(backend, context.cached(shape, partial(torch.full, shape, -1, device=context.device)))
 
     def paths(self, context: Context) -> dict[str, str]:
         rounds = context.may_compile and torch.is_grad_enabled() and FORMATS[self.experts.storage].has_own_gemm
         tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
-        return {"experts": paths.pick_experts(*place, self.spec, tokens, rank, context.backend, rounds)}
+        return {"experts": backends.pick_experts(*place, self.spec, tokens, rank, context.backend, rounds)}
 
     @property
     def waits_for_sizes(self) -> bool:
         """Whether the host must read how many rows go to each rank or stack, which no compiled region can do."""
-        return self.dispatch is not None or self.tuned is not None
+        return self.make_dispatcher is not None or self.tuned is not None
 
 
 def normed(norm: nn.Module | None, x_TD: Tensor) -> Tensor:

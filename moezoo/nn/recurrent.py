@@ -105,7 +105,7 @@ class Recurrent(Sublayer):
                 return self._step(decoding.caches[self], x_TW, gates_T2H)
             return self._over_prompts(context, decoding, x_TW, gates_T2H)
         kernel_size, kernels = self.conv1d.kernel_size, self.kernels if torch.is_grad_enabled() else EAGER
-        chunks = context.shared(
+        chunks = context.cached(
             (Chunks, kernel_size), lambda: cut_into_chunks(context.batch.tree, kernel_size, context.device)
         )
         x = self._in_chunks(chunks, x_TW, gates_T2H)
@@ -118,7 +118,7 @@ class Recurrent(Sublayer):
             # With gates of zero, the remembered tokens are seen by the convolution and leave the state as it is.
             x, gates = torch.cat([history[row], x]), F.pad(gates, (0, 0, 0, 0, kernel_size - 1, 0))
             history[row] = x[len(x) - kernel_size + 1 :]
-            chunks = context.shared(
+            chunks = context.cached(
                 (Chunks, kernel_size, len(x)),
                 partial(cut_into_chunks, Tree.flat([len(x)]), kernel_size, context.device),
             )

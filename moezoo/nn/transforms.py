@@ -1,5 +1,6 @@
-"""Compiles and recomputes a finished model's blocks, by wrapping their methods. The layers know of neither."""
+"""Compiles and recomputes a finished model's blocks, by wrapping their methods."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +14,7 @@ from moezoo.errors import UsageError, suggest
 from moezoo.kernels.attention import Flex
 from moezoo.kernels.compile import Compiler, output_unwanted
 from moezoo.kernels.scan import EAGER, Kernels
-from moezoo.nn.attention import FLEX, Attention
+from moezoo.nn.attention import FLEX, Attention, AttentionInputs
 from moezoo.nn.batch import Context, Sublayer
 from moezoo.nn.decoder import Block
 from moezoo.nn.experts import run_experts
@@ -22,7 +23,18 @@ from moezoo.nn.moe import Moe, MoeInputs, Routing
 from moezoo.nn.recurrent import Recurrent
 from moezoo.spec import Recompute
 
-RECOMPUTED = Mlp | Moe  # under train.recompute = "selective"
+
+class _Method:
+    """Stands in for a module's method. It holds the module weakly, so that deleting a model frees it at once."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.function, self._module = function, weakref.ref(module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(self._module(), *arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self.function, self._module())
 
 
 def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, context: Context | None = None) -> None:
@@ -38,11 +50,13 @@ def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, co
                 whole[index] = compiler.for_training(Block.branch, type(layer))
             else:
                 _compile_parts(compiler, *block.branch_modules(index))
-        branch = partial(_compiled_branch, block, whole)
-        if isinstance(recomputed := vars(block).get("branch"), _RecomputedBranch):
-            recomputed.branch = branch
-        else:
-            vars(block)["branch"] = branch
+        branch = partial(_compiled_branch, whole)
+        is_selective = isinstance(_branch_of(block), _RecomputedBranch)
+        vars(block)["branch"] = _Method(_RecomputedBranch(branch) if is_selective else branch, block)
+
+
+def _branch_of(block: Block) -> Callable[..., Any]:
+    return vars(block)["branch"].function if "branch" in vars(block) else Block.branch
 
 
 def _is_traceable(layer: Sublayer, context: Context | None) -> bool:
@@ -51,15 +65,16 @@ def _is_traceable(layer: Sublayer, context: Context | None) -> bool:
     return isinstance(layer, Mlp) or (isinstance(layer, Moe) and not layer.waits_for_sizes)
 
 
-def _compiled_branch(block: Block, whole: dict[int, Callable[..., Any]], x_TD: Tensor, inputs: Any, index: int) -> Any:
-    is_short = hasattr(inputs, "attend") and not isinstance(inputs.attend, Flex)  # a few tokens take SDPA
-    return (Block.branch if is_short else whole.get(index, Block.branch))(block, x_TD, inputs, index)
+def _compiled_branch(whole: dict[int, Callable[..., Any]], block: Block, x_TD: Tensor, inputs: Any, index: int) -> Any:
+    uses_sdpa = isinstance(inputs, AttentionInputs) and not isinstance(inputs.attend, Flex)  # as a few tokens do
+    return (Block.branch if uses_sdpa else whole.get(index, Block.branch))(block, x_TD, inputs, index)
 
 
 def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, norm_after: nn.Module | None) -> None:
     def compile_methods(module: nn.Module | None, *names: str) -> None:
-        for name in names if module else ():
-            vars(module)[name] = partial(compiler.for_training(getattr(type(module), name)), module)
+        if module is not None:
+            for name in names:
+                vars(module)[name] = _Method(compiler.for_training(getattr(type(module), name)), module)
 
     compile_methods(norm, "forward")
     compile_methods(norm_after, "forward")
@@ -80,25 +95,30 @@ def set_recompute(blocks: Iterable[Block], recompute: str) -> None:
     if recompute not in (choices := ("auto", *get_args(Recompute))):
         raise UsageError(f"recompute cannot be {recompute!r}. {suggest(str(recompute), choices)}")
     for block in blocks:
-        methods = vars(block)
+        methods, branch = vars(block), _branch_of(block)
         methods.pop("forward", None)
-        if isinstance(recomputed := methods.get("branch"), _RecomputedBranch):
-            methods["branch"] = recomputed.branch
+        if isinstance(branch, _RecomputedBranch):
+            methods["branch"] = _Method(branch := branch.branch, block)
         if recompute == "full":
-            methods["forward"] = partial(_recomputed_block, block)
+            methods["forward"] = _Method(_recomputed_block, block)
         elif recompute == "selective":
-            methods["branch"] = _RecomputedBranch(block, methods.get("branch") or partial(Block.branch, block))
+            methods["branch"] = _Method(_RecomputedBranch(branch), block)
+
+
+def is_recomputed(layer: Sublayer) -> bool:
+    """Tells whether selective recomputation takes a sublayer. The answer passes through a user's wrappers."""
+    return layer.GROUP == "mlp"
 
 
 class _RecomputedBranch:
-    def __init__(self, block: Block, branch: Callable[..., Any]) -> None:
-        self.block, self.branch = block, branch
+    def __init__(self, branch: Callable[..., Any]) -> None:
+        self.branch = branch
 
-    def __call__(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
-        if not isinstance(self.block.branch_modules(index)[1], RECOMPUTED):
-            return self.branch(x_TD, inputs, index)
-        branch, given = self.branch, [inputs]
-        x_TD, routing = _checkpoint(lambda x: branch(x, given[0], index), x_TD, _is_only_added(self.block, index))
+    def __call__(self, block: Block, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
+        if not is_recomputed(block.branch_modules(index)[1]):
+            return self.branch(block, x_TD, inputs, index)
+        given, skips_output = [inputs], _is_only_added(block, index)
+        x_TD, routing = _checkpoint(lambda x: self.branch(block, x, given[0], index), x_TD, skips_output)
         _replay(given, [routing] if routing else [])
         return x_TD, routing
 
@@ -125,7 +145,7 @@ _keeping_choices = partial(create_selective_checkpoint_contexts, [torch.ops.aten
 
 
 def _replay(given: list[Any], routings: Sequence[Routing]) -> None:
-    """Has recomputation take the experts of the first pass, as recomputed scores could break a tie another way."""
+    """Changes the inputs that recomputation will read to name the first pass's experts, as a tie could break anew."""
     if not torch.compiler.is_compiling():
         moes = [index for index, each in enumerate(given) if isinstance(each, MoeInputs)]
         for index, routing in zip(moes, routings, strict=True):

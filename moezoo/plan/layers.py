@@ -19,7 +19,7 @@ from moezoo.nn.linear import Linear, Mlp, RMSNorm
 from moezoo.nn.moe import Moe
 from moezoo.nn.recurrent import Recurrent
 from moezoo.nn.roles import slots
-from moezoo.nn.transforms import RECOMPUTED
+from moezoo.nn.transforms import is_recomputed
 from moezoo.quant import FORMATS
 from moezoo.spec import chunk_size
 
@@ -53,7 +53,7 @@ def block_memory(block: Block, hidden: int, conditions: Conditions, recompute: s
         saved = (
             layers[-1].saved + state * inputs + hidden * sum(_in_norm(each, conditions) for each in (norm, norm_after))
         )
-        everything, selective = everything + saved, selective + (state if isinstance(layer, RECOMPUTED) else saved)
+        everything, selective = everything + saved, selective + (state if is_recomputed(layer) else saved)
     saved = {"none": everything, "selective": selective, "full": state}[recompute]
     working = everything - saved + max(each.working for each in layers)
     return Memory(saved - state, working, state + sum(each.held for each in layers))

@@ -122,6 +122,7 @@ class Checkpointer:
                     error.args = (f"{error} Step {self._saved:,} is saved. Put that right, then go on with --resume.",)
                 elif self._saved:
                     say(f"saved     step {self._saved:,}, in {self._folder.checkpoints}")
+                barrier()  # so that no rank leaves the saver's group while another is in its last collective
 
     def _rescue(self) -> None:
         """Saves while a rank is stuck in a user's function. No rank can then begin an update."""

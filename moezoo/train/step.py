@@ -54,8 +54,8 @@ class Trainer:
         number: int,
         step: Step,
         batches: Sequence[Batch],
-        wants_to_stop: Callable[[], bool] = bool,
-        wants_to_save: Callable[[], bool] = bool,
+        wants_to_stop: Callable[[], bool] = lambda: False,
+        wants_to_save: Callable[[], bool] = lambda: False,
     ) -> dict[str, Any]:
         """Takes one step on this rank's micro-batches of it, and returns its line for metrics.jsonl.
 
@@ -126,12 +126,12 @@ class Trainer:
         return dict(zip(names, totals, strict=True)), load_LE
 
     def _read(
-        self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch], **wishes: bool
+        self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch], **flags: bool
     ) -> tuple[dict[str, float], list[float]]:
         """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
         squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
         on_host = {
-            **wishes,
+            **flags,
             "callers_failures": self.job.caller.error is not None,
             "compiler_failures": bool(self._compiler and self._compiler.has_failed),
             "saved_tokens": sum(batch.tokens - batch.computed_tokens for batch in batches),

@@ -106,13 +106,13 @@ class _Routing:
         driver.answer = lambda experts: self._shares(self._rows, experts, skew)
         read, over_stacks = AllToAllDispatcher._read, tuned.over_stacks
 
-        def even_splits(route: AllToAllDispatcher, counts: Tensor) -> Tensor:
+        def even_splits(dispatcher: AllToAllDispatcher, counts: Tensor) -> Tensor:
             """Each rank gets the tokens that random choices would send it."""
             ranks, own = counts.shape[1], counts.shape[2] - 1
             missed = math.comb((ranks - 1) * own, self._top_k) / math.comb(ranks * own, self._top_k)
-            tokens = round(route.tokens * (1 - missed))
+            tokens = round(dispatcher.tokens * (1 - missed))
             with self._answering(2 * ranks * [tokens, *self._shares(self._rows // ranks, own, skew)]):
-                return read(route, counts)
+                return read(dispatcher, counts)
 
         def with_tuned_rows(x_TD: Tensor, weights_TK: Tensor, choices: Any, stacks: Any, backend: str) -> Tensor:
             """Tuned experts take their share of the rows from the frozen stack."""

@@ -1,5 +1,7 @@
 """On the device, with its own kernels and compiled = on the CPU, eagerly and in float32."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -88,7 +90,8 @@ def test_8_bit_gemms_match_plain_ones(device, quantize, tolerance, counts):
     weight, counts = (weight, torch.tensor(counts, device=device)) if counts else (weight[0], None)
     storage.quantize_into(held := torch.empty_like(storage.empty(weight.shape, weight.dtype), device=device), weight)
     x, dy = (each.to(device, torch.bfloat16) for each in (x, dy))
-    actual = storage.product(*storage.encode(x), held, x.dtype, counts), storage.input_grad(dy, held, 192, counts)
+    gemm = SimpleNamespace(counts_E=counts)
+    actual = storage.matmul(gemm, x, held), storage.input_grad(gemm, dy, held, 192)
     for found, plain in zip(actual, expected, strict=True):
         assert (found.float().cpu() - plain).norm() < tolerance * plain.norm()
 

@@ -1,5 +1,9 @@
 """What is traced, and how often. The numbers that compiled code gives are checked in parity/test_training.py."""
 
+import gc
+import pickle
+import weakref
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -128,3 +132,26 @@ def test_a_user_can_compile_a_block_that_is_recomputed(checkpoint, monkeypatch, 
     expected = gradients(model, ids)
     model.layers[1].compile(backend="aot_eager")
     tiny.assert_close(gradients(model, ids), expected)
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_a_recomputed_model_is_copied_whole_and_freed_at_once(checkpoint, recompute):
+    model, ids = moezoo.from_pretrained(checkpoint(), recompute=recompute).train(), tiny.token_ids()
+    expected, copies = gradients(model, ids), [deepcopy(model), pickle.loads(pickle.dumps(model))]
+    block = weakref.ref(copies[0].layers[0])
+    del model
+    tiny.assert_close(gradients(copies[1], ids), expected)
+    gc.disable()
+    try:
+        del copies
+        assert block() is None
+    finally:
+        gc.enable()
+
+
+def test_selective_recomputation_takes_an_moe_that_a_user_has_wrapped(checkpoint):
+    model, calls = moezoo.from_pretrained(checkpoint(), recompute="selective").train(), []
+    model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    model.layers[0].mlp = torch.compiler.disable(model.layers[0].mlp)
+    gradients(model, tiny.token_ids())
+    assert len(calls) == 2

@@ -58,3 +58,10 @@ def test_a_pre_hook_that_changes_an_moes_input_changes_its_routing(checkpoint):
         layers[0].mlp.register_forward_pre_hook(lambda _, args: (-args[0], *args[1:]))
     ids = tiny.token_ids()
     tiny.assert_close(ours(ids).logits, theirs(ids).logits)
+
+
+def test_a_hook_that_drops_an_moes_routing_is_refused(checkpoint):
+    model = moezoo.from_pretrained(checkpoint())
+    model.layers[0].mlp.register_forward_hook(lambda _, args, output: output[0])
+    with pytest.raises(moezoo.MoezooError, match="must return its routing too"):
+        model(tiny.token_ids())

@@ -69,7 +69,7 @@ def test_fewer_bits_keep_granites_gradient(dtype, quantize):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_holds_little_more_than_the_model():
     code = f"""
-import re, moezoo.loading
+import re, moezoo.load.api
 peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 before, model = peak(), moezoo.from_pretrained({GRANITE!r})
 print(peak() - before - sum(parameter.nbytes for parameter in model.parameters()))
