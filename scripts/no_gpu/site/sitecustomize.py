@@ -19,6 +19,7 @@ class _Torch(SourceFileLoader):
 
         folder = Path(os.environ["SIMULATED_CARD"])
         os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # torch has room for one Python kernel an operator, and it is ours
         driver = Driver(folder, folder / "cache")
         super().exec_module(module)
         from no_gpu.simulation import simulate
