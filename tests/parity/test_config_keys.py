@@ -12,6 +12,7 @@ from collections import defaultdict
 import pytest
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from moezoo.errors import ModelError
@@ -40,7 +41,7 @@ def parsed(config):
 
 def theirs(config):
     """Returns the weights, and the logits in training mode, so that any dropout shows."""
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(parsed(config), experts_implementation="eager")
     model.tie_weights()
     for number, (name, tensor) in enumerate((weights := model.state_dict()).items()):

@@ -91,7 +91,7 @@ def test_a_run_resumes_with_its_experts_and_its_checkpoints_export(train, comman
 @pytest.mark.parametrize("tokens", [1, 50, 10**6])
 def test_the_experts_are_chosen_on_the_first_tokens_of_the_shuffled_data(tokens):
     examples = Examples.of(record.values() for record in tiny.tokenized_records(10))
-    (epoch,) = epoch_steps(examples, TrainSettings(seed=4), 0)
+    (epoch,) = epoch_steps(examples, TrainSettings(seed=4, batch_examples=10), 0)
     flat = [[token for ids, _ in each for token in ids] for each in (first_tokens(examples, 4, tokens), epoch.examples)]
     assert flat[0] == flat[1][:tokens]
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import moezoo
+from moezoo.nn.moe import MoeInputs
 
 # DeepSeek-V2-Lite's proportions, at an eighth of its width, with 48 rows an expert.
 LITE = {"hidden_size": 256, "moe_intermediate_size": 176, "n_routed_experts": 64, "num_experts_per_tok": 6}
@@ -39,8 +40,7 @@ def test_an_moe_layer_keeps_at_most_half(checkpoint, backend, lora):
         theirs = peft.get_peft_model(theirs, peft.LoraConfig(r=16, target_modules=[], target_parameters=stacks))
 
     def run_ours(x):
-        scores = our_layer.router.score(our_layer.router(x))
-        return our_layer(x, scores, our_layer.router.choose(scores), backend)
+        return our_layer(x, MoeInputs(backend))[0]
 
     assert kept_bytes(ours, run_ours) <= kept_bytes(theirs, lambda x: their_layer(x[None])) / 2
 
@@ -55,9 +55,7 @@ def test_compiling_the_grouped_layer_keeps_no_more(checkpoint, monkeypatch, lora
     layer = model.layers[0].mlp
 
     def run(x):
-        x = x.bfloat16()
-        scores = layer.router.score(layer.router(x))
-        return layer(x, scores, layer.router.choose(scores), "grouped")
+        return layer(x.bfloat16(), MoeInputs("grouped"))[0]
 
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager_decomp_partition")
     assert kept_bytes(model, compiled) <= 1.05 * kept_bytes(model, run)
