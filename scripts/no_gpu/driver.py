@@ -94,6 +94,9 @@ def build(card: Card, folder: Path, *, holds_values: bool) -> None:
         if f"CALL({name}," not in source and not re.fullmatch(_LEFT_TO_CUDA, name):
             body = next(body for pattern, body in _BODIES.items() if re.fullmatch(pattern, name))
             source += f"int {name}(int *out) {{ return {body}; }}\n"
+    tracing = "".join(header.read_text() for header in headers.glob("cupti_*.h"))
+    for name in sorted(set(re.findall(r"CUPTIAPI\s+(cupti\w+)", tracing)) - {"cuptiGetResultString"}):
+        source += f"int {name}() {{ return 15; }}\n"  # not initialized, so the profiler traces the host alone
     figures = {
         "NAME": f'"NVIDIA {card.device}"',
         "HOLDS_VALUES": int(holds_values),

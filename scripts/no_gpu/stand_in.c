@@ -91,7 +91,8 @@ CALL(cuDeviceGetAttribute, (int *out, int which), *out = attribute(which))
 CALL(cudaDeviceGetStreamPriorityRange, (int *least, int *most), *least = 0; *most = -5)
 CALL(cuDevicePrimaryCtxGetState, (int device, int *flags, int *active), *flags = 0; *active = 1)
 CALL(cuCtxGetCurrent, (void **out), *out = &context)
-CALL(cuGetExportTable, (void), return 1) /* so the profiler finds no CUPTI, and traces the host alone */
+CALL(cuGetExportTable, (void), return 1)
+CALL(cuptiGetResultString, (int status, char **out), *out = "no CUPTI")
 CALL(cudaGetDriverEntryPointByVersion, (char *name, void **out, int version, long flags, int *status),
      *out = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); if (status) *status = !*out)
 
