@@ -40,7 +40,7 @@ simulate: $(CUDA_VENV)/.installed
 test-simulated: test-on-h100-80g test-on-rtx4090-24g
 
 test-on-%: $(CUDA_VENV)/.installed
-	OMP_NUM_THREADS=1 $(SIMULATE) --gpu $* --module pytest -- -q tests/gpu $(ARGS)
+	OMP_NUM_THREADS=1 $(SIMULATE) --gpu $* --module pytest -- -q tests/gpu/test_journeys.py $(ARGS)
 
 gpu-wheels: $(VENV)/.installed
 	$(BIN)/python scripts/gpu_wheels.py $(ARGS)

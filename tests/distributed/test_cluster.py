@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from moezoo import cli
+from moezoo import MoezooError, cli
 from moezoo.distributed.memory import cgroup_headroom
-from moezoo.distributed.world import TIMEOUT, device_mesh, share_of_cores
+from moezoo.distributed.world import TIMEOUT, device_mesh, pick_device, share_of_cores
 
 V1 = "4:cpu,memory:", "cgroup", "memory.limit_in_bytes", "rss 1\ntotal_rss {}\ntotal_shmem 5\n", 2**63 - 4096
 V2 = "0::", "cgroup2", "memory.max", "file 900\nanon {}\nshmem 5\n", "max"
@@ -78,3 +78,17 @@ def test_a_mesh_has_torchs_layout_and_the_long_timeout(monkeypatch, request):
         ours, torchs = (dist.get_process_group_ranks(each[name].get_group()) for each in (mesh, expected))
         assert ours == torchs
     assert device_mesh(torch.device("cpu"), shard=24).get_group() is dist.group.WORLD
+
+
+@pytest.mark.parametrize(
+    ("starts", "message"), [(True, "Use --nproc-per-node 2"), (False, r"CUDA 13\.0 does not start")]
+)
+def test_gpus_that_are_too_few_or_do_not_start_are_refused(monkeypatch, starts, message):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: starts)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr("moezoo.distributed.world.nvidia_gpus", lambda: 2)
+    with pytest.raises(MoezooError, match=message):
+        pick_device("auto")

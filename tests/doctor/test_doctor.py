@@ -1,6 +1,8 @@
 """The doctor in one process, and its verdicts on given figures."""
 
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from moezoo.distributed import world
 from moezoo.distributed.links import Links, Node, groups_across, groups_within, measure_links
 from moezoo.distributed.world import World
 from moezoo.doctor import findings
+from moezoo.doctor.checks import _joined_on_any_device
 from moezoo.doctor.compiler import CompilerCheck, try_compiler
 from moezoo.doctor.findings import Link, Network, pairings, slow_links, slow_ranks
 
@@ -111,3 +114,17 @@ def test_nodes_of_different_sizes_make_groups():
 
 def test_one_process_has_no_links():
     assert measure_links(World(CPU)) == Links(None, None)
+
+
+def test_flex_attention_that_fails_is_a_problem(doctor, monkeypatch):
+    monkeypatch.setattr("moezoo.doctor.checks.try_compiler", lambda *_: CompilerCheck(True, False))
+    assert "FlexAttention fails, so training uses SDPA" in doctor()
+
+
+def test_a_node_with_no_gpu_among_others_is_named(monkeypatch):
+    store = SimpleNamespace(set=lambda *_: None, get=lambda key: b"a cuda" if key.endswith("0") else b"b cpu")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "rendezvous", lambda _: iter([(store, 1, 2)]))
+    monkeypatch.setattr("moezoo.doctor.checks.joined", nullcontext)
+    with _joined_on_any_device("auto") as (device, problems):
+        assert device == "cpu" and problems[0].startswith("No GPU is visible on b.")
