@@ -144,7 +144,7 @@ def unpad(
 
 
 class CacheShape(NamedTuple):
-    """What a cache must hold."""
+    """Gives the size, dtype and device of the cache that a sublayer makes for decoding."""
 
     rows: int
     length: int  # the tokens in each
