@@ -20,12 +20,13 @@ def _aligned(x: Tensor, dtype: torch.dtype, dims: int) -> Tensor:
 
 class _Grouped:
     def __init__(self, counts_E: Tensor, is_output: bool) -> None:
-        self.counts_E, self._multiply = counts_E, _if_wanted if is_output else _multiply
+        self.counts_E, self._is_output = counts_E, is_output
         self.ends_E = counts_E.cumsum(dim=0).int()
 
     def matmul(self, x_RI: Tensor, weight_EIO: Tensor, onto_RO: Tensor | None = None) -> Tensor:
         dtype = gemm_dtype(x_RI.dtype, x_RI.device.type)
-        y_RO = self._multiply(_aligned(x_RI, dtype, 1), _aligned(weight_EIO, dtype, 2), self.ends_E)
+        operands = _aligned(x_RI, dtype, 1), _aligned(weight_EIO, dtype, 2)
+        y_RO = _if_wanted(*operands, self.ends_E) if self._is_output else F.grouped_mm(*operands, offs=self.ends_E)
         y_RO = y_RO[:, : weight_EIO.shape[-1]].to(x_RI.dtype)
         return y_RO if onto_RO is None else y_RO + onto_RO
 
@@ -41,16 +42,14 @@ class _Grouped:
 
 @torch.library.custom_op("moezoo::grouped_output", mutates_args=())
 def _if_wanted(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
-    return _multiply(x_RI, weight_EIO, ends_E) if IS_OUTPUT_WANTED.get() else _undefined(x_RI, weight_EIO, ends_E)
+    if IS_OUTPUT_WANTED.get():
+        return F.grouped_mm(x_RI, weight_EIO, offs=ends_E)
+    return _undefined(x_RI, weight_EIO, ends_E)
 
 
 @torch.library.custom_op("moezoo::grouped_folded", mutates_args=())
 def _folded(x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, ends_E: Tensor) -> Tensor:
-    return _multiply(x_RJ, with_factor(weight_EIO, factor_EAO), ends_E)
-
-
-def _multiply(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
-    return F.grouped_mm(x_RI, weight_EIO, offs=ends_E)
+    return F.grouped_mm(x_RJ, with_factor(weight_EIO, factor_EAO), offs=ends_E)
 
 
 def _undefined(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
