@@ -27,7 +27,8 @@ SPARE_ROWS = 2  # of zeros, after those received: the compiler would treat no ro
 def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
     """Splits the stacks, and their LoRA, along the experts. Tuned ones stay with the block, as they fall unevenly."""
     if moe.tuned:
-        moe.tuned.first = mesh.get_local_rank() * moe.router.spec.experts // mesh.size()
+        own = moe.router.spec.experts // mesh.size()
+        moe.tuned.among = range(mesh.get_local_rank() * own, (mesh.get_local_rank() + 1) * own)
     for module in moe.experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             share = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)

@@ -166,7 +166,7 @@ def gathered_whole(model: Decoder) -> Iterator[None]:
         for moe in model.moes.values():
             replace(moe, "make_dispatcher", None)
             if moe.tuned:
-                replace(moe.tuned, "first", 0)
+                replace(moe.tuned, "among", None)
         yield
 
 

@@ -19,7 +19,7 @@ from moezoo.console import warn
 from moezoo.kernels.compile import cause_of, compile_apart, is_compiler_error
 from moezoo.kernels.cpu_attention import BlockwiseAttention
 from moezoo.kernels.gemm import Card, card_of, gemm_dtype
-from moezoo.kernels.tree import QueryBlock, Tree, query_blocks
+from moezoo.kernels.tree import QueryBlock, Tokens, Tree, query_blocks
 from moezoo.spec import HeadShapes
 
 FLEX_BLOCK = 128
@@ -99,20 +99,21 @@ def _masked(
     return out.squeeze(0).transpose(0, 1)[-queries:, :, :value_size].to(q_THS.dtype)
 
 
-def without_flex(tree: Tree, window: int | None) -> Attend:
+def without_flex(row: Tree | Tokens, window: int | None) -> Attend:
     """Returns attention that calls SDPA on each document, or works in blocks of queries where that is better."""
-    blocks = cache(lambda device: list(query_blocks(tree, window, device)))
-    is_causal = tree.is_flat and (window is None or window >= max(tree.spans))
+    blocks = cache(lambda device: list(query_blocks(row.tokens() if isinstance(row, Tree) else row, window, device)))
+    spans = list(row.spans) if isinstance(row, Tree) and row.is_flat else []
+    is_causal = bool(spans) and (window is None or window >= max(spans))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def attend(q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, scale: float, sinks_H: Tensor | None = None) -> Tensor:
         trains_narrow = q_THS.itemsize < 4 and torch.is_grad_enabled()
         if q_THS.is_cpu and (not is_causal or trains_narrow or sinks_H is not None):
-            plain = tree.spans if is_causal else ()
+            plain = spans if is_causal else ()
             return BlockwiseAttention.apply(blocks(q_THS.device), plain, q_THS, k_TGS, v_TGV, scale, sinks_H)
-        if not tree.is_flat:
+        if not spans:
             return _in_blocks(blocks(q_THS.device), q_THS, k_TGS, v_TGV, scale, sinks_H)
-        documents = zip(*(x.split(list(tree.spans)) for x in (q_THS, k_TGS, v_TGV)), strict=True)
+        documents = zip(*(x.split(spans) for x in (q_THS, k_TGS, v_TGV)), strict=True)
         return torch.cat([sdpa(q, k, v, scale, window, sinks_H) for q, k, v in documents])
 
     return attend
@@ -146,41 +147,50 @@ def _window_starts(positions_T: Tensor, window: int) -> Tensor:
 class DocumentMask(NamedTuple):
     """A block mask as plain tensors, so that one compiled graph takes it at any length."""
 
-    ends_T: Tensor  # a key is seen by the queries before this place
-    earliest_T: Tensor  # and a query sees the keys from this place on
+    ends_U: Tensor  # a key is seen by the queries before this one
+    earliest_T: Tensor  # and a query sees the keys from this one on
     blocks: list[Tensor]  # the lists of partial and of whole blocks, by query and then by key
+    starts_U: Tensor | None = None  # the first query that sees a key, if some keys come before all the queries
 
-    def for_tokens(self, tokens: int) -> BlockMask:
-        ends_T, earliest_T, blocks = self
+    def for_tokens(self, queries: int, keys: int) -> BlockMask:
+        ends_U, earliest_T, blocks, starts_U = self
 
         def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < ends_T[key]) & (key >= earliest_T[query])
+            start = key if starts_U is None else starts_U[key]
+            return (start <= query) & (query < ends_U[key]) & (key >= earliest_T[query])
 
         listed: list[Any] = [each[None, None] for each in blocks]
-        return BlockMask((tokens, tokens), *listed, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=is_seen)  # type: ignore[misc]
+        return BlockMask((queries, keys), *listed, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=is_seen)  # type: ignore[misc]
 
 
-def document_mask(positions_T: Tensor, window: int | None, ends_T: Tensor | None = None) -> DocumentMask:
-    """Builds the block mask from each block's extremes, and not from all T * T pairs. A tree gives its `ends`."""
-    tokens, padding = len(positions_T), (0, -len(positions_T) % FLEX_BLOCK)
-    if ends_T is None:
-        documents_T = (positions_T == 0).cumsum(dim=0)
-        ends_T = torch.searchsorted(documents_T, documents_T, right=True)
-    ends_T = F.pad(ends_T, padding).int()
-    earliest_T = torch.zeros_like(positions_T) if window is None else _window_starts(positions_T, window)
-    earliest_T = F.pad(earliest_T, padding, value=tokens).int()
-    least_end_B, most_end_B = ends_T.view(-1, FLEX_BLOCK).aminmax(dim=1)
+def document_mask(
+    positions_U: Tensor, window: int | None, ends_U: Tensor | None = None, earlier: int = 0
+) -> DocumentMask:
+    """Builds the block mask from each block's extremes, and not from all pairs.
+
+    A tree gives its `ends`. The first `earlier` tokens are keys and no queries.
+    """
+    keys, device = len(positions_U), positions_U.device
+    if ends_U is None:
+        documents_U = (positions_U == 0).cumsum(dim=0)
+        ends_U = torch.searchsorted(documents_U, documents_U, right=True)
+    ends_U = F.pad(ends_U - earlier, (0, -keys % FLEX_BLOCK)).int()
+    earliest_T = (torch.zeros_like(positions_U) if window is None else _window_starts(positions_U, window))[earlier:]
+    earliest_T = F.pad(earliest_T, (0, -len(earliest_T) % FLEX_BLOCK), value=keys).int()
+    least_end_B, most_end_B = ends_U.view(-1, FLEX_BLOCK).aminmax(dim=1)
     least_earliest_B1, most_earliest_B1 = earliest_T.view(-1, FLEX_BLOCK).aminmax(dim=1, keepdim=True)
-    starts_B = torch.arange(0, tokens, FLEX_BLOCK, device=ends_T.device)
-    stops_B = starts_B + FLEX_BLOCK
-    touched_BB = ((starts_B[:, None] < most_end_B) & (least_earliest_B1 < stops_B)).tril()
-    whole_BB = ((stops_B[:, None] <= least_end_B) & (most_earliest_B1 <= starts_B)).tril(-1)
+    keys_B = torch.arange(0, keys, FLEX_BLOCK, device=device)  # the first of each block
+    queries_B1 = keys_B[: len(most_earliest_B1), None]
+    touched_BB = (queries_B1 < most_end_B) & (least_earliest_B1 < keys_B + FLEX_BLOCK)
+    whole_BB = (queries_B1 + FLEX_BLOCK <= least_end_B) & (most_earliest_B1 <= keys_B)
+    touched_BB, whole_BB = touched_BB.tril(-(-earlier // FLEX_BLOCK)), whole_BB.tril(earlier // FLEX_BLOCK - 1)
     blocks = []
     for chosen_BB in (touched_BB & ~whole_BB, whole_BB, (touched_BB & ~whole_BB).T, whole_BB.T):
         chosen_BB = chosen_BB.int().contiguous()
         blocks += [chosen_BB.sum(dim=-1).int(), chosen_BB.argsort(dim=-1, descending=True, stable=True).int()]
-    _of_any_size(ends_T, earliest_T, *blocks)
-    return DocumentMask(ends_T, earliest_T, blocks)
+    starts = [torch.arange(-earlier, len(ends_U) - earlier, dtype=torch.int32, device=device)] if earlier else []
+    _of_any_size(ends_U, earliest_T, *blocks, *starts)
+    return DocumentMask(ends_U, earliest_T, blocks, *starts)
 
 
 def _of_any_size(*tensors: Tensor, dims: int = 2) -> None:
@@ -200,12 +210,11 @@ def _flex(
     q, k, v = map(_heads_first, (q_THS, k_TGS, v_TGV))
     tiles = card.flex_tiles(max(q.shape[-1], v.shape[-1]), q.dtype) if card else None
     options: dict[str, Any] = {"scale": scale, "enable_gqa": True, "kernel_options": tiles}
+    options["block_mask"] = mask.for_tokens(q.shape[2], k.shape[2])
     if sinks_H is None:
-        out = flex_attention(q, k, v, block_mask=mask.for_tokens(q.shape[2]), **options)
+        out = flex_attention(q, k, v, **options)
     else:
-        out, aux = flex_attention(
-            q, k, v, None, mask.for_tokens(q.shape[2]), **options, return_aux=AuxRequest(lse=True)
-        )
+        out, aux = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
         assert aux.lse is not None
         out = (out * (aux.lse - sinks_H[:, None]).sigmoid()[..., None]).to(q.dtype)
     return out.squeeze(0).transpose(0, 1).contiguous()
@@ -218,12 +227,17 @@ def _compiled_flex(*kind: object) -> Callable[..., Tensor]:
 
 
 class Flex:
-    """FlexAttention over the whole row, which gives way to `otherwise` if it does not compile."""
+    """FlexAttention over a row, which gives way to `otherwise` if it does not compile."""
 
     def __init__(
-        self, positions_T: Tensor, window: int | None, otherwise: Attend | None = None, ends_T: Tensor | None = None
+        self,
+        positions_U: Tensor,
+        window: int | None,
+        otherwise: Attend | None = None,
+        ends_U: Tensor | None = None,
+        earlier: int = 0,
     ) -> None:
-        self._mask, self._card = document_mask(positions_T, window, ends_T), card_of(positions_T.device)
+        self._mask, self._card = document_mask(positions_U, window, ends_U, earlier), card_of(positions_U.device)
         self._otherwise = otherwise
 
     def __call__(
@@ -234,7 +248,7 @@ class Flex:
             return _flex(*arguments, self._mask, self._card)
         _of_any_size(q_THS, k_TGS, v_TGV, dims=1)
         tensors = [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in arguments if isinstance(x, Tensor)]
-        kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference())
+        kind = (*tensors, scale, torch.is_grad_enabled(), q_THS.is_inference(), len(q_THS) < len(k_TGS))
         if self._otherwise is None or kind not in _failed_kinds:
             try:
                 return _compiled_flex(*kind)(*arguments, self._mask, self._card)

@@ -192,9 +192,13 @@ def measure_balance(
     documents: int,
     first_T: Tensor,
     copies_T: Tensor | None = None,
+    start: int = 0,
 ) -> Balance:
-    """Each token belongs to the document `first`, or if it is shared, to `copies` documents from that one on."""
-    layers, _, experts = scores_LTE.shape
+    """Each token belongs to the document `first`, or if it is shared, to `copies` documents from that one on.
+
+    The scores may be those of some tokens from `start` on. The two sums of scores are then their share.
+    """
+    layers, scored, experts = scores_LTE.shape
 
     def counted(document_T: Tensor) -> Tensor:
         cells = (document_T[:, None] * experts + experts_LTK).flatten(1)
@@ -204,7 +208,8 @@ def measure_balance(
     counts_LNE = counted(first_T)
     if copies_T is not None:
         counts_LNE = (counts_LNE - counted(first_T + copies_T)).cumsum(dim=1)
-    by_document = scores_LTE.new_zeros(())
+        copies_T = copies_T[start : start + scored]
+    first_T, by_document = first_T[start : start + scored], scores_LTE.new_zeros(())
     if spec.scope == "document":
         top_k = experts_LTK.shape[-1]
         lengths_LN1 = counts_LNE.sum(dim=-1, keepdim=True) / top_k

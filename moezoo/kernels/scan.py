@@ -4,10 +4,10 @@ A chunk starts from one state and leaves one. Documents follow each other inside
 from the state that its parent left.
 
 T tokens, N chunks, C tokens in a chunk, U those with the ones before them that a convolution sees, G key heads,
-R value heads for each, K key size, V value size.
+R value heads for each, K key size, V value size, X states that are given or left.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.kernels.gemm import gemm_dtype
-from moezoo.kernels.tree import ROOT, Tree
+from moezoo.kernels.tree import ROOT, Tokens
 from moezoo.spec import chunk_size
 
 FORGOTTEN = -30.0  # a log decay that counts as total. Smaller factors would end as denormals, which are slow
@@ -38,24 +38,31 @@ class Chunks(NamedTuple):
     parents: list[int]  # the chunk whose state each one starts from, or ROOT
     parents_N: Tensor
     runs: list[Run] | None  # None if the chunks are taken one at a time, in the order of their tokens
+    given: list[int]  # the chunks whose last state comes from earlier tokens
+    left: list[int]  # and those whose last state is returned
 
 
 def takes_all_at_once(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def cut_into_chunks(tree: Tree, kernel_size: int, device: torch.device) -> Chunks:
+def cut_into_chunks(row: Tokens, kernel_size: int, device: torch.device, leaves: Iterable[int] = ()) -> Chunks:
+    """Cuts the tokens after the earlier ones. `leaves` are those of them after which the state is wanted.
+
+    Each earlier token that some follow gets a chunk of padding, whose last state is given.
+    """
     at_once = takes_all_at_once(device)
-    size, ends = chunk_size(at_once), np.cumsum(tree.spans)
-    before_T, positions_T, cuts = np.arange(ends[-1]) - 1, tree.positions(), [0]
-    for start, parent in zip(ends - tree.spans, tree.parents, strict=True):
-        if parent != ROOT:
-            before_T[start] = ends[parent] - 1
-            cuts.append(start)
-    starts_N = np.concatenate([np.arange(start, end, size) for start, end in pairwise([*cuts, ends[-1]])])
-    counts_N = np.diff(starts_N, append=ends[-1])
-    chunk_T = np.arange(len(starts_N)).repeat(counts_N)
-    parents_N = np.where(positions_T[starts_N] > 0, chunk_T[before_T[starts_N]], ROOT)
+    size, (positions_T, _, before_T, earlier), end = chunk_size(at_once), row, len(row.depths_T)
+    own_T, leaving_X = np.arange(earlier, end), earlier + np.fromiter(leaves, np.int64)
+    children = own_T[before_T[earlier:] != ROOT]
+    branches, given_X = children[before_T[children] != children - 1], np.unique(before_T[children])
+    given_X = given_X[given_X < earlier]
+    cuts = np.unique(np.concatenate([[earlier, end], branches, before_T[branches] + 1, leaving_X + 1]).clip(earlier))
+    starts_N = np.concatenate([np.arange(start, stop, size) for start, stop in pairwise(cuts)])
+    counts_N = np.concatenate([np.ones_like(given_X), np.diff(starts_N, append=end)])
+    starts_N, chunk_T = np.concatenate([given_X, starts_N]), np.zeros(end, np.int64)
+    chunk_T[np.concatenate([given_X, own_T])] = np.arange(len(starts_N)).repeat(counts_N)
+    parents_N = np.where((positions_T[starts_N] > 0) & (starts_N >= earlier), chunk_T[before_T[starts_N]], ROOT)
 
     offsets_NC = np.minimum(np.arange(size), counts_N[:, None] - 1)
     tokens_NU = starts_N[:, None] + offsets_NC
@@ -67,14 +74,15 @@ def cut_into_chunks(tree: Tree, kernel_size: int, device: torch.device) -> Chunk
     if at_once:  # the state that a chunk leaves owes nothing to its parent's if a document starts inside it
         order_N, runs = _in_runs(np.where(positions_NC[:, -1] >= size, parents_N, ROOT).tolist())
     rank_N = order_N.argsort()
-    places_T = rank_N[chunk_T] * size + np.arange(ends[-1]) - starts_N[chunk_T]
+    places_T = rank_N[chunk_T[earlier:]] * size + own_T - starts_N[chunk_T[earlier:]]
     parents_N = np.where(parents_N == ROOT, ROOT, rank_N[parents_N])[order_N]
 
     def sent(x: np.ndarray) -> Tensor:
         return torch.from_numpy(x).to(device, non_blocking=True)
 
     tokens, positions = sent(tokens_NU[order_N]), sent(positions_NC[order_N])
-    return Chunks(tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs)
+    given, left = (rank_N[chunk_T[each]].tolist() for each in (given_X, leaving_X))
+    return Chunks(tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs, given, left)
 
 
 def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
@@ -236,6 +244,7 @@ def _exp(log: Tensor, where: Tensor) -> Tensor:
 
 Kept = Sequence[Any]  # what backward needs: each chunk's first state, then its inverse
 Gradients = tuple[Tensor, ...]
+States = dict[int, Tensor]  # the last state of some chunks
 
 
 class Kernels(NamedTuple):
@@ -249,16 +258,11 @@ class Kernels(NamedTuple):
     backward_all: Callable[..., Any]
 
 
-def recur(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels) -> Tensor:
-    """Returns the outputs, shaped like the values. Each document starts from a state of zeros."""
-    return _Recurrence.apply(is_delta, chunks, kernels, *x)
-
-
-def extend(x: Inputs, is_delta: bool, chunks: Chunks, state_1GRVK: Tensor) -> Tensor:
-    """Returns the outputs of one document that continues a state, which is updated in place."""
-    y, last, _ = (_in_turn if chunks.runs is None else _at_once)(x, is_delta, chunks, EAGER, state_1GRVK)
-    state_1GRVK.copy_(last)
-    return y
+def recur(
+    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, given_XGRVK: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the outputs, shaped like the values, and the states that are left. A document starts from zeros."""
+    return _Recurrence.apply(is_delta, chunks, kernels, given_XGRVK, *x)
 
 
 def step(x: Inputs, is_delta: bool, state_NGRVK: Tensor) -> Tensor:
@@ -275,26 +279,32 @@ def step(x: Inputs, is_delta: bool, state_NGRVK: Tensor) -> Tensor:
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, is_delta: bool, chunks: Chunks, kernels: Kernels, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, is_delta: bool, chunks: Chunks, kernels: Kernels, given_XGRVK: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
         x = Inputs(*(each.detach() for each in tensors))
-        y, _, kept = (_in_turn if chunks.runs is None else _at_once)(x, is_delta, chunks, kernels, None)
+        given = _by_chunk(chunks.given, given_XGRVK)
+        y, left, kept = (_in_turn if chunks.runs is None else _at_once)(x, is_delta, chunks, kernels, given)
         ctx.save_for_backward(*x, *kept)
         ctx.settings = is_delta, chunks, kernels
-        return y
+        return y, torch.cat([left[n] for n in chunks.left]) if chunks.left else _zero_state(x, 0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, d_left_XGRVK: Tensor) -> tuple[Tensor | None, ...]:
         saved, count, (is_delta, chunks, kernels) = ctx.saved_tensors, len(Inputs._fields), ctx.settings
-        back = _back_in_turn if chunks.runs is None else _back_at_once
-        gradients = back(Inputs(*saved[:count]), is_delta, chunks, kernels, saved[count:], dy.contiguous())
-        return None, None, None, *gradients, None
+        back, d_states = _back_in_turn if chunks.runs is None else _back_at_once, _by_chunk(chunks.left, d_left_XGRVK)
+        gradients = back(Inputs(*saved[:count]), is_delta, chunks, kernels, saved[count:], dy.contiguous(), d_states)
+        d_given = torch.cat([d_states[n] for n in chunks.given]) if chunks.given else None
+        return None, None, None, d_given, *gradients, None
 
 
-def _in_turn(
-    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, first: Tensor | None
-) -> tuple[Tensor, Tensor, Kept]:
-    states = {ROOT: _zero_state(x) if first is None else first}
+def _by_chunk(chunks: list[int], states_XGRVK: Tensor | None) -> States:
+    return {} if states_XGRVK is None else {n: states_XGRVK[index, None].detach() for index, n in enumerate(chunks)}
+
+
+def _in_turn(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, given: States) -> tuple[Tensor, States, Kept]:
+    states, left = {ROOT: _zero_state(x)}, {}
     last_child = {parent: n for n, parent in enumerate(chunks.parents)}
     y, kept = torch.empty_like(x.v_NGRVC), []
     for n, parent in enumerate(chunks.parents):
@@ -302,15 +312,20 @@ def _in_turn(
         y[n : n + 1], last, *for_backward = kernels.forward_one([*(each[n : n + 1] for each in x), state], is_delta)
         kept += for_backward
         if n in last_child:
-            states[n] = last
-    return y, last, kept
+            states[n] = given.get(n, last)
+        if n in chunks.left:
+            left[n] = last
+    return y, left, kept
 
 
-def _back_in_turn(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, kept: Kept, dy: Tensor) -> Gradients:
+def _back_in_turn(
+    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, kept: Kept, dy: Tensor, d_states: States
+) -> Gradients:
+    """`d_states` starts as the gradients of the states that were left, and ends with those of the given ones."""
     gradients, zero = tuple(map(torch.empty_like, x[:-1])), _zero_state(x)
-    d_states: dict[int, Tensor] = {}
     for n, parent in reversed(list(enumerate(chunks.parents))):
-        tensors = [*(each[n : n + 1] for each in (*x, dy)), *kept[2 * n : 2 * n + 2], d_states.pop(n, zero)]
+        d_last = d_states[n] if n in chunks.given else d_states.pop(n, zero)
+        tensors = [*(each[n : n + 1] for each in (*x, dy)), *kept[2 * n : 2 * n + 2], d_last]
         parts, d_state = kernels.backward_one(tensors, is_delta)
         for gradient, part in zip(gradients, parts, strict=True):
             gradient[n : n + 1] = part
@@ -319,27 +334,29 @@ def _back_in_turn(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, k
     return gradients
 
 
-def _at_once(
-    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, first: Tensor | None
-) -> tuple[Tensor, Tensor, Kept]:
+def _at_once(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, given: States) -> tuple[Tensor, States, Kept]:
     inverse, transitions, states = kernels.forward_links(x, is_delta)
-    if first is not None:
-        states[ROOT] = first[0]
-        _carry(states[:1], first, transitions[:1])
+    for n, state in given.items():
+        states[n] = state[0]
     for start, parent, length in chunks.runs or ():
         run = slice(start, start + length)
         _carry(states[run], states[parent : parent + length], transitions[run])
     y, firsts = kernels.forward_all(x, is_delta, inverse, states, chunks.parents_N)
-    return y, states[-2:-1], (firsts, inverse)
+    return y, {n: states[n, None] for n in chunks.left}, (firsts, inverse)
 
 
-def _back_at_once(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, kept: Kept, dy: Tensor) -> Gradients:
+def _back_at_once(
+    x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, kept: Kept, dy: Tensor, d_states: States
+) -> Gradients:
     firsts, inverse = kept
-    transitions, d_states = kernels.backward_links(x, is_delta, inverse, dy, chunks.parents_N)
+    transitions, d_lasts = kernels.backward_links(x, is_delta, inverse, dy, chunks.parents_N)
+    for n, d_state in d_states.items():
+        d_lasts[n] += d_state[0]
     for start, parent, length in reversed(chunks.runs or ()):
         run = slice(start, start + length)
-        _carry(d_states[parent : parent + length], d_states[run], transitions[run].mT)
-    return kernels.backward_all(x, is_delta, inverse, firsts, dy, d_states[:-1])
+        _carry(d_lasts[parent : parent + length], d_lasts[run], transitions[run].mT)
+    d_states |= {n: d_lasts[n, None] for n in chunks.given}
+    return kernels.backward_all(x, is_delta, inverse, firsts, dy, d_lasts[:-1])
 
 
 def _carry(onto_NGRVK: Tensor, state_NGRVK: Tensor, transition: Tensor) -> None:
@@ -349,8 +366,8 @@ def _carry(onto_NGRVK: Tensor, state_NGRVK: Tensor, transition: Tensor) -> None:
         onto_NGRVK.view(-1, *onto_NGRVK.shape[3:]).baddbmm_(state_NGRVK.flatten(0, 2), transition.flatten(0, 2))
 
 
-def _zero_state(x: Inputs) -> Tensor:
-    return x.decay_NGRC.new_zeros(1, *x.v_NGRVC.shape[1:-1], x.k_NGCK.shape[-1])
+def _zero_state(x: Inputs, count: int = 1) -> Tensor:
+    return x.decay_NGRC.new_zeros(count, *x.v_NGRVC.shape[1:-1], x.k_NGCK.shape[-1])
 
 
 def _forward_one(tensors: list[Tensor], is_delta: bool) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """A row of tokens as a tree, so that documents which start alike hold their common tokens once.
 
 The row is in depth-first order. So token j is an ancestor of token i, or is i, if `j <= i < end[j]`, and a token's
-position is its depth.  T tokens in the row, S spans, Q queries in a block, U its keys.
+position is its depth.  T tokens in the row, S spans, Q queries in a block, U its keys, X earlier tokens.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,31 @@ from torch import Tensor
 ROOT = -1
 _KEY_MULTIPLE = 32  # oneDNN generates a kernel for each shape
 _GPU_BLOCK = 512  # queries
+
+
+class Tokens(NamedTuple):
+    """Describes a row, or a stretch of it after the `earlier` tokens that it looks back on."""
+
+    depths_T: NDArray[np.int64]
+    ends_T: NDArray[np.int64]  # the place after a token's last descendant among these
+    parents_T: NDArray[np.int64]  # ROOT if it is not among these
+    earlier: int = 0
+
+    def looked_back_on(self, rows: slice, window: int | None) -> NDArray[np.int64]:
+        """Returns the places before a stretch that it sees. They are all ancestors of its first token."""
+        path_X = np.flatnonzero(self.ends_T[: rows.start] > rows.start)
+        if window is None:
+            return path_X
+        parents = self.parents_T[rows]
+        branches = np.unique(self.depths_T[rows][(parents != ROOT) & (parents < rows.start)])
+        depths_X = self.depths_T[path_X]
+        return path_X[branches[branches.searchsorted(depths_X, side="right")] - depths_X < window]
+
+    def stretch(self, rows: slice, earlier_X: NDArray[np.int64]) -> "Tokens":
+        places = np.concatenate([earlier_X, np.arange(rows.start, rows.stop)])
+        parents = places.searchsorted(self.parents_T[places])
+        parents = np.where(places[parents] == self.parents_T[places], parents, ROOT)
+        return Tokens(self.depths_T[places], places.searchsorted(self.ends_T[places]), parents, len(earlier_X))
 
 
 class Tree(NamedTuple):
@@ -64,6 +89,13 @@ class Tree(NamedTuple):
                 ends_S[parent] = max(ends_S[parent], ends_S[span])
         return np.repeat(ends_S, self.spans)
 
+    def tokens(self) -> Tokens:
+        stops_S, parents_T = np.cumsum(self.spans), np.arange(sum(self.spans)) - 1
+        for span, parent in enumerate(self.parents):
+            if self.spans[span]:
+                parents_T[stops_S[span] - self.spans[span]] = ROOT if parent == ROOT else stops_S[parent] - 1
+        return Tokens(self.positions(), self.ends(), parents_T)
+
 
 class QueryBlock(NamedTuple):
     rows: slice
@@ -71,24 +103,25 @@ class QueryBlock(NamedTuple):
     stops_U: Tensor  # the place of the first query that is not below a key
     depths_U: Tensor
     window: int | None
+    earlier: int  # the keys before the first query
 
     def visible(self) -> Tensor:
         """Returns which keys each query sees, [Q, U]."""
-        queries_Q1 = torch.arange(self.rows.start, self.rows.stop, device=self.keys_U.device)[:, None]
+        queries_Q1 = torch.arange(self.rows.start, self.rows.stop, device=self.keys_U.device)[:, None] + self.earlier
         visible_QU = (self.keys_U <= queries_Q1) & (queries_Q1 < self.stops_U)
         if self.window is not None:
             visible_QU &= self.depths_U[-len(queries_Q1) :, None] - self.window < self.depths_U
         return visible_QU
 
 
-def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterator[QueryBlock]:
+def query_blocks(tokens: Tokens, window: int | None, device: torch.device) -> Iterator[QueryBlock]:
     """Cuts a row into blocks of queries, each with the keys that it needs: its own, and its first token's ancestors.
 
     So a window, or a prefix that many short branches share, costs no more than the keys that are seen.
     """
-    depths_T, ends_T = tree.positions(), tree.ends()
-    size = _cpu_block(depths_T.clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_BLOCK
-    for start in range(0, len(ends_T), size):
+    depths_T, ends_T, _, earlier = tokens
+    size = _cpu_block(depths_T[earlier:].clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_BLOCK
+    for start in range(earlier, len(ends_T), size):
         stop = min(start + size, len(ends_T))
         keys_U = np.flatnonzero(ends_T[:stop] > start)
         if window is not None:
@@ -97,7 +130,7 @@ def query_blocks(tree: Tree, window: int | None, device: torch.device) -> Iterat
             keys_U = keys_U[shallowest_Q[ends_T[keys_U].clip(max=stop) - start - 1] - depths_T[keys_U] < window]
         listed_3U = np.pad([keys_U, ends_T[keys_U], depths_T[keys_U]], ((0, 0), (-len(keys_U) % _KEY_MULTIPLE, 0)))
         keys, stops, depths = torch.from_numpy(listed_3U).to(device, non_blocking=True)
-        yield QueryBlock(slice(start, stop), keys, stops, depths, window)
+        yield QueryBlock(slice(start - earlier, stop - earlier), keys, stops, depths, window, earlier)
 
 
 def _cpu_block(keys_seen: float) -> int:

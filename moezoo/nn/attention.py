@@ -1,9 +1,11 @@
 """Softmax attention: what its kinds share, grouped-query attention, and rotary position embeddings.
 
-T tokens, D hidden size, H query heads, G key-value heads, S head size, V value size, P rotated pairs.
+T tokens, U those with any earlier ones, D hidden size, H query heads, G key-value heads, S head size,
+V value size, P rotated pairs.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -23,14 +25,20 @@ from moezoo.spec import GroupedQuerySpec, LatentSpec, ModelSpec, RotarySpec
 FLEX, SDPA = "FlexAttention", "SDPA"
 
 
+def alone(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tensors
+
+
 class AttentionInputs(NamedTuple):
     rope: tuple[Tensor, ...]  # cosine and sine, or nothing
     attend: Attend  # over the micro-batch's documents, or over a cache
     cache: Cache | None = None
+    with_earlier: Callable[..., tuple[Tensor, ...]] = alone  # in a tile, it adds the keys of the tiles before
 
 
 class Attention(Sublayer):
     GROUP, PROFILE_LABEL = "attention", ATTENTION
+    AROUND_ATTEND: tuple[str, ...] = ("qkv", "output")  # the methods that work on each token alone
     spec: GroupedQuerySpec | LatentSpec
     o_proj: Linear
 
@@ -40,11 +48,14 @@ class Attention(Sublayer):
         self.sinks: Tensor | None = None
 
     def prepare(self, context: Context) -> AttentionInputs:
-        positions_T, rotary = context.batch.positions_T, self.rotary
+        positions_T, rotary = context.positions_T, self.rotary
         rope = context.cached(rotary, partial(rotary_tables, rotary, positions_T)) if rotary else ()
         if context.decoding:
             return AttentionInputs(rope, self._over_cache(context, context.decoding), context.decoding.caches[self])
-        return AttentionInputs(rope, context.cached(self.spec, partial(self._over_documents, context)))
+        attend = context.cached(self.spec, partial(self._over_documents, context))
+        if context.tile is None:
+            return AttentionInputs(rope, attend)
+        return AttentionInputs(rope, attend, None, partial(context.tile.with_earlier, self, self.spec.window))
 
     def new_cache(self, shape: CacheShape) -> Cache:
         return Cache(tuple(self._slots(shape, heads) for heads in self.spec.shapes[1:]))
@@ -69,12 +80,15 @@ class Attention(Sublayer):
 
     def _over_documents(self, context: Context) -> Attend:
         batch, window = context.batch, self.spec.window
-        sdpa = attention.without_flex(batch.tree, window)
+        tokens = None if context.tile is None else context.tile.tokens(window)
+        sdpa = attention.without_flex(tokens or batch.tree, window)
         # One block of tokens gains nothing from a block mask, and would need kernels of its own.
-        if len(batch.positions_T) > attention.FLEX_BLOCK and self.paths(context)["attention"] == FLEX:
-            ends_T = None if batch.sharing is None else batch.sharing.ends_T
-            return attention.Flex(batch.positions_T, window, sdpa, ends_T)
-        return sdpa
+        if len(context.positions_T) <= attention.FLEX_BLOCK or self.paths(context)["attention"] != FLEX:
+            return sdpa
+        if tokens is None:
+            return attention.Flex(batch.positions_T, window, sdpa, batch.sharing.ends_T if batch.sharing else None)
+        positions_U, ends_U = (torch.from_numpy(each).to(context.device, non_blocking=True) for each in tokens[:2])
+        return attention.Flex(positions_U, window, sdpa, ends_U, tokens.earlier)
 
 
 class GroupedQueryAttention(Attention):
@@ -98,7 +112,8 @@ class GroupedQueryAttention(Attention):
         """Returns a pair, as in `transformers`, whose second part would be the attention's weights."""
         inputs = inputs or self.prepare(Context.of_one_document(x_TD))
         q_THS, k_TGS, v_TGS, *gate = self.qkv(x_TD, inputs.rope)
-        return self.output(inputs.attend(q_THS, k_TGS, v_TGS, self.spec.scale, self.sinks), *gate), None
+        k_UGS, v_UGS = inputs.with_earlier(k_TGS, v_TGS)
+        return self.output(inputs.attend(q_THS, k_UGS, v_UGS, self.spec.scale, self.sinks), *gate), None
 
     def qkv(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         spec, gates = self.spec, []

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.kernels.compile import REST
 from moezoo.kernels.tree import Tree
+from moezoo.nn.tiles import Tile
 from moezoo.spec import IGNORE
 
 Value = TypeVar("Value")
@@ -177,7 +178,7 @@ class Decoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
-    """One forward pass over one micro-batch."""
+    """One forward pass over one micro-batch, or over one tile of it."""
 
     batch: Batch
     device: torch.device
@@ -185,7 +186,8 @@ class Context:
     may_compile: bool = False
     backend: str = ""  # for the experts, if a timing has already chosen one
     decoding: Decoding | None = None
-    replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, its part of `batch.experts_LTK`
+    replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, the experts that it must use
+    tile: Tile | None = None
     _cached: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
@@ -195,6 +197,15 @@ class Context:
             raise UsageError(f"A layer takes the rows of one document, [tokens, hidden size], not {list(x_TD.shape)}.")
         batch = Batch.pack(torch.zeros(len(x_TD)), None, [len(x_TD)])
         return cls(batch.to(x_TD.device), x_TD.device, x_TD.dtype)
+
+    @property
+    def rows(self) -> slice:
+        """The tokens of the batch that this pass computes."""
+        return slice(None) if self.tile is None else self.tile.rows
+
+    @property
+    def positions_T(self) -> Tensor:
+        return self.batch.positions_T[self.rows]
 
     def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Makes a value, such as an attention mask, once for all the layers that ask with the same key."""

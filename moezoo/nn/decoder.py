@@ -66,7 +66,10 @@ class Block(nn.Module):
             with marked(self.branch_modules(index)[1].PROFILE_LABEL):
                 x_TD, routing = self.branch(x_TD, own, index)
             routings += [] if routing is None else [routing]
-        return x_TD if self.layer_scalar is None else x_TD * self.layer_scalar.to(x_TD.dtype), routings
+        return self.scaled(x_TD), routings
+
+    def scaled(self, x_TD: Tensor) -> Tensor:
+        return x_TD if self.layer_scalar is None else x_TD * self.layer_scalar.to(x_TD.dtype)
 
     def branch(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
         norm, layer, norm_after = self.branch_modules(index)
@@ -140,7 +143,7 @@ class Decoder(nn.Module):
         self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
     ) -> tuple[Tensor, Balance | None]:
         """Returns the final hidden states, before the output projection, and the sums of the balance loss."""
-        x_TD = self._embed(batch.input_ids_T)
+        x_TD = self.embed(batch.input_ids_T)
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
@@ -153,9 +156,9 @@ class Decoder(nn.Module):
             x_TD = self.norm(x_TD)
             if states is not None:
                 states.append(x_TD)
-            return x_TD * self.spec.logit_scale, None if decoding else self._measure(routings, batch)
+            return x_TD * self.spec.logit_scale, None if decoding else self.balance(routings, batch)
 
-    def _embed(self, input_ids_T: Tensor) -> Tensor:
+    def embed(self, input_ids_T: Tensor) -> Tensor:
         x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
         if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
             x_TD = patch.over_lookup(x_TD, input_ids_T)
@@ -165,9 +168,12 @@ class Decoder(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Any]]:
-        replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
-        context = Context(batch, self.device, dtype, self.may_compile, self.backend, decoding, replayed)
+        context = self.context(batch, dtype, decoding)
         return [block.prepare(context) for block in self.blocks]
+
+    def context(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None = None) -> Context:
+        replayed = {} if batch.experts_LTK is None else dict(zip(self.moes.values(), batch.experts_LTK, strict=True))
+        return Context(batch, self.device, dtype, self.may_compile, self.backend, decoding, replayed)
 
     def forward(
         self,
@@ -260,17 +266,16 @@ class Decoder(nn.Module):
         with _no_autocast(self.device):
             return function(hidden_ND, head_VD, batch.targets_N, cap=cap)
 
-    def _measure(self, routings: list[Routing], batch: Batch) -> Balance | None:
+    def balance(self, routings: list[Routing], batch: Batch, start: int = 0) -> Balance | None:
+        """Returns the sums of the balance loss. The scores may be those of one tile, from the token `start` on."""
         if not routings:
             return None
         real, sharing = slice(batch.computed_tokens), batch.sharing
-        scores, experts = (
-            torch.stack(layers)[:, real]
-            for layers in zip(*((each.scores_TE, each.experts_TK) for each in routings), strict=True)
-        )
+        scores = torch.stack([each.scores_TE for each in routings])[:, : max(0, real.stop - start)]
+        experts = torch.stack([each.experts_TK for each in routings])[:, real]
         if self.spec.moes[0].router.sigmoid:
             scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
-        measure = partial(measure_balance, self.spec.balance, scores, experts, len(batch.lengths))
+        measure = partial(measure_balance, self.spec.balance, scores, experts, len(batch.lengths), start=start)
         if sharing is None:
             return measure((batch.positions_T[real] == 0).cumsum(dim=0) - 1)
         return measure(sharing.first_T[real], sharing.copies_T[real])
@@ -294,7 +299,7 @@ class Decoder(nn.Module):
 
     def context_for(self, dtype: torch.dtype, tokens: int) -> Context:
         """Stands for a micro-batch of this many tokens, to choose kernels for."""
-        return Context(Batch.pack(torch.zeros(0), None, [], tokens), self.device, dtype, self.may_compile, self.backend)
+        return self.context(Batch.pack(torch.zeros(0), None, [], tokens), dtype)
 
     def keep_paths(self, dtype: torch.dtype, tokens: int, *, experts: str) -> dict[str, str]:
         """Fixes the experts' backend, as the one named if it works on this device. Returns `paths`."""

@@ -180,15 +180,15 @@ class TunedExperts(nn.Module):
         super().__init__()
         for name, stack in stacks.items():
             self.add_module(name, TrainableRows(stack, ids, Role.TUNED_EXPERTS))
-        self.first = 0  # of the experts that this rank computes
+        self.among: Sequence[int] | None = None  # the experts in the frozen stack that it is given, if not all
 
     def forward(
         self, x_TD: Tensor, weights_TK: Tensor, experts_TK: Tensor, options: Options, parameters: Sequence[Any], *_: Any
     ) -> Tensor:
         """Takes the place of `run_experts`, for experts that have no LoRA."""
         frozen, count = make_stack(options, parameters, x_TD.dtype), len(parameters[1])
-        slots = {expert - self.first: slot for slot, expert in enumerate(self.down.ids)}
-        places = [expert % count for expert in slots]  # another rank's expert gets no rows here, so any bias will do
+        among, slots = self.among or range(count), {expert: slot for slot, expert in enumerate(self.down.ids)}
+        places = [among.index(expert) if expert in among else 0 for expert in slots]  # an absent one gets no rows
 
         def projection(patch: Any, bias_EO1: Tensor | None) -> Projection:
             bias_NO1 = None if bias_EO1 is None else bias_EO1[_sent(places, x_TD.device)]
@@ -196,7 +196,7 @@ class TunedExperts(nn.Module):
 
         gate_up, down = map(projection, self.children(), (frozen.gate_up.bias_EO1, frozen.down.bias_EO1))
         tuned = Stack(gate_up, down, options.activation)
-        slot_of = [slots.get(expert, -1) for expert in range(count)]
+        slot_of = [slots.get(expert, -1) for expert in among]
         slots_TK = _sent([*slot_of, -1], x_TD.device)[experts_TK]  # the last is for another rank's experts
         choices = experts_TK.masked_fill(slots_TK >= 0, -1), slots_TK
         return over_stacks(x_TD, weights_TK, choices, (frozen, tuned), backend=options.backend)

@@ -1,4 +1,7 @@
-"""DeepSeek's latent attention.  T tokens, D hidden size, H heads, S head size, V value size, C a latent's size."""
+"""DeepSeek's latent attention.
+
+T tokens, U those with any earlier ones, D hidden size, H heads, S head size, V value size, C a latent's size.
+"""
 
 import torch
 from torch import Tensor
@@ -16,6 +19,7 @@ LATENT_NORM_EPS = 1e-6  # fixed by DeepSeek's code, whatever the config says
 class LatentAttention(Attention):
     """Keys and values expand from one small latent. Position enters by a rotated key that all heads share."""
 
+    AROUND_ATTEND = ("queries_and_latents", "keys_and_values", "output")
     spec: LatentSpec
 
     def __init__(self, model: ModelSpec, spec: LatentSpec) -> None:
@@ -37,14 +41,17 @@ class LatentAttention(Attention):
         inputs = inputs or self.prepare(Context.of_one_document(x_TD))
         if inputs.cache is not None:
             return self.output(self._over_latents(x_TD, inputs.rope, inputs.attend, *inputs.cache.fixed)), None
-        q_THS, k_THS, v_THV = self.qkv(x_TD, inputs.rope)
-        return self.output(inputs.attend(q_THS, k_THS, v_THV, self.spec.scale)), None
+        q_THS, latent_TC, k_rotary = self.queries_and_latents(x_TD, inputs.rope)
+        k_UHS, v_UHV = self.keys_and_values(*inputs.with_earlier(latent_TC, k_rotary))
+        return self.output(inputs.attend(q_THS, k_UHS, v_UHV, self.spec.scale)), None
 
-    def qkv(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def queries_and_latents(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         q_plain, q_rotary, latent_TC, k_rotary = self._project(x_TD, rope)
-        k_plain, v_THV = self._expand(latent_TC)
-        k_THS = torch.cat([k_plain, k_rotary.expand(-1, self.spec.heads, -1)], dim=-1)
-        return torch.cat([q_plain, q_rotary], dim=-1), k_THS, v_THV.contiguous()
+        return torch.cat([q_plain, q_rotary], dim=-1), latent_TC, k_rotary
+
+    def keys_and_values(self, latent_UC: Tensor, k_rotary: Tensor) -> tuple[Tensor, Tensor]:
+        k_plain, v_UHV = self._expand(latent_UC)
+        return torch.cat([k_plain, k_rotary.expand(-1, self.spec.heads, -1)], dim=-1), v_UHV.contiguous()
 
     def output(self, heads_THV: Tensor) -> Tensor:
         return self.o_proj(heads_THV.flatten(1))

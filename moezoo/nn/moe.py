@@ -78,12 +78,12 @@ class Moe(Sublayer):
         if not torch.is_grad_enabled():
             return MoeInputs(backend)
         # -1 replays nothing. It is a tensor, so that recomputation, which does replay, runs the same graph.
-        shape = len(context.batch.positions_T), self.spec.router.top_k
+        shape = len(context.positions_T), self.spec.router.top_k
         return MoeInputs(backend, context.cached(shape, partial(torch.full, shape, -1, device=context.device)))
 
     def paths(self, context: Context) -> dict[str, str]:
         rounds = context.may_compile and torch.is_grad_enabled() and FORMATS[self.experts.storage].has_own_gemm
-        tokens, rank = len(context.batch.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
+        tokens, rank = len(context.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
         return {"experts": backends.pick_experts(*place, self.spec, tokens, rank, context.backend, rounds)}
 

@@ -5,21 +5,21 @@ heads, R value heads for each, H = G * R, K key size, V value size.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.kernels.compile import ATTENTION
-from moezoo.kernels.scan import EAGER, FORGOTTEN, Chunks, Inputs, cut_into_chunks, extend, recur, step
-from moezoo.kernels.tree import Tree
+from moezoo.kernels.scan import EAGER, FORGOTTEN, Chunks, Inputs, cut_into_chunks, recur, step
+from moezoo.kernels.tree import Tokens, Tree
 from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.nn.linear import Linear
 from moezoo.nn.roles import Role
+from moezoo.nn.tiles import PARENTS
 
 
 class Convolution(nn.Module):
@@ -104,27 +104,27 @@ class Recurrent(Sublayer):
             if decoding.rows is None:
                 return self._step(decoding.caches[self], x_TW, gates_T2H)
             return self._over_prompts(context, decoding, x_TW, gates_T2H)
-        kernel_size, kernels = self.conv1d.kernel_size, self.kernels if torch.is_grad_enabled() else EAGER
-        chunks = context.cached(
-            (Chunks, kernel_size), lambda: cut_into_chunks(context.batch.tree, kernel_size, context.device)
-        )
-        x = self._in_chunks(chunks, x_TW, gates_T2H)
-        return self._by_token(recur(x, self.IS_DELTA, chunks, kernels), x).index_select(0, chunks.places_T)
+        kernel_size, tile = self.conv1d.kernel_size, context.tile
+        if tile is None:
+            chunks = context.cached((Chunks, kernel_size), lambda: self._chunks(context.batch.tree.tokens(), context))
+            return self._recur(chunks, x_TW, gates_T2H)[0]
+        window = max(kernel_size, PARENTS)
+        chunks = self._chunks(tile.tokens(window), context, tile.kept(PARENTS))
+        given = tile.take((self, "state"), PARENTS, gates_T2H[:0].reshape(0, *self.state_shape))
+        y_THV, left = self._recur(chunks, tile.with_earlier(self, window, x_TW)[0], gates_T2H, given)
+        tile.give((self, "state"), PARENTS, left)
+        return y_THV
 
     def _over_prompts(self, context: Context, decoding: Decoding, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
-        (history, states), kernel_size, outputs = decoding.caches[self].by_row, self.conv1d.kernel_size, []
+        (history, states), earlier, outputs = decoding.caches[self].by_row, self.conv1d.kernel_size - 1, []
         parts = (each.split(list(context.batch.lengths)) for each in (x_TW, gates_T2H))
         for row, x, gates in zip(decoding.rows or (), *parts, strict=True):
-            # With gates of zero, the remembered tokens are seen by the convolution and leave the state as it is.
-            x, gates = torch.cat([history[row], x]), F.pad(gates, (0, 0, 0, 0, kernel_size - 1, 0))
-            history[row] = x[len(x) - kernel_size + 1 :]
-            chunks = context.cached(
-                (Chunks, kernel_size, len(x)),
-                partial(cut_into_chunks, Tree.flat([len(x)]), kernel_size, context.device),
-            )
-            inputs = self._in_chunks(chunks, x, gates)
-            y = extend(inputs, self.IS_DELTA, chunks, states[row : row + 1])
-            outputs.append(self._by_token(y, inputs)[kernel_size - 1 : len(x)])
+            x = torch.cat([history[row], x])
+            history[row] = x[len(gates) :]
+            tokens = Tree.flat([len(x)]).tokens()._replace(earlier=earlier)
+            chunks = context.cached((Chunks, earlier, len(x)), partial(self._chunks, tokens, context, [len(gates) - 1]))
+            y, states[row : row + 1] = self._recur(chunks, x, gates, states[row : row + 1])
+            outputs.append(y)
         return torch.cat(outputs)
 
     def _step(self, cache: Cache, x_TW: Tensor, gates_T2H: Tensor) -> Tensor:
@@ -135,11 +135,20 @@ class Recurrent(Sublayer):
         x = self._inputs(x_TPW, gates_T2H[:, None], positions_T1)
         return self._by_token(step(x, self.IS_DELTA, states), x)
 
-    def _in_chunks(self, chunks: Chunks, x_TW: Tensor, gates_T2H: Tensor) -> Inputs:
-        x_NUW = x_TW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
+    def _chunks(self, tokens: Tokens, context: Context, leaves: Iterable[int] = ()) -> Chunks:
+        return cut_into_chunks(tokens, self.conv1d.kernel_size, context.device, leaves)
+
+    def _recur(
+        self, chunks: Chunks, x_UW: Tensor, gates_T2H: Tensor, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the outputs and the states that are left. `x` starts with the earlier tokens."""
+        x_NUW = x_UW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
         padded = gates_T2H.new_zeros(chunks.positions_NC.numel(), *gates_T2H.shape[1:])
         gates_NC2H = padded.index_copy(0, chunks.places_T, gates_T2H).unflatten(0, chunks.positions_NC.shape)
-        return self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
+        x = self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
+        del x_NUW
+        y_NGRVC, left = recur(x, self.IS_DELTA, chunks, self.kernels if torch.is_grad_enabled() else EAGER, given)
+        return self._by_token(y_NGRVC, x).index_select(0, chunks.places_T), left
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
         q, k, v = self.split_heads(self.conv1d(x_NUW, positions_NC, self.conv1d.by_lag()))

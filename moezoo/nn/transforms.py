@@ -79,7 +79,7 @@ def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, 
     compile_methods(norm, "forward")
     compile_methods(norm_after, "forward")
     if isinstance(layer, Attention):
-        compile_methods(layer, "qkv", "output")
+        compile_methods(layer, *layer.AROUND_ATTEND)
     elif isinstance(layer, Recurrent):  # joined to `split_heads`, the convolution would be repeated in backward
         compile_methods(layer, "project", "split_heads", "join_heads", "output")
         compile_methods(layer.conv1d, "forward")
@@ -117,7 +117,7 @@ class _RecomputedBranch:
     def __call__(self, block: Block, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
         if not is_recomputed(block.branch_modules(index)[1]):
             return self.branch(block, x_TD, inputs, index)
-        given, skips_output = [inputs], _is_only_added(block, index)
+        given, skips_output = [inputs], may_skip_output(block, index)
         x_TD, routing = _checkpoint(lambda x: self.branch(block, x, given[0], index), x_TD, skips_output)
         _replay(given, [routing] if routing else [])
         return x_TD, routing
@@ -125,9 +125,7 @@ class _RecomputedBranch:
 
 def _recomputed_block(block: Block, x_TD: Tensor, inputs: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
     given = list(inputs or block.prepare(Context.of_one_document(x_TD)))
-    moes = [index for index, each in enumerate(given) if isinstance(each, MoeInputs)]
-    skips_output = moes == [len(given) - 1] and _is_only_added(block, -1)  # any later sublayer would read it
-    x_TD, routings = _checkpoint(lambda x: Block.forward(block, x, given), x_TD, skips_output)
+    x_TD, routings = _checkpoint(lambda x: Block.forward(block, x, given), x_TD, may_skip_output(block))
     _replay(given, routings)
     return x_TD, routings
 
@@ -152,9 +150,11 @@ def _replay(given: list[Any], routings: Sequence[Routing]) -> None:
             given[index] = given[index]._replace(replay_TK=routing.experts_TK, dispatcher=routing.dispatcher)
 
 
-def _is_only_added(block: Block, index: int) -> bool:
-    """Whether no gradient depends on an MoE's output, so that recomputation can skip its down projection."""
-    _, moe, norm_after = block.branch_modules(index)
+def may_skip_output(block: Block, index: int | None = None) -> bool:
+    """Whether no gradient of a branch, or else of the block, reads an MoE's output, so recomputation may skip it."""
+    if index is None and any(isinstance(each, Moe) for each in list(block.sublayers.values())[:-1]):
+        return False  # a later sublayer would
+    _, moe, norm_after = block.branch_modules(-1 if index is None else index)
     if not isinstance(moe, Moe) or norm_after or moe.experts_norm_after:
         return False
     return not (moe._forward_hooks or (moe.experts._forward_hooks and not moe.waits_for_sizes))

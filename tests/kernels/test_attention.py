@@ -37,9 +37,9 @@ def inputs(kv_heads=2, value_size=16, tokens=450):
 def attend_by(path, tree, window):
     if path == "flex":
         ends = None if tree.is_flat else torch.from_numpy(tree.ends())
-        return attention.Flex(torch.from_numpy(tree.positions()), window, ends_T=ends)
+        return attention.Flex(torch.from_numpy(tree.positions()), window, ends_U=ends)
     if path == "a GPU's blocks":
-        return partial(attention._in_blocks, list(query_blocks(tree, window, torch.device("cpu"))))
+        return partial(attention._in_blocks, list(query_blocks(tree.tokens(), window, torch.device("cpu"))))
     return attention.without_flex(tree, window)
 
 
@@ -110,7 +110,7 @@ def test_a_query_may_see_none_of_its_blocks_first_keys():
 def test_a_trees_block_mask_misses_no_block_and_skips_no_masking(window):
     tree = Tree.grow([700, 450, 600, 130, 300], [0, 400, 270, 0, 129])[0]
     mask = attention.document_mask(torch.from_numpy(tree.positions()), window, torch.from_numpy(tree.ends()))
-    mask = mask.for_tokens(sum(tree.spans))
+    mask = mask.for_tokens(*[sum(tree.spans)] * 2)
     expected = flex_attention.create_block_mask(mask.mask_mod, None, None, *mask.seq_lengths, device="cpu")
     assert (mask.to_dense() >= expected.to_dense()).all() and (
         window or torch.equal(mask.to_dense(), expected.to_dense())
@@ -119,12 +119,36 @@ def test_a_trees_block_mask_misses_no_block_and_skips_no_masking(window):
     assert torch.equal(mask.full_kv_indices, expected.full_kv_indices)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("window", [None, 5, 200])
+@pytest.mark.parametrize("rows", [slice(128, 440), slice(301, 600), slice(512, 770), slice(900, 1200)], ids=str)
+def test_a_stretch_attends_to_earlier_tokens_as_the_whole_row_does(flex_on_cpu, window, rows):
+    tree = Tree.grow([700, 450, 600, 130, 300], [0, 400, 270, 0, 129])[0]
+    earlier = tree.tokens().looked_back_on(rows, window)
+    tokens, (q, k, v) = tree.tokens().stretch(rows, earlier), inputs(tokens=sum(tree.spans))
+    depths, ends = map(torch.from_numpy, tokens[:2])
+    expected = attention.without_flex(tree, window)(q, k, v, 0.3, SINKS)[rows]
+    arguments = q[rows], *(torch.cat([x[earlier], x[rows]]) for x in (k, v)), 0.3, SINKS
+    for attend in (
+        attention.Flex(depths, window, None, ends, len(earlier)),
+        attention.without_flex(tokens, window),
+        partial(attention._in_blocks, list(query_blocks(tokens, window, torch.device("cpu")))),
+    ):
+        tiny.assert_close(attend(*arguments), expected)
+
+    mask = attention.document_mask(depths, window, ends, len(earlier)).for_tokens(len(expected), len(depths))
+    exact = flex_attention.create_block_mask(mask.mask_mod, None, None, *mask.seq_lengths, device="cpu")
+    assert (mask.to_dense() >= exact.to_dense()).all()
+    assert torch.equal(mask.full_kv_num_blocks, exact.full_kv_num_blocks)
+    assert torch.equal(mask.full_kv_indices, exact.full_kv_indices)
+
+
 @pytest.mark.parametrize("window", [None, 5, 128, 129, 256])
 @pytest.mark.parametrize("lengths", [LENGTHS, [512], [128, 384], [127, 1, 385, 127]], ids=str)
 def test_block_mask_lists_the_blocks_that_torch_finds(lengths, window):
     """The uncompiled kernel ignores the lists of blocks, so they get a test of their own."""
     mask = attention.document_mask(torch.cat([torch.arange(length) for length in lengths]), window)
-    mask = mask.for_tokens(sum(lengths))
+    mask = mask.for_tokens(*[sum(lengths)] * 2)
     expected = flex_attention.create_block_mask(mask.mask_mod, None, None, sum(lengths), sum(lengths), device="cpu")
     assert torch.equal(mask.to_dense(), expected.to_dense())
     assert torch.equal(mask.full_kv_num_blocks, expected.full_kv_num_blocks)

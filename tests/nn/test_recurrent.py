@@ -11,6 +11,7 @@ from moezoo.kernels import scan
 from moezoo.kernels.tree import Tree
 from moezoo.nn.batch import Batch, CacheShape, Context, Decoding
 from moezoo.nn.decoder import Block
+from moezoo.nn.tiles import Carry, Tile, Tiles
 from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.plan.layers import Conditions, block_memory, mixing_flops
 from moezoo.spec import DeltaRuleSpec, LayerSpec, MambaSpec, ModelSpec, SublayerSpec
@@ -106,6 +107,27 @@ def test_whole_chunks_stand_any_decay(monkeypatch, kind, at_once, dtype, toleran
 
 
 @KINDS
+@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("size", [1, 2, 7, 20])
+def test_a_state_is_carried_from_tile_to_tile(small_chunks, kind, row, size):
+    block, (lengths, shared) = build(SPECS[kind]), ROWS[row]
+    batch = Batch.pack(torch.zeros(sum(lengths)), None, lengths, 1, shared)
+    x, dy = torch.randn(2, batch.computed_tokens, HIDDEN)
+    y = run(block, x.requires_grad_(), lengths, shared)
+    expected = y, *torch.autograd.grad(y, [x, *block.parameters()], dy)
+    tiles, carry = Tiles(batch.tree, size, CPU), Carry()
+
+    def through(rows):
+        context = Context(batch, CPU, x.dtype, tile=Tile(tiles, rows, carry))
+        return context.tile, block(x[rows], block.prepare(context))[0]
+
+    y = torch.cat([through(rows)[1] for rows in tiles.rows])
+    for tile, part in map(through, reversed(tiles.rows)):
+        tile.backward([part], [dy[tile.rows]])
+    assert_near([y, x.grad, *(each.grad for each in block.parameters())], expected, 2e-5)
+
+
+@KINDS
 def test_recomputation_changes_nothing(small_chunks, kind):
     block = build(SPECS[kind])
     set_recompute([block], "full")
@@ -131,7 +153,7 @@ def test_decoding_continues_each_document(small_chunks, kind):
 
 
 def test_a_gpu_takes_one_product_for_each_chunk_of_the_longest_document():
-    runs = scan.cut_into_chunks(Tree.flat((256, 1024, 512, 384) * 8), 4, torch.device("meta")).runs
+    runs = scan.cut_into_chunks(Tree.flat((256, 1024, 512, 384) * 8).tokens(), 4, torch.device("meta")).runs
     assert len(runs) == 1024 // scan.chunk_size(is_gpu=True) - 1
 
 
