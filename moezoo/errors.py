@@ -18,6 +18,10 @@ class ModelError(MoezooError):
     """A model, an adapter or a tokenizer cannot be found, is damaged, or is not supported."""
 
 
+class ChangedFileError(ModelError):
+    """A file from which weights stream is no longer the one that the run began with."""
+
+
 class DataError(MoezooError):
     """A data file or one of its records cannot be used."""
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -73,6 +74,12 @@ class WeightFiles:
             _copy(piece, opened, FORMATS[DENSE], tensor, rows)
         return tensor
 
+    def copy_rows(self, parameter: str, rows: slice, storage: QuantFormat, target: Tensor) -> None:
+        """Reads some rows of a parameter that streams into a tensor of its format."""
+        for piece in self._by_parameter[parameter]:
+            if not piece.index or rows.start <= piece.index[0] < rows.stop:
+                _copy(piece, self._files.streamed(piece.key), storage, target, rows)
+
     def digest(self) -> str:
         """Identifies the config and the weights together. Checkpoints hold it, so it must never change."""
         return digest({"": json.dumps(self._repository.json(CONFIG), sort_keys=True), **self._samples})
@@ -80,6 +87,10 @@ class WeightFiles:
     def weights_digest(self) -> str:
         """Identifies the weights alone, for adapters, which still fit when a config's context length is edited."""
         return digest(self._samples)
+
+    @cached_property
+    def _by_parameter(self) -> dict[str, list[Piece]]:
+        return {name: list(own) for name, own in groupby(self._pieces, lambda piece: piece.parameter)}
 
     @cached_property
     def _samples(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,7 +25,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moezoo.distributed.memory import check_disk
-from moezoo.errors import ModelError
+from moezoo.errors import ChangedFileError, ModelError
 from moezoo.hf.hub import CONFIG, SINGLE_FILE, Repository
 from moezoo.hf.source import WEIGHT_FILES, text_settings
 from moezoo.nn.roles import Role
@@ -163,8 +163,8 @@ class Stored(NamedTuple):
         return sum(math.prod(entry.shape) * STORED_DTYPES[entry.dtype].itemsize for entry in self.entries)
 
     def chunks(self, rows: slice) -> list[slice]:
-        """Divides rows into parts that take little memory to widen."""
-        step = max(1, _WIDENED_AT_ONCE // math.prod(self.shape[1:]) if self.quantization else self.shape[0])
+        """Divides rows into parts that take little memory to read and widen."""
+        step = max(1, _WIDENED_AT_ONCE // math.prod(self.shape[1:]))
         return [slice(start, min(start + step, rows.stop)) for start in range(rows.start, rows.stop, step)]
 
 
@@ -202,6 +202,7 @@ class StoredTensors:
         self._single, index = next(present, (SINGLE_FILE, ""))  # if it is absent, fetching it says why
         self._places = self._read_index(index) if index and not repository.has(self._single) else None
         self._entries: dict[str, Entry] = {}
+        self._streamed: dict[Path, StreamedFile] = {}
         self.tensors: dict[str, Stored] = {}
 
     @cached_property
@@ -215,6 +216,7 @@ class StoredTensors:
         unwanted = set(self._places or ())
         for path in _download(self.repository, sorted(files), size):
             with open_tensors(path) as file:
+                self._streamed[path] = StreamedFile(path)
                 unwanted.update(file.keys())
                 for key in filter(is_wanted, file.keys()):
                     self._add(Entry(key, path, *_shape_and_dtype(file, key)))
@@ -238,6 +240,10 @@ class StoredTensors:
                 files = {path: stack.enter_context(open_tensors(path)) for path in paths}
                 for key in run:
                     yield key, Opened(self.tensors[key], [files[entry.path] for entry in self.tensors[key].entries])
+
+    def streamed(self, key: str) -> Opened:
+        """Opens a tensor that is read again and again during a run."""
+        return Opened(self.tensors[key], [self._streamed[entry.path] for entry in self.tensors[key].entries])
 
     def samples(self, keys: Iterable[str]) -> dict[str, str]:
         """Hashes each tensor. Three rows of a large one tell models apart, and take only seconds to read."""
@@ -354,6 +360,64 @@ class _Pickled(dict[str, Tensor]):
         if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
             raise ModelError(f"{path} does not map names to tensors. Save the model's state_dict alone.")
         super().__init__({key: tensor.detach() for key, tensor in content.items()})
+
+
+class StreamedFile:
+    """Reads rows of a file's tensors with plain reads, and checks each time that the file has not changed.
+
+    A mapping's pages would count as the process's memory, and reading one of a file that has been cut kills the
+    process. The `pread` backend of safetensors reads a whole tensor for any slice of it, and holds the GIL meanwhile.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._version = self._version_now()
+
+    def get_slice(self, key: str) -> Any:
+        return _Rows(partial(self._read, key))
+
+    def _read(self, key: str, rows: slice) -> Tensor:
+        try:
+            is_same = self._version_now() == self._version
+            if is_same:
+                tensor = (
+                    _Pickled(self._path)[key][rows].clone() if self._path.suffix == ".bin" else self._rows(key, rows)
+                )
+            if is_same and self._version_now() == self._version:
+                return tensor
+            fault = "has changed"
+        except OSError as error:
+            fault = f"cannot be read any more ({error.strerror})"
+        raise ChangedFileError(f"{self._path} {fault}, and the model's weights stream from it. Put it back as it was.")
+
+    def _rows(self, key: str, rows: slice) -> Tensor:
+        start, header = self._header
+        (length, *rest), dtype = header[key]["shape"], STORED_DTYPES[header[key]["dtype"]]
+        (first, stop, _), size = rows.indices(length), math.prod(rest) * dtype.itemsize
+        tensor = torch.empty((stop - first) * size, dtype=torch.uint8)
+        with self._path.open("rb") as file:
+            file.seek(start + header[key]["data_offsets"][0] + first * size)
+            file.readinto(tensor.numpy().data)
+        return tensor.view(dtype).view(stop - first, *rest)
+
+    def _version_now(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    @cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the tensors' bytes start, and their places from there on."""
+        with self._path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            return 8 + length, json.loads(file.read(length))
+
+
+class _Rows:
+    def __init__(self, read: Callable[[slice], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self._read(rows)
 
 
 def _damaged(path: Path, error: Exception) -> ModelError:

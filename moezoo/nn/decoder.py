@@ -153,10 +153,13 @@ class Decoder(nn.Module):
                     states.append(x_TD)
                 x_TD, routed = block(x_TD, inputs)
                 routings += routed
-            x_TD = self.norm(x_TD)
+            x_TD = self.finish(x_TD)
             if states is not None:
                 states.append(x_TD)
             return x_TD * self.spec.logit_scale, None if decoding else self.balance(routings, batch)
+
+    def finish(self, x_TD: Tensor) -> Tensor:
+        return self.norm(x_TD)
 
     def embed(self, input_ids_T: Tensor) -> Tensor:
         x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
