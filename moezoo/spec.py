@@ -152,6 +152,7 @@ class MoeSpec:
     activation: str = "swiglu"
     bias: bool = False  # of the experts' projections
     constants: tuple[float, ...] = ()  # the activation's further arguments
+    latent_size: int | None = None  # the routed experts work in a space of this size, between two projections
 
 
 @dataclass(frozen=True)

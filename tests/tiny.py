@@ -116,6 +116,7 @@ FAMILIES |= {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 16,
         "moe_shared_expert_intermediate_size": 28,
+        "moe_latent_size": 24,
         "routed_scaling_factor": 2.5,
     },
     "granitemoehybrid": FAMILIES["granitemoe"]
@@ -138,6 +139,7 @@ VARIANTS = {
     "gemma4_text": FAMILIES["gemma4"],
     "glm4_moe_lite": FAMILIES["deepseek_v3"] | {"q_lora_rank": 14},
     "kimi_k2": FAMILIES["deepseek_v3"],
+    "kimi_k25": FAMILIES["deepseek_v3"] | {"q_lora_rank": 14, "tie_word_embeddings": False},
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 2}
 _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 4}
@@ -146,7 +148,9 @@ TOWERS = {
     "qwen3_5": _QWEN_TOWER,
     "qwen3_5_moe": _QWEN_TOWER,
     "gemma4": _TOWER | _HEADS | {"num_hidden_layers": 1, "position_embedding_size": 4},
+    "kimi_k25": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 2, "pos_emb_width": 2},
 }
+TOWER_ALWAYS = {"kimi_k25"}  # AutoModelForCausalLM does not build these
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -184,6 +188,8 @@ def save_as_published(family, model, folder, **options):
     model.save_pretrained(folder, **{"save_original_format": "qwen3_5" not in family} | options)
     if family == "kimi_k2":
         edit_json(folder / "config.json", model_type=family)
+    if family == "kimi_k25" and not options:
+        rename_tensors(folder, lambda key: key.replace("language_model.model.blocks.", "language_model.model.layers."))
 
 
 def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settings):
@@ -191,6 +197,7 @@ def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settin
     settings = json.loads(json.dumps(COMMON | (FAMILIES | VARIANTS)[family] | settings))
     if family in TOWERS:
         tied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
+        tied |= {"projection_hidden_size": 16} if family == "kimi_k25" else {}
         settings = {"text_config": settings, "vision_config": TOWERS[family]} | tied
     config = transformers.AutoConfig.for_model({"kimi_k2": "deepseek_v3"}.get(family, family), **settings)
     model = auto_class(family).from_config(config)
@@ -220,7 +227,7 @@ def peer(folder):
 
 def causal_peer(folder):
     """The checkpoint as most users load it, which for Qwen3.5 is without its tower."""
-    if json.loads(Path(folder, "config.json").read_text())["model_type"] not in TOWERS:
+    if json.loads(Path(folder, "config.json").read_text())["model_type"] not in TOWERS.keys() - TOWER_ALWAYS:
         return peer(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
@@ -257,6 +264,11 @@ def edit_tensors(file, change):
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
     change(tensors)
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def rename_tensors(folder, rename):
+    tensors = {rename(key): tensor.clone() for key, tensor in tensors_in(folder).items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def edit_json(file, *, remove=(), **changes):

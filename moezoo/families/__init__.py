@@ -19,6 +19,7 @@ FAMILIES: dict[str, type[Config]] = {
     "granitemoe": granite.GraniteMoe,
     "granitemoehybrid": granite.GraniteMoeHybrid,
     "kimi_k2": deepseek.KimiK2,
+    "kimi_k25": deepseek.KimiK25,
     "llama": llama.Llama,
     "minimax_m2": minimax_m2.MiniMaxM2,
     "mistral": llama.Mistral,

@@ -33,6 +33,11 @@ StepLimits = Annotated[tuple[_Limit, _Limit], BeforeValidator(_limits)]  # of Ma
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
+def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+    kept = ((key, value) for key, value in config.items() if key != "auto_map")
+    return {key: _without_code(value) if isinstance(value, dict) else value for key, value in kept}
+
+
 def yarn_gain(factor: float, mscale: float) -> float:
     return 0.1 * mscale * math.log(factor) + 1 if factor > 1 else 1.0
 
@@ -109,7 +114,7 @@ class Config(BaseModel):
         `auto_map` goes, as the Python files that it names are neither run nor exported.
         """
         config = cls.settings(raw) if cls.IS_IN_TRANSFORMERS_4 else raw
-        return {key: value for key, value in config.items() if key != "auto_map"}
+        return _without_code(config)
 
     def is_carried(self, key: str) -> bool:
         """Tells whether a tensor belongs to a vision tower or a layer for speculative decoding, which do not train."""

@@ -1,21 +1,21 @@
-"""DeepSeek-V2 and V3, and Kimi-K2 and GLM-4, which are built on V3.
+"""DeepSeek-V2 and V3, and Kimi-K2, K2.5 and GLM-4, which are built on V3.
 
 Where `transformers` departs from the authors' code, this follows the authors: it honours `norm_topk_prob` and
 `moe_layer_freq`, and has their balance loss.
 """
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from moezoo.families.config import Config, Share, yarn_gain
-from moezoo.hf.layout import TRANSFORMERS_5_STACKS, Layout
+from moezoo.hf.layout import BESIDE_TOWER, TRANSFORMERS_5_STACKS, Layout
 from moezoo.spec import BalanceSpec, LatentSpec, MlpSpec, ModelSpec, MoeSpec, RouterSpec, usual_layer
 
 
 class DeepseekV2(Config):
-    LAYOUTS = (Layout(), Layout(stacked=TRANSFORMERS_5_STACKS))
+    LAYOUTS: ClassVar[tuple[Layout, ...]] = (Layout(), Layout(stacked=TRANSFORMERS_5_STACKS))
 
     vocab_size: PositiveInt = 102400
     intermediate_size: NonNegativeInt = 11008
@@ -114,7 +114,9 @@ class DeepseekV3(DeepseekV2):
 
     def is_carried(self, key: str) -> bool:
         after_last = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
-        return key.startswith(tuple(f"model.layers.{index}." for index in after_last))
+        return key.startswith(
+            (*self.CARRIED, *(f"{each.prefix}layers.{n}." for each in self.LAYOUTS for n in after_last))
+        )
 
     def _router(self, experts: int, top_k: int) -> RouterSpec:
         groups = (self.n_group, 1 if self.topk_group is None else self.topk_group) if self.n_group else (1, 1)
@@ -126,6 +128,23 @@ class KimiK2(DeepseekV3):
     def portable(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """Names the export as DeepSeek-V3, since transformers knows "kimi_k2" only through the checkpoint's Python."""
         return super().portable(raw) | {"model_type": "deepseek_v3"}
+
+
+_KIMI = Layout(
+    prefix="language_model.model.", replaced=(("lm_head.", "language_model.lm_head."),), has_per_expert_adapters=False
+)
+
+
+class KimiK25(DeepseekV3):
+    """Kimi-K2.5 is K2 beside a vision tower."""
+
+    LAYOUTS = (
+        _KIMI,
+        replace(_KIMI, replaced=(*_KIMI.replaced, (".layers.", ".blocks."))),  # as transformers saves it
+        Layout(prefix=BESIDE_TOWER, stacked=TRANSFORMERS_5_STACKS, whole_targets=True),
+    )
+    CARRIED = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")
+    IS_IN_TRANSFORMERS_4 = False
 
 
 class Glm4Moe(DeepseekV3):

@@ -18,8 +18,7 @@ _RENAMED = (
     ("input_layernorm.", "norm."),
     ("self_attn.", "mixer."),
     ("mamba.", "mixer."),
-    ("mlp.up_proj.", "mixer.up_proj."),
-    ("mlp.down_proj.", "mixer.down_proj."),
+    *((f"mlp.{name}_proj.", f"mixer.{name}_proj.") for name in ("up", "down", "fc1_latent", "fc2_latent")),
 )
 _STACKED = Layout("mixer", stacked=("experts.up_proj", "experts.down_proj"), renamed=_RENAMED)
 
@@ -68,7 +67,7 @@ class NemotronH(Config):
     num_experts_per_tok: PositiveInt = 2
     moe_intermediate_size: PositiveInt = 7688
     moe_shared_expert_intermediate_size: PositiveInt = 7688
-    moe_latent_size: Literal[None] = None
+    moe_latent_size: PositiveInt | None = None
     n_group: NonNegativeInt = 1
     topk_group: NonNegativeInt = 1
     norm_topk_prob: bool = True
@@ -106,4 +105,6 @@ class NemotronH(Config):
         groups = (self.n_group, self.topk_group) if self.n_group else (1, 1)
         router = RouterSpec(*choice, *groups, sigmoid=True)
         shared = MlpSpec(self.moe_shared_expert_intermediate_size, self.mlp_bias, "relu2")
-        return MoeSpec(router, self.moe_intermediate_size, shared, activation="relu2")
+        if self.moe_latent_size and self.mlp_bias:
+            raise ValueError("moe_latent_size with mlp_bias is not implemented")
+        return MoeSpec(router, self.moe_intermediate_size, shared, activation="relu2", latent_size=self.moe_latent_size)

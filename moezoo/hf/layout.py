@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 if TYPE_CHECKING:  # the families import this, and `moezoo data` must start without torch
@@ -47,6 +48,7 @@ class Layout:
     interleaved: bool = False  # the outputs of a stack alternate between gate and up
     prefix: str = "model."  # of all but the head
     renamed: tuple[tuple[str, str], ...] = ()  # how a name starts, after any "layers.N.": ours, and the checkpoint's
+    replaced: tuple[tuple[str, str], ...] = ()  # after that, any parts of a whole key, in turn
     # What PEFT needs of an adapter:
     has_per_expert_adapters: bool = True
     whole_targets: bool = False  # a module's last name would match a vision tower's too
@@ -54,8 +56,16 @@ class Layout:
 
     def key(self, parameter: str) -> str:
         """Returns the checkpoint's key for any parameter but a stack of experts."""
-        if parameter.startswith("lm_head."):
-            return parameter
+        return self._respelled(parameter if parameter.startswith("lm_head.") else self._key(parameter))
+
+    def in_moe(self, parameter: str, name: str) -> str:
+        """Returns the whole key of `name`, in the MoE of this parameter's layer."""
+        return self._respelled(self._in_moe(parameter, name))
+
+    def _respelled(self, key: str) -> str:
+        return reduce(lambda key, pair: key.replace(*pair), self.replaced, key)
+
+    def _key(self, parameter: str) -> str:
         name = re.sub(r"^layers\.[0-9]+\.", "", parameter)
         for ours, theirs in self.renamed:
             if name.startswith(ours):
@@ -64,11 +74,10 @@ class Layout:
         in_moe |= {"mlp.shared.": f"{self.shared}.", "mlp.shared_gate.": f"{self.shared_gate}."}
         for ours, theirs in in_moe.items():
             if name.startswith(ours):
-                return self.in_moe(parameter, theirs + name.removeprefix(ours))
+                return self._in_moe(parameter, theirs + name.removeprefix(ours))
         return self.prefix + parameter
 
-    def in_moe(self, parameter: str, name: str) -> str:
-        """Returns the whole key of `name`, in the MoE of this parameter's layer."""
+    def _in_moe(self, parameter: str, name: str) -> str:
         return self.prefix + ".".join(filter(None, (*parameter.split(".")[:2], self.moe, name)))
 
     def projection(self, ours: str) -> str:

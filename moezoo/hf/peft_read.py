@@ -202,7 +202,7 @@ def _take_parts(
         if embedding is None or not (config.get("ensure_weight_tying") if head is None else head.equal(embedding)):
             raise ModelError(f"The adapter {name} unties the head from the embedding, which is not implemented.")
     edits = {parameter: [Edit(None, values)] for parameter, values in whole.items()}
-    rows = _token_rows(model, layouts[0], name, config, tensors)
+    rows = _token_rows(model, transformers_layout(layouts), name, config, tensors)
     sizes = {len(whole[table]) if table in whole else model.spec.vocab_size for table in embedding_names(model)}
     model.resize(max([*sizes, *(max(edit.rows or [0]) + 1 for edit in rows.values())]))
     for parameter, values in whole.items():

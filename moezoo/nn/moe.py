@@ -39,9 +39,12 @@ class Moe(Sublayer):
 
     def __init__(self, model: ModelSpec, spec: MoeSpec) -> None:
         super().__init__()
-        self.spec, self.hidden_size, is_normed = spec, model.hidden_size, isinstance(spec, NormedMoeSpec)
+        self.spec, is_normed = spec, isinstance(spec, NormedMoeSpec)
+        self.hidden_size = spec.latent_size or model.hidden_size  # of the tokens that the routed experts take
         self.router = Router(model.hidden_size, spec.router, model.norm_eps if is_normed else None)
-        self.experts = Experts(model.hidden_size, spec)
+        self.experts = Experts(self.hidden_size, spec)
+        self.fc1_latent_proj = Linear(model.hidden_size, spec.latent_size) if spec.latent_size else None
+        self.fc2_latent_proj = Linear(spec.latent_size, model.hidden_size) if spec.latent_size else None
         self.tuned: TunedExperts | None = None  # the experts that ESFT trains
         self.shared = Mlp(model, spec.shared) if spec.shared else None
         self.shared_gate = Linear(model.hidden_size, 1, role=Role.GATE) if spec.shared_gate else None
@@ -54,7 +57,7 @@ class Moe(Sublayer):
     def forward(self, x_TD: Tensor, inputs: MoeInputs | None = None) -> tuple[Tensor, Routing]:
         inputs = inputs or self.prepare(Context.of_one_document(x_TD))
         weights_TK, routing = self.router(x_TD, inputs.replay_TK)
-        tokens_TD, run = normed(self.experts_norm, x_TD), self.tuned or self.run_experts
+        tokens_TD, run = normed(self.experts_norm or self.fc1_latent_proj, x_TD), self.tuned or self.run_experts
         if self.make_dispatcher is None:
             routed_TD = self.experts(tokens_TD, weights_TK, routing.experts_TK, inputs.backend, run)
             shared_TD = self.shared_output(x_TD)
@@ -62,7 +65,7 @@ class Moe(Sublayer):
             routing = routing._replace(dispatcher=inputs.dispatcher or self.make_dispatcher(routing.experts_TK))
             shared = partial(self.shared_output, x_TD)
             routed_TD, shared_TD = routing.dispatcher(tokens_TD, weights_TK, self.experts, inputs.backend, run, shared)
-        routed_TD = normed(self.experts_norm_after, routed_TD)
+        routed_TD = normed(self.after_experts, routed_TD)
         return routed_TD if shared_TD is None else routed_TD + shared_TD, routing
 
     def shared_output(self, x_TD: Tensor) -> Tensor | None:
@@ -86,6 +89,10 @@ class Moe(Sublayer):
         tokens, rank = len(context.positions_T), lora.rank if (lora := self.experts.any_lora) else 0
         place = context.device, context.dtype, self.hidden_size
         return {"experts": backends.pick_experts(*place, self.spec, tokens, rank, context.backend, rounds)}
+
+    @property
+    def after_experts(self) -> nn.Module | None:
+        return self.experts_norm_after or self.fc2_latent_proj
 
     @property
     def waits_for_sizes(self) -> bool:

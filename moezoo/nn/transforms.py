@@ -155,6 +155,6 @@ def may_skip_output(block: Block, index: int | None = None) -> bool:
     if index is None and any(isinstance(each, Moe) for each in list(block.sublayers.values())[:-1]):
         return False  # a later sublayer would
     _, moe, norm_after = block.branch_modules(-1 if index is None else index)
-    if not isinstance(moe, Moe) or norm_after or moe.experts_norm_after:
+    if not isinstance(moe, Moe) or norm_after or moe.after_experts:
         return False
     return not (moe._forward_hooks or (moe.experts._forward_hooks and not moe.waits_for_sizes))

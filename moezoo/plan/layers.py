@@ -106,6 +106,7 @@ def _moe(moe: Moe, conditions: Conditions) -> Memory:
     shared = (_mlp(moe.shared, conditions).saved if moe.shared else 0) + size * hidden * moe.spec.shared_gate
     # Gemma 4's adds the outputs of the two norms before, the inputs of the two after, and the router's normed input.
     in_norms = hidden * (4 * (size + _in_norm(moe.experts_norm, conditions)) + _FLOAT) if moe.experts_norm else 0
+    in_norms += 2 * size * (moe.spec.latent_size or 0)
     # A backward pass has all rows' inputs, outputs and gradients at once, unless it takes an expert at a time.
     at_once = conditions.is_gpu or FORMATS[moe.experts.storage].has_own_gemm
     working = size * (3 * hidden + 2 * projected + 3 * width if at_once else hidden) + 2 * received
@@ -160,7 +161,7 @@ def weight_flops(layer: Sublayer) -> float:
         return _matrix_flops(layer)
     # A tuned expert replaces a frozen one, and adds only its weights' gradients.
     routed = _matrix_flops(layer.experts) + (_matrix_flops(layer.tuned) / 3 if layer.tuned else 0)
-    dense = sum(_matrix_flops(each) for each in (layer.router, layer.shared, layer.shared_gate) if each)
+    dense = sum(_matrix_flops(each) for each in layer.children() if each not in (layer.experts, layer.tuned))
     return dense + routed * layer.spec.router.top_k / layer.spec.router.experts
 
 

@@ -177,7 +177,7 @@ def test_absent_keys_take_the_familys_defaults():
         ("gpt_oss", {"swiglu_limit": -1}, "swiglu_limit = -1 is not valid"),
         ("granitemoehybrid", {"mamba_d_head": 5}, "must be mamba_expand . hidden_size"),
         ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list.0 = 0 is not implemented"),
-        ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size = 8 is not implemented"),
+        ("nemotron_h", {"mlp_bias": True}, "moe_latent_size with mlp_bias is not implemented"),
         ("nemotron_h", {"hybrid_override_pattern": "MX"}, "hybrid_override_pattern = 'MX' is not valid"),
         ("qwen3_next", {"layer_types": ["full_attention"]}, "one entry for each of num_hidden_layers"),
         ("qwen3_next", {"linear_num_value_heads": 3}, "multiple of linear_num_key_heads"),

@@ -147,7 +147,7 @@ def test_an_adapter_fits_the_text_model_with_or_without_its_tower(checkpoint, fa
         tiny.assert_close(*([p for p in each.parameters() if p.requires_grad] for each in (model, expected)), 0)
 
 
-@pytest.mark.parametrize("family", tiny.TOWERS)
+@pytest.mark.parametrize("family", [family for family in tiny.TOWERS if family not in tiny.TOWER_ALWAYS])
 def test_an_adapter_beside_a_tower_loads_by_its_name_alone(checkpoint, family):
     moezoo.save_adapter(model := with_lora(checkpoint(family)), "adapter")
     for auto in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM):
@@ -190,7 +190,7 @@ def tower_of(model):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in tiny.TOWERS),
+        *((family, {}) for family in tiny.TOWERS if family != "kimi_k25"),  # whose tower is renamed on loading
         ("qwen3_5", {"target_modules": ["q_proj", "proj"], "modules_to_save": ["merger"], "rank_pattern": {"proj": 7}}),
     ],
     ids=str,

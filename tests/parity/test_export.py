@@ -83,3 +83,11 @@ def test_result_keeps_dtype_and_template_and_stops_in_transformers(command, chec
     text = tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=False)[0])
     assert text == ("<|start|>user\n2+2<|end|>\n<|start|>assistant\n" if template == "auto" else "2+2=") + "four<|end|>"
     assert command("generate", "run", "--prompt", "2+2").out == "four\n"
+
+
+def test_kimi_k25_is_read_as_transformers_saves_it_and_written_as_published(checkpoint, tmp_path):
+    for original in (True, False):
+        saved = checkpoint("kimi_k25", save={"save_original_format": original})
+        moezoo.save_pretrained(model := moezoo.from_pretrained(saved), "out", overwrite=True)
+        assert "language_model.model.layers.1.mlp.experts.0.up_proj.weight" in tiny.tensors_in(tmp_path / "out")
+        tiny.assert_close(tiny.peer("out")(tiny.token_ids()).logits, model(tiny.token_ids()).logits)

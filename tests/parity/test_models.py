@@ -86,7 +86,7 @@ FLAGS = [
     ("gemma4_text", {"attention_k_eq_v": False, "attention_bias": True}),
     ("gemma4_text", {"enable_moe_block": False}),
     ("gemma4_text", {"final_logit_softcapping": None}),
-    ("nemotron_h", {"use_bias": True, "use_conv_bias": False, "mlp_bias": True}),
+    ("nemotron_h", {"use_bias": True, "use_conv_bias": False, "mlp_bias": True, "moe_latent_size": None}),
     ("nemotron_h", {"time_step_limit": [0.5, 0.9]}),
     ("nemotron_h", {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "layer_norm_epsilon": 0.1}),
     ("granitemoehybrid", {"position_embedding_type": "rope"}),
