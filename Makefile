@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Tiny models gain nothing from threads, so the tests run as two processes of one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test test-full lint dry-run test-dry-run simulate test-simulated gpu-wheels
+.PHONY: demo test test-full lint dry-run test-dry-run simulate test-simulated test-races gpu-wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/python scripts/demo.py
@@ -37,7 +37,10 @@ test-dry-run: $(CUDA_VENV)/.installed
 simulate: $(CUDA_VENV)/.installed
 	@$(SIMULATE) --gpu $(GPU) --ranks $(RANKS) -- $(ARGS)
 
-test-simulated: test-on-h100-80g test-on-rtx4090-24g
+test-simulated: test-races test-on-h100-80g test-on-rtx4090-24g
+
+test-races: $(CUDA_VENV)/.installed
+	OMP_NUM_THREADS=1 $(SIMULATE) --module pytest -- -q tests/dry_run/races.py
 
 test-on-%: $(CUDA_VENV)/.installed
 	OMP_NUM_THREADS=1 $(SIMULATE) --gpu $* --module pytest -- -q tests/gpu/test_journeys.py $(ARGS)

@@ -1,5 +1,6 @@
 """Builds and loads a library that stands in for the CUDA driver, the runtime and cuBLAS, in this process only."""
 
+import atexit
 import ctypes
 import os
 import re
@@ -31,6 +32,7 @@ _BODIES = {
     "cudaGraphInstantiateWithFlags": "handle(out)",
     ".*": "0",
 }
+_STREAMS = 512  # torch makes at most 128 for a device
 _LARGEST_READ = 2**16  # bytes. A larger copy is a gradient or a weight, whose values nothing looks at
 
 
@@ -41,6 +43,8 @@ class Driver:
         self._library = ctypes.CDLL(str(folder / _LIBRARY), mode=ctypes.RTLD_GLOBAL)
         ctypes.CDLL(str(folder / _NVML))
         self.mute: Callable[[bool], None] = self._library.mute
+        self.host_clock = (ctypes.c_long * _STREAMS).in_dll(self._library, "host_clock")
+        self._stream_clocks = (ctypes.c_long * _STREAMS * _STREAMS).in_dll(self._library, "stream_clocks")
         os.environ |= {"TRITON_LIBCUDA_PATH": str(folder), "USE_PYTORCH_KERNEL_CACHE": "0"}
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
         # Every timing here is a tie, so what the compiler tunes must never reach the cache of a real run.
@@ -52,13 +56,26 @@ class Driver:
 
     def watch(self) -> None:
         """Has the library call `answer` for each read, and `on_launch` for each launch."""
-        callbacks = {
-            "on_read": ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(self._read),
-            "on_launch": ctypes.CFUNCTYPE(None)(lambda: self.on_launch()),
-        }
-        for name, callback in callbacks.items():
-            self._callbacks.append(callback)
-            ctypes.c_void_p.in_dll(self._library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
+        self._call_back("on_read", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(self._read))
+        self._call_back("on_launch", ctypes.CFUNCTYPE(None)(lambda: self.on_launch()))
+
+    def watch_waits(self, on_wait: Callable[[Any], None]) -> None:
+        """Has the library pass on the clock that the host is about to wait for."""
+        self._call_back("on_wait", ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_long))(on_wait))
+
+    def _call_back(self, name: str, callback: Any) -> None:
+        self._callbacks.append(callback)
+        pointer = ctypes.c_void_p.in_dll(self._library, name)
+        pointer.value = ctypes.cast(callback, ctypes.c_void_p).value
+        atexit.register(setattr, pointer, "value", None)  # torch's destructors outlast Python
+
+    def stream(self, handle: int) -> tuple[int, Any]:
+        """Returns a stream's number, which is 0 for the default stream, and its vector clock."""
+        number = handle and (handle - ctypes.addressof(self._stream_clocks)) // ctypes.sizeof(self.host_clock)
+        return number, self._stream_clocks[number]
+
+    def is_pinned(self, address: int) -> bool:
+        return bool(self._library.is_pinned(ctypes.c_void_p(address)))
 
     @property
     def waits(self) -> int:
@@ -100,6 +117,7 @@ def build(card: Card, folder: Path, *, holds_values: bool) -> None:
     figures = {
         "NAME": f'"NVIDIA {card.device}"',
         "HOLDS_VALUES": int(holds_values),
+        "STREAMS": _STREAMS,
         "CAPABILITY": card.capability,
         "PROCESSORS": card.processors,
         "CACHE": card.cache_mib << 20,

@@ -135,7 +135,7 @@ def _reduce_in_pairs(reduction: Any, inputs: Any) -> list[Any]:
     return list(map(reduction.to_tensor, arrays, dtypes))
 
 
-def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]], None]) -> None:
+def interpret_triton(launch: Callable[[Any, Callable[..., Any], Any, dict[str, Any]], None]) -> None:
     """Has `launch` start each kernel, and completes Triton's interpreter.
 
     That lacks libdevice, takes bfloat16 for integers in arithmetic, and truncates where a GPU rounds.
@@ -185,4 +185,4 @@ def interpret_triton(launch: Callable[[Callable[..., Any], Any, dict[str, Any]],
     interpreter.ReduceOps.generic_reduce = _reduce_in_pairs
     builder.create_dot = lambda self, a, b, *others: dot(self, widened(a), widened(b), *others)
     builder.cast_impl = builder.create_fp_to_fp = rounding_cast
-    interpreter.GridExecutor.__call__ = lambda self, *args, **kwargs: launch(partial(quietly, self), args, kwargs)
+    interpreter.GridExecutor.__call__ = lambda self, *args, **kwargs: launch(self, partial(quietly, self), args, kwargs)

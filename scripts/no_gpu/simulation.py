@@ -2,7 +2,7 @@
 
 Torch's own CUDA code runs first. It checks devices, dtypes and strides, picks a kernel, and lays the results out, but
 launches nothing. The CPU's operator then fills those results, in the same memory. A CUDA graph records that second half
-with its addresses, and replays it.
+with its addresses, and replays it. races.py is told what each launch reads and writes.
 """
 
 import threading
@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from no_gpu.driver import Driver
 from no_gpu.kernels import CUDA_ONLY, interpret_triton
+from no_gpu.races import Races, Touch, touches, touches_of_kernel, touches_of_operator
 
 # These move no values, or only by a plain copy, which the stand-in makes.
 _LEFT_ALONE = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "_efficientzerotensor"}
@@ -45,10 +46,11 @@ def on_host(value: Any) -> Any:
 
 class _Card(threading.local):
     depth = 0  # of calls into torch's own CUDA code, in this thread
+    is_computing = False  # whether the CPU's operators now do the card's work
     recording: list[Callable[[], object]] | None = None
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, races: Races) -> None:
+        self._driver, self._races = driver, races
 
     def launch(self, work: Callable[[], object]) -> None:
         if self.depth:  # a part of an operator whose values are computed whole
@@ -56,7 +58,27 @@ class _Card(threading.local):
         if self.recording is not None and torch.cuda.is_current_stream_capturing():
             self.recording.append(work)
         else:
-            _plainly(work)
+            self._compute(work)
+
+    def _compute(self, work: Callable[[], Any]) -> Any:
+        self.is_computing = True
+        try:
+            return _plainly(work)
+        finally:
+            self.is_computing = False
+
+    def _touch(self, name: object, find: Callable[[], list[Touch]]) -> None:
+        if touched := _plainly(find):
+            self.launch(partial(self._races.on_stream, name, touched))
+
+    def launch_kernel(self, executor: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self._touch(executor.fn.__name__, partial(touches_of_kernel, executor.arg_names, args, kwargs))
+        self.launch(_plainly(partial(_bound, run, args, kwargs)))
+
+    def call_on_host(self, operator: Any, own: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._races.watches_host and not (self.depth or self.is_computing):
+            self._races.on_host(operator, _plainly(partial(touches_of_operator, operator, args, kwargs)))
+        return own.call_boxed(keys, *_as_declared(operator, args), **kwargs)
 
     def call(self, operator: Any, own: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = _as_declared(operator, args)
@@ -67,6 +89,8 @@ class _Card(threading.local):
         function = CUDA_ONLY.get(operator, operator)
         if operator not in CUDA_ONLY and torch.Tag.nondeterministic_seeded in operator.tags:
             function = _seeded(operator, tree_leaves((args, kwargs)))
+        # This comes first, as a blocking copy waits for itself.
+        self._touch(operator, partial(touches_of_operator, operator, args, kwargs))
         self.depth = 1
         self._driver.mute(True)
         try:
@@ -74,15 +98,20 @@ class _Card(threading.local):
         finally:
             self.depth = 0
             self._driver.mute(False)
+        if not operator._schema.name.endswith("_"):  # an `out` may have got its size only now
+            self._touch(operator, partial(touches, tree_leaves(results), writes=True))
         targets = [] if operator._schema.is_mutable else _plainly(partial(on_host, tree_leaves(results)))
         self.launch(partial(_fill, targets, _plainly(partial(_bound, function, args, kwargs))))
         return results
 
     def read(self, operator: Any, own: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs an operator whose result or its shape depends on values, and for which the host therefore waits."""
+        self._touch(operator, partial(touches_of_operator, operator, args, kwargs))
         torch.cuda.current_stream().synchronize()
-        values = _plainly(lambda: _bound(operator, args, kwargs)())
-        return tree_map(lambda value: _uploaded(value, args[0].device) if isinstance(value, Tensor) else value, values)
+        values = self._compute(lambda: _bound(operator, args, kwargs)())
+        results = tree_map(lambda x: _uploaded(x, args[0].device) if isinstance(x, Tensor) else x, values)
+        self._touch(operator, partial(touches, tree_leaves(results), writes=True))
+        return results
 
 
 def _plainly(work: Callable[[], Any]) -> Any:
@@ -149,15 +178,18 @@ def _take_over_operators(card: _Card) -> torch.library.Library:
     for full_name in torch._C._dispatch_get_all_op_names():
         space, _, rest = full_name.partition("::")
         name, _, overload = rest.partition(".")
-        if space != "aten" or name in _LEFT_ALONE or not (_HAS_KERNEL(full_name, "CUDA") or rest == "copy_"):
+        keys = [key for key in ("CUDA", "CPU") if _HAS_KERNEL(full_name, key) or rest == "copy_"]
+        if space != "aten" or name in _LEFT_ALONE or not keys:
             continue
         operator = getattr(getattr(torch.ops.aten, name), overload or "default")
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
         run = card.read if waits and name != "index" else card.call  # indexing waits only for a mask, in `nonzero`
-        if not operator.is_view:
+        for key in [] if operator.is_view else keys:
+            own = torch.library.get_kernel(operator, key)
+            kernel = partial(card.call_on_host if key == "CPU" else run, operator, own)
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                kernel = partial(run, operator, torch.library.get_kernel(operator, "CUDA"))
-                library.impl(operator, _REWRITTEN.get(operator, kernel), "CUDA", with_keyset=True, allow_override=True)
+                chosen = kernel if key == "CPU" else _REWRITTEN.get(operator, kernel)
+                library.impl(operator, chosen, key, with_keyset=True, allow_override=True)
     return library
 
 
@@ -196,9 +228,9 @@ _LIBRARIES: list[torch.library.Library] = []  # a registration lasts as long as 
 
 
 def simulate(driver: Driver) -> None:
-    card = _Card(driver)
+    card = _Card(driver, Races(driver))
     warnings.filterwarnings("ignore", "Can't initialize NVML")
     _LIBRARIES.append(_take_over_operators(card))
     _record_graphs(card)
     _replace_nccl()
-    interpret_triton(lambda run, args, kwargs: card.launch(_plainly(partial(_bound, run, args, kwargs))))
+    interpret_triton(card.launch_kernel)

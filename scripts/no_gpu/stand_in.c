@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <driver_types.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -42,6 +43,14 @@ static int context, device;
 static void *captured;     /* the stream */
 static __thread int muted; /* while torch's own CUDA code runs an operator whose values the simulation computes */
 
+/* Vector clocks, for races.py. Each has, for every stream, how many of its launches are known to be over. A stream's
+   handle is the address of its clock, and so is an event's. */
+typedef long Clock[STREAMS];
+Clock stream_clocks[STREAMS], host_clock;
+void (*on_wait)(long *);
+static int streams = 1;
+static __thread int polls; /* since this thread's last launch */
+
 void mute(int on) { muted = on; }
 
 static int attribute(int which) {
@@ -54,6 +63,7 @@ static int attribute(int which) {
 }
 
 static int launch(void) {
+  polls = 0;
   if (on_launch) on_launch();
   return 0;
 }
@@ -63,9 +73,34 @@ static int kernel(void) {
   return launch();
 }
 
-static int wait(void) {
+static long *clock_of(long *stream) { return stream > (long *)cudaStreamPerThread ? stream : stream_clocks[0]; }
+
+static void merge(long *into, long *from) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&mutex);
+  for (int n = 0; n < streams; n++) if (into[n] < from[n]) into[n] = from[n];
+  pthread_mutex_unlock(&mutex);
+}
+
+/* The host learns that the work of a stream or an event is over, or with no clock, that all work is. */
+static void finish(long *clock) {
+  Clock over = {0};
+  for (int n = 0; n < streams; n++) over[n] = (clock ? clock : stream_clocks[n])[n];
+  if (on_wait) on_wait(over);
+  merge(host_clock, over);
+}
+
+static int wait(long *clock) {
   waits++;
+  finish(clock);
   return capture ? cudaErrorStreamCaptureUnsupported : 0;
+}
+
+/* The card is as slow as it may be, or the allocators' queries would hide races. Only a loop of queries is a wait. */
+static int query(long *clock) {
+  if (++polls % 200 == 0) finish(clock);
+  for (int n = 0; n < streams; n++) if (host_clock[n] < clock[n]) return cudaErrorNotReady;
+  return 0;
 }
 
 static int is_capturing(void *stream) { return capture && stream == captured; }
@@ -105,20 +140,26 @@ static void lock(char *start, size_t size) {
   pinned += size, locked[place].start = start, locked[place].stop = start + size;
 }
 
+int is_pinned(char *at) {
+  for (int n = 0; n < locks && n < 1 << 16; n++) if (locked[n].start <= at && at < locked[n].stop) return 1;
+  return 0;
+}
+
 CALL(cudaMalloc, (void **out, size_t size), *out = reserve(size))
 CALL(cuMemAddressReserve, (void **out, size_t size), *out = reserve(size)) /* for expandable segments */
 CALL(cuMemGetAllocationGranularity, (size_t *out), *out = 2 << 20)
 CALL(cudaHostAlloc, (void **out, size_t size), lock(*out = calloc(1, size), size))
 CALL(cudaHostRegister, (void *start, size_t size), lock(start, size))
-CALL(cudaHostUnregister, (char *start), for (int n = 0; n < 1 << 16; n++) if (locked[n].start == start) locked[n].stop = 0)
+CALL(cudaHostUnregister, (char *start), finish(0); /* the driver waits for the device */
+     for (int n = 0; n < 1 << 16; n++) if (locked[n].start == start) locked[n].stop = 0)
 CALL(cudaMemGetInfo, (size_t *free, size_t *total), *free = *total = MEMORY)
-CALL(cudaMemcpyAsync, (void *to, void *from, size_t size, int kind),
+CALL(cudaMemcpyAsync, (void *to, void *from, size_t size, int kind, long *stream),
      if (HOLDS_VALUES && !muted) memmove(to, from, size);
      if (!HOLDS_VALUES && kind == cudaMemcpyDeviceToHost) on_read(to, size);
+     if (kind == cudaMemcpyDeviceToHost && !is_pinned(to)) finish(clock_of(stream)); /* such a copy always blocks */
      launch())
 CALL(cudaPointerGetAttributes, (struct cudaPointerAttributes *out, char *at), memset(out, 0, sizeof *out);
-     for (int n = 0; n < locks && n < 1 << 16; n++)
-       if (locked[n].start <= at && at < locked[n].stop) out->type = cudaMemoryTypeHost)
+     if (is_pinned(at)) out->type = cudaMemoryTypeHost)
 CALL(cuPointerGetAttribute, (void **out, int which, void *pointer), *out = pointer)
 
 /* Streams, events and graphs. Every timing is a tie, and a wait during a capture fails, as it does on a card. */
@@ -127,9 +168,20 @@ CALL(cudaStreamEndCapture, (void *stream, void **graph), capture = 0; handle(gra
 CALL(cudaStreamIsCapturing, (void *stream, int *status), *status = is_capturing(stream))
 CALL(cudaStreamGetCaptureInfo, (void *stream, int *status, long *id), *status = is_capturing(stream); if (id) *id = capture)
 CALL(cudaGraphGetNodes, (void *graph, void *nodes, size_t *count), *count = 1)
-CALL(cudaStreamSynchronize, (void), return wait())
-CALL(cudaDeviceSynchronize, (void), return wait())
-CALL(cudaEventSynchronize, (void), return wait())
+CALL(cudaStreamCreateWithPriority, (long **out), *out = stream_clocks[__sync_fetch_and_add(&streams, 1)])
+CALL(cudaStreamCreateWithFlags, (long **out), cudaStreamCreateWithPriority(out))
+CALL(cudaStreamCreate, (long **out), cudaStreamCreateWithPriority(out))
+CALL(cudaEventCreateWithFlags, (long **out), *out = calloc(1, sizeof(Clock)))
+CALL(cudaEventCreate, (long **out), cudaEventCreateWithFlags(out))
+CALL(cudaEventDestroy, (long *event), free(event))
+CALL(cudaEventRecordWithFlags, (long *event, long *stream), memcpy(event, clock_of(stream), sizeof(Clock)))
+CALL(cudaEventRecord, (long *event, long *stream), cudaEventRecordWithFlags(event, stream))
+CALL(cudaStreamWaitEvent, (long *stream, long *event), merge(clock_of(stream), event))
+CALL(cudaStreamQuery, (long *stream), return query(clock_of(stream)))
+CALL(cudaEventQuery, (long *event), return query(event))
+CALL(cudaStreamSynchronize, (long *stream), return wait(clock_of(stream)))
+CALL(cudaDeviceSynchronize, (void), return wait(0))
+CALL(cudaEventSynchronize, (long *event), return wait(event))
 CALL(cudaEventElapsedTime, (float *ms), *ms = 5)
 
 /* Kernels. Attribute 0 is the most threads in a block, and 4 the registers of a thread. */
