@@ -73,10 +73,10 @@ class AllToAllDispatcher:
             local = [None if each is None else each.to_local() for each in parameters]
             return run(x, weights, choices, options, local, self._order, counts_N)
 
-        weights_SK = _Move.apply(weights_TK, self._spread, self._collect)
+        weights_SK = LinearMap.apply(weights_TK, self._spread, self._collect)
         x_SD, result = self._spread_during(x_TD, meanwhile)
         y_SD = experts(x_SD, weights_SK, self._choices_SK, backend, run_locally)
-        return _Move.apply(y_SD, self._collect, self._spread), result
+        return LinearMap.apply(y_SD, self._collect, self._spread), result
 
     def _read(self, counts: Tensor) -> Tensor:
         return counts.cpu()  # the layer's one wait for the device
@@ -98,9 +98,9 @@ class AllToAllDispatcher:
             start(self._back, dx_SD)
             return dx_SD
 
-        x_SD = _Move.apply(x_TD, partial(start, self._there), lambda dx_SD: self._sum(arrive(dx_SD)))
+        x_SD = LinearMap.apply(x_TD, partial(start, self._there), lambda dx_SD: self._sum(arrive(dx_SD)))
         result = meanwhile()
-        return _Move.apply(x_SD, lambda x_SD: arrive(x_SD).detach(), start_back), result
+        return LinearMap.apply(x_SD, lambda x_SD: arrive(x_SD).detach(), start_back), result
 
     def _spread(self, x_TD: Tensor) -> Tensor:
         return self._there(x_TD)[0]
@@ -123,7 +123,7 @@ class AllToAllDispatcher:
         return arrived, dist.all_to_all_single(arrived[:-SPARE_ROWS], x, received, sent, self._group, async_op)
 
 
-class _Move(torch.autograd.Function):
+class LinearMap(torch.autograd.Function):
     """A linear map, given with its transpose. Autograd's own transpose of a gather is a scatter-add."""
 
     @staticmethod

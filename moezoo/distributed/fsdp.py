@@ -22,6 +22,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
+from moezoo.distributed.context import divide_tokens
 from moezoo.distributed.experts import divide_experts
 from moezoo.distributed.memory import pin
 from moezoo.distributed.sync import reshard, whole
@@ -42,6 +43,7 @@ class Sharding:
     expert_degree: int
     reshard: bool
     offload: bool
+    context_degree: int = 1  # so many consecutive ranks divide each micro-batch, in any replicas
 
     @property
     def uses_fsdp(self) -> bool:
@@ -57,6 +59,7 @@ class Sharding:
             f"{self.replicas} replicas": self.replicas > 1,
             f"FSDP2 over {self.shards}": True,
             f"experts divided among {self.expert_degree}": self.expert_degree > 1,
+            f"tokens divided among {self.context_degree}": self.context_degree > 1,
             "weights kept gathered": not self.reshard,
             "offloaded to the host": self.offload,
         }
@@ -97,6 +100,8 @@ def _refusal(key: str, value: int, reason: str, multiple: int) -> UsageError:
 def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) -> None:
     if not sharding.uses_fsdp:
         return
+    if sharding.context_degree > 1:
+        divide_tokens(model, sharding.context_degree)
     gathered = _gathered_dtype(model)
     wrap = partial(
         _fully_shard,

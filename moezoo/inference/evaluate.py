@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moezoo.data.batching import in_passes
 from moezoo.data.examples import Examples
+from moezoo.distributed.context import team_of, teams
 from moezoo.distributed.sync import reshard, whole
 from moezoo.distributed.world import World
 from moezoo.errors import DivergenceError
@@ -61,7 +62,7 @@ def evaluate(
     share: Share = "auto",
 ) -> Evaluation:
     """Returns the mean loss over the label tokens. `wants_to_stop` is asked before each micro-batch."""
-    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    total, world = torch.zeros((), dtype=torch.float64, device=world.device), teams(model, world)
     with evaluating(model):
         for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "evaluating", share):
             stop_if_wanted(wants_to_stop, world)
@@ -93,9 +94,11 @@ def measure_routing(
     sums_2LE = torch.zeros(2, len(routers), routers[0].spec.experts, dtype=torch.float64, device=world.device)
     keys_E = torch.randint(2**31 - 1, sums_2LE.shape[-1:], generator=torch.Generator().manual_seed(0))
     kept = [torch.zeros(len(routers), 0, dtype=torch.int32)]
-    for batch in in_passes(examples, micro_batch_tokens, world.rank, world.size, "routing", share):
-        routings, real = model.routings(batch.to(world.device)), slice(batch.computed_tokens)
-        copies_T = torch.ones(batch.tokens, dtype=torch.long) if batch.sharing is None else batch.sharing.copies_T[real]
+    takers = teams(model, world)
+    for batch in in_passes(examples, micro_batch_tokens, takers.rank, takers.size, "routing", share):
+        copies_T = torch.ones(batch.tokens, dtype=torch.long) if batch.sharing is None else batch.sharing.copies_T
+        copies_T = copies_T[: batch.computed_tokens][team_of(model).rows(batch)]
+        routings, real = model.routings(batch.to(world.device)), slice(len(copies_T))
         factors_T = copies_T.to(sums_2LE)
         for layer, (_, scores_TE, experts_TK, _) in enumerate(routings):
             weights_TK, zeros_TE = routers[layer].weigh(scores_TE, experts_TK), torch.zeros_like(scores_TE)

@@ -167,6 +167,9 @@ class _CrossEntropies(torch.autograd.Function):
 # Balance losses.  L MoE layers, T real tokens, N documents, E experts, K experts per token.
 
 
+Summed = Callable[[Tensor], Tensor]
+
+
 class Balance(NamedTuple):
     """Sums over a batch, from which its share of a larger batch's balance loss follows."""
 
@@ -193,23 +196,26 @@ def measure_balance(
     first_T: Tensor,
     copies_T: Tensor | None = None,
     start: int = 0,
+    summed: Summed | None = None,
 ) -> Balance:
     """Each token belongs to the document `first`, or if it is shared, to `copies` documents from that one on.
 
-    The scores may be those of some tokens from `start` on. The two sums of scores are then their share.
+    The scores may be those of some tokens from `start` on. The two sums of scores are then their share. With `summed`,
+    which adds the counts of the other tokens, the experts are only those tokens' too.
     """
     layers, scored, experts = scores_LTE.shape
+    own = slice(start, start + scored)
 
     def counted(document_T: Tensor) -> Tensor:
-        cells = (document_T[:, None] * experts + experts_LTK).flatten(1)
+        cells = (document_T[own if summed else slice(None), None] * experts + experts_LTK).flatten(1)
         counts = cells.new_zeros(layers, (documents + 1) * experts).scatter_add_(1, cells, torch.ones_like(cells))
-        return counts.view(layers, -1, experts)[:, :documents]
+        return (summed(counts) if summed else counts).view(layers, -1, experts)[:, :documents]
 
     counts_LNE = counted(first_T)
     if copies_T is not None:
         counts_LNE = (counts_LNE - counted(first_T + copies_T)).cumsum(dim=1)
-        copies_T = copies_T[start : start + scored]
-    first_T, by_document = first_T[start : start + scored], scores_LTE.new_zeros(())
+        copies_T = copies_T[own]
+    first_T, by_document = first_T[own], scores_LTE.new_zeros(())
     if spec.scope == "document":
         top_k = experts_LTK.shape[-1]
         lengths_LN1 = counts_LNE.sum(dim=-1, keepdim=True) / top_k

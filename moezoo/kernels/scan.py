@@ -40,6 +40,7 @@ class Chunks(NamedTuple):
     runs: list[Run] | None  # None if the chunks are taken one at a time, in the order of their tokens
     given: list[int]  # the chunks whose last state comes from earlier tokens
     left: list[int]  # and those whose last state is returned
+    starts_N: np.ndarray  # each one's first token
 
 
 def takes_all_at_once(device: torch.device) -> bool:
@@ -82,7 +83,9 @@ def cut_into_chunks(row: Tokens, kernel_size: int, device: torch.device, leaves:
 
     tokens, positions = sent(tokens_NU[order_N]), sent(positions_NC[order_N])
     given, left = (rank_N[chunk_T[each]].tolist() for each in (given_X, leaving_X))
-    return Chunks(tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs, given, left)
+    return Chunks(
+        tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs, given, left, starts_N[order_N]
+    )
 
 
 def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
@@ -256,6 +259,9 @@ class Kernels(NamedTuple):
     forward_all: Callable[..., Any]
     backward_links: Callable[..., Any]
     backward_all: Callable[..., Any]
+
+
+Recur = Callable[[Inputs, bool, Chunks, Kernels, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def recur(

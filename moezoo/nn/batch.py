@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.kernels.compile import REST
 from moezoo.kernels.tree import Tree
-from moezoo.nn.tiles import Tile
+from moezoo.nn.tiles import Part, Tile
 from moezoo.spec import IGNORE
 
 Value = TypeVar("Value")
@@ -46,6 +46,7 @@ class Batch:
     lengths: tuple[int, ...]  # of the documents, whole; any tokens after theirs are padding
     sharing: Sharing | None = None  # without it, the documents lie end to end
     experts_LTK: Tensor | None = None  # for each MoE layer, the experts to use in place of the router's, or -1
+    predictors_on_host: Sequence[int] | np.ndarray = ()  # a copy that `to` leaves there
 
     @classmethod
     def pack(
@@ -62,7 +63,8 @@ class Batch:
         labelled_M = ((labels_U != IGNORE) & (positions_U[: len(labels_U)] > 0)).nonzero().flatten()
         input_ids_U = F.pad(input_ids_U.long(), (0, padding))
         batch = cls(input_ids_U, positions_U, labelled_M - 1, labels_U[labelled_M].long(), tuple(lengths))
-        return batch._merged(shared) if any(shared) else batch
+        batch = batch._merged(shared) if any(shared) else batch
+        return replace(batch, predictors_on_host=batch.predictors_N.numpy())
 
     @property
     def tokens(self) -> int:
@@ -187,7 +189,7 @@ class Context:
     backend: str = ""  # for the experts, if a timing has already chosen one
     decoding: Decoding | None = None
     replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, the experts that it must use
-    tile: Tile | None = None
+    tile: Tile | Part | None = None
     _cached: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod

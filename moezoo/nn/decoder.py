@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError
 from moezoo.kernels.compile import marked
 from moezoo.kernels.gemm import linear
-from moezoo.kernels.loss import Balance, Softmax, capped, cross_entropies, cross_entropy_sum, measure_balance
+from moezoo.kernels.loss import Balance, Softmax, Summed, capped, cross_entropies, cross_entropy_sum, measure_balance
 from moezoo.nn.attention import GroupedQueryAttention
 from moezoo.nn.batch import Batch, Cache, CacheShape, Context, Decoding, Sublayer, unpad
 from moezoo.nn.delta_rule import DeltaRule
@@ -20,6 +20,7 @@ from moezoo.nn.linear import Embedding, Linear, Mlp, RMSNorm
 from moezoo.nn.mamba import Mamba
 from moezoo.nn.moe import Moe, MoeInputs, Routing, normed
 from moezoo.nn.roles import ParamRef, Role, slots
+from moezoo.nn.tiles import Part
 from moezoo.spec import (
     DeltaRuleSpec,
     GroupedQuerySpec,
@@ -140,15 +141,18 @@ class Decoder(nn.Module):
         self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
 
     def hidden_states(
-        self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
+        self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None, part: Part | None = None
     ) -> tuple[Tensor, Balance | None]:
-        """Returns the final hidden states, before the output projection, and the sums of the balance loss."""
-        x_TD = self.embed(batch.input_ids_T)
+        """Returns the final hidden states, before the output projection, and the sums of the balance loss.
+
+        With a `part` it computes only those rows, and no sums.
+        """
+        x_TD = self.embed(batch.input_ids_T if part is None else batch.input_ids_T[part.rows])
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
         with _no_autocast(self.device):
-            for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding), strict=True):
+            for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding, part), strict=True):
                 if states is not None:
                     states.append(x_TD)
                 x_TD, routed = block(x_TD, inputs)
@@ -156,7 +160,7 @@ class Decoder(nn.Module):
             x_TD = self.finish(x_TD)
             if states is not None:
                 states.append(x_TD)
-            return x_TD * self.spec.logit_scale, None if decoding else self.balance(routings, batch)
+            return x_TD * self.spec.logit_scale, None if decoding or part else self.balance(routings, batch)
 
     def finish(self, x_TD: Tensor) -> Tensor:
         return self.norm(x_TD)
@@ -170,8 +174,10 @@ class Decoder(nn.Module):
         return x_TD * self.spec.embedding_scale
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _prepare(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None) -> list[list[Any]]:
-        context = self.context(batch, dtype, decoding)
+    def _prepare(
+        self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None, part: Part | None
+    ) -> list[list[Any]]:
+        context = replace(self.context(batch, dtype, decoding), tile=part)
         return [block.prepare(context) for block in self.blocks]
 
     def context(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None = None) -> Context:
@@ -269,16 +275,20 @@ class Decoder(nn.Module):
         with _no_autocast(self.device):
             return function(hidden_ND, head_VD, batch.targets_N, cap=cap)
 
-    def balance(self, routings: list[Routing], batch: Batch, start: int = 0) -> Balance | None:
-        """Returns the sums of the balance loss. The scores may be those of one tile, from the token `start` on."""
+    def balance(
+        self, routings: list[Routing], batch: Batch, start: int = 0, summed: Summed | None = None
+    ) -> Balance | None:
+        """Returns the sums of the balance loss. `start` and `summed` are as for `measure_balance`."""
         if not routings:
             return None
         real, sharing = slice(batch.computed_tokens), batch.sharing
         scores = torch.stack([each.scores_TE for each in routings])[:, : max(0, real.stop - start)]
-        experts = torch.stack([each.experts_TK for each in routings])[:, real]
+        experts = torch.stack([each.experts_TK for each in routings])[:, : scores.shape[1] if summed else real.stop]
         if self.spec.moes[0].router.sigmoid:
             scores = scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
-        measure = partial(measure_balance, self.spec.balance, scores, experts, len(batch.lengths), start=start)
+        measure = partial(
+            measure_balance, self.spec.balance, scores, experts, len(batch.lengths), start=start, summed=summed
+        )
         if sharing is None:
             return measure((batch.positions_T[real] == 0).cumsum(dim=0) - 1)
         return measure(sharing.first_T[real], sharing.copies_T[real])

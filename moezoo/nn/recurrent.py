@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.kernels.compile import ATTENTION
-from moezoo.kernels.scan import EAGER, FORGOTTEN, Chunks, Inputs, cut_into_chunks, recur, step
+from moezoo.kernels.scan import EAGER, FORGOTTEN, Chunks, Inputs, Recur, cut_into_chunks, recur, step
 from moezoo.kernels.tree import Tokens, Tree
 from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.nn.linear import Linear
 from moezoo.nn.roles import Role
-from moezoo.nn.tiles import PARENTS
+from moezoo.nn.tiles import PARENTS, Tile
 
 
 class Convolution(nn.Module):
@@ -108,6 +108,9 @@ class Recurrent(Sublayer):
         if tile is None:
             chunks = context.cached((Chunks, kernel_size), lambda: self._chunks(context.batch.tree.tokens(), context))
             return self._recur(chunks, x_TW, gates_T2H)[0]
+        if not isinstance(tile, Tile):
+            chunks, scan = context.cached((Chunks, kernel_size), partial(tile.scan, kernel_size))
+            return self._recur(chunks, tile.with_earlier(self, kernel_size, x_TW)[0], gates_T2H, scan=scan)[0]
         window = max(kernel_size, PARENTS)
         chunks = self._chunks(tile.tokens(window), context, tile.kept(PARENTS))
         given = tile.take((self, "state"), PARENTS, gates_T2H[:0].reshape(0, *self.state_shape))
@@ -139,7 +142,7 @@ class Recurrent(Sublayer):
         return cut_into_chunks(tokens, self.conv1d.kernel_size, context.device, leaves)
 
     def _recur(
-        self, chunks: Chunks, x_UW: Tensor, gates_T2H: Tensor, given: Tensor | None = None
+        self, chunks: Chunks, x_UW: Tensor, gates_T2H: Tensor, given: Tensor | None = None, scan: Recur = recur
     ) -> tuple[Tensor, Tensor]:
         """Returns the outputs and the states that are left. `x` starts with the earlier tokens."""
         x_NUW = x_UW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
@@ -147,7 +150,7 @@ class Recurrent(Sublayer):
         gates_NC2H = padded.index_copy(0, chunks.places_T, gates_T2H).unflatten(0, chunks.positions_NC.shape)
         x = self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
         del x_NUW
-        y_NGRVC, left = recur(x, self.IS_DELTA, chunks, self.kernels if torch.is_grad_enabled() else EAGER, given)
+        y_NGRVC, left = scan(x, self.IS_DELTA, chunks, self.kernels if torch.is_grad_enabled() else EAGER, given)
         return self._by_token(y_NGRVC, x).index_select(0, chunks.places_T), left
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:

@@ -9,16 +9,33 @@ T tokens in a tile, X earlier tokens that it looks back on, U = X + T, N tokens 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moezoo.kernels.scan import Chunks, Recur
 from moezoo.kernels.tree import Tokens, Tree
 
 PARENTS = 2  # the window in which a token sees only the one before it
+
+
+class Part(Protocol):
+    """Stands for a `Tile` where the rest of the row is computed at the same time, on other ranks.
+
+    So all parts of a row must call `with_earlier` alike, whatever tokens they have.
+    """
+
+    rows: slice
+
+    def tokens(self, window: int | None) -> Tokens: ...
+
+    def with_earlier(self, key: Hashable, window: int | None, *tensors: Tensor) -> tuple[Tensor, ...]: ...
+
+    def scan(self, kernel_size: int) -> tuple[Chunks, Recur]:
+        """Returns the part's chunks, of the rows that `with_earlier` gives, and what stands for `recur` on them."""
 
 
 class Tiles:

@@ -20,6 +20,7 @@ from moezoo.data.batching import Step
 from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
+from moezoo.distributed.context import teams
 from moezoo.distributed.fsdp import Sharding
 from moezoo.distributed.sync import barrier, exchange
 from moezoo.distributed.world import World
@@ -166,6 +167,11 @@ class PlannedJob:
 class Job(PlannedJob):
     base: Base
     kernels: dict[str, str]  # for "attention" and "experts"
+
+    @property
+    def teams(self) -> World:
+        """The ranks as they take micro-batches: those that divide one count as one."""
+        return teams(self.model, self.world)
 
     @property
     def chosen(self) -> dict[str, Any]:

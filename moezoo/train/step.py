@@ -122,20 +122,21 @@ class Trainer:
         if not batches:  # the gradient is zero, and the moments still take their step
             for weight in self.optimizer.weights.values():
                 weight.grad = torch.zeros_like(weight)
-        load_LE = job.world.sum(counts_LE) / tokens if batches and model.spec.moes else self.load_LE
-        return dict(zip(names, totals, strict=True)), load_LE
+        load_LE = job.teams.sum(counts_LE) / tokens if batches and model.spec.moes else self.load_LE
+        return dict(zip(names, totals / job.sharding.context_degree, strict=True)), load_LE
 
     def _read(
         self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch], **flags: bool
     ) -> tuple[dict[str, float], list[float]]:
         """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
         squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
+        degree = self.job.sharding.context_degree  # so many ranks have these batches
         on_host = {
             **flags,
             "callers_failures": self.job.caller.error is not None,
             "compiler_failures": bool(self._compiler and self._compiler.has_failed),
-            "saved_tokens": sum(batch.tokens - batch.computed_tokens for batch in batches),
-            "saved_flops": self.utilization.saved_flops(batches),
+            "saved_tokens": sum(batch.tokens - batch.computed_tokens for batch in batches) / degree,
+            "saved_flops": self.utilization.saved_flops(batches) / degree,
         }
         mine = {**losses, "squared_norm": squared_norm}
         mine |= {name: torch.full_like(squared_norm, value) for name, value in on_host.items()}

@@ -34,12 +34,13 @@ class Objective(Protocol):
         """Returns a step with the examples that train, which the model may have to write first."""
 
     def micro_batches(self, step: Step) -> Sequence[Batch]:
-        """Returns this rank's share of a step. Every rank must get as many. A subclass may carry more fields."""
+        """Returns this team's share of a step. Every rank must get as many. A subclass may carry more fields."""
 
     def loss(self, step: Step, batch: Any, hidden_TD: Tensor) -> Sequence[Tensor]:
         """Returns a micro-batch's share of each of `METRICS`, from the model's final hidden states.
 
-        The shares are added up over micro-batches and ranks, so each is divided by a count of the whole step.
+        The shares are added up over micro-batches and `job.teams`, so each is divided by a count of the whole step.
+        Where a team divides the tokens, the states are this rank's, and the model's losses are still of all labels.
         """
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool], /) -> Means:

@@ -53,7 +53,7 @@ class Dpo:
 
     def __init__(self, job: Job) -> None:
         assert job.recipe.dpo is not None
-        self._job, self._world, self._settings = job, job.world, job.recipe.dpo
+        self._job, self._world, self._settings = job, job.teams, job.recipe.dpo
         self.references = References(job)
 
     @staticmethod

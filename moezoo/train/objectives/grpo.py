@@ -28,6 +28,7 @@ from moezoo.data.batching import Step
 from moezoo.data.examples import Examples
 from moezoo.data.prompts import Prompt, prompts_in
 from moezoo.data.replies import Parser, Reply
+from moezoo.distributed.context import team_of
 from moezoo.distributed.fsdp import gathered_whole
 from moezoo.distributed.sync import exchange, local, reshard
 from moezoo.errors import RewardError
@@ -153,10 +154,11 @@ class Grpo:
         )
 
     def micro_batches(self, step: Any) -> list[AnswerBatch]:
-        """Packs the answers that this rank sampled, so that their recorded experts need not travel."""
-        job, limit = self._job, self._job.micro_batch_tokens
-        own_N = np.flatnonzero(step.trained_N & [each.rank == self._world.rank for each in step.rollouts])
-        rollouts = [step.rollouts[index] for index in own_N]
+        """Packs the answers that this rank's team sampled, so that their recorded experts need travel no further."""
+        job, limit, team = self._job, self._job.micro_batch_tokens, team_of(self._job.model)
+        own_N = np.flatnonzero(step.trained_N & [each.rank // team.size == job.teams.rank for each in step.rollouts])
+        known = team.gather([step.rollouts[index] for index in own_N])
+        rollouts = [versions[versions[0].rank % team.size] for versions in zip(*known, strict=True)]
         examples = _examples(rollouts).for_model(job.model.spec, self._world.device.type != "cpu")
         share = job.recipe.train.share_prefixes
         groups, shares = batching.divided(examples, limit, 1, share) if rollouts else ([], False)

@@ -20,7 +20,7 @@ class Supervised:
     METRICS: tuple[str, ...] = ("loss",)
 
     def __init__(self, job: Job) -> None:
-        self._job, self._world = job, job.world
+        self._job, self._world = job, job.teams
 
     @staticmethod
     def needs(recipe: Recipe) -> Needs:
