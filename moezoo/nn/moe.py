@@ -77,7 +77,7 @@ class Moe(Sublayer):
     def prepare(self, context: Context) -> MoeInputs:
         backend = context.cached(self.spec, partial(self.paths, context))["experts"]
         if self in context.replayed:
-            return MoeInputs(backend, context.replayed[self][context.rows].to(torch.long, copy=True))
+            return MoeInputs(backend, context.replayed[self].to(torch.long, copy=True))
         if not torch.is_grad_enabled():
             return MoeInputs(backend)
         # -1 replays nothing. It is a tensor, so that recomputation, which does replay, runs the same graph.
