@@ -89,6 +89,7 @@ class ModelSettings(Table):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     quantize: Quantize = "none"
+    stream: bool | Auto = "auto"
     add_tokens: Tokens = ()
     add_special_tokens: Tokens = ()
 
@@ -197,6 +198,8 @@ class TrainSettings(Table):
     batch_tokens: Count | Auto = "auto"
     batch_examples: Count | None = None
     micro_batch_tokens: Count | Auto = "auto"
+    tile_tokens: Count | Auto = "auto"
+    max_memory_gib: Annotated[float, Field(gt=0, le=2**20)] | Auto = "auto"
     share_prefixes: Share = "auto"
     balance_weight: NotNegative | Auto = "auto"
     compile: bool | Auto = "auto"

@@ -29,7 +29,7 @@ from moezoo.data.replies import Parser
 from moezoo.distributed.fsdp import gathered_whole
 from moezoo.distributed.memory import explain_out_of_memory
 from moezoo.distributed.sync import exchange, leaders_first, on_rank_zero
-from moezoo.distributed.world import World, joined
+from moezoo.distributed.world import World, joined_for
 from moezoo.errors import DataError, OutputError, RewardError, counted, some
 from moezoo.experts.decode import MAX_ON_GPU
 from moezoo.hf.hub import ADAPTER_CONFIG
@@ -67,12 +67,13 @@ class Score(NamedTuple):
 
 def write_answers(request: Request, sampling: Sampling, path: Path) -> None:
     recipe = request.recipe
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world, ExitStack() as stack:
+    with joined_for(recipe) as world, ExitStack() as stack:
         file = AnswerFile(path)
         started = on_rank_zero(lambda: stack.enter_context(file.claimed()))
         meta_model = open_model(request.name, request.adapter, recipe, world)
         questions = _Questions(request, meta_model, world, started)
-        examples, plan = questions.examples, plan_for(meta_model, recipe, world, questions.examples.tokens)
+        examples = questions.examples
+        plan = plan_for(meta_model, recipe, world, examples.tokens, examples.longest())
         weights = leaders_first(partial(fetch_weights, meta_model))
         dependencies = on_rank_zero(
             lambda: _dependencies(request, weights, sampling) | {"the prompts": questions.digest}
@@ -98,13 +99,14 @@ def _dependencies(request: Request, weights: BaseWeights, sampling: Sampling) ->
 
 def score_answers(request: Request, metric: str, for_loss: Recipe) -> Score:
     recipe, values = request.recipe, []
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world, _printing_to_stderr():
+    with joined_for(recipe) as world, _printing_to_stderr():
         rewards = Rewards(metric)
         meta_model = open_model(request.name, request.adapter, recipe, world)
         questions = _Questions(request, meta_model, world)
         rewards.check(each_prompt(questions.examples))
         examples = leaders_first(partial(_examples_if_any, meta_model, encoder_for_loss(meta_model, for_loss), request))
-        plan = plan_for(meta_model, recipe, world, max(questions.examples.tokens, examples.tokens if examples else 0))
+        sets = [each for each in (questions.examples, examples) if each]
+        plan = plan_for(meta_model, recipe, world, max(each.tokens for each in sets), max(x.longest() for x in sets))
         with _explaining():
             model = load(meta_model, recipe, world, plan)
             evaluation = loss_of(request.name, model, examples, recipe, world, plan) if examples else None

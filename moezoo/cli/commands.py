@@ -23,8 +23,16 @@ from moezoo.recipe_file import bundled, parse_toml, presets
 
 _TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding", "model.revision"]
 _TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
+_LOADING_KEYS = [
+    "model.revision",
+    "model.device",
+    "model.dtype",
+    "model.quantize",
+    "model.stream",
+    "train.max_memory_gib",
+]
 # The keys of the commands that run a model over a file.
-_MEASURING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize", *ENCODING_KEYS]
+_MEASURING_KEYS = [*_LOADING_KEYS, *ENCODING_KEYS, "train.tile_tokens"]
 _MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
 _MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
@@ -176,8 +184,7 @@ def eval_command(
         click.echo(json.dumps(figures) if as_json else "\n".join(lines))
 
 
-_STREAMING_KEYS = ["model.revision", "model.device", "model.dtype", "model.quantize"]
-_STREAMING_KEYS += ["data.template", "data.template_options", "train.compile", "train.check_memory"]
+_PROMPT_KEYS = [*_LOADING_KEYS, "data.template", "data.template_options", "train.compile", "train.check_memory"]
 # The options that each way of asking has no use for.
 _REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--chat": ("--output", "--batch", "--raw")}
 
@@ -220,7 +227,7 @@ def generate_command(
     _check_flags([flag for flag, value in flags.items() if value is not None])
     if data and raw:
         overrides |= {"data.template": "none"}
-    recipe = settings(overrides, *(_MEASURING_KEYS if data else _STREAMING_KEYS))
+    recipe = settings(overrides, *(_MEASURING_KEYS if data else _PROMPT_KEYS))
     from moezoo.cli.batch import Request, write_answers
     from moezoo.cli.evaluate import as_in_run
     from moezoo.cli.generate import Responder, read_questions, show
@@ -327,7 +334,7 @@ def data_command(
 @click.argument("recipe")
 @click.option("--model", metavar="M", help="A hub id or a folder. Only its config is read. Short for model.name.")
 @click.option("--gpus", "ranks", metavar="N", type=click.IntRange(min=1), help="How many devices, over all nodes.")
-@click.option("--gpu", metavar="NAME", help="Such as a100-80g, h100-80g, h200-141g, b200-180g or rtx5090-32g.")
+@click.option("--gpu", metavar="NAME", help="Such as a100-80g, h100-80g, rtx4090-24g, t4-16g, or a memory alone: 12g.")
 @click.option("--nodes", metavar="N", type=click.IntRange(min=1), help="By default, one for every eight GPUs.")
 @click.option("--host-memory", "host_gib", metavar="GIB", type=float, help="Of each node.")
 @json_option
@@ -346,6 +353,10 @@ def plan_command(recipe: str, model: str | None, as_json: bool, overrides: dict[
     if as_json:
         peak_gib = round(plan.peak.total / 2**30, 3)
         found = {"fits": plan.fits, "peak_gib": peak_gib, "settings": plan.settings.by_key(), "needs": plan.needs}
+        found |= {
+            "host_gib": round(plan.host_bytes / 2**30, 3),
+            "tokens_per_second": round(1 / plan.seconds_a_token, 1),
+        }
         click.echo(json.dumps(found))
     else:
         click.echo(printable("\n".join(in_full(plan))))

@@ -24,7 +24,7 @@ from moezoo.data.prompts import PromptShapes
 from moezoo.data.reader import Reader
 from moezoo.distributed.memory import explain_out_of_memory
 from moezoo.distributed.sync import leaders_first, on_rank_zero
-from moezoo.distributed.world import World, joined
+from moezoo.distributed.world import World, joined_for
 from moezoo.errors import DataError, DivergenceError, UsageError
 from moezoo.hf.source import CHECKPOINT_MANIFEST, RECIPE_FILE, Source, source_with_base
 from moezoo.inference.evaluate import Evaluation, evaluate, measure_routing, routing_drift, routing_entries
@@ -56,11 +56,13 @@ def _open_frozen(open_source: Callable[[], Source], world: World) -> MetaModel:
     return leaders_first(lambda: MetaModel(open_source(), world.device, frozen=True))
 
 
-def plan_for(meta_model: MetaModel, recipe: Recipe, world: World, tokens: int, *, is_alone: bool = False) -> Plan:
-    """Plans the memory for forward passes, in which no block is compiled."""
+def plan_for(
+    meta_model: MetaModel, recipe: Recipe, world: World, tokens: int, longest: int, *, is_alone: bool = False
+) -> Plan:
+    """Plans the memory for forward passes over so many tokens in all. No block is compiled in them."""
     recipe = changed(recipe, {"model.name": meta_model.source.base.name, "train.compile": False})
     problem = placement.on_world(meta_model, recipe, world, is_alone=is_alone)
-    return placement.choose_plan(replace(problem, largest_step=tokens))
+    return placement.choose_plan(replace(problem, largest_step=tokens, longest_example=longest))
 
 
 def read_examples(meta_model: MetaModel, files: Sequence[str], recipe: Recipe) -> Examples:
@@ -83,21 +85,22 @@ def load(
 ) -> Decoder:
     weights = weights or leaders_first(partial(fetch_weights, meta_model))
     recipe = changed(recipe, {"model.quantize": plan.settings.quantize})
-    return build(weights, recipe, world, plan.settings.sharding, may_compile=recipe.train.compile is not False)
+    settings, may_compile = plan.settings, recipe.train.compile is not False
+    return build(weights, recipe, world, settings.sharding, settings.streaming, may_compile=may_compile)
 
 
 def evaluate_file(name: str, adapter: str | None, files: Sequence[str], recipe: Recipe) -> Evaluation:
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
+    with joined_for(recipe) as world:
         meta_model = open_model(name, adapter, recipe, world)
         examples = read_examples(meta_model, files, recipe)
-        plan = plan_for(meta_model, recipe, world, examples.tokens)
+        plan = plan_for(meta_model, recipe, world, examples.tokens, examples.longest())
         with explain_out_of_memory(partial(after_running_out, plan)):
             return loss_of(name, load(meta_model, recipe, world, plan), examples, recipe, world, plan)
 
 
 def loss_of(name: str, model: Decoder, examples: Examples, recipe: Recipe, world: World, plan: Plan) -> Evaluation:
     share = recipe.train.share_prefixes
-    result = evaluate(model, examples, world, plan.settings.micro_batch_tokens, share=share)
+    result = evaluate(model, examples, world, plan.settings.pass_limit, share=share)
     if not math.isfinite(result.loss):
         raise DivergenceError(f"The loss of {name} is not finite ({result.loss}). Its weights may be damaged.")
     return result
@@ -107,7 +110,7 @@ def route_file(
     name: str, adapter: str | None, other: str | None, files: Sequence[str], recipe: Recipe
 ) -> list[dict[str, Any]]:
     """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
-    with joined(recipe.model.device, needs_group=recipe.parallel.offload) as world:
+    with joined_for(recipe) as world:
         meta_models = [open_model(name, adapter, recipe, world)]
         source = meta_models[0].source
         if not meta_models[0].model.moes:
@@ -116,8 +119,8 @@ def route_file(
             open_other = partial(Source, other) if other else source.without_adapter
             meta_models.append(_comparable(meta_models[0], _open_frozen(open_other, world)))
         examples, usages = read_examples(meta_models[0], files, recipe), []
-        plan = plan_for(meta_models[0], recipe, world, examples.tokens)
-        tokens, share = plan.settings.micro_batch_tokens, recipe.train.share_prefixes
+        plan = plan_for(meta_models[0], recipe, world, examples.tokens, examples.longest())
+        tokens, share = plan.settings.pass_limit, recipe.train.share_prefixes
         with explain_out_of_memory(partial(after_running_out, plan)):
             while meta_models:
                 model = load(meta_models.pop(0), recipe, world, plan)

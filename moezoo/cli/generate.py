@@ -91,7 +91,7 @@ class Responder:
         return unpadded(self._meta_model.model, torch.tensor([ids], dtype=torch.long))[0]
 
     def _load(self, tokens: int) -> Decoder:
-        plan = plan_for(self._meta_model, self._recipe, self._world, tokens, is_alone=True)
+        plan = plan_for(self._meta_model, self._recipe, self._world, tokens, tokens, is_alone=True)
         with _explaining():
             return load(self._meta_model, self._recipe, self._world, plan)
 

@@ -44,10 +44,11 @@ class Sharding:
     reshard: bool
     offload: bool
     context_degree: int = 1  # so many consecutive ranks divide each micro-batch, in any replicas
+    is_whole: bool = False  # each rank has the model as plain tensors, and the step sums their gradients
 
     @property
     def uses_fsdp(self) -> bool:
-        return self.replicas * self.shards > 1 or self.offload
+        return (self.replicas * self.shards > 1 or self.offload) and not self.is_whole
 
     @property
     def keeps_experts_whole(self) -> bool:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from weakref import finalize
 
@@ -13,7 +14,10 @@ from torch import Tensor
 from moezoo.console import size, warn
 from moezoo.distributed.sync import local
 from moezoo.errors import ResourceError
+from moezoo.kernels.compile import set_within
 
+CUDA_CONTEXT = 2**29
+_IS_LIMITED = ContextVar("is_limited", default=False)
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
 # By version: the file with the limit, and the statistics of memory that cannot be reclaimed.
 _CGROUP_FILES = {
@@ -27,6 +31,28 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *cgroup_headroom()])
+
+
+def spare_memory() -> float:
+    """Returns the host memory that an optional copy may take, which under a limit on the process is none."""
+    return 0 if _IS_LIMITED.get() else free_memory(torch.device("cpu"))
+
+
+@contextmanager
+def limited(device: torch.device, gib: float | str) -> Iterator[None]:
+    """Keeps caches within `train.max_memory_gib`. The planner sees to the rest."""
+    if isinstance(gib, str):
+        yield
+    elif device.type == "cpu":
+        with set_within(_IS_LIMITED, True):
+            yield
+    else:
+        usual, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(usual, max(0.0, gib * 2**30 - CUDA_CONTEXT) / total), device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(usual, device)
 
 
 def cgroup_headroom(process: Path = Path("/proc/self")) -> Iterator[int]:

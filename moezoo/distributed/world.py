@@ -19,8 +19,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from moezoo.console import warn
+from moezoo.distributed.memory import limited
 from moezoo.distributed.sync import together
 from moezoo.errors import ResourceError, counted
+from moezoo.recipe import Recipe
 
 TIMEOUT = timedelta(hours=3)  # of a collective, in which ranks also wait while one compiles or writes
 
@@ -66,6 +68,16 @@ def joined(device_setting: str, *, needs_group: bool = False) -> Iterator[World]
     with share_of_cores(local_size), together(owns_process=True):
         yield World(device, dist.get_rank(), dist.get_world_size(), local_size)
     atexit.register(_leave)
+
+
+@contextmanager
+def joined_for(recipe: Recipe) -> Iterator[World]:
+    """Joins the ranks on the recipe's device, and keeps to its limit on memory."""
+    with (
+        joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
+        limited(world.device, recipe.train.max_memory_gib),
+    ):
+        yield world
 
 
 def own_process_group(groups: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:

@@ -388,7 +388,7 @@ class StreamedFile:
             fault = "has changed"
         except OSError as error:
             fault = f"cannot be read any more ({error.strerror})"
-        raise ChangedFileError(f"{self._path} {fault}, and the model's weights stream from it. Put it back as it was.")
+        raise ChangedFileError(f"{self._path} {fault}, and the model's weights stream from it.")
 
     def _rows(self, key: str, rows: slice) -> Tensor:
         start, header = self._header

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from moezoo.distributed.memory import free_memory
+from moezoo.distributed.memory import spare_memory
 from moezoo.distributed.sync import reshard, whole
 from moezoo.kernels.compile import missing_compiler, set_within
 from moezoo.kernels.gemm import Packer, linear
@@ -95,9 +95,9 @@ class CachedModel:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
         self._compiles = model.device.type == "cuda" and model.may_compile and not missing_compiler("cuda")
         self._packer = Packer((), 0)
-        if model.device.type == "cpu" and not self._lockstep.is_sharded:
+        if model.device.type == "cpu" and not (self._lockstep.is_sharded or model.streams):
             ranks = dist.get_world_size() if dist.is_initialized() else 1
-            self._packer = Packer(model.parameters(), int(_PACKED_SHARE * free_memory(model.device) / ranks))
+            self._packer = Packer(model.parameters(), int(_PACKED_SHARE * spare_memory() / ranks))
 
     def finish(self) -> None:
         """Waits for the other ranks of a sharded model."""

@@ -1,6 +1,6 @@
 """Loads a model: `from_pretrained` and `from_config`, and `build` for a recipe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import get_args
@@ -25,6 +25,8 @@ from moezoo.nn.transforms import set_recompute
 from moezoo.quant import DENSE, FORMATS
 from moezoo.recipe import Quantize, Recipe
 from moezoo.spec import Recompute
+from moezoo.stream.schedule import stream
+from moezoo.stream.weights import Streaming
 from moezoo.tokenizer.tokenizer import template_fault
 
 
@@ -103,6 +105,7 @@ def build(
     recipe: Recipe,
     world: World,
     sharding: Sharding,
+    streaming: Streaming | None = None,
     *,
     may_compile: bool,
     recompute: str = "none",
@@ -113,15 +116,19 @@ def build(
 
     def shard(model: Decoder) -> None:
         model.compute_dtype, model.may_compile = dtype, may_compile
-        set_recompute(model.blocks, recompute)
+        set_recompute(model.blocks, "none" if streaming else recompute)  # the schedule recomputes by itself
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.to(DTYPES[recipe.optimizer.precision])
         shard_for_trainer(model, sharding, world.device)
 
     frozen = weights.meta_model.frozen_dtype(dtype, world.device.type == "cuda")
-    model = _materialize(weights, frozen, recipe.model.quantize, shard, on_host=sharding.offload, fill=fill)
+    model = weights.meta_model.model
+    homes = streaming.away(model, weights.meta_model.edited) if streaming else {}
+    _materialize(weights, frozen, recipe.model.quantize, shard, homes=homes, on_host=sharding.offload, fill=fill)
     pin_offloaded(model, sharding)
+    if streaming:
+        stream(model, streaming, weights.files.copy_rows)
     barrier()
     return model
 
@@ -132,11 +139,12 @@ def _materialize(
     quantize: str,
     shard: Callable[[Decoder], None] = lambda model: None,
     *,
+    homes: Mapping[str, str] | None = None,
     on_host: bool = False,
     fill: bool = True,
 ) -> Decoder:
     """Shards a meta model, gives it memory and fills it. Every model is loaded through here."""
-    model = weights.meta_model.allocate(weights.metadata, dtype, shard, quantize=quantize, on_host=on_host)
+    model = weights.meta_model.allocate(weights.metadata, dtype, shard, quantize=quantize, homes=homes, on_host=on_host)
     if fill and weights.meta_model.device.type != "meta":
         weights.fill(model)
     return model

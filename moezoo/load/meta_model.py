@@ -10,7 +10,7 @@ from typing import Final
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moezoo.console import warn
 from moezoo.distributed.sync import gather, local_rows
@@ -151,11 +151,13 @@ class MetaModel:
         shard: Callable[[Decoder], None] = lambda model: None,
         *,
         quantize: str = DENSE,
+        homes: Mapping[str, str] | None = None,
         on_host: bool = False,
     ) -> Decoder:
         """Gives the model its memory, with values only in LoRA. Without `dtype`, each weight takes its stored one.
 
-        `shard` sees the model just before that, when sharding it or changing a dtype costs nothing.
+        `shard` sees the model just before that, when sharding it or changing a dtype costs nothing. `homes` gives the
+        device of each weight that waits elsewhere.
         """
         model, dtypes = self.model, metadata.in_dtype(dtype).dtypes
         model.metadata = metadata
@@ -173,14 +175,22 @@ class MetaModel:
         if any(FORMATS[storage].is_fallback for storage in formats.values()):
             which = "the routed experts" if len(set(formats.values())) > 1 else "this model"
             warn(f"This device has no faster {quantize} GEMM for {which}, so there {quantize} only saves memory.")
+        away = {slots[name].module for name in homes or ()}
         for lora in (module for module in model.modules() if isinstance(module, Lora)):
+            device = "cpu" if lora in away else self.device
             if lora.b.is_meta:  # added by a method, and not read from an adapter
-                lora.to_empty(device=self.device).reset_parameters()
-            lora.to(self.device)
+                lora.to_empty(device=device).reset_parameters()
+            lora.to(device)
         shard(model)
+        waiting = {slots[name]: (slots[name].tensor, home) for name, home in (homes or {}).items()}
+        for slot in waiting:  # set aside, so that they never take room on the device
+            setattr(slot.module, slot.attribute, None)
         for module in reversed(list(model.modules())):  # FSDP takes note of new storage when it reaches a parent
             if not isinstance(module, Lora):
                 module.to_empty(device="cpu" if on_host else self.device, recurse=False)
+        for slot, (weight, home) in waiting.items():
+            held = torch.empty_like(weight, device=home) if weight.is_meta else weight
+            setattr(slot.module, slot.attribute, nn.Parameter(held, weight.requires_grad))
         for module in model.modules():  # FSDP neither shards nor offloads a buffer
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device=self.device))
@@ -202,7 +212,8 @@ class BaseWeights:
 
     def fill(self, model: Decoder) -> None:
         """Copies tensors from the files to their places in slices. One that is edited is read whole first."""
-        self.files.load(model, skip=self.meta_model.edited)
+        in_files = [name for name, weight in model.named_parameters() if weight.is_meta]  # as they stream from there
+        self.files.load(model, skip={*self.meta_model.edited, *in_files})
         _fill_edited(model, self.meta_model, partial(self.files.read, widened=torch.float32))
         for name, patch in patches(model).items():
             if name not in self.meta_model.edited:

@@ -209,6 +209,11 @@ class Context:
     def positions_T(self) -> Tensor:
         return self.batch.positions_T[self.rows]
 
+    def of_tile(self, tile: Tile, cached: dict[Hashable, Any]) -> Self:
+        """Returns the context of one tile. `cached` holds what its passes through earlier blocks have made."""
+        replayed = {moe: experts_TK[tile.rows] for moe, experts_TK in self.replayed.items()}
+        return replace(self, replayed=replayed, tile=tile, _cached=cached)
+
     def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Makes a value, such as an attention mask, once for all the layers that ask with the same key."""
         if key not in self._cached:

@@ -151,7 +151,7 @@ class Decoder(nn.Module):
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
-        with _no_autocast(self.device):
+        with no_autocast(self.device):
             for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding, part), strict=True):
                 if states is not None:
                     states.append(x_TD)
@@ -272,7 +272,7 @@ class Decoder(nn.Module):
         if temperature != 1:  # which divides the logits after their cap
             hidden_ND, cap = hidden_ND / temperature, None if cap is None else cap / temperature
         head_VD = self.patched_head()
-        with _no_autocast(self.device):
+        with no_autocast(self.device):
             return function(hidden_ND, head_VD, batch.targets_N, cap=cap)
 
     def balance(
@@ -301,13 +301,13 @@ class Decoder(nn.Module):
     def new_caches(self, rows: int, length: int, within: nn.Module | None = None) -> dict[Sublayer, Cache]:
         """Makes the caches of all the sublayers, or of those `within` one block."""
         shape = CacheShape(rows, length, self.dtype_in_use(), self.device)
-        with _no_autocast(self.device):
+        with no_autocast(self.device):
             return {each: each.new_cache(shape) for each in (within or self).modules() if isinstance(each, Sublayer)}
 
     def paths(self, dtype: torch.dtype, tokens: int) -> dict[str, str]:
         """Names the kernels for "attention" and "experts" on this device, in micro-batches of this many tokens."""
         context = self.context_for(dtype, tokens)
-        with _no_autocast(self.device):
+        with no_autocast(self.device):
             return {part: path for each in self.sublayers.values() for part, path in each.paths(context).items()}
 
     def context_for(self, dtype: torch.dtype, tokens: int) -> Context:
@@ -357,7 +357,13 @@ class Decoder(nn.Module):
     def stays_on_device(self) -> bool:
         """Whether a decoding step runs with no transfer to or from the host and no hook, as a CUDA graph must."""
         is_hooked = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
-        return not (is_hooked or self.patches or any(moe.waits_for_sizes for moe in self.moes.values()))
+        waits = any(moe.waits_for_sizes for moe in self.moes.values())
+        return not (is_hooked or self.patches or waits or self.streams)
+
+    @property
+    def streams(self) -> bool:
+        """Whether some weights wait off the device."""
+        return any(weight.device != self.device for weight in self.parameters())
 
     @property
     def device(self) -> torch.device:
@@ -386,7 +392,7 @@ class Decoder(nn.Module):
             weight.data = weight.new_empty(vocab_size, self.spec.hidden_size)
 
 
-def _no_autocast(device: torch.device) -> torch.autocast:
+def no_autocast(device: torch.device) -> torch.autocast:
     """Turns autocast off, as the modules choose their own dtypes, and it would put the router in 16 bits."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
 

@@ -24,7 +24,7 @@ from moezoo.nn.recurrent import Recurrent
 from moezoo.spec import Recompute
 
 
-class _Method:
+class BoundMethod:
     """Stands in for a module's method. It holds the module weakly, so that deleting a model frees it at once."""
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
@@ -34,7 +34,7 @@ class _Method:
         return self.function(self._module(), *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self.function, self._module())
+        return BoundMethod, (self.function, self._module())
 
 
 def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, context: Context | None = None) -> None:
@@ -52,7 +52,7 @@ def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, co
                 _compile_parts(compiler, *block.branch_modules(index))
         branch = partial(_compiled_branch, whole)
         is_selective = isinstance(_branch_of(block), _RecomputedBranch)
-        vars(block)["branch"] = _Method(_RecomputedBranch(branch) if is_selective else branch, block)
+        vars(block)["branch"] = BoundMethod(_RecomputedBranch(branch) if is_selective else branch, block)
 
 
 def _branch_of(block: Block) -> Callable[..., Any]:
@@ -74,7 +74,7 @@ def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, 
     def compile_methods(module: nn.Module | None, *names: str) -> None:
         if module is not None:
             for name in names:
-                vars(module)[name] = _Method(compiler.for_training(getattr(type(module), name)), module)
+                vars(module)[name] = BoundMethod(compiler.for_training(getattr(type(module), name)), module)
 
     compile_methods(norm, "forward")
     compile_methods(norm_after, "forward")
@@ -98,11 +98,11 @@ def set_recompute(blocks: Iterable[Block], recompute: str) -> None:
         methods, branch = vars(block), _branch_of(block)
         methods.pop("forward", None)
         if isinstance(branch, _RecomputedBranch):
-            methods["branch"] = _Method(branch := branch.branch, block)
+            methods["branch"] = BoundMethod(branch := branch.branch, block)
         if recompute == "full":
-            methods["forward"] = _Method(_recomputed_block, block)
+            methods["forward"] = BoundMethod(_recomputed_block, block)
         elif recompute == "selective":
-            methods["branch"] = _Method(_RecomputedBranch(branch), block)
+            methods["branch"] = BoundMethod(_RecomputedBranch(branch), block)
 
 
 def is_recomputed(layer: Sublayer) -> bool:
@@ -145,9 +145,14 @@ _keeping_choices = partial(create_selective_checkpoint_contexts, [torch.ops.aten
 def _replay(given: list[Any], routings: Sequence[Routing]) -> None:
     """Changes the inputs that recomputation will read to name the first pass's experts, as a tie could break anew."""
     if not torch.compiler.is_compiling():
-        moes = [index for index, each in enumerate(given) if isinstance(each, MoeInputs)]
-        for index, routing in zip(moes, routings, strict=True):
-            given[index] = given[index]._replace(replay_TK=routing.experts_TK, dispatcher=routing.dispatcher)
+        replay(given, [each.experts_TK for each in routings], [each.dispatcher for each in routings])
+
+
+def replay(inputs: list[Any], choices: Sequence[Tensor], dispatchers: Sequence[Any]) -> None:
+    """Gives the inputs of each MoE among a block's the experts and the dispatcher of an earlier pass."""
+    moes = [index for index, each in enumerate(inputs) if isinstance(each, MoeInputs)]
+    for index, experts_TK, dispatcher in zip(moes, choices, dispatchers, strict=True):
+        inputs[index] = inputs[index]._replace(replay_TK=experts_TK, dispatcher=dispatcher)
 
 
 def may_skip_output(block: Block, index: int | None = None) -> bool:

@@ -10,11 +10,13 @@ from moezoo.data.examples import without_longer
 from moezoo.hf.tensors import STORED
 from moezoo.plan import memory
 from moezoo.plan.search import Plan, Problem
+from moezoo.stream.weights import DEVICE, FILES, HOST
 
 _PRICES = {
     "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
-    "model.quantize": "frozen weights are held in 4 bits",
+    "model.quantize": "frozen weights are rounded to {bits} bits",
 }
+_HOMES = {DEVICE: "stay on the device", HOST: "stream from host memory", FILES: "stream from their files"}
 
 
 def flags(values: Mapping[str, Any]) -> str:
@@ -34,6 +36,24 @@ def usage(plan: Plan) -> str:
     return text
 
 
+def schedule(plan: Plan) -> str:
+    if how := plan.settings.streaming:
+        return f"a block at a time, for up to {how.sweep_tokens:,} tokens in tiles of {how.tile_tokens:,}"
+    return f"micro-batches of up to {plan.settings.micro_batch_tokens:,} tokens"
+
+
+def waiting(plan: Plan) -> Iterator[str]:
+    """Says where the weights and the block inputs wait, if any leave the device."""
+    if (how := plan.settings.streaming) is None:
+        return
+    if set(how.homes) != {DEVICE}:
+        homes = ", ".join(f"{how.homes.count(home)} {words}" for home, words in _HOMES.items() if home in how.homes)
+        yield f"of {len(how.homes)} blocks, {homes}" + f", {how.group} experts at a time" * bool(how.group)
+    parts = {"the trained weights with their optimizer": how.trained_on_host, "block inputs": how.inputs_on_host}
+    if on_host := [part for part, is_there in parts.items() if is_there]:
+        yield f"{' and '.join(on_host)} wait on the host"
+
+
 def in_full(plan: Plan) -> Iterator[str]:
     cost, machine, output = plan.problem.cost, plan.problem.machine, plan.problem.recipe.output
     verdict, least = ("fits", "") if plan.fits else ("too large", ", at the least")
@@ -51,6 +71,14 @@ def in_full(plan: Plan) -> Iterator[str]:
     for number, (key, value) in enumerate(plan.settings.by_key().items()):
         yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
     yield f"length    {_length(plan)}"
+    if plan.streamed:
+        yield f"schedule  {schedule(plan)}"
+        yield from (f"          {line}" for line in waiting(plan))
+    if plan.fits:
+        yield f"speed     an estimated {1 / plan.seconds_a_token:,.0f} tokens a second"
+    if plan.fits and plan.streamed and plan.streamed.copy_seconds:
+        seconds, tokens = plan.streamed.copy_seconds, plan.streamed.hiding_tokens * machine.ranks
+        yield f"          copies take {seconds:.1f} s, which a step of {tokens:,} tokens or more hides"
     if plan.fits:
         yield from (f"needs     {_needed(plan, [key])}: {_price(plan, key)}" for key in plan.needs)
     if plan.fits and (advice := batch_advice(plan)):
@@ -62,7 +90,7 @@ def in_full(plan: Plan) -> Iterator[str]:
 def _length(plan: Plan) -> str:
     problem = plan.problem
     if not problem.longest_record:
-        length = min(problem.recipe.data.planned_length, plan.settings.micro_batch_tokens)
+        length = min(problem.recipe.data.planned_length, plan.settings.pass_limit)
         return f"examples of up to {length:,} tokens. For others, set data.train or data.max_length"
     told = f"the longest example is {_longest(problem)}"
     if not plan.fits and (fitting := problem.longest_that_fits()):
@@ -86,12 +114,12 @@ def batch_advice(plan: Plan, most_tokens: float = math.inf) -> str | None:
         values["train.batch_examples"] = train.batch_examples * tokens // problem.step_tokens
     else:
         values["train.batch_tokens"] = tokens
-    each = problem.step_tokens / problem.machine.ranks / problem.passes(plan.settings.micro_batch_tokens)
+    each = problem.step_tokens / problem.machine.ranks / problem.passes(plan.settings.pass_limit)
+    cause = f"With {each:,.0f} tokens in a micro-batch, a GPU waits for the host to launch its kernels."
+    if plan.waits_for_weights:
+        cause = f"With {each:,.0f} tokens in a step, the device waits for the weights that stream."
     gain = plan.seconds_a_token / better.seconds_a_token
-    return (
-        f"With {each:,.0f} tokens in a micro-batch, a GPU waits for the host to launch its kernels. "
-        f"{flags(values)} gives an estimated {gain:.1f} times the tokens a second."
-    )
+    return f"{cause} {flags(values)} gives an estimated {gain:.1f} times the tokens a second."
 
 
 def refusal(plan: Plan) -> str:
@@ -144,7 +172,12 @@ def _with_other_hardware(plan: Plan, problem: Problem) -> Iterator[str]:
     elif not plan.fits:
         lacking = "larger ones" if plan.peak.total > problem.machine.room else "nodes with more host memory"
         yield f"no number of these devices is enough. Take {lacking}"
-    if not plan.settings.sharding.offload and (offloaded := problem.given({"parallel.offload": True}).solve()).fits:
+    may_offload = problem.cost.is_full or problem.machine.ranks > 1  # otherwise that streams
+    if (
+        may_offload
+        and not plan.settings.sharding.offload
+        and (offloaded := problem.given({"parallel.offload": True}).solve()).fits
+    ):
         host = f"{size(offloaded.host_bytes)} of host memory a node"
         yield f"--set parallel.offload=true fits{_with(offloaded, plan)}, slowly, given {host}"
 
@@ -156,7 +189,7 @@ def _changes_result(values: Mapping[str, Any]) -> bool:
 def _price(plan: Plan, key: str) -> str:
     if plan.settings.by_key()[key] == STORED:
         return "the checkpoint's weights stay packed. The result is the same, so moezoo train sets this itself"
-    return _PRICES[key]
+    return _PRICES[key].format(bits=8 if plan.settings.quantize == "int8" else 4)
 
 
 def _kept(plan: Plan) -> dict[str, Any]:

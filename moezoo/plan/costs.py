@@ -10,6 +10,7 @@ from typing import NamedTuple, Self, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from moezoo.distributed.fsdp import Sharding
 from moezoo.hf.tensors import DTYPES, STORED
@@ -18,18 +19,18 @@ from moezoo.methods import method_for
 from moezoo.nn.batch import CacheShape
 from moezoo.nn.decoder import Block
 from moezoo.nn.roles import ParamRef, Role, slots
-from moezoo.plan.layers import Conditions, Memory, block_memory, mixing_flops, weight_flops
+from moezoo.plan.layers import Conditions, Memory, block_memory, carried_by, mixing_flops, routed_flops, weight_flops
 from moezoo.plan.machine import Machine
 from moezoo.quant import FORMATS
 from moezoo.recipe import Recipe
 from moezoo.spec import Recompute
+from moezoo.stream.weights import Streaming, can_stream
 
-_LOSSY_FORMATS = ("nf4", "nf4-all")  # the values of model.quantize that a plan may need
+_LOSSY_FORMATS = ("int8", "nf4", "nf4-all")  # the values of model.quantize that a plan may need, the most exact first
 _CACHE_LENGTHS = [2**power for power in range(4, 23)]
 _EFFICIENCY = 0.45  # of the peak FLOP/s
 _HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
 _HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
-_HOST_LINK = 25e9  # bytes a second between pinned memory and a GPU, over PCIe 4
 _REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
 
 
@@ -56,9 +57,17 @@ class Settings:
     reduce_once: bool  # gradients stay whole on each rank until a step's last micro-batch
     precision: str
     quantize: str
+    streaming: Streaming | None = None  # if it runs a block at a time
+
+    @property
+    def pass_limit(self) -> int:
+        """The most tokens that the model is given at once. A sweep takes the place of a micro-batch."""
+        return self.streaming.sweep_tokens if self.streaming else self.micro_batch_tokens
 
     def by_key(self) -> dict[str, int | str | bool]:
         return {
+            "model.stream": bool(self.streaming and self.streaming.moves_weights),
+            **({"train.tile_tokens": self.streaming.tile_tokens} if self.streaming else {}),
             "train.micro_batch_tokens": self.micro_batch_tokens,
             "train.recompute": self.recompute,
             **{f"parallel.{key}": getattr(self.sharding, key) for key in ("replicas", "expert_degree", "reshard")},
@@ -73,6 +82,7 @@ class Weight(NamedTuple):
     trained: bool
     routed: bool  # so that expert parallelism divides it
     formats: tuple[tuple[str, str], ...]  # the values of model.quantize that pack it, each with its storage
+    streams: bool = False  # so that it may wait off the device
 
     @property
     def values(self) -> int:
@@ -112,7 +122,13 @@ class ModelCost:
 
         def weights(found: list[ParamRef]) -> Unit:
             return tuple(
-                Weight(slot.shape, slot.tensor.requires_grad, slot.role.is_by_expert, packings(slot.name))
+                Weight(
+                    slot.shape,
+                    slot.tensor.requires_grad,
+                    slot.role.is_by_expert,
+                    packings(slot.name),
+                    slot.module in in_blocks and can_stream(slot, meta_model.edited),
+                )
                 for slot in found
                 if slot.role is not Role.STATE
             )
@@ -127,6 +143,9 @@ class ModelCost:
             ]
             for way, recompute in product(ways, get_args(Recompute))
         }
+        self._units, self._streamed_bytes = units, dict[tuple[str, str], NDArray[np.float64]]()
+        self.carried = [(carried_by(kinds[unit], self.compute_bytes), n) for unit, n in self.blocks.items()]
+        self.state_values = self.spec.hidden_size  # of a token's residual stream
         decodes = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)
         self._cache_bytes = [
             sum(
@@ -140,6 +159,8 @@ class ModelCost:
             weight_flops(each) + mixing_flops(each, lengths_N) / recipe.data.planned_length
             for each in model.sublayers.values()
         )
+        routed = sum(routed_flops(moe) for moe in model.moes.values())
+        self.routed_share = routed / self.flops_a_token
         self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
         self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)
         self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
@@ -167,6 +188,15 @@ class ModelCost:
         if storage := dict(weight.formats).get(settings.quantize):
             return _packed_bytes(storage, weight.shape)
         return weight.values * self.frozen_bytes
+
+    def streamed_bytes(self, settings: Settings) -> NDArray[np.float64]:
+        """Returns the bytes that may leave the device, by whether they are trained, whether routed, and the block."""
+        if (key := (settings.quantize, settings.precision)) not in self._streamed_bytes:
+            sizes = self._streamed_bytes[key] = np.zeros((2, 2, len(self._units)))
+            for number, unit in enumerate(self._units):
+                for weight in unit:
+                    sizes[+weight.trained, +weight.routed, number] += weight.streams * self.held_bytes(weight, settings)
+        return self._streamed_bytes[key]
 
     def whole_bytes(self, weight: Weight, settings: Settings) -> int:
         """Returns the bytes of a weight with all its shards and all its experts gathered."""
@@ -201,17 +231,20 @@ class StepTime(NamedTuple):
     waits_for_host: bool  # the GPU finishes its kernels faster than the host can launch them
 
 
-def step_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
-    """Estimates a step of this many tokens and micro-batches a rank, well enough only to rank settings."""
-    spec, sharding = cost.spec, settings.sharding
+def compute_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
+    """Estimates the forward and backward passes of this many tokens, in so many micro-batches or tiles."""
     sweeps = (3 if cost.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
     flops = tokens * cost.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
     read = sum(cost.gathered_bytes(weight, settings) * count for weight, count in cost.weights.items())
     compute = flops / (_EFFICIENCY * machine.flops) + sweeps * passes * read / machine.bandwidth
-    host = passes * len(spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
-    waits_for_host = machine.is_gpu and host > compute
-    compute = max(compute, host) if machine.is_gpu else compute + host
+    host = passes * len(cost.spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
+    return StepTime(max(compute, host), host > compute) if machine.is_gpu else StepTime(compute + host, False)
 
+
+def step_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
+    """Estimates a step of this many tokens and micro-batches a rank."""
+    spec, sharding = cost.spec, settings.sharding
+    compute, waits_for_host = compute_time(cost, settings, machine, tokens, passes)
     gathers, reductions = 2 * passes if sharding.reshard else 1, 1 if settings.reduce_once else passes
     traffic = 0.0
     for weight, count in cost.weights.items():
@@ -226,7 +259,7 @@ def step_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: flo
             for w, count in cost.weights.items()
         )
         # With one GPU to a replica, FSDP2 uploads on the stream that computes, so none of it is hidden.
-        uploads = own / sharding.shards / _HOST_LINK
+        uploads = own / sharding.shards / machine.host_link
         traffic, uploads = (traffic, uploads) if sharding.shards == 1 else (traffic + uploads, 0.0)
     degree = sharding.expert_degree  # a token goes once to each rank that has any of its experts
     visits = sum(degree * (1 - (1 - 1 / degree) ** moe.router.top_k) for moe in spec.moes)
@@ -241,9 +274,8 @@ def gather_time(cost: ModelCost, settings: Settings, machine: Machine) -> float:
     for weight, count in cost.weights.items():
         apart = sharding.expert_degree if weight.routed else 1
         seconds += count * _ring(cost.gathered_bytes(weight, settings), sharding.shards // apart, apart, machine)
-        seconds += (
-            count * sharding.offload * machine.is_gpu * cost.held_bytes(weight, settings) / sharding.shards / _HOST_LINK
-        )
+        if sharding.offload and machine.is_gpu:
+            seconds += count * cost.held_bytes(weight, settings) / sharding.shards / machine.host_link
     return seconds
 
 

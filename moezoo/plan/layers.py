@@ -5,6 +5,7 @@ from functools import singledispatch
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -12,7 +13,7 @@ from moezoo.experts import by_token
 from moezoo.kernels.activations import ACTIVATIONS
 from moezoo.kernels.attention import suits_flex
 from moezoo.nn.attention import Attention, GroupedQueryAttention
-from moezoo.nn.batch import Sublayer
+from moezoo.nn.batch import CacheShape, Sublayer
 from moezoo.nn.decoder import Block
 from moezoo.nn.latent import LatentAttention
 from moezoo.nn.linear import Linear, Mlp, RMSNorm
@@ -24,6 +25,7 @@ from moezoo.quant import FORMATS
 from moezoo.spec import chunk_size
 
 _FLOAT, _INDEX = 4, 8  # bytes
+_META = torch.device("meta")
 _RECEIVED_SHARE = 0.75  # tokens that arrive for each row. 8 ranks and top 6 give this; fewer ranks or a larger K less
 
 
@@ -155,14 +157,51 @@ def _recurrent(layer: Recurrent, conditions: Conditions) -> Memory:
     return Memory(saved + _in_dropout(layer, size), max(in_convolution, conditions.is_gpu * at_once))
 
 
+class Carried(NamedTuple):
+    """What a block's mixers carry from tile to tile, in bytes."""
+
+    kept: float = 0  # for each token that a later tile looks back on
+    seen: float = 0  # for each token that one tile looks back on, while it computes
+    each_tile: float = 0
+
+
+def carried_by(block: Block, itemsize: int) -> Carried:
+    return Carried(*np.sum([layer_carry(layer, itemsize) for layer in block.sublayers.values()], axis=0).tolist())
+
+
+@singledispatch
+def layer_carry(layer: Sublayer, itemsize: int) -> Carried:
+    return Carried()
+
+
+@layer_carry.register
+def _attention_carry(layer: Attention, itemsize: int) -> Carried:
+    """A tile has the kept rows gathered and joined to its own, the keys and values, and the gradients of both."""
+    values = sum(heads * size for heads, size in layer.spec.shapes[1:])
+    kept = sum(each[0, :, 0].numel() for each in layer.new_cache(CacheShape(1, 1, torch.float32, _META)).by_row)
+    if layer.spec.window:
+        return Carried(each_tile=layer.spec.window * kept * itemsize)
+    return Carried(kept * itemsize, kept * (3 * itemsize + _FLOAT) + values * itemsize * (1 if kept == values else 4))
+
+
+@layer_carry.register
+def _recurrent_carry(layer: Recurrent, itemsize: int) -> Carried:
+    history = layer.conv1d.channels * layer.conv1d.kernel_size * itemsize
+    return Carried(each_tile=_FLOAT * math.prod(layer.state_shape) + history)
+
+
 def weight_flops(layer: Sublayer) -> float:
     """Counts one token's products with weights, forward and backward. Only the active experts count."""
     if not isinstance(layer, Moe):
         return _matrix_flops(layer)
-    # A tuned expert replaces a frozen one, and adds only its weights' gradients.
-    routed = _matrix_flops(layer.experts) + (_matrix_flops(layer.tuned) / 3 if layer.tuned else 0)
     dense = sum(_matrix_flops(each) for each in layer.children() if each not in (layer.experts, layer.tuned))
-    return dense + routed * layer.spec.router.top_k / layer.spec.router.experts
+    return dense + routed_flops(layer)
+
+
+def routed_flops(moe: Moe) -> float:
+    """A tuned expert replaces a frozen one, and adds only its weights' gradients."""
+    routed = _matrix_flops(moe.experts) + (_matrix_flops(moe.tuned) / 3 if moe.tuned else 0)
+    return routed * moe.spec.router.top_k / moe.spec.router.experts
 
 
 def _matrix_flops(module: nn.Module) -> int:

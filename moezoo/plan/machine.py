@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from moezoo.distributed.links import Links, measure_links
-from moezoo.distributed.memory import free_memory
+from moezoo.distributed.memory import CUDA_CONTEXT, free_memory
 from moezoo.distributed.sync import exchange
 from moezoo.distributed.world import World
 from moezoo.errors import UsageError, suggest
@@ -19,8 +19,10 @@ from moezoo.kernels.compile import missing_compiler
 from moezoo.kernels.gemm import native_dtype
 
 GPUS_A_NODE = 8
-CUDA_CONTEXT = 2**29
 _ACROSS_NODES = 25e9  # bytes a second: 200 Gbit/s for each GPU
+_HOST_GBS = 25  # over PCIe 4
+_UNKNOWN = "rtx4090-24g"  # whose speeds stand in for those of any other card
+_REPORTED = 0.98  # of the memory that a card is sold with
 _A_CORE = {"tflops": 0.05, "memory_gbs": 5, "link_gbs": 1}  # roughly
 
 
@@ -34,6 +36,7 @@ class Machine:
     flops: float
     bandwidth: float  # of its memory
     links: Links
+    host_link: float  # from pinned memory
     host_memory: int | None = None  # of a node, if known
     ranks: int = 1
     local_size: int = 1
@@ -46,6 +49,12 @@ class Machine:
     @property
     def nodes(self) -> int:
         return self.ranks // self.local_size
+
+    def within(self, gib: float | str) -> Self:
+        """Applies `train.max_memory_gib`."""
+        if isinstance(gib, str):
+            return self
+        return replace(self, memory=min(self.memory, int(gib * 2**30) * (1 if self.is_gpu else self.local_size)))
 
     def sized(self, ranks: int, nodes: int | None = None) -> Self:
         """Returns a cluster of these devices, by default on the fewest equal nodes of up to eight GPUs."""
@@ -66,10 +75,19 @@ def figures_of(device_name: str) -> dict[str, Any] | None:
 
 
 def published(name: str) -> Machine:
-    if name.lower() not in gpus():
-        raise UsageError(f"--gpu cannot be {name}. {suggest(name.lower(), gpus())}")
-    figures = gpus()[name.lower()]
-    return Machine(name.lower(), True, torch.bfloat16, True, int(figures["gib"] * 2**30), *_speeds(figures))
+    """Describes a card by its name, or by its memory alone, as in "16g"."""
+    if sized := re.fullmatch(r"([1-9][0-9]{0,3}(?:\.[0-9]+)?) ?(?:g|gb|gib)?", name := name.lower()):
+        name, figures = f"a {sized[1]} GB card", gpus()[_UNKNOWN] | {"gib": _REPORTED * float(sized[1])}
+    elif not (figures := gpus().get(name, {})):
+        raise UsageError(f"--gpu cannot be {name}. {suggest(name, gpus())} For any other card, give its memory: 16g.")
+    return Machine(
+        name,
+        True,
+        getattr(torch, str(figures.get("dtype", "bfloat16"))),
+        True,
+        int(figures["gib"] * 2**30),
+        *_speeds(figures),
+    )
 
 
 def here(device: torch.device) -> Machine:
@@ -80,7 +98,7 @@ def here(device: torch.device) -> Machine:
         figures = _A_CORE | {"tflops": _A_CORE["tflops"] * torch.get_num_threads()}
         return Machine("cpu", False, dtype, compiles, host, *_speeds(figures), host)
     name, memory = torch.cuda.get_device_name(device), free_memory(device) + CUDA_CONTEXT
-    return Machine(name, True, dtype, compiles, memory, *_speeds(figures_of(name) or gpus()["rtx4090-24g"]), host)
+    return Machine(name, True, dtype, compiles, memory, *_speeds(figures_of(name) or gpus()[_UNKNOWN]), host)
 
 
 def of_world(world: World, *, measure: bool) -> Machine:
@@ -94,6 +112,7 @@ def of_world(world: World, *, measure: bool) -> Machine:
     return replace(machine, links=Links(within or machine.links.within, across or machine.links.across))
 
 
-def _speeds(figures: dict[str, Any]) -> tuple[float, float, Links]:
+def _speeds(figures: dict[str, Any]) -> tuple[float, float, Links, float]:
     # A ring reaches about half of a link's rating.
-    return figures["tflops"] * 1e12, figures["memory_gbs"] * 1e9, Links(figures["link_gbs"] * 0.5e9, _ACROSS_NODES)
+    links = Links(figures["link_gbs"] * 0.5e9, _ACROSS_NODES)
+    return figures["tflops"] * 1e12, figures["memory_gbs"] * 1e9, links, figures.get("host_gbs", _HOST_GBS) * 1e9

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from moezoo.distributed.memory import CUDA_CONTEXT
 from moezoo.inference.cache import PASS_TOKENS
 from moezoo.inference.generate import FIRST_ROOM
 from moezoo.kernels.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
 from moezoo.plan.costs import ModelCost, Settings, Unit, Weight, computed_values, state_bytes
-from moezoo.plan.machine import CUDA_CONTEXT, Machine
+from moezoo.plan.machine import Machine
 
 _NCCL = 2**30
 _GPU_PROCESS = 3 * 2**30  # of host memory
@@ -32,7 +33,7 @@ class Peak(NamedTuple):
 
 def peak(cost: ModelCost, settings: Settings, machine: Machine, tokens: int, *, accumulates: bool = True) -> Peak:
     """Estimates one device's peak memory for micro-batches of this many tokens, of which a step may have several."""
-    weights, gradients, optimizer = _state(cost, settings)
+    weights, gradients, optimizer = state(cost, settings)
     if settings.sharding.offload and machine.is_gpu:
         weights = gradients = optimizer = 0
     if settings.sharding.replicas > 1 and accumulates and not settings.reduce_once:
@@ -45,8 +46,8 @@ def peak(cost: ModelCost, settings: Settings, machine: Machine, tokens: int, *, 
     activations += sum(size * count for size, count in copies) * (settings.recompute == "none")
     activations *= bool(cost.trained_values)
     in_layer = tokens * max(block.working for block, _ in blocks)
-    in_layer += max(_in_block(cost, unit, settings, machine) for unit in cost.blocks)
-    working = max(in_layer, _at_the_ends(cost, settings, machine, tokens))
+    in_layer += max(of_weights_in_use(cost, unit, settings, machine) for unit in cost.blocks)
+    working = max(in_layer, at_the_ends(cost, settings, machine, tokens))
     buffers = _gathered(cost, settings) + working
     if machine.is_gpu and not accumulates:
         # Gradients take the place of activations and of weights kept gathered, so an end of backward is the peak.
@@ -54,12 +55,15 @@ def peak(cost: ModelCost, settings: Settings, machine: Machine, tokens: int, *, 
         beyond_gradients = max(activations + buffers - gradients, at_last)
         buffers = min(buffers, beyond_gradients)
         activations = beyond_gradients - buffers
+    beside = overhead(cost, machine, gradients, activations + buffers)
+    return Peak(weights, gradients, optimizer, activations, buffers, beside)
+
+
+def overhead(cost: ModelCost, machine: Machine, gradients: float, temporary: float) -> float:
     if machine.is_gpu:
-        overhead = CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * (activations + buffers)
-    else:
-        waste = _CPU_WASTE if machine.ranks == 1 else _CPU_WASTE_WITH_MMAP
-        overhead = _CPU_PROCESS + _COMPILER * cost.compiled + waste * (gradients + activations + buffers)
-    return Peak(weights, gradients, optimizer, activations, buffers, overhead)
+        return CUDA_CONTEXT + _NCCL * (machine.ranks > 1) + _GPU_WASTE * temporary
+    waste = _CPU_WASTE if machine.ranks == 1 else _CPU_WASTE_WITH_MMAP
+    return _CPU_PROCESS + _COMPILER * cost.compiled + waste * (gradients + temporary)
 
 
 def with_sampling(
@@ -84,14 +88,14 @@ def host_bytes(cost: ModelCost, settings: Settings, machine: Machine, on_device:
         return on_device.total * machine.local_size
     largest = max(weight.values for weight in cost.weights)
     writing = cost.method.bytes_to_write(cost.result_bytes, largest) if cost.trained_values else 0
-    return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(_state(cost, settings))) + writing
+    return machine.local_size * (_GPU_PROCESS + settings.sharding.offload * sum(state(cost, settings))) + writing
 
 
 def checkpoint_bytes(trained_values: int, settings: Settings) -> int:
     return 3 * state_bytes(settings) * trained_values
 
 
-def _state(cost: ModelCost, settings: Settings) -> tuple[float, float, float]:
+def state(cost: ModelCost, settings: Settings) -> tuple[float, float, float]:
     shares = {w: n * cost.held_bytes(w, settings) * w.share(settings.sharding.shards) for w, n in cost.weights.items()}
     trained = sum(share for weight, share in shares.items() if weight.trained)
     return sum(shares.values()) + cost.objective.copies_weights * trained, trained, 2 * trained
@@ -124,7 +128,7 @@ def _copies(cost: ModelCost, unit: Unit, settings: Settings, machine: Machine) -
     return cost.compute_bytes * routed * (0.6 if state_bytes(settings) == cost.compute_bytes else 1)
 
 
-def _in_block(cost: ModelCost, unit: Unit, settings: Settings, machine: Machine) -> float:
+def of_weights_in_use(cost: ModelCost, unit: Unit, settings: Settings, machine: Machine) -> float:
     """Counts a block's gradients before they are accumulated, and one weight that is unpacked or widened."""
     degree = settings.sharding.expert_degree
     converted = [
@@ -140,7 +144,7 @@ def _in_block(cost: ModelCost, unit: Unit, settings: Settings, machine: Machine)
     return moving + 1.5 * cost.compute_bytes * max(converted, default=0)
 
 
-def _at_the_ends(cost: ModelCost, settings: Settings, machine: Machine, tokens: int) -> float:
+def at_the_ends(cost: ModelCost, settings: Settings, machine: Machine, tokens: int) -> float:
     """Counts the loss's chunk of logits, and the gradients of the head and the embedding."""
     size, head = cost.compute_bytes, cost.spec.vocab_size * cost.spec.hidden_size
     logits = min(tokens * cost.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)

@@ -22,7 +22,7 @@ def on_world(
 
     The problem's recipe has `model.quantize = "stored"` if the model fits only so.
     """
-    machine = of_world(world, measure=recipe.parallel.reshard == "auto")
+    machine = of_world(world, measure=recipe.parallel.reshard == "auto").within(recipe.train.max_memory_gib)
     problem = Problem(ModelCost(meta_model, recipe, needs or Needs(), machine), recipe, machine, is_alone=is_alone)
     problem = problem.kept_packed() or problem
     if not replace(problem, largest_step=1).fastest().fits:
@@ -35,9 +35,10 @@ def choose_plan(problem: Problem, earlier: Manifest | None = None) -> Plan:
     if earlier and earlier.chosen["ranks"] == problem.machine.ranks:
         now, then = problem.recipe, earlier.recipe
         is_open = [key for key in _SUM_ORDER if value_of(now, key) == value_of(then, key) == "auto"]
-        if now.parallel == then.parallel:
-            plan = problem.given({key: earlier.chosen[key] for key in is_open}).fastest()
-            if (plan := Plan(problem, replace(plan.settings, reduce_once=earlier.chosen["reduce_once"]))).fits:
+        if now.parallel == then.parallel and "train.tile_tokens" not in earlier.chosen and not problem.must_sweep:
+            settings = problem.given({key: earlier.chosen[key] for key in is_open}).fastest().settings
+            plan = Plan(problem, replace(settings, reduce_once=earlier.chosen["reduce_once"]))
+            if plan.fits and not settings.streaming:
                 return plan
     plan = problem.fastest()
     if not plan.fits and problem.recipe.train.check_memory:

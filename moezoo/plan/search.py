@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,26 +10,29 @@ from itertools import product
 from typing import Any, get_args
 
 from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS, LENGTH_MULTIPLE
-from moezoo.distributed.fsdp import shardings
+from moezoo.distributed.fsdp import Sharding, shardings
 from moezoo.errors import UsageError
 from moezoo.experts import decode
 from moezoo.hf.tensors import STORED
-from moezoo.plan import memory
+from moezoo.plan import memory, streaming
 from moezoo.plan.costs import ModelCost, Settings, StepTime, gather_time, step_time
 from moezoo.plan.machine import GPUS_A_NODE, Machine
-from moezoo.recipe import Recipe, changed
+from moezoo.recipe import Auto, Recipe, changed
+from moezoo.recipe_file import as_toml
 from moezoo.spec import Recompute
+from moezoo.stream.weights import DEVICE, Streaming
 
 COMFORTABLE = 0.9  # of the memory
 _AS_FAST = 1.03  # within this ratio of the fastest, the usual settings win
 _SLACK_SECONDS = 0.05  # and this much more, where the estimate is roughest: between layouts, and on a CPU
 _EXACT = (
-    *("train.micro_batch_tokens", "train.recompute"),
+    *("model.stream", "train.micro_batch_tokens", "train.tile_tokens", "train.recompute"),
     *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
 )
 _MAX_DEVICES = 2048
 _LARGE_MICRO_BATCHES = (8192, 16384)
 _CACHED_MICRO_BATCHES = 16  # sampling holds the keys and values of as many tokens as these have
+_MAX_SWEEP = {True: 2**16, False: 2**13}  # tokens, on a GPU or not, where there are no steps
 _PACKING = 0.98  # how full micro-batches get, when a step is divided among several
 
 
@@ -44,8 +47,18 @@ class Problem:
     is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
 
     def fastest(self) -> "Plan":
-        """Returns the fastest plan in the recipe's own precision, or the smallest if none leaves room to spare."""
-        plans = [Plan(self, settings) for settings in self._candidates()]
+        """Returns the fastest plan in the recipe's own precision. It goes a block at a time only where it must."""
+        if self.must_sweep:
+            return self._best(self._sweeps())
+        usual = self._best(self._candidates())
+        if (usual.fits and (usual.has_room or self.machine.ranks > 1)) or not self._may_sweep:
+            return usual
+        swept = self._best(self._sweeps())
+        return min(usual, swept, key=lambda plan: (not plan.fits, not plan.has_room, plan.fits or plan.peak.total))
+
+    def _best(self, candidates: Iterable[Settings]) -> "Plan":
+        """Returns the fastest of these, or the smallest if none leaves room to spare."""
+        plans = [Plan(self, settings) for settings in candidates]
         fitting = [plan for plan in plans if plan.fits]
         roomy = [plan for plan in fitting if plan.has_room]
         if not roomy:
@@ -69,8 +82,10 @@ class Problem:
         return plan
 
     def kept_packed(self) -> "Problem | None":
-        """Returns the problem with a quantized checkpoint kept packed, if only that fits. The result is the same."""
-        if not (STORED in self.cost.smaller_formats and self._may_quantize) or self.fastest().fits:
+        """Returns the problem with a quantized checkpoint kept packed, unless it fits widened. The two agree."""
+        if not (STORED in self.cost.smaller_formats and self._may_quantize):
+            return None
+        if (widened := self.fastest()).fits and not widened.settings.streaming:
             return None
         packed = self.given({"model.quantize": STORED})
         return packed if packed.fastest().fits else None
@@ -99,12 +114,15 @@ class Problem:
         return lengths[count - 1] if (count := bisect_left(lengths, True, key=is_too_long)) else None
 
     def given(self, values: dict[str, Any]) -> "Problem":
-        return replace(self, recipe=changed(self.recipe, values))
+        recipe = changed(self.recipe, values)
+        return replace(self, recipe=recipe, machine=self.machine.within(recipe.train.max_memory_gib))
 
     def values_for(self, plan: "Plan") -> dict[str, Any]:
         """Returns the keys to set for `fastest` to choose that plan. Setting one can move the `auto` of another."""
         values: dict[str, Any] = {}
         while moved := plan.settings.by_key().items() - self.given(values).fastest().settings.by_key().items():
+            if moved <= values.items():
+                break
             values |= sorted(moved)
         return values
 
@@ -164,10 +182,59 @@ class Problem:
     def _micro_batches(self) -> list[int]:
         if (given := self.recipe.train.micro_batch_tokens) != "auto":
             return [given]
+        most = math.inf if (tile := self.recipe.train.tile_tokens) == "auto" else tile
         sizes = [CPU_TOKENS, 1024, 512]  # more gains a CPU nothing
         if self.machine.is_gpu:
             sizes = [GPU_TOKENS, *(size for size in _LARGE_MICRO_BATCHES if self.passes(size // 2) > 1), *sizes]
-        return list(dict.fromkeys(max(size, self.longest) for size in sizes))
+        return list(dict.fromkeys(max(int(min(size, most)), self.longest) for size in sizes))
+
+    @property
+    def must_sweep(self) -> bool:
+        """Whether the recipe itself asks for a block at a time."""
+        tile = self.recipe.train.tile_tokens
+        return self._stream is True or (tile != "auto" and tile < min(self._micro_batches()))
+
+    @property
+    def _may_sweep(self) -> bool:
+        return self.recipe.train.recompute in ("auto", "full") and not self._against_replicas
+
+    @property
+    def _stream(self) -> bool | Auto:
+        recipe, machine = self.recipe, self.machine
+        if recipe.model.stream != "auto":
+            return recipe.model.stream
+        if self.cost.is_full:  # its state is eight times its weights, which no host is assumed to have room for
+            return "auto" if machine.host_memory and machine.ranks == 1 and not recipe.parallel.offload else False
+        return True if recipe.parallel.offload and machine.is_gpu and machine.ranks == 1 else "auto"
+
+    @property
+    def _against_replicas(self) -> list[str]:
+        """Lists the keys of [parallel] that rule out a whole model on each rank, which sweeping needs."""
+        ranks = self.machine.ranks
+        allowed = {"replicas": ranks, "expert_degree": 1, "offload": ranks == 1 and self._stream is True}
+        return [key for key, value in self.recipe.parallel if value not in ("auto", False, allowed.get(key, value))]
+
+    def _sweeps(self) -> Iterator[Settings]:
+        recipe, machine, train = self.recipe, self.machine, self.recipe.train
+        if keys := self._against_replicas:
+            asked = "model.stream" if self._stream is True else "train.tile_tokens"
+            raise UsageError(
+                f"With {asked}, each rank runs the whole model a block at a time, so parallel.{keys[0]} cannot be "
+                f"{as_toml(getattr(recipe.parallel, keys[0]))}. Remove one of the two."
+            )
+        tiles = streaming.GPU_TILES if machine.is_gpu else streaming.CPU_TILES
+        most = math.inf if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
+        sizes = [int(min(size, most)) for size in (tiles if train.tile_tokens == "auto" else [train.tile_tokens])]
+        tokens = self.most_tokens_a_rank
+        tokens = tokens if self.cost.trained_values else min(tokens, _MAX_SWEEP[machine.is_gpu])
+        sweep = max(tokens + -tokens % LENGTH_MULTIPLE, self.longest)
+        how = Streaming(sweep, sizes[0], (DEVICE,) * len(self.cost.spec.layers))
+        sharding = Sharding(machine.ranks, 1, 1, reshard=True, offload=False, is_whole=True)
+        precision, quantize = recipe.optimizer.precision, recipe.model.quantize
+        first = Plan(self, Settings(self._micro_batches()[0], "full", sharding, False, precision, quantize, how))
+        assert first.streamed is not None
+        sizes = list(dict.fromkeys(sizes))
+        return streaming.candidates(first.streamed, lambda each: Plan(self, each).has_room, sizes, self._stream)
 
 
 @dataclass(frozen=True)
@@ -178,10 +245,21 @@ class Plan:
 
     @property
     def pass_tokens(self) -> int:
-        return min(self.settings.micro_batch_tokens, self.problem.most_tokens_a_rank)
+        """The most tokens that a layer computes at once."""
+        how = self.settings.streaming
+        return min(how.tile_tokens if how else self.settings.micro_batch_tokens, self.problem.most_tokens_a_rank)
+
+    @cached_property
+    def streamed(self) -> streaming.Streamed | None:
+        problem, tokens = self.problem, self.problem.most_tokens_a_rank
+        if self.settings.streaming is None:
+            return None
+        return streaming.Streamed(problem.cost, self.settings, problem.machine, tokens, problem.longest)
 
     @cached_property
     def _step_peak(self) -> memory.Peak:
+        if self.streamed:
+            return self.streamed.peak
         problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
         return memory.peak(problem.cost, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
 
@@ -219,7 +297,9 @@ class Plan:
 
     @cached_property
     def time(self) -> StepTime:
-        problem, passes = self.problem, self.problem.passes(self.settings.micro_batch_tokens)
+        problem, passes = self.problem, self.problem.passes(self.settings.pass_limit)
+        if self.streamed:
+            return self.streamed.time(problem.tokens_a_rank, passes)
         time = step_time(problem.cost, self.settings, problem.machine, problem.tokens_a_rank, passes)
         if not problem.answer_tokens:
             return time
@@ -231,10 +311,13 @@ class Plan:
         return self.time.total / self.problem.step_tokens
 
     def with_larger_batch(self) -> "Plan | None":
-        """Plans the smallest batch that fits and keeps the GPUs busy, if this one leaves them waiting for the host."""
+        """Plans the smallest batch that fits and keeps the GPUs busy, if this one leaves them waiting."""
         best, problem = self, replace(self.problem, largest_step=None)
-        for tokens in (size * problem.machine.ranks for size in (GPU_TOKENS, *_LARGE_MICRO_BATCHES)):
-            if best.time.waits_for_host and tokens >= self.problem.step_tokens:
+        hiding = (
+            [1 << (self.streamed.hiding_tokens - 1).bit_length()] if self.streamed and self.waits_for_weights else []
+        )
+        for tokens in (size * problem.machine.ranks for size in hiding or (GPU_TOKENS, *_LARGE_MICRO_BATCHES)):
+            if (hiding or best.time.waits_for_host) and tokens >= self.problem.step_tokens:
                 values = {
                     "train.batch_tokens": tokens,
                     "train.batch_examples": None,
@@ -245,8 +328,15 @@ class Plan:
         return None if best is self else best
 
     @property
+    def waits_for_weights(self) -> bool:
+        tokens = min(self.settings.pass_limit, self.problem.tokens_a_rank)
+        return self.streamed is not None and tokens < self.streamed.hiding_tokens
+
+    @property
     def host_bytes(self) -> float:
-        return memory.host_bytes(self.problem.cost, self.settings, self.problem.machine, self.peak)
+        machine = self.problem.machine
+        waiting = self.streamed.host_bytes * machine.local_size if self.streamed and machine.is_gpu else 0
+        return memory.host_bytes(self.problem.cost, self.settings, machine, self.peak) + waiting
 
     @property
     def fits(self) -> bool:
@@ -260,6 +350,8 @@ class Plan:
     def recompute_when_eager(self) -> str:
         """Chooses the recomputation for a run that loses its compiler, as uncompiled layers save more."""
         problem, levels = self.problem, get_args(Recompute)
+        if self.streamed:  # which recomputes by itself
+            return "none"
         if problem.recipe.train.recompute != "auto":
             return self.settings.recompute
         eager = replace(problem, cost=problem.cost.uncompiled())
@@ -274,8 +366,12 @@ class Plan:
             machine = replace(problem.machine, memory=int(limit / problem.machine.room * problem.machine.memory))
             if not (smaller := replace(problem.with_autos(), machine=machine).solve()).fits:
                 break
-            values = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
-            values |= problem.given(values).values_for(smaller)
+            values: dict[str, Any] = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
+            if smaller.streamed:  # how many blocks stay on the device has no key of its own
+                values = {key: each for key, each in values.items() if key in smaller.needs}
+                values |= {"train.max_memory_gib": math.floor(10 * limit / 2**30) / 10} if limit >= 2**30 else {}
+            else:
+                values |= problem.given(values).values_for(smaller)
             if values and problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
                 return values
         return None

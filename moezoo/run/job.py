@@ -133,7 +133,7 @@ class PlannedJob:
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self.plan.settings.micro_batch_tokens
+        return self.plan.settings.pass_limit
 
     @property
     def balance_weight(self) -> float:

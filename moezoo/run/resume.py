@@ -28,6 +28,9 @@ _SOURCES = ("model.name", "model.revision", "data.train", *ENCODING_KEYS)  # a c
 _FREE = (
     *(
         "model.device",
+        "model.stream",
+        "train.tile_tokens",
+        "train.max_memory_gib",
         "train.micro_batch_tokens",
         "train.share_prefixes",
         "train.compile",

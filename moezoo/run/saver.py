@@ -29,10 +29,10 @@ from moezoo.checkpoint import (
     write_tensors,
 )
 from moezoo.console import print_error, say, size, warn
-from moezoo.distributed.memory import HostCopies, check_disk, free_disk, free_memory
+from moezoo.distributed.memory import HostCopies, check_disk, free_disk, spare_memory
 from moezoo.distributed.sync import barrier, exchange, local, on_any_rank, on_rank_zero
 from moezoo.distributed.world import TIMEOUT, World
-from moezoo.errors import DivergenceError, OutputError, RewardError, counted
+from moezoo.errors import ChangedFileError, DivergenceError, OutputError, RewardError, counted
 from moezoo.hf.folder import write_files
 from moezoo.hf.source import CHECKPOINT_MANIFEST
 from moezoo.hf.write import model_files
@@ -114,11 +114,11 @@ class Checkpointer:
 
     def _save_after(self, error: BaseException) -> None:
         """Saves the last whole step. Several ranks can do so only if the error is one that they all raise together."""
-        is_common = isinstance(error, RewardError | DivergenceError)
+        is_common = isinstance(error, RewardError | DivergenceError | ChangedFileError)
         if (is_common or self._job.world.size == 1) and self._trainer.updated <= self.done:
             with suppress(Exception):  # the first error says more than one that follows from it
                 self._save_last_step()
-                if self._saved and isinstance(error, RewardError):
+                if self._saved and isinstance(error, RewardError | ChangedFileError):
                     error.args = (f"{error} Step {self._saved:,} is saved. Put that right, then go on with --resume.",)
                 elif self._saved:
                     say(f"saved     step {self._saved:,}, in {self._folder.checkpoints}")
@@ -216,7 +216,7 @@ class Saver:
         barrier()
         started = time.monotonic()
         held = sum(local(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
-        if in_background and (self._copies.is_allocated or held < free_memory(torch.device("cpu")) / 2):
+        if in_background and (self._copies.is_allocated or held < spare_memory() / 2):
             copies = self._copies.of(tensors)
             self._writer = threading.Thread(target=self._write, args=(manifest, copies), daemon=True)
             self._writer.start()

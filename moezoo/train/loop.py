@@ -8,7 +8,7 @@ from moezoo.checkpoint import Checkpoint, TensorReader, newest_whole
 from moezoo.console import Harmless, say
 from moezoo.distributed.memory import explain_out_of_memory
 from moezoo.distributed.sync import barrier
-from moezoo.distributed.world import joined
+from moezoo.distributed.world import joined_for
 from moezoo.doctor.profile import Profiler
 from moezoo.errors import UsageError
 from moezoo.kernels.compile import DATA, marked
@@ -50,7 +50,7 @@ def finetune(
     recipe = with_records(recipe, data, eval_data)
     _check_request(recipe, resume, on_step, loss)
     with (
-        joined(recipe.model.device, needs_group=recipe.parallel.offload) as world,
+        joined_for(recipe) as world,
         claimed(recipe, resume) as path,
     ):
         folder = RunFolder(path)

@@ -1,5 +1,6 @@
 """AdamW with clipping. It works on each rank's own part of a tensor, whatever mesh that is on.  N values."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from ctypes import c_float
 from typing import Any, NamedTuple
@@ -30,24 +31,27 @@ class Optimizer:
         self._undecayed = {slot.name for slot in slots(model) if not slot.role.decays}
         self._bfloat16_adamw = compiler.for_any_length(bfloat16_adamw) if compiler else bfloat16_adamw
 
-    def squared_norm(self) -> Tensor:
-        """Returns the squared norm of this rank's part of the gradient."""
+    def squared_norm(self, device: torch.device) -> Tensor:
+        """Returns the squared norm of this rank's part of the gradient, on this device."""
         with marked(OPTIMIZER):
             grads = [part.grad for _, part in self._parts()] or [torch.zeros(1)]
-            if grads[0].is_cpu:  # there a long float32 sum loses its small terms, and bfloat16 is widened whole
-                grads = [piece for grad in grads for piece in grad.flatten().split(2**20)]
-            return torch.stack(torch._foreach_norm(grads, 2, torch.float32)).square().sum()
+            # On a CPU, a long float32 sum loses its small terms, and bfloat16 is widened whole.
+            pieces = [piece for grad in grads if grad.is_cpu for piece in grad.flatten().split(2**20)]
+            groups = filter(None, (pieces, [grad for grad in grads if not grad.is_cpu]))
+            norms = [torch.stack(torch._foreach_norm(each, 2, torch.float32)) for each in groups]
+            return torch.cat([each.to(device, non_blocking=True) for each in norms]).square().sum()
 
     @torch.no_grad()
     def step(self, number: int, lr: float, grad_norm: float) -> None:
         """Applies update `number`, counted from 1, and clears the gradients."""
-        settings, parts = self._settings, list(self._parts())
+        settings, groups = self._settings, defaultdict[tuple[bool, bool], list[_Part]](list)
+        for name, part in self._parts():
+            groups[name in self._undecayed, part.weight.is_cpu].append(part)
         scale = settings.clip / (grad_norm + 1e-6) if 0 < settings.clip < grad_norm else 1.0
         update = self._update_bfloat16 if settings.precision == "bfloat16" else self._update_float32
-        for decays in (True, False):
-            if group := [part for name, part in parts if (name not in self._undecayed) == decays]:
-                with marked(OPTIMIZER):
-                    update(group, number, lr, settings.weight_decay * decays, scale)
+        for (is_undecayed, _), group in sorted(groups.items()):
+            with marked(OPTIMIZER):
+                update(group, number, lr, 0 if is_undecayed else settings.weight_decay, scale)
         for weight in self.weights.values():
             weight.grad = None
 

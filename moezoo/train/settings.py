@@ -109,6 +109,7 @@ def from_config_alone(
             raise UsageError(f"--host-memory is a node's memory in GiB, and cannot be {host_gib}.")
         host = int(host_gib * 2**30)
         machine = replace(machine, host_memory=host, memory=machine.memory if machine.is_gpu else host)
+    machine = machine.within(recipe.train.max_memory_gib)
     tokens = (*recipe.model.add_tokens, *recipe.model.add_special_tokens)
     vocabulary = Vocabulary(named=dict.fromkeys(tokens, 0))  # no tokenizer is read, and any row costs the same
     source = Source(recipe.model.name, revision=recipe.model.revision)

@@ -37,7 +37,7 @@ from moezoo.nn.lora import add_patches, embedding_names, patches, tuned_experts
 from moezoo.nn.roles import Role, slots
 from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.plan import placement
-from moezoo.plan.advice import batch_advice, usage
+from moezoo.plan.advice import batch_advice, schedule, usage, waiting
 from moezoo.plan.costs import ModelCost
 from moezoo.recipe import Recipe, changed
 from moezoo.run import resume
@@ -129,6 +129,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         recipe,
         job.world,
         job.sharding,
+        job.plan.settings.streaming,
         may_compile=job.compiles,
         recompute=job.plan.settings.recompute,
         fill=not (earlier and job.model.trains_all) or job.needs.starting_model,  # or the checkpoint fills it
@@ -206,7 +207,7 @@ def _looks_untrained(matrix_VD: Tensor, token: int) -> bool:
 def _load_frozen_base(job: PlannedJob) -> Decoder:
     meta_model = MetaModel(job.meta_model.source, job.world.device, job.meta_model.vocabulary, frozen=True)
     weights = leaders_first(partial(fetch_weights, meta_model))
-    return build(weights, job.recipe, job.world, job.sharding, may_compile=job.compiles)
+    return build(weights, job.recipe, job.world, job.sharding, job.plan.settings.streaming, may_compile=job.compiles)
 
 
 def _choose_kernels(model: Decoder, job: PlannedJob, earlier: Manifest | None) -> dict[str, str]:
@@ -233,11 +234,12 @@ def compile_model(job: Job) -> Compiler | None:
 
     if not job.model.may_compile:
         return None
-    context = job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
+    streaming = job.plan.settings.streaming  # whose tiles fetch earlier keys in the middle of attention
+    context = None if streaming else job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
     compile_blocks(job.model.blocks, compiler := Compiler(on_failure), context)
     if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
         job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
-        if not job.sharding.uses_fsdp:  # which lays the weights out itself
+        if not (job.sharding.uses_fsdp or streaming):  # which lay the weights out themselves
             _fold_lora(job.model)
     return compiler
 
@@ -293,7 +295,9 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     epoch = epoch_steps(job.examples, job.recipe.train, 0)
     say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")
-    say(f"plan      micro-batches of up to {job.micro_batch_tokens:,} tokens, and a peak of {usage(job.plan)}")
+    say(f"plan      {schedule(job.plan)}, and a peak of {usage(job.plan)}")
+    for line in waiting(job.plan):
+        say(f"          {line}")
     share = job.recipe.train.share_prefixes
     sharing = on_sharing(steps, job.micro_batch_tokens, world.size, share)
     sharing = "a group's prompt is computed once" if needs.answers > 1 and share else sharing
@@ -307,7 +311,9 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     train, full = job.recipe.train, world.size * job.micro_batch_tokens
     is_default = job.requested.train.has_default_batch  # then no batch is advised that leaves too few steps
     most = job.examples.tokens // (ENOUGH_STEPS if is_default else 1)
-    is_half_empty = world.size > 1 and not train.batch_examples and int(train.batch_tokens) < full / 2
+    is_half_empty = (
+        job.sharding.uses_fsdp and world.size > 1 and not train.batch_examples and int(train.batch_tokens) < full / 2
+    )
     if advice := batch_advice(job.plan, most):
         warn(advice)
     elif is_half_empty and (full <= most or not is_default):

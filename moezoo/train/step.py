@@ -122,6 +122,10 @@ class Trainer:
         if not batches:  # the gradient is zero, and the moments still take their step
             for weight in self.optimizer.weights.values():
                 weight.grad = torch.zeros_like(weight)
+        elif job.sharding.is_whole and job.world.size > 1:
+            for weight in self.optimizer.weights.values():
+                assert weight.grad is not None
+                weight.grad.copy_(job.world.sum(weight.grad.to(job.world.device, torch.float32)))
         load_LE = job.teams.sum(counts_LE) / tokens if batches and model.spec.moes else self.load_LE
         return dict(zip(names, totals / job.sharding.context_degree, strict=True)), load_LE
 
@@ -129,7 +133,7 @@ class Trainer:
         self, losses: dict[str, Tensor], load_LE: Tensor, batches: Sequence[Batch], **flags: bool
     ) -> tuple[dict[str, float], list[float]]:
         """Sums all that the host needs over the ranks, and reads it in the step's one wait for the device."""
-        squared_norm = self.optimizer.squared_norm().to(self.job.world.device) / self.job.sharding.replicas
+        squared_norm = self.optimizer.squared_norm(self.job.world.device) / self.job.sharding.replicas
         degree = self.job.sharding.context_degree  # so many ranks have these batches
         on_host = {
             **flags,
