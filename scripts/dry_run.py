@@ -12,7 +12,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from no_gpu.cards import CARDS
+from no_gpu.cards import CARDS, DOCUMENT
 from no_gpu.driver import Driver, build
 
 from benchmark.cases import first_layers
@@ -21,7 +21,7 @@ from moezoo.console import print_error
 from moezoo.errors import MoezooError, UsageError
 
 CACHE = Path(__file__).parents[1] / "build/dry-run"
-SUMMARY = ("graphs", "host_waits", "launches", "step_ms", "gemm_ms", "peak_gib", "planned_gib")
+SUMMARY = ("graphs", "host_waits", "launches", "step_ms", "gemm_ms", "peak_gib", "planned_gib", "copied_gib")
 
 
 def read_config(model: Path, layers: int | None) -> dict[str, Any]:
@@ -46,6 +46,8 @@ def dry_run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     from no_gpu.figures import gather  # these import torch, which must find the stand-in loaded
     from no_gpu.run import Run
 
+    from moezoo.plan.advice import schedule, waiting
+
     run = Run(options, config, card, driver, folder)
     job = run.job
     settings = [
@@ -54,8 +56,11 @@ def dry_run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
         f"recompute {job.plan.settings.recompute}",
     ]
     settings += [str(job.sharding)] * job.sharding.uses_fsdp
+    settings += [schedule(job.plan), *waiting(job.plan)] if job.plan.streamed else []
     print(f"{options.ranks} x {card.name}: {', '.join(settings)}", file=sys.stderr)
-    return gather(run, [options.tokens, *options.also], driver, card) | {"settings": settings}
+    return gather(run, [options.tokens, *options.also], driver, card, times=not options.no_times) | {
+        "settings": settings
+    }
 
 
 def parse() -> argparse.Namespace:
@@ -65,6 +70,9 @@ def parse() -> argparse.Namespace:
     add("--recipe", default="lora", help="a bundled recipe's name, or a file")
     add("--gpu", choices=CARDS, default="h100-80g", metavar="GPU", help=", ".join(CARDS))
     add("--tokens", type=int, default=4096, help="in a micro-batch")
+    add("--length", type=int, metavar="N", help=f"the tokens of one document; by default {DOCUMENT}")
+    add("--host-memory", type=float, metavar="GIB", help="of the node; by default, as much as the plan wants")
+    add("--no-times", action="store_true", help="take one step and estimate no time, which is quicker for a long one")
     add("--also", type=int, nargs="+", action="extend", default=[], metavar="N", help="sizes for further steps")
     add("--ranks", type=int, default=1)
     add("--passes", type=int, default=1, help="micro-batches in a step, on each rank")
@@ -75,7 +83,8 @@ def parse() -> argparse.Namespace:
     add("--kernels", action="store_true", help="also list each kernel's time and launches, on stderr")
     add("--json", action="store_true", help="print the main figures as one line of JSON, and the rest to stderr")
     options = parser.parse_args()
-    if min([options.tokens, *options.also]) < 2:
+    options.tokens = max(options.tokens, options.length or 0)
+    if min([options.tokens, *options.also, options.length or 2]) < 2:
         parser.error("a micro-batch needs at least 2 tokens")
     if not all(each >= 1 for each in (options.ranks, options.passes, options.skew, options.layers or 1)):
         parser.error("--ranks, --passes, --layers and --skew are at least 1")
@@ -91,13 +100,13 @@ def main() -> None:
         except (MoezooError, OSError) as error:
             print_error(UsageError(str(error).replace(folder, str(options.model))))  # which holds a copy of its config
             sys.exit(2)
-    kernels = found.pop("kernels")
+    kernels = found.pop("kernels", "")
     if options.kernels:
         print(kernels, file=sys.stderr)
     for key, value in found.items():
         print(f"{key:<18}{json.dumps(value)}", file=sys.stderr if options.json else sys.stdout)
     if options.json:
-        print(json.dumps({key: found[key] for key in SUMMARY}))
+        print(json.dumps({key: found[key] for key in SUMMARY if key in found}))
 
 
 if __name__ == "__main__":

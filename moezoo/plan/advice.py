@@ -158,8 +158,10 @@ def _other_ways(plan: Plan) -> Iterator[str]:
     if plan.needs:  # a way that leaves the result unchanged is the better news
         exact = problem.given({"optimizer.precision": "float32", "model.quantize": "none"} | _kept(plan))
         problem = exact if plan.fits else problem
-    if not plan.fits and (free := problem.with_autos().fastest()).fits:
-        yield f"it fits with {flags(problem.values_for(free))}{_with(free, plan)}"
+    if (free := problem.with_autos().fastest()).fits:
+        yield f"it fits with {flags(problem.values_for(free))}{'' if plan.fits else _with(free, plan)}"
+    if smaller := problem.smaller_adapter():
+        yield f"a smaller adapter fits with no rounding: {flags(smaller)}"
     if problem.machine.is_gpu and not problem.is_alone:
         yield from _with_other_hardware(plan, problem)
     elif not plan.fits:

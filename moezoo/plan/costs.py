@@ -65,10 +65,11 @@ class Settings:
         return self.streaming.sweep_tokens if self.streaming else self.micro_batch_tokens
 
     def by_key(self) -> dict[str, int | str | bool]:
+        tile = self.streaming.tile_tokens if self.streaming else 0
         return {
             "model.stream": bool(self.streaming and self.streaming.moves_weights),
-            **({"train.tile_tokens": self.streaming.tile_tokens} if self.streaming else {}),
-            "train.micro_batch_tokens": self.micro_batch_tokens,
+            **({"train.tile_tokens": tile} if tile else {}),
+            "train.micro_batch_tokens": max(self.micro_batch_tokens, tile),  # which bounds a tile too
             "train.recompute": self.recompute,
             **{f"parallel.{key}": getattr(self.sharding, key) for key in ("replicas", "expert_degree", "reshard")},
             "parallel.offload": self.sharding.offload,
@@ -171,6 +172,23 @@ class ModelCost:
         eager = copy(self)
         eager.compiled = False
         return eager
+
+    def with_experts_factors(self, share: float) -> Self:
+        """Returns the cost of a run whose LoRA has this share of its rank on the routed experts."""
+
+        def thinned(weight: Weight) -> Weight:
+            is_factor = weight.trained and weight.routed
+            return (
+                weight._replace(shape=(weight.shape[0], int(share * math.prod(weight.shape[1:]))))
+                if is_factor
+                else weight
+            )
+
+        other = copy(self)
+        other._units, other._streamed_bytes = [tuple(map(thinned, unit)) for unit in self._units], {}
+        other.blocks = Counter(other._units)
+        other.weights = Counter(weight for unit in (self.root, *other._units) for weight in unit)
+        return other
 
     def memory_of_blocks(self, settings: Settings, is_gpu: bool) -> list[tuple[Memory, int]]:
         """Returns the activations that each kind of block declares, with the number of such blocks."""

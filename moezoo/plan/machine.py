@@ -23,7 +23,8 @@ _ACROSS_NODES = 25e9  # bytes a second: 200 Gbit/s for each GPU
 _HOST_GBS = 25  # over PCIe 4
 _UNKNOWN = "rtx4090-24g"  # whose speeds stand in for those of any other card
 _REPORTED = 0.98  # of the memory that a card is sold with
-_A_CORE = {"tflops": 0.05, "memory_gbs": 5, "link_gbs": 1}  # roughly
+_A_CORE = {torch.bfloat16: 0.25, torch.float32: 0.1}  # TFLOP/s, roughly, as a GPU's peak counts them
+_A_CPU = {"memory_gbs": 10, "link_gbs": 1}
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def here(device: torch.device) -> Machine:
     host = free_memory(torch.device("cpu")) + psutil.Process().memory_info().rss
     dtype, compiles = native_dtype(device), not missing_compiler(device.type)
     if device.type != "cuda":
-        figures = _A_CORE | {"tflops": _A_CORE["tflops"] * torch.get_num_threads()}
+        figures = _A_CPU | {"tflops": _A_CORE[dtype] * torch.get_num_threads()}
         return Machine("cpu", False, dtype, compiles, host, *_speeds(figures), host)
     name, memory = torch.cuda.get_device_name(device), free_memory(device) + CUDA_CONTEXT
     return Machine(name, True, dtype, compiles, memory, *_speeds(figures_of(name) or gpus()[_UNKNOWN]), host)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -113,6 +113,16 @@ class Problem:
         lengths = range(LENGTH_MULTIPLE, ((self.longest_example or 0) - answer) // sides, LENGTH_MULTIPLE)
         return lengths[count - 1] if (count := bisect_left(lengths, True, key=is_too_long)) else None
 
+    def smaller_adapter(self) -> dict[str, int] | None:
+        """Returns the largest lower rank of the experts' LoRA with which the run would fit, if any does."""
+        if self.recipe.lora is None or not any(each.trained and each.routed for each in self.cost.weights):
+            return None
+        usual = self.recipe.lora.expert_rank or self.recipe.lora.rank
+        for rank in (usual >> halvings for halvings in range(1, usual.bit_length())):
+            if replace(self, cost=self.cost.with_experts_factors(rank / usual)).fastest().fits:
+                return {"lora.expert_rank": rank}
+        return None
+
     def given(self, values: dict[str, Any]) -> "Problem":
         recipe = changed(self.recipe, values)
         return replace(self, recipe=recipe, machine=self.machine.within(recipe.train.max_memory_gib))
@@ -222,7 +232,10 @@ class Problem:
                 f"With {asked}, each rank runs the whole model a block at a time, so parallel.{keys[0]} cannot be "
                 f"{as_toml(getattr(recipe.parallel, keys[0]))}. Remove one of the two."
             )
-        tiles = streaming.GPU_TILES if machine.is_gpu else streaming.CPU_TILES
+        tiles: Sequence[int] = streaming.GPU_TILES if machine.is_gpu else streaming.CPU_TILES
+        tiles = (
+            sorted(tiles, reverse=True) if self.longest > 4 * max(tiles) else tiles
+        )  # few, as each sees all before it
         most = math.inf if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
         sizes = [int(min(size, most)) for size in (tiles if train.tile_tokens == "auto" else [train.tile_tokens])]
         tokens = self.most_tokens_a_rank

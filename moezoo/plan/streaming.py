@@ -92,8 +92,10 @@ class Streamed:
         """Estimates a step of this many tokens a rank."""
         machine, size = self.machine, state_bytes(self.settings)
         compute, waits_for_host = self._compute(tokens / sweeps)
-        waiting = max(0, self.copy_seconds - compute * self._hiding_share)
+        waiting = max(0, self.copy_seconds - compute * self.hiding_share)
         parking = self._parked * self.how.inputs_on_host * _UNHIDDEN / machine.host_link
+        if not machine.is_gpu:  # the cores that compute also read the files
+            compute += 4 * self._frozen_away_N.sum() / machine.bandwidth
         update = self._trained_away_N.sum() / size / _HOST_UPDATE
         if machine.ranks > 1:  # the replicas sum their gradients
             update += 2 * self.cost.trained_values * size / min(filter(None, machine.links))
@@ -103,13 +105,13 @@ class Streamed:
     def hiding_tokens(self) -> int:
         """The tokens that a sweep needs for its compute to last as long as its copies."""
         tile = self.how.tile_tokens
-        return math.ceil(tile * self.copy_seconds / (self._compute(tile).total * self._hiding_share))
+        return math.ceil(tile * self.copy_seconds / (self._compute(tile).total * self.hiding_share))
 
     def _compute(self, tokens: float) -> StepTime:
         return compute_time(self.cost, self.settings, self.machine, tokens, math.ceil(tokens / self.how.tile_tokens))
 
     @property
-    def _hiding_share(self) -> float:
+    def hiding_share(self) -> float:
         """The share of the compute that copies overlap. A group of experts comes only while another one runs."""
         return self.cost.routed_share if self.how.group else 1.0
 

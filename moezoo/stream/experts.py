@@ -53,6 +53,7 @@ class GroupDispatcher:
     def __call__(
         self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, backend: str, run: Run, meanwhile: Callable[[], Any]
     ) -> tuple[Tensor, Any]:
+        self._reseed(-2)  # as recomputation draws nothing for the experts, and must draw the same around them
         result, self._compute, self._run = meanwhile(), partial(experts, backend=backend, run=run), run
         y_TD = _InGroups.apply(self, x_TD, weights_TK)
         self._reseed(-1)
@@ -108,7 +109,7 @@ class GroupDispatcher:
 
     def _reseed(self, number: int) -> None:
         if self._seed is not None:
-            torch.manual_seed(self._seed + 1 + number)
+            torch.manual_seed(self._seed + 2 + number)
 
 
 class _InGroups(torch.autograd.Function):

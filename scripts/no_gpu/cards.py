@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # Read as a file, because importing the planner would load torch, and with it the real CUDA runtime.
 _PUBLISHED = tomllib.loads((Path(__file__).parents[2] / "moezoo/plan/gpus.toml").read_text())
+DOCUMENT = 512  # tokens, unless a dry run is given another length
 # Compute capability, multiprocessors, KiB of shared memory in each, MiB of L2 cache, and float32 TFLOP/s.
 _CHIPS = {
     "a100-40g": (80, 108, 164, 40, 19.5),

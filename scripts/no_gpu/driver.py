@@ -92,6 +92,11 @@ class Driver:
         """All that has been pinned so far, whether or not it still is."""
         return ctypes.c_long.in_dll(self._library, "pinned").value
 
+    @property
+    def copied_bytes(self) -> tuple[int, ...]:
+        """All that has gone to the card so far, and all that has come back."""
+        return tuple(ctypes.c_long.in_dll(self._library, name).value for name in ("uploaded", "downloaded"))
+
     def _read(self, address: int, size: int) -> None:
         """Read as floats, small integers are about zero, so a loss or a norm is finite."""
         if size <= _LARGEST_READ:

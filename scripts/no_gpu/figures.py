@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +16,21 @@ from no_gpu.roofline import Cost, costs_of, totals
 from no_gpu.run import Run
 
 
-def gather(run: Run, sizes: Sequence[int], driver: Driver, card: Card) -> dict[str, Any]:
+def gather(run: Run, sizes: Sequence[int], driver: Driver, card: Card, *, times: bool) -> dict[str, Any]:
     """Counts the graphs after a step of each size. The other figures are of a second step of the first size."""
     graphs: dict[int, int] = {}
     regions: Counter[str] = Counter()
     measured: dict[str, Any] = {}
     for tokens in sizes:
+        torch.cuda.reset_peak_memory_stats()
+        copied = driver.copied_bytes
         run.step(tokens)
         new = Counter(str(each.co_name) for each in utils.get_compilation_metrics() if _is_graph(each))
         utils.clear_compilation_metrics()
         regions += new
         graphs[tokens] = regions.total()
         print(f"{tokens:>7,} tokens: {regions.total()} graphs. New: {dict(new) or 'none'}", file=sys.stderr)
-        measured = measured or _measure(run, tokens, driver, card)
+        measured = measured or (_measure(run, tokens, driver, card) if times else _memory(run, tokens, driver, copied))
     if not run.job.model.may_compile and run.job.plan.problem.cost.compiled:
         sys.exit("error: The compiler failed, so these would be the figures of an eager run.")
     return {"graphs": graphs, **measured, "graphs_by_region": dict(regions)}
@@ -39,30 +42,45 @@ def _is_graph(compilation: Any) -> bool:
 
 def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
-    run.links.collectives, run.links.sent_bytes, waits = 0, 0, []
+    run.links.collectives, run.links.sent_bytes, waits, copied = 0, 0, [], driver.copied_bytes
 
     def step() -> None:  # the profiler's own waits do not count
         before = driver.waits
         run.step(tokens)
         waits.append(driver.waits - before)
 
-    costs, plan = costs_of(step, driver, card), run.job.plan
+    costs, plan = costs_of(step, driver, card, run.keys_seen(tokens)), run.job.plan
     launches, ms = totals(costs, lambda cost: cost.kind)
-    planned = memory.peak(plan.problem.cost, plan.settings, plan.problem.machine, tokens, accumulates=run.passes > 1)
+    step_ms, copy_ms = sum(ms.values()), 1e3 * (driver.copied_bytes[0] - copied[0]) / plan.problem.machine.host_link
+    waiting_ms = max(0, copy_ms - step_ms * plan.streamed.hiding_share) if plan.streamed else copy_ms
     launches += Counter(collectives=run.links.collectives)
     return {
         "host_waits": waits[0],
         "launches": launches.total(),
-        "step_ms": round(sum(ms.values()), 1),
+        "step_ms": round(step_ms, 1),
         "gemm_ms": round(ms.get("large GEMMs", 0), 1),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
-        "planned_gib": round((planned.total - planned.overhead) / 2**30, 2),
+        "copy_ms": round(copy_ms, 1),
+        "tokens_per_second": round(1e3 * tokens * run.passes / (step_ms + waiting_ms)),
+        **_memory(run, tokens, driver, copied),
         "sent_gib": round(run.links.sent_bytes / 2**30, 2),
-        "pinned_gib": round(driver.pinned_bytes / 2**30, 2),
         "launches_by_kind": dict(launches.most_common()),
         "ms_by_kind": {kind: round(each, 1) for kind, each in ms.items()},
         "kernels": _table(costs),
     }
+
+
+def _memory(run: Run, tokens: int, driver: Driver, copied_before: Sequence[int]) -> dict[str, float]:
+    plan, problem = run.job.plan, run.job.plan.problem
+    usual = partial(memory.peak, problem.cost, plan.settings, problem.machine, tokens, accumulates=run.passes > 1)
+    planned = plan.streamed.peak if plan.streamed else usual()
+    sizes = {
+        "peak_gib": torch.cuda.max_memory_allocated(),
+        "planned_gib": planned.total - planned.overhead,
+        "copied_gib": sum(driver.copied_bytes) - sum(copied_before),
+        "pinned_gib": driver.pinned_bytes,
+        "planned_host_gib": plan.host_bytes,
+    }
+    return {key: round(size / 2**30, 2) for key, size in sizes.items()}
 
 
 def _table(costs: list[Cost]) -> str:

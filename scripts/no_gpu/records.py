@@ -5,14 +5,13 @@ from typing import Any
 
 from moezoo.recipe import Recipe
 from moezoo.spec import IGNORE
-from no_gpu.roofline import DOCUMENT
 
 ANSWER = 8  # tokens that GRPO samples for each answer
 
 
-def records(recipe: Recipe, tokens: int, micro_batches: int) -> Iterator[dict[str, Any]]:
+def records(recipe: Recipe, tokens: int, micro_batches: int, length: int) -> Iterator[dict[str, Any]]:
     """Each has a first token of its own, so that only a pair or a group shares a prefix."""
-    sizes = [min(DOCUMENT, tokens - start) for start in range(0, tokens, DOCUMENT)] * micro_batches
+    sizes = [min(length, tokens - start) for start in range(0, tokens, length)] * micro_batches
     for number, size in enumerate(sizes):
         if recipe.dpo:
             prompt = _prompt(number, size - 2 * (answer := max(1, size // 4)))

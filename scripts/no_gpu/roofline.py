@@ -13,7 +13,6 @@ from no_gpu.cards import Card
 from no_gpu.driver import Driver
 
 OF_PEAK_FLOPS, OF_PEAK_BANDWIDTH = 0.7, 0.85
-DOCUMENT = 512  # tokens, all with labels
 _THIN = 128  # a GEMM with a shorter side is LoRA's or a router's
 _FLEX_BLOCK = 128
 _ITEM_BYTES = {"c10::BFloat16": 2, "c10::Half": 2, "short int": 2, "long int": 8, "double": 8, "bool": 1}
@@ -30,8 +29,8 @@ class Cost(NamedTuple):
     ms: float
 
 
-def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> list[Cost]:
-    """Each launch leaves a mark in the profile, under the operator that made it."""
+def costs_of(step: Callable[[], None], driver: Driver, card: Card, keys_seen: float) -> list[Cost]:
+    """Each launch leaves a mark in the profile, under the operator that made it. `keys_seen` is a query's mean."""
 
     def mark() -> None:
         with torch._C._profiler._RecordFunctionFast("launch"):
@@ -44,7 +43,7 @@ def costs_of(step: Callable[[], None], driver: Driver, card: Card) -> list[Cost]
     costs = []
     for event in trace.events() or ():
         if count := sum(child.name == "launch" for child in event.cpu_children):
-            kind, ms = _estimate(event, card)
+            kind, ms = _estimate(event, card, keys_seen)
             shapes = " ".join("x".join(map(str, shape)) for shape in event.input_shapes if shape)
             costs.append(Cost(kind, f"{event.name.removeprefix('aten::')} {shapes}", count, ms))
     return costs
@@ -60,7 +59,7 @@ def totals(costs: list[Cost], key: Callable[[Cost], str]) -> tuple[Counter[str],
     return launches, dict(sorted(ms.items(), key=lambda item: -item[1]))
 
 
-def _estimate(event: Any, card: Card) -> tuple[str, float]:
+def _estimate(event: Any, card: Card, keys_seen: float) -> tuple[str, float]:
     name, (shapes, sizes) = event.name.removeprefix("aten::"), _arguments(event)
     kind, flops, moved = "eager", 0.0, sum(sizes) + max(event.device_memory_usage, 0)
     if name in ("mm", "bmm", "_grouped_mm", *_IN_8_BITS, "addmm", "addmm_", "baddbmm_"):
@@ -72,7 +71,7 @@ def _estimate(event: Any, card: Card) -> tuple[str, float]:
         q, k, v = map(math.prod, shapes[:3])  # their shapes are those of whichever buffers they are views of
         queries, size = shapes[3], q / math.prod(shapes[3])  # the log-sum-exp has one number for each token and head
         value_size = size * v / k
-        keys = (min(max(queries), DOCUMENT) + _FLEX_BLOCK) / 2  # blocks on the diagonal are computed whole
+        keys = keys_seen + _FLEX_BLOCK / 2  # blocks on the diagonal are computed whole
         kind = "attention"
         flops = 2 * math.prod(queries) * keys * (size + value_size) * (3.5 if "backward" in name else 1)
     elif re.match("_(flash|efficient)_attention", name):  # SDPA, on one document with its tokens before its heads

@@ -3,9 +3,11 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -23,17 +25,20 @@ from moezoo.errors import UsageError
 from moezoo.inference.cache import CachedModel
 from moezoo.inference.generate import Sampling
 from moezoo.nn import experts as tuned
+from moezoo.nn.attention import Attention
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.linear import Lora
 from moezoo.nn.lora import tune_experts, tuned_experts
 from moezoo.plan.machine import published
 from moezoo.recipe import Recipe, changed
 from moezoo.run.job import PlannedJob
+from moezoo.stream.schedule import _Stage
 from moezoo.train.objectives.dpo import References
 from moezoo.train.objectives.grpo import Sampler
 from moezoo.train.optimizer import Optimizer
 from moezoo.train.setup import load, prepare
 from moezoo.train.step import Trainer
-from no_gpu.cards import Card
+from no_gpu.cards import DOCUMENT, Card
 from no_gpu.driver import Driver
 from no_gpu.ranks import Links
 from no_gpu.records import ANSWER, records
@@ -42,6 +47,7 @@ from no_gpu.records import ANSWER, records
 class Run:
     def __init__(self, options: Any, config: dict[str, Any], card: Card, driver: Driver, folder: Path) -> None:
         self._ranks, self.passes, self._folder = options.ranks, options.passes, folder
+        self._length = options.length or DOCUMENT
         self._steps: dict[int, Step] = {}
         (folder / "config.json").write_text(json.dumps(config))
         overrides = {
@@ -52,7 +58,10 @@ class Run:
             "train.batch_tokens": options.tokens * options.ranks * options.passes,
             "train.check_memory": False,
         }
-        recipe = moezoo.Recipe.load(options.recipe, overrides=overrides | options.set)
+        overrides |= ({"data.max_length": options.length} if options.length else {}) | options.set
+        recipe = moezoo.Recipe.load(options.recipe, overrides=overrides)
+        if isinstance(recipe.train.batch_tokens, int):
+            self.passes = max(1, recipe.train.batch_tokens // (options.tokens * options.ranks))
         if recipe.grpo and options.ranks > 1:
             raise UsageError("A dry run of GRPO takes one rank, as the ranks exchange their answers.")
         if recipe.grpo:
@@ -60,6 +69,7 @@ class Run:
             write_empty_tokenizer(folder)
         self._write(recipe, options.tokens)
         machine, self.links = published(card.name).sized(options.ranks), Links(options.ranks)
+        machine = replace(machine, host_memory=options.host_memory and int(options.host_memory * 2**30))
         patch("moezoo.plan.placement.of_world", lambda *_, **__: machine).start()
         patch("moezoo.train.setup.fetch_base", _no_weights).start()
         patch("moezoo.methods.esft.Esft.before_loading", _spread_tuned_experts).start()
@@ -70,11 +80,12 @@ class Run:
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._routing = _Routing(driver, job, options.skew)
         self._routing.expect(options.tokens)
-        self.job = load(job)
-        with ExitStack() as stack:
-            if job.sharding.offload:  # the host would really fill and update state that it has no room for
-                stack.enter_context(patch("torch.zeros_like", torch.empty_like))
-                patch.object(Optimizer, "_parts", lambda _: iter(())).start()
+        # The host would really fill and update state that it has no room for.
+        parts = Optimizer._parts
+        patch.object(Optimizer, "_parts", lambda own: (each for each in parts(own) if each[1].weight.is_cuda)).start()
+        with patch.object(Lora, "reset_parameters", lambda _: None):
+            self.job = load(job)
+        with patch("torch.zeros_like", torch.empty_like):
             self._trainer = Trainer(self.job)
         if recipe.grpo:
             self._trainer.objective.begin(folder, resumes=False)
@@ -87,13 +98,21 @@ class Run:
             examples = load_data([self._write(self.job.recipe, tokens)], self.job.encoder).examples
             with self._routing.distinct_tokens():
                 self._steps[tokens] = objective.sample(1, Step(examples, ends_epoch=False))
-        with patch.object(PlannedJob, "micro_batch_tokens", tokens):
+        with nullcontext() if self.job.plan.streamed else patch.object(PlannedJob, "micro_batch_tokens", tokens):
             batches = objective.micro_batches(self._steps[tokens])
         self._trainer.step(1, self._steps[tokens], batches)
 
+    def keys_seen(self, tokens: int) -> float:
+        """The mean over the queries of all attention layers. No window counts as shorter than the usual document."""
+        length, layers = min(tokens, self._length), self.job.model.sublayers.values()
+        windows = [
+            min(length, max(DOCUMENT, each.spec.window or length)) for each in layers if isinstance(each, Attention)
+        ]
+        return fmean([window - window**2 / (2 * length) for window in windows] or [0])
+
     def _write(self, recipe: Recipe, tokens: int) -> str:
         path = self._folder / "data.jsonl"
-        path.write_text("\n".join(map(json.dumps, records(recipe, tokens, self._ranks * self.passes))))
+        path.write_text("\n".join(map(json.dumps, records(recipe, tokens, self._ranks * self.passes, self._length))))
         return str(path)
 
 
@@ -123,6 +142,19 @@ class _Routing:
 
         patch.object(AllToAllDispatcher, "_read", even_splits).start()
         patch.object(tuned, "over_stacks", with_tuned_rows).start()
+        stage, experts = _Stage.__call__, tuned.Experts.forward
+
+        def of_tile(own: _Stage, x_TD: Tensor, inputs: Any) -> Any:
+            self.expect(len(x_TD))
+            return stage(own, x_TD, inputs)
+
+        def of_group(own: tuned.Experts, x_RD: Tensor, *rest: Any, **named: Any) -> Tensor:
+            self._rows = len(x_RD)
+            return experts(own, x_RD, *rest, **named)
+
+        patch.object(_Stage, "__call__", of_tile).start()
+        if job.plan.streamed and job.plan.streamed.how.group:
+            patch.object(tuned.Experts, "forward", of_group).start()
         patch("moezoo.nn.backends._seconds", lambda *_: 0.0).start()
 
     def expect(self, tokens: int) -> None:
@@ -159,7 +191,8 @@ def _no_experts(cached: Any, row: int) -> Tensor | None:
 
 def _no_weights(job: PlannedJob, earlier: None) -> tuple[Any, None]:
     metadata = job.meta_model.metadata(job.meta_model.stored_dtype)
-    return SimpleNamespace(meta_model=job.meta_model, metadata=metadata, fill=lambda model: None), None
+    files = SimpleNamespace(copy_rows=lambda *_: None)
+    return SimpleNamespace(meta_model=job.meta_model, metadata=metadata, files=files, fill=lambda model: None), None
 
 
 def _spread_tuned_experts(method: Any, model: Decoder, probe: Any) -> None:

@@ -36,7 +36,7 @@
 #define FIELD(name, field, value) p->field = value;
 
 /* Read and set by driver.py. */
-long waits, pinned, strays, capture; /* strays: kernels whose values nothing computes. capture: its number, or 0 */
+long waits, pinned, uploaded, downloaded, strays, capture; /* strays: kernels whose values nothing computes. capture: its number, or 0 */
 void (*on_launch)(void), (*on_read)(void *, size_t);
 
 static int context, device;
@@ -155,6 +155,7 @@ CALL(cudaHostUnregister, (char *start), finish(0); /* the driver waits for the d
 CALL(cudaMemGetInfo, (size_t *free, size_t *total), *free = *total = MEMORY)
 CALL(cudaMemcpyAsync, (void *to, void *from, size_t size, int kind, long *stream),
      if (HOLDS_VALUES && !muted) memmove(to, from, size);
+     uploaded += size * (kind == cudaMemcpyHostToDevice), downloaded += size * (kind == cudaMemcpyDeviceToHost);
      if (!HOLDS_VALUES && kind == cudaMemcpyDeviceToHost) on_read(to, size);
      if (kind == cudaMemcpyDeviceToHost && !is_pinned(to)) finish(clock_of(stream)); /* such a copy always blocks */
      launch())

@@ -24,7 +24,7 @@ from tests import tiny
 from tests.runs import rewind
 
 QWEN, DEEPSEEK, LLAMA = "qwen2-57b-a14b", "deepseek-v2-lite", "llama-2-70b"
-STATE, BITS = "optimizer.precision", "model.quantize"
+STATE, BITS, WHOLE = "optimizer.precision", "model.quantize", "--set=model.stream=false"
 
 
 def published(entry):
@@ -48,9 +48,12 @@ def plan(command):
     [
         ("full", QWEN, 16, "h100-80g", [], [], 53),
         ("full", QWEN, 8, "a100-80g", [], [STATE], 53),
-        ("lora", QWEN, 1, "h100-80g", [], [BITS], 28),
+        ("lora", QWEN, 1, "h100-80g", [], [], 53),
+        ("lora", QWEN, 1, "h100-80g", [WHOLE], [BITS], 53),
         ("full", DEEPSEEK, 8, "a100-80g", [], [], 29),
-        ("lora", DEEPSEEK, 1, "rtx4090-24g", [], [BITS], 8),
+        ("lora", DEEPSEEK, 1, "rtx4090-24g", [], [], 8),
+        ("lora", DEEPSEEK, 1, "t4-16g", [], [], 8),
+        ("lora", DEEPSEEK, 1, "rtx3090-24g", [WHOLE], [BITS], 8),
         ("lora", LLAMA, 4, "h100-80g", [], [], 32),
         ("full", LLAMA, 4, "h100-80g", ["--set=parallel.offload=true", "--host-memory=1000"], [STATE], 3),
     ],
@@ -64,11 +67,57 @@ def test_the_published_jobs_fit(plan, recipe, entry, gpus, gpu, flags, needs, le
     assert again == found | {"needs": []}
 
 
+@pytest.mark.parametrize(
+    ("entry", "gpu", "host", "length"),
+    [
+        (QWEN, "rtx4090-24g", 128, 4096),
+        (QWEN, "12g", 32, 4096),
+        ("qwen3-30b-a3b", "rtx4090-24g", 96, 32768),
+        ("qwen3-30b-a3b", "h100-80g", 256, 262144),
+        ("qwen3.5-35b-a3b", "h100-80g", 256, 262144),
+        ("gpt-oss-20b", "h100-80g", 256, 1048576),
+        ("deepseek-v3", "rtx4090-24g", 1024, 4096),
+    ],
+)
+def test_one_card_trains_any_model_at_any_length_with_no_rounding(plan, entry, gpu, host, length):
+    found = plan("lora", entry, 1, f"--host-memory={host}", f"--set=data.max_length={length}", gpu=gpu)
+    assert found["fits"] and found["settings"][BITS] in ("none", "stored") and found["settings"][STATE] == "float32"
+    assert found["host_gib"] <= host and found["tokens_per_second"] > 0
+
+
+def test_a_limit_on_memory_is_kept(plan):
+    found = plan("lora", DEEPSEEK, 1, "--set=train.max_memory_gib=10")
+    assert found["fits"] and found["settings"]["model.stream"] and 5 < found["peak_gib"] < 10
+
+
+def test_the_batch_that_hides_the_copies_is_named(plan):
+    small = plan("lora", QWEN, 1, "--set=train.batch_tokens=4096", gpu="rtx4090-24g", as_json=False)
+    assert "stream from host memory" in small and "the device waits for the weights" in small
+    flag = next(word for word in small.split() if word.startswith("train.batch_tokens="))
+    assert "\nbatch " not in plan("lora", QWEN, 1, f"--set={flag}", gpu="rtx4090-24g", as_json=False)
+
+
+def test_offloading_frozen_weights_on_one_card_streams_them(plan):
+    settings = plan("lora", DEEPSEEK, 1, "--set=parallel.offload=true")["settings"]
+    assert (settings["model.stream"], settings["parallel.offload"]) == (True, False)
+
+
+def test_where_it_must_quantize_it_takes_the_most_exact_format_that_fits(plan):
+    assert [plan("lora", QWEN, 1, WHOLE, gpu=gpu)["settings"][BITS] for gpu in ("h100-80g", "48g")] == ["int8", "nf4"]
+
+
+def test_it_names_a_smaller_adapter_where_that_is_enough(plan):
+    advice = plan("lora", "qwen3-30b-a3b", 1, WHOLE, gpu="68g", as_json=False).partition("a smaller adapter")[2]
+    flag = next(word for word in advice.split() if word.startswith("lora."))
+    found = plan("lora", "qwen3-30b-a3b", 1, WHOLE, f"--set={flag}", gpu="68g")
+    assert (found["fits"], found["needs"]) == (True, [])
+
+
 def test_what_the_user_set_is_kept_even_if_it_is_the_default(plan):
     found = plan("full", QWEN, 8, f"--set={STATE}=float32", "--set=train.recompute=selective")
     assert (found["fits"], found["needs"]) == (False, [])
     assert (found["settings"][STATE], found["settings"]["train.recompute"]) == ("float32", "selective")
-    assert not plan("lora", QWEN, 1, f"--set={BITS}=none")["fits"]
+    assert not plan("lora", QWEN, 1, f"--set={BITS}=none", WHOLE)["fits"]
 
 
 def test_if_nothing_fits_it_names_the_fewest_devices_and_only_suggests_offload(plan):
@@ -130,9 +179,12 @@ def test_the_planned_state_is_what_a_run_holds(train, checkpoint, monkeypatch, r
 
 def test_a_run_that_cannot_fit_is_refused_before_the_download(command, data, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda device: 20 * 2**30)
-    train = ("train", "lora", "--model", published(DEEPSEEK), "--data", data, "--output=run")
+    train = ("train", "lora", "--model", published(DEEPSEEK), "--data", data, "--output=run", WHOLE)
     message = command(*train, status=2).err
-    assert all(part in message for part in ("does not fit", f"--set {BITS}=nf4", "train.check_memory=false"))
+    assert all(
+        part in message
+        for part in ("does not fit", "--set model.stream=true", f"--set {BITS}=", "train.check_memory=false")
+    )
     assert not Path("run").exists()
     assert "has no model.safetensors" in command(*train, "--set=train.check_memory=false", status=2).err
 
@@ -145,7 +197,7 @@ def test_a_quantized_checkpoint_stays_packed_when_only_that_fits(plan, command, 
     monkeypatch.setattr(machine, "free_memory", lambda device: 28 * 2**30)
     train = ("train", "lora", "--model=gpt-oss-20b", "--data", data, "--output=run")
     assert "has no model.safetensors" in command(*train, status=2).err  # so it has passed the check of memory
-    assert "does not fit" in command(*train, f"--set={BITS}=none", status=2).err
+    assert "does not fit" in command(*train, f"--set={BITS}=none", WHOLE, status=2).err
 
 
 def test_running_out_of_memory_gives_smaller_settings(train, checkpoint, monkeypatch):

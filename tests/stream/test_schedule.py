@@ -35,7 +35,7 @@ def streamed(model, tile=8, group=0, resident=()):
     return copy, reads
 
 
-def batches(seed=0, count=7, limit=10**6, share=True):
+def batches(seed=0, count=12, limit=10**6, share=True):
     examples = Examples.of((each["input_ids"], each["labels"]) for each in tiny.related_records(count, seed))
     return micro_batches(examples, limit, share=share)
 
