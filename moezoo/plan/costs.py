@@ -28,7 +28,8 @@ from moezoo.stream.weights import Streaming, can_stream
 
 _LOSSY_FORMATS = ("int8", "nf4", "nf4-all")  # the values of model.quantize that a plan may need, the most exact first
 _CACHE_LENGTHS = [2**power for power in range(4, 23)]
-_EFFICIENCY = 0.45  # of the peak FLOP/s
+_EFFICIENCY = {True: 0.7, False: 0.45}  # of the peak FLOP/s, on a GPU or not
+_MOVED = 5.5  # bytes of activations that a GPU reads and writes, for as many FLOPs as the model is wide
 _HOST_SECONDS = 6.5e-3  # to launch one layer's forward and backward pass; 5 to 8 ms in dry runs
 _HIDDEN = 0.6  # of the compute time, behind which FSDP's traffic can hide
 _REPEATED = {"none": 0.0, "selective": 0.65, "full": 1.0}  # of a forward pass
@@ -254,7 +255,8 @@ def compute_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: 
     sweeps = (3 if cost.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
     flops = tokens * cost.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
     read = sum(cost.gathered_bytes(weight, settings) * count for weight, count in cost.weights.items())
-    compute = flops / (_EFFICIENCY * machine.flops) + sweeps * passes * read / machine.bandwidth
+    moved = sweeps * passes * read + machine.is_gpu * _MOVED * flops / cost.spec.hidden_size
+    compute = flops / (_EFFICIENCY[machine.is_gpu] * machine.flops) + moved / machine.bandwidth
     host = passes * len(cost.spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
     return StepTime(max(compute, host), host > compute) if machine.is_gpu else StepTime(compute + host, False)
 

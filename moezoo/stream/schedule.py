@@ -245,14 +245,14 @@ class _Sweep:
         return [slice(0, self._tiles.rows[-1].stop)] if stage.has_groups else self._tiles.rows
 
     def _prepare(self, number: int, index: int, carry: Carry) -> tuple[Tile | None, list[Any]]:
-        stage, context = self._schedule.stages[number], self._context
+        stage, context, tile = self._schedule.stages[number], self._context, None
         if len(self._rows(stage)) > 1:
             tile = Tile(self._tiles, self._tiles.rows[index], carry)
             context = context.of_tile(tile, self._caches[index] if self._caches else {})
         inputs = [each.prepare(context) for each in stage.sublayers]
         if self.trains:
             torch.manual_seed(self._seed + number * len(self._tiles.rows) + index)
-        return context.tile, inputs
+        return tile, inputs
 
     def _keeping_output(self, stage: _Stage) -> Any:
         """Has experts that come in groups park their output, if recomputation would otherwise fetch them for it."""
