@@ -7,14 +7,15 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmark import report, worker
+from benchmark import report, streaming, worker
 from benchmark.cases import CASES
 from benchmark.race import Track
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=[*CASES, "scaling", "nf4"], default=[*CASES, "scaling", "nf4"])
+    usual = [*CASES, "scaling", "nf4"]
+    parser.add_argument("--cases", nargs="*", choices=[*usual, *streaming.CASES], default=usual)
     parser.add_argument("--data", type=Path, help="real data for the real checkpoints; by default, random tokens")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="by default, the device's own")
@@ -35,13 +36,18 @@ def main() -> None:
     if results["machine"] != machine:
         parser.error(f"{stored} is from another machine or other versions. Choose another --output.")
     for name in options.cases:
-        if name not in CASES:
+        if name in streaming.CASES:
+            results.setdefault("streaming", {})[name] = streaming.CASES[name](track)
+        elif name not in CASES:
             results[name] = track.scaling() if name == "scaling" else track.quantized()
         else:
             results["cases"][name] = track.against_peer(CASES[name])
         stored.write_text(json.dumps(results, indent=1))
-    (options.output / "speed.svg").write_text(report.chart(results))
-    (options.output / "report.md").write_text(text := report.markdown(results, twin_target=0.85))
+    if results["cases"]:
+        (options.output / "speed.svg").write_text(report.chart(results))
+    (options.output / "report.md").write_text(
+        text := report.markdown(results, twin_target=0.85) + streaming.markdown(results)
+    )
     print(text)
 
 

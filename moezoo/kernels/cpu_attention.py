@@ -18,6 +18,7 @@ from moezoo.kernels.tree import QueryBlock
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _softmax_backward = torch.ops.aten._softmax_backward_data
+_MAX_SCORES = 2**23  # at once, in backward
 
 
 class BlockwiseAttention(torch.autograd.Function):
@@ -53,7 +54,7 @@ class BlockwiseAttention(torch.autograd.Function):
             *inputs, mask_QU = _gathered(block, q, k, v)
             d_out, softmax = d_out_THV[block.rows].to(mask_QU.dtype), (log_totals_TH[block.rows], mask_QU, ctx.scale)
             if d_out.dtype == torch.bfloat16:
-                dq[block.rows], *parts = _gradients_by_gemms(d_out, inputs, *softmax, sinks_H)
+                dq[block.rows], *parts = _by_some_heads(d_out, inputs, *softmax, sinks_H)
             else:
                 dq[block.rows], *parts = _gradients_by_flash(d_out, [*inputs, out_THV[block.rows].to(d_out)], *softmax)
             for total, part in zip((dk, dv), parts, strict=True):
@@ -93,6 +94,26 @@ def _gradients_by_flash(
     tensors = *_for_flash(d_out_QHV, *saved), log_totals_QH.T[None]
     gradients = _flash_backward(*tensors, dropout_p=0.0, is_causal=False, attn_mask=mask_QU, scale=scale)
     return list(map(_from_flash, gradients, saved))
+
+
+def _by_some_heads(
+    d_out_QHV: Tensor,
+    inputs: Sequence[Tensor],
+    log_totals_QH: Tensor,
+    mask_QU: Tensor,
+    scale: float,
+    sinks_H: Tensor | None,
+) -> Sequence[Tensor]:
+    """Takes a long document's key heads a few at a time, as the scores of all would be most of its memory."""
+    heads, groups = d_out_QHV.shape[1], inputs[1].shape[1]
+    if (count := max(1, _MAX_SCORES * groups // (heads * mask_QU.numel()))) >= groups:
+        return _gradients_by_gemms(d_out_QHV, inputs, log_totals_QH, mask_QU, scale, sinks_H)
+    (q_QHS, k_UGS, v_UGV), parts = inputs, []
+    for first in range(0, groups, count):
+        keys, own = slice(first, first + count), slice(first * heads // groups, (first + count) * heads // groups)
+        some, sinks = (q_QHS[:, own], k_UGS[:, keys], v_UGV[:, keys]), None if sinks_H is None else sinks_H[own]
+        parts.append(_gradients_by_gemms(d_out_QHV[:, own], some, log_totals_QH[:, own], mask_QU, scale, sinks))
+    return [torch.cat(each, dim=1) for each in zip(*parts, strict=True)]
 
 
 def _gradients_by_gemms(

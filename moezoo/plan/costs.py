@@ -18,8 +18,18 @@ from moezoo.load.meta_model import MetaModel
 from moezoo.methods import method_for
 from moezoo.nn.batch import CacheShape
 from moezoo.nn.decoder import Block
+from moezoo.nn.moe import Moe
 from moezoo.nn.roles import ParamRef, Role, slots
-from moezoo.plan.layers import Conditions, Memory, block_memory, carried_by, mixing_flops, routed_flops, weight_flops
+from moezoo.plan.layers import (
+    Conditions,
+    Memory,
+    block_memory,
+    carried_by,
+    layer_memory,
+    mixing_flops,
+    routed_flops,
+    weight_flops,
+)
 from moezoo.plan.machine import Machine
 from moezoo.quant import FORMATS
 from moezoo.recipe import Recipe
@@ -145,6 +155,11 @@ class ModelCost:
             ]
             for way, recompute in product(ways, get_args(Recompute))
         }
+        layers = [each for block in kinds.values() for each in block.sublayers.values()]
+        self._branches = {
+            (way, is_moe): max((sum(layer_memory(x, way)) for x in layers if isinstance(x, Moe) == is_moe), default=0)
+            for way, is_moe in product(ways, (False, True))
+        }
         self._units, self._streamed_bytes = units, dict[tuple[str, str], NDArray[np.float64]]()
         self.carried = [(carried_by(kinds[unit], self.compute_bytes), n) for unit, n in self.blocks.items()]
         self.state_values = self.spec.hidden_size  # of a token's residual stream
@@ -196,6 +211,10 @@ class ModelCost:
         conditions = Conditions(self.compute_bytes, is_gpu, self.compiled, settings.sharding.expert_degree > 1)
         return self._memory[conditions, settings.recompute]
 
+    def branch_bytes(self, is_gpu: bool, *, of_moe: bool) -> float:
+        """Returns a token's activations in the largest MoE, or in the largest of the other sublayers."""
+        return self._branches[Conditions(self.compute_bytes, is_gpu, self.compiled), of_moe]
+
     def cache_bytes(self, length: int) -> float:
         """Returns what sampling keeps for one row of this many tokens."""
         return float(np.interp(length, _CACHE_LENGTHS, self._cache_bytes))
@@ -225,6 +244,12 @@ class ModelCost:
         """Returns the bytes of a weight that a rank computes with, after the all-gather."""
         return self.whole_bytes(weight, settings) * weight.in_group(settings.sharding)
 
+    def moved_bytes(self, weight: Weight, settings: Settings) -> float:
+        """Returns the bytes that one use of a weight moves. A packed one is widened, and then read."""
+        storage = dict(weight.formats).get(settings.quantize)
+        widened = 2 * self.compute_bytes * weight.values if storage and not FORMATS[storage].has_own_gemm else 0
+        return self.gathered_bytes(weight, settings) + widened * weight.in_group(settings.sharding)
+
 
 def _cache_bytes(block: Block, shape: CacheShape) -> int:
     return sum(tensor.nbytes for each in block.sublayers.values() for tensor in each.new_cache(shape).by_row)
@@ -250,12 +275,20 @@ class StepTime(NamedTuple):
     waits_for_host: bool  # the GPU finishes its kernels faster than the host can launch them
 
 
-def compute_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int) -> StepTime:
-    """Estimates the forward and backward passes of this many tokens, in so many micro-batches or tiles."""
+def compute_time(
+    cost: ModelCost, settings: Settings, machine: Machine, tokens: float, passes: int, routed_passes: int = 0
+) -> StepTime:
+    """Estimates the forward and backward passes of this many tokens, in so many micro-batches or tiles.
+
+    `routed_passes` is how often each routed expert computes, if that is less.
+    """
     sweeps = (3 if cost.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
     flops = tokens * cost.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
-    read = sum(cost.gathered_bytes(weight, settings) * count for weight, count in cost.weights.items())
-    moved = sweeps * passes * read + machine.is_gpu * _MOVED * flops / cost.spec.hidden_size
+    read = sum(
+        count * cost.moved_bytes(weight, settings) * (weight.routed * routed_passes or passes)
+        for weight, count in cost.weights.items()
+    )
+    moved = sweeps * read + machine.is_gpu * _MOVED * flops / cost.spec.hidden_size
     compute = flops / (_EFFICIENCY[machine.is_gpu] * machine.flops) + moved / machine.bandwidth
     host = passes * len(cost.spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
     return StepTime(max(compute, host), host > compute) if machine.is_gpu else StepTime(compute + host, False)

@@ -56,8 +56,12 @@ class Streamed:
         activations = tokens * _STATES * self._state + self._parked * (not how.inputs_on_host)
         blocks = cost.memory_of_blocks(settings, machine.is_gpu)
         in_block = tile * max(block.working + block.held for block, _ in blocks) + self._carried
+        if how.group:  # a group's rows are those of so many tokens, if it is twice as busy as the mean
+            in_moe = min(tile, 2 * tokens * self._group_share) * cost.branch_bytes(machine.is_gpu, of_moe=True)
+            in_mixer = tile * (cost.branch_bytes(machine.is_gpu, of_moe=False) + 4 * self._state) + self._carried
+            in_block = max(in_mixer, in_moe + tokens * self._in_moe)
         in_block += max(memory.of_weights_in_use(cost, self._in_use(unit), settings, machine) for unit in cost.blocks)
-        in_block += tokens * max(self._in_moe if how.group else 0, self._routing)
+        in_block += tokens * self._routing
         if not cost.trained_values:  # routing statistics hold every layer's scores
             activations += tokens * self._routing * len(cost.spec.moes) / 2
         buffers = max(in_block + self._visitors, memory.at_the_ends(cost, settings, machine, tokens))
@@ -108,7 +112,8 @@ class Streamed:
         return math.ceil(tile * self.copy_seconds / (self._compute(tile).total * self.hiding_share))
 
     def _compute(self, tokens: float) -> StepTime:
-        return compute_time(self.cost, self.settings, self.machine, tokens, math.ceil(tokens / self.how.tile_tokens))
+        tiles = (math.ceil(tokens * share / self.how.tile_tokens) for share in (1, self._group_share))
+        return compute_time(self.cost, self.settings, self.machine, tokens, *tiles)
 
     @property
     def hiding_share(self) -> float:
@@ -182,8 +187,7 @@ class Streamed:
         """Counts a token in an MoE whose experts come in groups: its norm, its sums and its shared expert."""
         shared = max(moe.shared.width if moe.shared else 0 for moe in self.cost.spec.moes)
         return (
-            self.cost.spec.hidden_size * (8 * self.cost.compute_bytes + 2 * _FLOAT)
-            + 6 * shared * self.cost.compute_bytes
+            self.cost.spec.hidden_size * (4 * self.cost.compute_bytes + _FLOAT) + 6 * shared * self.cost.compute_bytes
         )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.distributed.memory import pin
+from moezoo.kernels.compile import COMMUNICATION, marked
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.roles import ParamRef, slots
 from moezoo.quant import QuantFormat
@@ -159,7 +160,8 @@ class Weights:
 
     @contextmanager
     def _in_place(self, unit: Unit, visit: _Visit) -> Iterator[None]:
-        visit.arrival.result().join()
+        with marked(COMMUNICATION):
+            visit.arrival.result().join()
         homes = [slot.tensor for slot in unit.slots]
         for slot, visitor in zip(unit.slots, visit.visitors, strict=True):
             setattr(slot.module, slot.attribute, visitor)

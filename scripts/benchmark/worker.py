@@ -129,7 +129,7 @@ def run(
             seconds.append(time.perf_counter() - before)
     except (torch.OutOfMemoryError, ResourceError) as error:
         raise (MemoryError(str(error)) if "of memory" in str(error) else error) from None
-    warm_up, peak = (ready, ready + seconds[0]), _peak(device)
+    warm_up, peak = (ready, ready + seconds[0]), peak_memory(device)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     by_operator: Counter[str] = Counter()
     if profile:
@@ -157,7 +157,7 @@ def _reset_peak(device: str) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _peak(device: str) -> int:
+def peak_memory(device: str) -> int:
     import torch
 
     if device == "cuda":

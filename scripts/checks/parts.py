@@ -24,6 +24,7 @@ PARTS = {
     "kernels": Part("the device's kernels give the CPU's result", "tools:tests", ("test_device.py",), round=1),
     "resume": Part("a run that is killed and resumed matches one that is not", "runs:resume", round=2),
     "offload": Part("an offloaded run matches one on the device", "runs:offload", round=2),
+    "stream": Part("a run that streams its weights in tiles matches one that holds them", "runs:stream", round=2),
     "nf4": Part("LoRA learns over 4-bit weights", "runs:nf4", round=2),
     "esft": Part("a few experts learn", "runs:esft", round=2),
     "decode": Part("decoding with a cache picks the tokens of a plain forward pass", "decoding:decode", round=2),

@@ -59,6 +59,11 @@ def offload(check: Check) -> None:
     _compare(check, Run("on-device", "full"), Run("offloaded", "full", ("parallel.offload=true",)))
 
 
+def stream(check: Check) -> None:
+    tiles = f"train.tile_tokens={MICRO_BATCH_TOKENS[check.device] * 5 // 16}"  # which end within documents
+    _compare(check, Run("held", "lora"), Run("streamed", "lora", ("model.stream=true", tiles)))
+
+
 def nf4(check: Check) -> None:
     _run_all(check, Run("nf4", "lora", ("model.quantize=nf4", "train.recompute=full")))
 

@@ -11,12 +11,14 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from moezoo.nn.backends import backends
+from moezoo.plan.search import Problem
 from tests import quantized, tiny
 
 pytestmark = pytest.mark.full
@@ -142,6 +144,54 @@ def test_a_run_loads_trains_evaluates_saves_and_exports(
 def test_a_run_with_no_compiler_trains(train_on_both, model, documents, name, settings):
     train_on_both("lora", model(name), documents, "train.share_prefixes=true", EAGER, *settings)
     assert_alike(("loss", "grad_norm"), EXACT if FLOAT32 in settings else 3 * ROUNDING)
+
+
+@pytest.fixture
+def streaming(monkeypatch):
+    """Has a streamed run take settings that only a far larger model would need."""
+
+    def force(**settings):
+        sweeps = Problem._sweeps
+        monkeypatch.setattr(
+            Problem,
+            "_sweeps",
+            lambda problem: (
+                replace(
+                    each, streaming=replace(each.streaming, **settings) if problem.machine.is_gpu else each.streaming
+                )
+                for each in sweeps(problem)
+            ),
+        )
+
+    return force
+
+
+ALL_AWAY = {"homes": ("files", "host"), "trained_on_host": True, "inputs_on_host": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "how", "settings"),
+    [
+        ("sinks", "lora", {"inputs_on_host": True}, ()),
+        ("latent", "lora", ALL_AWAY | {"group": 2}, ()),
+        ("delta-rule", "lora", ALL_AWAY | {"homes": ("files", "files"), "sweep_tokens": 160}, (EAGER, FLOAT32)),
+        ("sinks", "esft", ALL_AWAY | {"group": 2}, (EAGER, FLOAT32)),
+        ("sinks", "lora", {"group": 1, "sweep_tokens": 160}, (EAGER, FLOAT32)),
+        ("latent", "full", {"trained_on_host": True}, (EAGER, FLOAT32)),
+    ],
+    ids=["blocks", "groups", "files", "esft", "sweeps", "full"],
+)
+def test_a_streamed_run_trains_evaluates_and_saves(
+    train_on_both, on_cpu, on_device, streaming, model, documents, name, recipe, how, settings
+):
+    streaming(**how)
+    tiles = f"train.tile_tokens={48 if EAGER in settings else 136}"
+    more = ("model.stream=true", tiles, f"data.eval={documents}", "output.save_every=2", "train.batch_examples=21")
+    assert "a block at a time" in train_on_both(recipe, model(name), documents, *more, *settings)
+    assert_alike(("loss", "eval_loss", *["grad_norm"] * (FLOAT32 in settings)), EXACT if settings else ROUNDING)
+    if settings:
+        ask = ("generate", "run", "--prompt=Hi", "--max-new-tokens=4")
+        assert on_device(*ask, settings=("model.stream=true", *settings)).out == on_cpu(*ask).out
 
 
 def test_a_run_stops_on_a_signal_and_resumes(on_cpu, on_device, device, model, documents):

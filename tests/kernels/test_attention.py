@@ -100,6 +100,14 @@ def test_bfloat16_gradients_hold_with_scores_in_the_thousands(monkeypatch, sinks
     assert all((a - e).norm() < 0.06 * e.norm() for a, e in zip(actual[:4], expected[:4], strict=True))
 
 
+def test_bfloat16_gradients_are_the_same_a_few_heads_at_a_time(monkeypatch):
+    monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: True)
+    attend, arguments = attend_by("cpu", Tree.flat([90]), None), ([x.bfloat16() for x in inputs(tokens=90)], 0.5, SINKS)
+    expected = results(attend, *arguments)
+    monkeypatch.setattr("moezoo.kernels.cpu_attention._MAX_SCORES", 1)
+    tiny.assert_close(results(attend, *arguments), expected, 0.01)
+
+
 def test_a_query_may_see_none_of_its_blocks_first_keys():
     """The CPU's kernel takes 512 keys at a time."""
     tree, arguments = Tree.flat([600, 40]), (inputs(tokens=640), 0.3, SINKS)
