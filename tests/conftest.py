@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +23,11 @@ collect_ignore = ["dry_run"]  # it needs a CUDA build of torch, and runs in `mak
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+gc.set_threshold(20_000)  # at the usual 700, most of a run's objects live long enough to be scanned three times
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor builds and loads a probe for each instruction set
+# Ranks outnumber the cores, and a thread of gloo's that wakes would preempt the holder of its lock, and spin.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(autouse=True, scope="module")

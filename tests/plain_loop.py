@@ -1,6 +1,8 @@
 """The yardstick for `moezoo train`: a plain AdamW loop over `transformers`, one unpacked example at a time."""
 
+import json
 import math
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -95,7 +97,13 @@ def assert_same_metrics(run, expected):
 
 
 def assert_run_matches(run, base, data):
-    """For a full fine-tune of the checkpoint in `base`."""
+    """For a full fine-tune of the checkpoint in `base`, which is one that never changes."""
+    metrics, weights = _fine_tuned(base, data.read_text())
+    assert_same_metrics(run, metrics)
+    tiny.assert_close(tiny.peer(run / "final").state_dict(), weights)
+
+
+@cache
+def _fine_tuned(base, lines):
     model = tiny.peer(base)
-    assert_same_metrics(run, train(model, tiny.read_lines(data)))
-    tiny.assert_close(tiny.peer(run / "final").state_dict(), model.state_dict())
+    return train(model, list(map(json.loads, lines.splitlines()))), model.state_dict()

@@ -7,12 +7,13 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from moezoo.console import printable, size
 
@@ -32,6 +33,12 @@ HEAT_LEVELS = ("idle", *(f"{low}\N{EN DASH}{high}" for low, high in pairwise(_LI
 Points = Sequence[tuple[int, float]]
 
 
+@cache
+def _template() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+
+
 def render(
     title: str,
     facts: Mapping[str, str],
@@ -45,8 +52,7 @@ def render(
     Otherwise its "layers" numbers the MoE layers, and for each of them "start" and "end" hold the experts' shares of
     the choices, and "tuned" the experts that were trained. "end" and "tuned" may be absent.
     """
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+    page = _template().render(
         title=title,
         facts=facts,
         recipe=recipe.replace("\r\n", "\n").strip(),

@@ -1,5 +1,6 @@
 """One rank, forked from a process that has already imported torch and moezoo."""
 
+import gc
 import os
 import runpy
 import sys
@@ -8,15 +9,16 @@ import torch
 
 
 def run_rank(arguments, environment, out, err, backend):
+    gc.freeze()  # a collection would copy every page that the imports filled
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, file in ((1, out), (2, err)):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
     torch.set_num_threads(1)
     torch.compiler.set_stance(force_backend=backend)
-    if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        runpy.run_module(sys.argv[0], run_name="__main__")
-    else:
-        sys.argv = arguments
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    run, sys.argv = (runpy.run_module, arguments[1:]) if arguments[0] == "-m" else (runpy.run_path, arguments)
+    try:
+        run(sys.argv[0], run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # as the interpreter would: torch's hook starts each line with the rank
+        sys.exit(1)

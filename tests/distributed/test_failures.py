@@ -12,15 +12,17 @@ from tests import tiny
 
 
 @pytest.fixture
-def launch(torchrun, checkpoint, data):
-    def run(mishap, *more, **options):
+def launch(torchrun, forked, checkpoint, data):
+    def run(mishap, *more, nodes=1, **options):
+        # The first node's launcher holds the store, and takes it away when it ends.
+        start = torchrun if nodes > 1 or mishap == "SIGKILL" else forked
         settings = [
             f"--set={each}"
             for each in ("train.compile=false", "train.steps=5", "output.save_every=2", "model.dtype=float32")
         ]
         settings += ["--set=train.batch_examples=10"]
         arguments = ("train", "full", "--model", checkpoint(), "--data", data.name, *settings, *more)
-        return torchrun(Path(__file__).with_name("mishaps.py"), mishap, *arguments, **options).stderr
+        return start(Path(__file__).with_name("mishaps.py"), mishap, *arguments, nodes=nodes, **options).stderr
 
     return run
 

@@ -83,10 +83,15 @@ def test_a_users_own_sharded_loop_exports_the_published_keys(forked, checkpoint,
     assert not torch.equal(after["model.embed_tokens.weight"], before["model.embed_tokens.weight"])
 
 
-@pytest.mark.parametrize(("script", "result"), [("lora", "adapter_model"), ("full", "model")])
-def test_the_recipe_scripts_run_under_torchrun(torchrun, checkpoint, data, tmp_path, monkeypatch, script, result):
+@pytest.mark.parametrize(
+    ("script", "result", "launcher"), [("lora", "adapter_model", "torchrun"), ("full", "model", "forked")]
+)
+def test_the_recipe_scripts_run_on_two_ranks(
+    request, checkpoint, data, tmp_path, monkeypatch, script, result, launcher
+):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    torchrun(bundled("recipes") / f"{script}_finetune.py", "--model", checkpoint(), "--data", data, "--output", "run")
+    start = request.getfixturevalue(launcher)
+    start(bundled("recipes") / f"{script}_finetune.py", "--model", checkpoint(), "--data", data, "--output", "run")
     assert (tmp_path / f"run/final/{result}.safetensors").exists()
 
 
