@@ -22,6 +22,10 @@ SETTINGS = {
     "train.micro_batch_tokens": 70,
     "train.balance_weight": BALANCE,
 }
+_SCORES = dict.fromkeys(
+    ("deepseek_v3", "glm4_moe", "glm_moe_dsa", "glm5_next", "minimax_m2", "nemotron_h"), torch.sigmoid
+)
+_SCORES["deepseek_v4"] = lambda logits: F.softplus(logits).sqrt()
 RATES = [LR / 2, LR, LR, LR * (1 + math.cos(math.pi / 2)) / 2]
 
 
@@ -32,6 +36,8 @@ def flags(**more):
 
 def train(model, records):
     """Trains in place, and returns each step's metrics."""
+    for table in (module for name, module in model.named_modules() if name.endswith("ngram_embedding")):
+        table.requires_grad_(False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     decayed = {p for name, p in model.named_parameters() if p.ndim > 1 and not name.endswith("bias")}
     groups = [
@@ -39,16 +45,23 @@ def train(model, records):
         {"params": [p for p in trained if p not in decayed], "weight_decay": 0},
     ]
     optimizer, load, metrics = torch.optim.AdamW(groups, eps=EPS), None, []
+    chosen, hashed = [], []
+    for module in (module for module in model.modules() if hasattr(module, "tid2eid")):  # whose logits are not returned
+        module.register_forward_hook(lambda _, inputs, output: hashed.append(output[0]))
+    for module in (module for name, module in model.named_modules() if name.endswith(".experts")):
+        module.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1]))
     for lr in RATES:
         summed, labels, scores = 0, 0, []
+        chosen.clear()
         for record in records:
             routed = {"output_router_logits": True} if model.config.model_type in tiny.MOE_FAMILIES else {}
+            hashed.clear()
             out = model(torch.tensor([record["input_ids"]]), **routed)
             targets = torch.tensor(record["labels"][1:])
             summed += F.cross_entropy(out.logits[0, :-1], targets, reduction="sum")
             labels += int((targets != -100).sum())
-            scores += [torch.stack(tiny.router_logits(model.config.model_type, out))] if routed else []
-        aux_loss, load = _balance(model, scores, load) if scores else (torch.zeros(()), None)
+            scores += [[*hashed, *tiny.router_logits(model.config.model_type, out)]] if routed else []
+        aux_loss, load = _balance(model.config.model_type, scores, chosen, load) if scores else (torch.zeros(()), None)
         (summed / labels + BALANCE * aux_loss).backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, CLIP)
         for group in optimizer.param_groups:
@@ -60,34 +73,17 @@ def train(model, records):
     return metrics
 
 
-def _balance(model, logits, previous_load):
-    """`logits` has a [layers, tokens, experts] for each document."""
-    top_k, experts = 2, logits[0].shape[-1]  # as in every tiny model
-    scores = [each.softmax(dim=-1) for each in logits]
-    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("bias")]
-
-    def load(rows):
-        return F.one_hot(rows.topk(top_k).indices, experts).sum(dim=1).float().mean(dim=0)
-
-    def per_document(pairs):
-        return sum((load(ranked) * experts / top_k * rows.mean(dim=0)).sum() for ranked, rows in pairs) / len(logits)
-
-    if model.config.model_type == "deepseek_v2":
-        return per_document((rows, rows) for layers in scores for rows in layers), None
-    if model.config.model_type == "deepseek_v3":  # the tiny one closes the worst of three groups of two
-        pairs = []
-        for rows, bias in (pair for layers in logits for pair in zip(layers.sigmoid(), biases, strict=True)):
-            groups = (rows + bias).view(-1, 3, 2)
-            ranked = groups - 9 * F.one_hot(groups.sum(dim=-1).argmin(dim=-1), 3)[..., None]
-            pairs.append((ranked.flatten(1), rows / rows.sum(dim=-1, keepdim=True)))
-        return per_document(pairs), None
-    ranked = rows = torch.cat([layers.flatten(0, 1) for layers in scores])
-    if biases:  # the router takes sigmoids
-        rows = torch.cat([layers.sigmoid().flatten(0, 1) for layers in logits])
-        ranked = torch.cat([(layers.sigmoid() + torch.stack(biases)[:, None]).flatten(0, 1) for layers in logits])
-        rows = rows / rows.sum(dim=-1, keepdim=True)
+def _balance(family, logits, chosen, previous_load):
+    """`logits` has a [tokens, experts] for each document and MoE layer, and `chosen` the experts of those tokens."""
+    top_k, experts = 2, logits[0][0].shape[-1]  # as in every tiny model
+    score = _SCORES.get(family, torch.exp)
+    scores = [F.normalize(score(rows), p=1, dim=-1) for layers in logits for rows in layers]
+    loads = [F.one_hot(rows.flatten(0, -2), experts).sum(dim=1).float() for rows in chosen]
+    if family in ("deepseek_v2", "deepseek_v3"):
+        pairs = zip(loads, scores, strict=True)
+        return sum(load.mean(dim=0) @ rows.mean(dim=0) for load, rows in pairs) * experts / top_k / len(logits), None
     before = top_k / experts if previous_load is None else previous_load
-    return experts * (before * rows.mean(dim=0)).sum(), load(ranked)
+    return experts * (before * torch.cat(scores).mean(dim=0)).sum(), torch.cat(loads).mean(dim=0)
 
 
 def assert_same_metrics(run, expected):

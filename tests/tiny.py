@@ -128,9 +128,69 @@ FAMILIES |= {
         "mamba_chunk_size": 8,
     },
 }
+# A score is 0 if every head's is, and transformers breaks such ties at random. So the indexers have many heads.
+_INDEXER = {"q_lora_rank": 14, "index_n_heads": 24, "index_head_dim": 12, "index_topk": 6}
+_SPARSE = FAMILIES["deepseek_v3"] | _INDEXER
+_MIXED_STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5}
+_QWEN4 = _DELTA_RULE | {
+    "partial_rotary_factor": 0.5,
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 12,
+    "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+}
+FAMILIES |= {
+    "glm_moe_dsa": _SPARSE | {"indexer_types": ["full", "shared", "full"]},
+    "qwen4_exp": _QWEN4
+    | _EXPERTS
+    | {
+        "shared_expert_intermediate_size": 28,
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 20,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 30,
+        "make_ngram_vocab_size_divisible_by": 8,
+        "split_ngram_parts": 11,
+    },
+    "deepseek_v4": _INDEXER
+    | _MIXED_STREAMS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 5},
+        "index_topk": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "sliding_window": 4,
+        "o_groups": 2,
+        "o_lora_rank": 10,
+        "num_hash_layers": 1,
+        "intermediate_size": 16,
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+    },
+    "glm5_next": _SPARSE
+    | _MIXED_STREAMS
+    | {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+        "mlp_layer_types": ["dense", "sparse"],
+        "pad_token_id": None,
+        "qk_rope_head_dim": 0,
+        "index_kpool": 3,
+        "linear_attn_config": {"num_heads": 3, "head_dim": 10, "gate_lower_bound": -0.7},
+    },
+}
 MOE_FAMILIES = [name for name, keys in FAMILIES.items() if "num_experts_per_tok" in keys or "top_k_experts" in keys]
 # For these, transformers has no balance loss, or one that ignores how they route.
 OWN_BALANCE = ("deepseek_v2", "deepseek_v3", "glm4_moe", "minimax_m2", "gemma4", "nemotron_h")
+OWN_BALANCE += ("glm_moe_dsa", "deepseek_v4", "glm5_next")
 # These differ from one of the above in names or in sizes, and take fewer tests.
 VARIANTS = {
     "qwen3_5": _DELTA_RULE,
@@ -138,6 +198,9 @@ VARIANTS = {
     "qwen3_5_moe_text": FAMILIES["qwen3_5_moe"],
     "gemma4_text": FAMILIES["gemma4"],
     "glm4_moe_lite": FAMILIES["deepseek_v3"] | {"q_lora_rank": 14},
+    "deepseek_v32": _SPARSE,
+    **dict.fromkeys(("qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), FAMILIES["qwen4_exp"]),
+    **dict.fromkeys(("qwen4", "qwen4_text"), _QWEN4),
     "kimi_k2": FAMILIES["deepseek_v3"],
     "kimi_k25": FAMILIES["deepseek_v3"] | {"q_lora_rank": 14, "tie_word_embeddings": False},
 }
@@ -145,12 +208,12 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 2}
 _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 4}
 _HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
 TOWERS = {
-    "qwen3_5": _QWEN_TOWER,
-    "qwen3_5_moe": _QWEN_TOWER,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe"), _QWEN_TOWER),
+    "glm5_next": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "projection_intermediate_size": 8},
     "gemma4": _TOWER | _HEADS | {"num_hidden_layers": 1, "position_embedding_size": 4},
     "kimi_k25": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 2, "pos_emb_width": 2},
 }
-TOWER_ALWAYS = {"kimi_k25"}  # AutoModelForCausalLM does not build these
+TOWER_ALWAYS = {"kimi_k25", "glm5_next"}  # AutoModelForCausalLM does not build these
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -184,12 +247,35 @@ def auto_class(family):
     return transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
 
 
+def _rewrite(folder, renamed, parts):
+    """Renames a checkpoint's tensors, and cuts its tables of n-grams into shards."""
+    tensors = {}
+    for key, tensor in tensors_in(folder).items():
+        for old, new in renamed.items():
+            key = key.replace(old, new)
+        if key.endswith("ngram_embedding.weight"):
+            tensors |= {f"{key[:-6]}shard_{n}.weight": shard.clone() for n, shard in enumerate(tensor.chunk(parts))}
+        else:
+            tensors[key] = tensor.clone()
+    for file in list(folder.glob("*.safetensors*")):
+        file.unlink()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+# Where save_pretrained does not write the published names.
+_PUBLISHED = {
+    "kimi_k25": {"language_model.model.blocks.": "language_model.model.layers."},
+    "deepseek_v4": {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm.": "attn.kv_norm."},
+}
+
+
 def save_as_published(family, model, folder, **options):
-    model.save_pretrained(folder, **{"save_original_format": "qwen3_5" not in family} | options)
+    is_stacked = family.startswith(("qwen3_5", "qwen4"))
+    model.save_pretrained(folder, **{"save_original_format": not is_stacked} | options)
     if family == "kimi_k2":
         edit_json(folder / "config.json", model_type=family)
-    if family == "kimi_k25" and not options:
-        rename_tensors(folder, lambda key: key.replace("language_model.model.blocks.", "language_model.model.layers."))
+    if "save_original_format" not in options and (family in _PUBLISHED or family.startswith("qwen4_")):
+        _rewrite(folder, _PUBLISHED.get(family, {}), getattr(model.config.get_text_config(), "split_ngram_parts", 1))
 
 
 def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settings):
@@ -204,9 +290,12 @@ def write_checkpoint(folder, family, *, dtype=torch.float32, save=None, **settin
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("bias", "scalar"))]
     for name, parameter in (*model.named_parameters(), *buffers):
         generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
-        is_offset = family.startswith(("qwen3_next", "qwen3_5")) and "linear_attn" not in name
+        is_offset = family.startswith(("qwen3_next", "qwen3_5", "qwen4")) and "linear_attn" not in name
         is_gain = ("norm" in name and not is_offset) or "scal" in name
         parameter.data.normal_(mean=float(is_gain), std=0.2, generator=generator)
+    for table in (buffer for name, buffer in model.named_buffers() if name.endswith("tid2eid")):
+        scores = torch.rand(len(table), config.n_routed_experts, generator=torch.Generator().manual_seed(0))
+        table.copy_(scores.topk(table.shape[1]).indices)
     save_as_published(family, model.to(dtype), folder, **(save or {}))
     write_tokenizer(folder)
     return folder
@@ -248,6 +337,10 @@ def token_ids(rows=2, length=19, seed=0):
     return torch.randint(VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
 
 
+def trained(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def randomize_lora(model):
     generator = torch.Generator().manual_seed(1)
     for parameter in model.parameters():
@@ -264,11 +357,6 @@ def edit_tensors(file, change):
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
     change(tensors)
     save_file(tensors, file, metadata={"format": "pt"})
-
-
-def rename_tensors(folder, rename):
-    tensors = {rename(key): tensor.clone() for key, tensor in tensors_in(folder).items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def edit_json(file, *, remove=(), **changes):

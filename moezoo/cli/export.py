@@ -94,7 +94,7 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
     manifest, began_from, reader = checkpoint.manifest, checkpoint.manifest.base, TensorReader(checkpoint.path)
     method = method_for(manifest.recipe)
     meta_model = MetaModel(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
-    if base is not None and not method.FREEZES_BASE and began_from.carried is None:
+    if base is not None and not (method.FREEZES_BASE or meta_model.model.fixed) and began_from.carried is None:
         raise needs_no_base(str(checkpoint.path))
     fetch = cache(partial(_fetch_base, checkpoint, base, meta_model.model.spec.vocab_size))
     metadata = meta_model.metadata({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})

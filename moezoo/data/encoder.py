@@ -138,7 +138,7 @@ class Encoder:
     settings: DataSettings
     now: datetime
     context: int = sys.maxsize  # the positions that the model was made for
-    template_fault: str = ""  # why it is not known whether the model has a chat template
+    template_fault: str = ""  # why a missing chat template is an error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))

@@ -111,7 +111,7 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
         reshard_after_forward=None if sharding.reshard else False,  # None spares the root, which backward needs first
     )
     replicas = {"replica": sharding.replicas} if sharding.replicas > 1 else {}
-    left_out: set[nn.Parameter] = set()
+    left_out = _tables(model)
     if (degree := sharding.expert_degree) > 1:
         mesh = device_mesh(device, **replicas, shard=sharding.shards // degree, expert=degree)
         for moe in model.moes.values():
@@ -162,9 +162,9 @@ def gathered_whole(model: Decoder) -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
-        dtype = _gathered_dtype(model)
+        dtype, tables = _gathered_dtype(model), {slot.module for slot in model.tables}
         for module in model.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
+            for name, weight in [] if module in tables else list(module.named_parameters(recurse=False)):
                 replace(module, name, nn.Parameter(whole(weight.detach().to(dtype or weight.dtype)), False))
         for unit in _units(model):
             replace(unit, "_forward_pre_hooks", {})
@@ -174,6 +174,11 @@ def gathered_whole(model: Decoder) -> Iterator[None]:
             if moe.tuned:
                 replace(moe.tuned, "among", None)
         yield
+
+
+def _tables(model: Decoder) -> set[Any]:
+    """Freezes and returns the tables of n-grams, which every rank reads whole on the host."""
+    return {slot.tensor.requires_grad_(False) for slot in model.tables}
 
 
 def _gathered_dtype(model: Decoder) -> torch.dtype | None:
@@ -199,11 +204,14 @@ def shard_for_user(model: Decoder, mesh: DeviceMesh) -> None:
             if slot.role in (Role.SCALAR, Role.NORM) and slot.tensor.requires_grad:
                 slot.tensor.data = slot.tensor.data.to(model.head_VD.dtype)
     for slot in model.slots().values():
+        if slot.role in (Role.AUXILIARY, Role.CONVOLUTION, Role.BIAS) and slot.tensor.requires_grad:
+            slot.tensor.data = slot.tensor.data.to(model.head_VD.dtype)
+    for slot in model.slots().values():
         may_differ = slot.role in (Role.ROUTER, Role.NORM) and slot.tensor.requires_grad
         if may_differ and slot.tensor.dtype != model.head_VD.dtype:
             _fully_shard(slot.module, mesh=mesh)
     for module in (*model.layers, model):
-        _fully_shard(module, mesh=mesh)
+        _fully_shard(module, mesh=mesh, ignored_params=_tables(model))
     model.shard_added = shard_added
     model.register_forward_pre_hook(lambda module, _: setattr(module, "shard_added", None))  # FSDP is now set up
 

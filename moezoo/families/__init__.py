@@ -5,16 +5,33 @@ from typing import Any
 from pydantic import ValidationError
 
 from moezoo.errors import ModelError
-from moezoo.families import deepseek, gemma4, gpt_oss, granite, llama, minimax_m2, nemotron_h, olmoe, qwen
+from moezoo.families import (
+    deepseek,
+    deepseek_sparse,
+    deepseek_v4,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    minimax_m2,
+    nemotron_h,
+    olmoe,
+    qwen,
+    qwen4,
+)
 from moezoo.families.config import Config
 
 FAMILIES: dict[str, type[Config]] = {
     "deepseek_v2": deepseek.DeepseekV2,
     "deepseek_v3": deepseek.DeepseekV3,
+    "deepseek_v32": deepseek_sparse.DeepseekV32,
+    "deepseek_v4": deepseek_v4.DeepseekV4,
     "gemma4": gemma4.Gemma4,
     "gemma4_text": gemma4.Gemma4Text,
     "glm4_moe": deepseek.Glm4Moe,
     "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "glm5_next": deepseek_sparse.Glm5Next,
+    "glm_moe_dsa": deepseek_sparse.GlmMoeDsa,
     "gpt_oss": gpt_oss.GptOss,
     "granitemoe": granite.GraniteMoe,
     "granitemoehybrid": granite.GraniteMoeHybrid,
@@ -35,6 +52,12 @@ FAMILIES: dict[str, type[Config]] = {
     "qwen3_5_text": qwen.Qwen35Text,
     "qwen3_moe": qwen.Qwen3Moe,
     "qwen3_next": qwen.Qwen3Next,
+    "qwen4": qwen4.Qwen4,
+    "qwen4_exp": qwen4.Qwen4Moe,
+    "qwen4_exp_text": qwen4.Qwen4MoeText,
+    "qwen4_moe": qwen4.Qwen4Moe,
+    "qwen4_moe_text": qwen4.Qwen4MoeText,
+    "qwen4_text": qwen4.Qwen4Text,
 }
 
 

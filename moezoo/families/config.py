@@ -19,6 +19,7 @@ Kind = TypeVar("Kind")
 # By the last word of a key.
 _LIMITS = {"layers": 1024, "experts": 4096, "heads": 4096, "size": 2**24, "dim": 2**16, "rank": 2**16}
 _LIMITS |= {"interval": 1024, "kernel": 1024, "conv": 1024, "state": 2**16, "expand": 1024}
+_LIMITS |= {"count": 1024, "mult": 1024, "iters": 1024, "kpool": 2**16, "ratio": 2**16}
 
 
 def _limits(given: Any) -> Any:

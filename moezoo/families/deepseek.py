@@ -45,10 +45,13 @@ class DeepseekV2(Config):
 
     def spec(self) -> ModelSpec:
         return self.decoder(
-            (usual_layer(self._attention(), self._feed_forward(index)) for index in range(self.num_hidden_layers)),
+            (usual_layer(self._mixer(index), self._feed_forward(index)) for index in range(self.num_hidden_layers)),
             rotary_size=self.qk_rope_head_dim,
             balance=BalanceSpec("document" if self.seq_aux else "layer", self.aux_loss_alpha),
         )
+
+    def _mixer(self, index: int) -> Any:
+        return self._attention()
 
     def _attention(self) -> LatentSpec:
         rope = self.rope_scaling
@@ -89,7 +92,10 @@ class DeepseekV2(Config):
 
 
 class DeepseekV3(DeepseekV2):
-    RENAMED = (("num_local_experts", "n_routed_experts"), ("num_mtp_layers", "num_nextn_predict_layers"))
+    RENAMED: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("num_local_experts", "n_routed_experts"),
+        ("num_mtp_layers", "num_nextn_predict_layers"),
+    )
 
     vocab_size: PositiveInt = 129280
     hidden_size: PositiveInt = 7168
@@ -131,7 +137,7 @@ class KimiK2(DeepseekV3):
 
 
 _KIMI = Layout(
-    prefix="language_model.model.", replaced=(("lm_head.", "language_model.lm_head."),), has_per_expert_adapters=False
+    prefix="language_model.model.", replaced=(("^lm_head", "language_model.lm_head"),), has_per_expert_adapters=False
 )
 
 
@@ -140,7 +146,7 @@ class KimiK25(DeepseekV3):
 
     LAYOUTS = (
         _KIMI,
-        replace(_KIMI, replaced=(*_KIMI.replaced, (".layers.", ".blocks."))),  # as transformers saves it
+        replace(_KIMI, replaced=(*_KIMI.replaced, ("layers", "blocks"))),  # as transformers saves it
         Layout(prefix=BESIDE_TOWER, stacked=TRANSFORMERS_5_STACKS, whole_targets=True),
     )
     CARRIED = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")

@@ -177,7 +177,7 @@ class Qwen35MoeText(Qwen3Next):
     """Qwen3.5 and 3.6 are Qwen3-Next with four input projections in the delta rule, beside a vision tower."""
 
     # Transformers keeps the longer names when it saves the text model alone.
-    LAYOUTS = under(("model.", BESIDE_TOWER), _LAYOUTS)
+    LAYOUTS: ClassVar[tuple[Layout, ...]] = under(("model.", BESIDE_TOWER), _LAYOUTS)
     CARRIED = ("mtp.", "model.visual.")
     IS_IN_TRANSFORMERS_4 = False
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 if TYPE_CHECKING:  # the families import this, and `moezoo data` must start without torch
@@ -48,7 +49,7 @@ class Layout:
     interleaved: bool = False  # the outputs of a stack alternate between gate and up
     prefix: str = "model."  # of all but the head
     renamed: tuple[tuple[str, str], ...] = ()  # how a name starts, after any "layers.N.": ours, and the checkpoint's
-    replaced: tuple[tuple[str, str], ...] = ()  # after that, any parts of a whole key, in turn
+    replaced: tuple[tuple[str, str], ...] = ()  # after that, patterns in a whole key and what replaces each, in turn
     # What PEFT needs of an adapter:
     has_per_expert_adapters: bool = True
     whole_targets: bool = False  # a module's last name would match a vision tower's too
@@ -63,7 +64,7 @@ class Layout:
         return self._respelled(self._in_moe(parameter, name))
 
     def _respelled(self, key: str) -> str:
-        return reduce(lambda key, pair: key.replace(*pair), self.replaced, key)
+        return reduce(lambda key, pair: re.sub(*pair, key), self.replaced, key)
 
     def _key(self, parameter: str) -> str:
         name = re.sub(r"^layers\.[0-9]+\.", "", parameter)
@@ -71,6 +72,7 @@ class Layout:
             if name.startswith(ours):
                 return self.prefix + parameter.removesuffix(name) + theirs + name.removeprefix(ours)
         in_moe = {"mlp.router.weight": self.router, "mlp.router.bias": self.router_bias}
+        in_moe |= {"mlp.router.tid2eid": "gate.tid2eid"}
         in_moe |= {"mlp.shared.": f"{self.shared}.", "mlp.shared_gate.": f"{self.shared_gate}."}
         for ours, theirs in in_moe.items():
             if name.startswith(ours):
@@ -115,12 +117,22 @@ class Piece:
     shape: tuple[int, ...]  # as stored
     index: tuple[int, slice] | tuple[()] = ()  # an expert and its rows, or the whole parameter
     codec: Codec = PLAIN
+    start: int = 0  # its first row in a stored tensor that joins several parameters, which no published layout has
 
 
 def pieces(model: "Decoder", layout: Layout) -> list[Piece]:
     """Returns pieces that tile each parameter and buffer of a base model exactly once."""
     slots = model.slots()
-    return [piece for name in model.state_dict() for piece in _pieces_of(slots[name], layout)]
+    found = (piece for name in model.state_dict() for piece in _pieces_of(slots[name], layout))
+    return [piece for _, same in groupby(found, lambda piece: piece.key) for piece in _joined(list(same))]
+
+
+def _joined(parts: list[Piece]) -> list[Piece]:
+    """Makes the parameters that have one key the consecutive rows of its tensor."""
+    if len(parts) == 1:
+        return parts
+    *starts, rows = accumulate((each.shape[0] for each in parts), initial=0)
+    return [replace(each, shape=(rows, *each.shape[1:]), start=n) for each, n in zip(parts, starts, strict=True)]
 
 
 def _pieces_of(slot: "ParamRef", layout: Layout) -> list[Piece]:

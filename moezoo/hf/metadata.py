@@ -127,6 +127,7 @@ class ModelMetadata:
         if dtype is None:
             return self
         dtypes = {name: torch.float32 if name in self.always_float32 else dtype for name in self.dtypes}
+        dtypes |= {name: each for name, each in self.dtypes.items() if not each.is_floating_point}
         return replace(self, dtypes=dtypes, config=edited_config(self.config, torch_dtype=dtype_name(dtype)))
 
     def with_tower_merged(self) -> Self:

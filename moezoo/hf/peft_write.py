@@ -192,7 +192,7 @@ def merge_lora(model: nn.Module) -> None:
         decoder.compute_dtype = decoder.compute_dtype or dtype
     decoder.patches.clear()
     decoder.trained_whole = []
-    decoder.requires_grad_(True)
+    decoder.train_all()
     decoder.metadata = replace(decoder.metadata.with_tower_merged(), name=None, revision=None, digest=None)
 
 

@@ -16,6 +16,7 @@ from moezoo.hf.layout import EMBEDDING, HEAD, PLAIN, Layout, Piece, pieces
 from moezoo.hf.metadata import Carried
 from moezoo.hf.tensors import STORED_DTYPES, WEIGHT_DTYPES, Opened, StoredTensors, digest, unsupported
 from moezoo.nn.decoder import Decoder
+from moezoo.nn.roles import Role
 from moezoo.quant import DENSE, FORMATS, QuantFormat
 
 
@@ -32,6 +33,7 @@ class WeightFiles:
     ) -> None:
         self._repository, self._name, self._is_carried = repository, repository.name, is_carried
         self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
+        self._integers = {name for name, each in model.named_buffers() if not each.is_floating_point()}
         self._tables = [pieces(model, layout) for layout in layouts]
         self._files = StoredTensors(repository)
         if self._files.listed is not None:
@@ -61,7 +63,10 @@ class WeightFiles:
         with progress("loading", sum(self._stored[piece.key].nbytes for piece in wanted)) as advance:
             for piece, opened in self._opened(wanted):
                 slot = slots[piece.parameter]
-                _copy(piece, opened, slot.storage, *local_rows(slot.tensor))
+                if slot.role is Role.TABLE and not slot.tensor.requires_grad and opened.stored.shape == slot.shape:
+                    slot.tensor.data = opened.whole()  # it stays a mapping of its file, which all the ranks share
+                else:
+                    _copy(piece, opened, slot.storage, *local_rows(slot.tensor))
                 advance(opened.stored.nbytes)
 
     def read(self, parameter: str, rows: slice | None = None, *, widened: torch.dtype | None = None) -> Tensor:
@@ -97,8 +102,8 @@ class WeightFiles:
         return self._files.samples(piece.key for piece in self._pieces)
 
     def _opened(self, wanted: list[Piece]) -> Iterator[tuple[Piece, Opened]]:
-        by_key = {piece.key: piece for piece in wanted}
-        return ((by_key[key], opened) for key, opened in self._files.opened(by_key))
+        by_key = {key: list(same) for key, same in groupby(wanted, lambda piece: piece.key)}
+        return ((piece, opened) for key, opened in self._files.opened(by_key) for piece in by_key[key])
 
     def _is_read(self, key: str) -> bool:
         return not (key.endswith("rotary_emb.inv_freq") or self._is_carried(key))
@@ -132,7 +137,9 @@ class WeightFiles:
 
     def _check(self, piece: Piece) -> None:
         shape, entries, quantization = self._stored[piece.key]
-        if not quantization and entries[0].dtype not in WEIGHT_DTYPES:
+        if not quantization and entries[0].dtype not in (
+            ("I32", "I64") if piece.parameter in self._integers else WEIGHT_DTYPES
+        ):
             raise unsupported(self._name, entries[0])
         if shape != piece.shape:
             raise ModelError(
@@ -155,7 +162,7 @@ def _copy(piece: Piece, opened: Opened, storage: QuantFormat, local: Tensor, row
         if not rows.start <= expert < rows.stop:
             return
         local, rows = local[expert - rows.start, within], slice(0, piece.shape[0])
-    quantization = opened.stored.quantization
+    quantization, rows = opened.stored.quantization, slice(piece.start + rows.start, piece.start + rows.stop)
     for chunk in opened.stored.chunks(rows):
         place = local[chunk.start - rows.start : chunk.stop - rows.start]
         if quantization and storage is FORMATS[quantization.storage]:

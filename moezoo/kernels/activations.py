@@ -39,6 +39,17 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 7.0, alpha: float = 
     return swish * shifted_up, derivative
 
 
+def limited_swiglu(gate: Tensor, up: Tensor, limit: float = 10.0) -> tuple[Tensor, Derivative]:
+    """Clamps both inputs as gpt-oss does, and then takes the plain product."""
+    product, unclamped = swiglu(gate.clamp(max=limit), up.clamp(-limit, limit))
+
+    def derivative(grad: Tensor) -> list[Tensor]:
+        d_gate, d_up = unclamped(grad)
+        return [d_gate * (gate <= limit), d_up * (up.abs() <= limit)]
+
+    return product, derivative
+
+
 def relu2(up: Tensor) -> tuple[Tensor, Derivative]:
     relu = up.relu()
     return relu.square(), lambda grad: [2 * grad * relu]
@@ -48,6 +59,7 @@ ACTIVATIONS = {
     "swiglu": Activation(swiglu, inputs=2),
     "geglu": Activation(geglu, inputs=2),
     "clamped_swiglu": Activation(clamped_swiglu, inputs=2),
+    "limited_swiglu": Activation(limited_swiglu, inputs=2),
     "relu2": Activation(relu2, inputs=1),
 }
 

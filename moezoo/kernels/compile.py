@@ -11,7 +11,7 @@ from functools import cache, wraps
 from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from torch.profiler import record_function
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.console import warn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {
     "triton.mix_order_reduction": False,  # it guards on the number of rows, and so would compile again as they vary
@@ -50,6 +52,7 @@ def compile_apart(function: Callable[..., Any]) -> Callable[..., Any]:
 
     copy = FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
     options: dict[str, Any] = {name: _OPTIONS[name] for name in _OPTIONS.keys() & list_options()}  # by torch's version
+    options |= getattr(function, "inductor_options", {})
     compiled = torch.compile(copy, fullgraph=True, dynamic=False, options=options)
 
     @wraps(copy)
@@ -59,6 +62,12 @@ def compile_apart(function: Callable[..., Any]) -> Callable[..., Any]:
             return compiled(*arguments)
 
     return call
+
+
+def fusing_gemms(function: Function) -> Function:
+    """Has Inductor write a function's GEMMs itself on a GPU, so that it can fuse their gathers and scatters in."""
+    vars(function)["inductor_options"] = {"triton.native_matmul": True, "combo_kernels": False}
+    return function
 
 
 def is_compiler_error(error: Exception) -> bool:

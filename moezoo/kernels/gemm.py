@@ -105,6 +105,14 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return (left.to(dtype) @ right.to(dtype)).to(left.dtype)
 
 
+def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiplies two like batches of matrices, and keeps the float32 sums. It is for hand-written passes."""
+    if not left.is_cuda or left.dtype == torch.float32:
+        return left.float() @ right.float()
+    product = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
+    return product.unflatten(0, left.shape[:-2])
+
+
 def few_rows(x_TI: Tensor, count: int, weight_OI: Tensor) -> Tensor:
     """Returns `x[:count] @ weight.T` on a CPU, in the time that it takes to read the weight.
 
@@ -153,6 +161,28 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
 
 
 _converting_matmul.register_autograd(_matmul_backward, setup_context=_save_operands)
+
+
+def wide_linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
+    """Returns a differentiable `x @ weight.T` in float32."""
+    if x_TI.is_cuda and x_TI.dtype == weight_OI.dtype == torch.bfloat16:
+        return _WideLinear.apply(x_TI, weight_OI)
+    return F.linear(x_TI.float(), weight_OI.float())
+
+
+class _WideLinear(torch.autograd.Function):
+    """Keeps the float32 sums of a bfloat16 GEMM. Its products are exact, so widening the operands would add nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x_TI: Tensor, weight_OI: Tensor) -> Tensor:
+        ctx.save_for_backward(x_TI, weight_OI)
+        return torch.mm(x_TI, weight_OI.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TO: Tensor) -> tuple[Tensor, Tensor | None]:
+        x_TI, weight_OI = ctx.saved_tensors
+        grad_TO = grad_TO.to(x_TI.dtype)
+        return grad_TO @ weight_OI, grad_TO.T @ x_TI if ctx.needs_input_grad[1] else None
 
 
 USES_BEFORE_PACKING = 8  # packing costs about what it saves in this many

@@ -42,6 +42,25 @@ class Tokens(NamedTuple):
         return Tokens(self.depths_T[places], places.searchsorted(self.ends_T[places]), parents, len(earlier_X))
 
 
+class Ancestors(NamedTuple):
+    """Finds a token's ancestor at any depth, on the device. It is the latest token so far at that depth."""
+
+    sorted_T: Tensor  # each token's `depth * T + place`
+    own: Tensor  # the places of the tokens after the earlier ones
+
+    @classmethod
+    def of(cls, tokens: Tokens, device: torch.device) -> Self:
+        count = len(tokens.depths_T)
+        sorted_T = torch.from_numpy(np.sort(tokens.depths_T * count + np.arange(count))).to(device, non_blocking=True)
+        return cls(sorted_T, torch.arange(tokens.earlier, count, device=device))
+
+    def at(self, rows: slice, depths: Tensor) -> Tensor:
+        """Takes a list of depths for each of these tokens, and returns the places. A negative depth gives -1."""
+        count = len(self.sorted_T)
+        found = torch.searchsorted(self.sorted_T, depths * count + self.own[rows, None], right=True)
+        return (self.sorted_T[found - 1] % count).where(depths >= 0, -1)
+
+
 class Tree(NamedTuple):
     spans: tuple[int, ...]  # the lengths of the row's stretches with no fork
     parents: tuple[int, ...]  # for each, the earlier span whose last token it follows, or ROOT
@@ -114,16 +133,18 @@ class QueryBlock(NamedTuple):
         return visible_QU
 
 
-def query_blocks(tokens: Tokens, window: int | None, device: torch.device) -> Iterator[QueryBlock]:
+def query_blocks(tokens: Tokens, window: int | None, device: torch.device, every: int = 1) -> Iterator[QueryBlock]:
     """Cuts a row into blocks of queries, each with the keys that it needs: its own, and its first token's ancestors.
 
-    So a window, or a prefix that many short branches share, costs no more than the keys that are seen.
+    So a window, or a prefix that many short branches share, costs no more than the keys that are seen. With `every`,
+    the keys are only the tokens that finish a block of that many.
     """
     depths_T, ends_T, _, earlier = tokens
     size = _cpu_block(depths_T[earlier:].clip(max=window or len(ends_T)).mean()) if device.type == "cpu" else _GPU_BLOCK
     for start in range(earlier, len(ends_T), size):
         stop = min(start + size, len(ends_T))
         keys_U = np.flatnonzero(ends_T[:stop] > start)
+        keys_U = keys_U[depths_T[keys_U] % every == every - 1]
         if window is not None:
             # Of the queries below a key, the shallowest is the last to lose sight of it.
             shallowest_Q = np.minimum.accumulate(depths_T[start:stop])

@@ -152,7 +152,8 @@ def _materialize(
 
 def _check_weights_fit(meta_model: MetaModel, dtype: torch.dtype | None, quantize: str, shards: int) -> None:
     dtype = dtype or meta_model.stored_dtype
-    needed = meta_model.parameter_count * dtype.itemsize
+    on_host = sum(slot.values for slot in meta_model.model.tables if meta_model.device.type != "cpu" or shards > 1)
+    needed = (meta_model.parameter_count - on_host) * dtype.itemsize
     slots, packed = meta_model.model.slots(), meta_model.formats(quantize)
     for name, storage in packed.items():
         needed -= slots[name].values * dtype.itemsize - FORMATS[storage].empty(slots[name].shape, dtype).nbytes

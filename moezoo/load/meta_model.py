@@ -112,7 +112,8 @@ class MetaModel:
     def metadata(self, dtypes: Mapping[str, torch.dtype] | torch.dtype) -> ModelMetadata:
         """Returns the metadata for weights that are stored in these dtypes, with no base named in it."""
         slots = self.base_model.slots()
-        stored = dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(slots, dtypes)
+        integers = {name: slot.tensor.dtype for name, slot in slots.items() if not slot.tensor.is_floating_point()}
+        stored = dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(slots, dtypes) | integers
         config = unquantized(self.config.portable(self._raw_config))
         config = edited_config(config, torch_dtype=dtype_name(stored["embed_tokens.weight"]))
         config = edited_config(config, vocab_size=self.model.spec.vocab_size) if self._is_resized else config
@@ -182,12 +183,13 @@ class MetaModel:
                 lora.to_empty(device=device).reset_parameters()
             lora.to(device)
         shard(model)
+        tables = {slot.module for slot in model.tables}
         waiting = {slots[name]: (slots[name].tensor, home) for name, home in (homes or {}).items()}
         for slot in waiting:  # set aside, so that they never take room on the device
             setattr(slot.module, slot.attribute, None)
         for module in reversed(list(model.modules())):  # FSDP takes note of new storage when it reaches a parent
             if not isinstance(module, Lora):
-                module.to_empty(device="cpu" if on_host else self.device, recurse=False)
+                module.to_empty(device="cpu" if on_host or module in tables else self.device, recurse=False)
         for slot, (weight, home) in waiting.items():
             held = torch.empty_like(weight, device=home) if weight.is_meta else weight
             setattr(slot.module, slot.attribute, nn.Parameter(held, weight.requires_grad))
@@ -271,7 +273,7 @@ class RandomWeights:
         for slot in (slot for slot in model.slots().values() if not slot.role.is_added):
             local, rows = local_rows(slot.tensor)
             if not slot.role.decays:
-                local.fill_(slot.initial)
+                local.copy_(slot.initial)
             elif slot.role is Role.EXPERT:
                 for expert in range(slot.shape[0]):
                     matrix = draw(slot.shape[1:])  # every rank draws them all, to stay at one place in the stream

@@ -122,7 +122,10 @@ class Method(ABC):
         return trained.metadata.in_dtype(DTYPES.get(options.dtype or self.recipe.output.dtype))
 
     def _whole_model(self, trained: Trained) -> Read:
-        return as_trained(trained.model, trained.open_base(), trained.read) if self.FREEZES_BASE else trained.read
+        if self.FREEZES_BASE:
+            return as_trained(trained.model, trained.open_base(), trained.read)
+        read_base = trained.open_base() if trained.model.fixed else trained.read
+        return lambda name: (read_base if name in trained.model.fixed else trained.read)(name)
 
 
 class Full(Method):
@@ -135,5 +138,5 @@ class Full(Method):
             raise UsageError("model.quantize is for the frozen weights under LoRA or ESFT, and this run is full.")
 
     def apply(self, model: Decoder) -> Recipe:
-        model.requires_grad_(True)
+        model.train_all()
         return self.recipe

@@ -7,7 +7,7 @@ V value size, P rotated pairs.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +38,7 @@ class AttentionInputs(NamedTuple):
 
 class Attention(Sublayer):
     GROUP, PROFILE_LABEL = "attention", ATTENTION
-    AROUND_ATTEND: tuple[str, ...] = ("qkv", "output")  # the methods that work on each token alone
+    PARTS: ClassVar[tuple[str, ...]] = ("qkv", "output")
     spec: GroupedQuerySpec | LatentSpec
     o_proj: Linear
 

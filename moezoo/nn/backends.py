@@ -14,11 +14,12 @@ from moezoo.console import warn
 from moezoo.errors import ResourceError
 from moezoo.experts import reference, routed_experts
 from moezoo.experts.rows import Projection, Stack, with_room
-from moezoo.kernels import attention
+from moezoo.kernels import attention, sparse
 from moezoo.kernels.activations import ACTIVATIONS
-from moezoo.kernels.compile import cause_of, missing_compiler
+from moezoo.kernels.compile import Compiler, cause_of, missing_compiler
 from moezoo.kernels.gemm import card_of
 from moezoo.kernels.tree import Tree
+from moezoo.nn.batch import Context
 from moezoo.spec import HeadShapes, MoeSpec
 
 _TOLERANCE = 0.05  # relative; rounding to 16 bits gives a fifth of this, and a faulty kernel far more
@@ -98,6 +99,23 @@ def flex_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scal
         device,
         dtype,
     )
+
+
+def pick_sparse(context: Context, compiled: sparse.Compiled) -> sparse.Compiled:
+    """Returns how sparse attention runs. Compiling it pays only on a GPU, where it fuses the gathers."""
+    may_fuse = context.device.type == "cuda" and not context.decoding and compiled is not sparse.uncompiled
+    return compiled if may_fuse and fused_gathers_work(context.device, context.dtype) else sparse.uncompiled
+
+
+@cache
+def fused_gathers_work(device: torch.device, dtype: torch.dtype) -> bool:
+    places_TK = torch.randint(-20, 90, (40, 100), generator=torch.Generator().manual_seed(0), device="cpu")
+
+    def run(compiled: sparse.Compiled, q: Tensor, *rest: Tensor) -> Tensor:
+        return sparse.attend(sparse.Seen(places_TK.to(q.device).__getitem__, 0.5, 48, compiled), q, *rest)
+
+    fast, slow = partial(run, Compiler().once), partial(run, sparse.uncompiled)
+    return _agrees("Fused sparse attention", fast, slow, [(40, 24, 64), (90, 2, 96), (12,)], device, dtype)
 
 
 def sdpa_works(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float) -> bool:

@@ -190,6 +190,7 @@ class Context:
     decoding: Decoding | None = None
     replayed: Mapping[Any, Tensor] = field(default_factory=dict)  # by MoE, the experts that it must use
     tile: Tile | Part | None = None
+    choices: dict[int, Tensor] = field(default_factory=dict)  # by layer, the blocks that its indexer has picked
     _cached: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
@@ -209,6 +210,10 @@ class Context:
     def positions_T(self) -> Tensor:
         return self.batch.positions_T[self.rows]
 
+    @property
+    def input_ids_T(self) -> Tensor:
+        return self.batch.input_ids_T[self.rows]
+
     def of_tile(self, tile: Tile, cached: dict[Hashable, Any]) -> Self:
         """Returns the context of one tile. `cached` holds what its passes through earlier blocks have made."""
         replayed = {moe: experts_TK[tile.rows] for moe, experts_TK in self.replayed.items()}
@@ -226,6 +231,7 @@ class Sublayer(nn.Module):
 
     GROUP: ClassVar[str]  # the LoRA target that names its projections
     PROFILE_LABEL: ClassVar[str] = REST
+    PARTS: ClassVar[tuple[str, ...]] = ()  # the methods that compile, if the whole cannot
 
     def prepare(self, context: Context) -> Any:
         """Makes the `inputs` for one micro-batch."""

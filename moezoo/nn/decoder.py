@@ -14,14 +14,21 @@ from moezoo.kernels.gemm import linear
 from moezoo.kernels.loss import Balance, Softmax, Summed, capped, cross_entropies, cross_entropy_sum, measure_balance
 from moezoo.nn.attention import GroupedQueryAttention
 from moezoo.nn.batch import Batch, Cache, CacheShape, Context, Decoding, Sublayer, unpad
+from moezoo.nn.channel_delta import ChannelDeltaRule
+from moezoo.nn.compressed import CompressedAttention
 from moezoo.nn.delta_rule import DeltaRule
 from moezoo.nn.latent import LatentAttention
 from moezoo.nn.linear import Embedding, Linear, Mlp, RMSNorm
 from moezoo.nn.mamba import Mamba
 from moezoo.nn.moe import Moe, MoeInputs, Routing, normed
+from moezoo.nn.ngrams import NGrams
 from moezoo.nn.roles import ParamRef, Role, slots
+from moezoo.nn.sparse import sparse_attention
+from moezoo.nn.streams import stream_mixer
 from moezoo.nn.tiles import Part
 from moezoo.spec import (
+    ChannelDeltaSpec,
+    CompressedSpec,
     DeltaRuleSpec,
     GroupedQuerySpec,
     LatentSpec,
@@ -30,7 +37,9 @@ from moezoo.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    NGramSpec,
     NormedMoeSpec,
+    SparseSpec,
 )
 
 _Loss = TypeVar("_Loss")
@@ -38,7 +47,11 @@ _Loss = TypeVar("_Loss")
 SUBLAYERS: dict[type, Callable[[ModelSpec, Any], Sublayer]] = {
     GroupedQuerySpec: GroupedQueryAttention,
     LatentSpec: LatentAttention,
+    SparseSpec: sparse_attention,
+    CompressedSpec: CompressedAttention,
     DeltaRuleSpec: DeltaRule,
+    ChannelDeltaSpec: ChannelDeltaRule,
+    NGramSpec: NGrams,
     MambaSpec: Mamba,
     MlpSpec: Mlp,
     MoeSpec: Moe,
@@ -50,6 +63,8 @@ class Block(nn.Module):
     def __init__(self, model: ModelSpec, spec: LayerSpec) -> None:
         super().__init__()
         for each in spec.sublayers:
+            if each.streams:
+                self.add_module(each.streams, stream_mixer(model))
             if each.norm:
                 self.add_module(each.norm, RMSNorm(model.hidden_size, model.norm_eps, model.norm_offset))
             self.add_module(each.name, SUBLAYERS[type(each.body)](model, each.body))
@@ -58,27 +73,42 @@ class Block(nn.Module):
         self.layer_scalar = nn.Buffer(torch.empty(1)) if spec.scaled else None
         self.roles, self.initial = {"layer_scalar": Role.STATE}, {"layer_scalar": 1.0}
         self.names = tuple((each.norm, each.name, each.norm_after) for each in spec.sublayers)
+        self.stream_names = tuple(each.streams for each in spec.sublayers)
         self.residual_scale = model.residual_scale
 
     def forward(self, x_TD: Tensor, inputs: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
         """Returns the residual stream, and the routing of each MoE."""
         routings = []
         for index, own in enumerate(inputs or self.prepare(Context.of_one_document(x_TD))):
-            with marked(self.branch_modules(index)[1].PROFILE_LABEL):
-                x_TD, routing = self.branch(x_TD, own, index)
+            x_TD, routing = self.residual(x_TD, own, index)
             routings += [] if routing is None else [routing]
         return self.scaled(x_TD), routings
 
     def scaled(self, x_TD: Tensor) -> Tensor:
         return x_TD if self.layer_scalar is None else x_TD * self.layer_scalar.to(x_TD.dtype)
 
+    def residual(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
+        """Takes the residual past one sublayer. Several streams lie side by side in it, and have a mixer."""
+        with marked(self.branch_modules(index)[1].PROFILE_LABEL):
+            if (streams := self.streams(index)) is None:
+                return self.branch(x_TD, inputs, index)
+            read_TD, *mix = streams(x_TD)
+            y_TD, routing = self.branch(read_TD, inputs, index)
+            return streams.write(x_TD, y_TD, *mix), routing
+
+    def streams(self, index: int) -> Any:
+        return getattr(self, name) if (name := self.stream_names[index]) else None
+
     def branch(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
+        """Runs a sublayer between its norms, and adds its input unless a mixer of streams will."""
         norm, layer, norm_after = self.branch_modules(index)
         output = layer(normed(norm, x_TD), inputs)
         y_TD, routing = output if isinstance(output, tuple) else (output, None)
         if routing is None and isinstance(inputs, MoeInputs):
             raise UsageError("A hook on an MoE must return its routing too: (new_output, output[1]).")
         y_TD = normed(norm_after, y_TD)
+        if self.stream_names[index]:
+            return y_TD, routing
         # Not add(alpha=...): when the compiler folds that into the GEMM before it, it drops the alpha.
         return x_TD + (y_TD if self.residual_scale == 1 else y_TD * self.residual_scale), routing
 
@@ -129,9 +159,15 @@ class Decoder(nn.Module):
         self.spec = spec
         self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
         self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
-        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, spec.norm_offset)
+        self.streams = stream_mixer(spec, is_last=True)
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, spec.norm_offset) if spec.final_norm else None
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, role=Role.EMBEDDING)
         self.patches = nn.ModuleDict()  # of the embedding and the head
+        # No run trains these: the indexers, which are built frozen, and the tables of n-grams and of integers.
+        self.fixed = {name for name, each in self.named_parameters() if not each.requires_grad}
+        self.fixed |= {
+            slot.name for slot in slots(self) if slot.role is Role.TABLE or not slot.tensor.is_floating_point()
+        }
         self.trained_whole: list[str] = []  # the base's tensors that belong to the adapter, whole
         self.compute_dtype: torch.dtype | None = None  # by default, autocast's or the weights'
         self.compute_device: torch.device | None = None  # by default, the embedding's
@@ -163,12 +199,14 @@ class Decoder(nn.Module):
             return x_TD * self.spec.logit_scale, None if decoding or part else self.balance(routings, batch)
 
     def finish(self, x_TD: Tensor) -> Tensor:
-        return self.norm(x_TD)
+        return normed(self.norm, x_TD if self.streams is None else self.streams(x_TD)[0])
 
     def embed(self, input_ids_T: Tensor) -> Tensor:
         x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
         if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
             x_TD = patch.over_lookup(x_TD, input_ids_T)
+        if self.spec.streams:
+            x_TD = x_TD.repeat(1, self.spec.streams.count)
         if self.spec.rounds_embedding_scale:
             return x_TD * x_TD.new_full((), self.spec.embedding_scale)
         return x_TD * self.spec.embedding_scale
@@ -351,14 +389,22 @@ class Decoder(nn.Module):
 
     @property
     def trains_all(self) -> bool:
-        return all(parameter.requires_grad for parameter in self.parameters())
+        return all(each.requires_grad or name in self.fixed for name, each in self.named_parameters())
+
+    def train_all(self) -> None:
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name not in self.fixed)
+
+    @property
+    def tables(self) -> list[ParamRef]:
+        return [slot for slot in slots(self) if slot.role is Role.TABLE]
 
     @property
     def stays_on_device(self) -> bool:
         """Whether a decoding step runs with no transfer to or from the host and no hook, as a CUDA graph must."""
         is_hooked = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
         waits = any(moe.waits_for_sizes for moe in self.moes.values())
-        return not (is_hooked or self.patches or waits or self.streams)
+        return not (is_hooked or self.patches or waits or self.tables or self.streams)
 
     @property
     def streams(self) -> bool:
@@ -374,7 +420,8 @@ class Decoder(nn.Module):
         """The dtype of the base's weights. That is the embedding's, unless an adapter has widened it."""
         if "embed_tokens.weight" not in self.trained_whole:
             return self.embed_tokens.weight.dtype
-        return next((slot.tensor for slot in self.quantizable() if not slot.is_packed), self.norm.weight).dtype
+        norms = [slot for slot in slots(self) if slot.role is Role.NORM]
+        return next((slot for slot in self.quantizable() if not slot.is_packed), norms[-1]).tensor.dtype
 
     @property
     def head_VD(self) -> Tensor:
@@ -386,6 +433,11 @@ class Decoder(nn.Module):
 
     def resize(self, vocab_size: int) -> None:
         """Changes the size of the vocabulary, in a model that has no weights yet."""
+        if vocab_size != self.spec.vocab_size and any(moe.router.by_token for moe in self.spec.moes):
+            raise UsageError(
+                f"The vocabulary cannot grow from {self.spec.vocab_size:,} to {vocab_size:,}: this model's first "
+                "layers take each token's experts from a fixed table. Use tokens that its tokenizer already has."
+            )
         self.spec = replace(self.spec, vocab_size=vocab_size)
         for table in filter(None, (self.embed_tokens, self.lm_head)):
             weight = table.get_parameter("weight")

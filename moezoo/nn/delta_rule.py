@@ -37,14 +37,11 @@ class DeltaRule(Recurrent):
         return qkv_TW, torch.stack([decay_TH, b_TH.float().sigmoid()], dim=1), z
 
     def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (F.silu(x.float()) for x in x_NCW.split([self.keys, self.keys, self.values], dim=-1))
-        q, k = (x.unflatten(-1, (self.spec.key_heads, -1)) for x in (q, k))
-        q, k = (x * (x.square().sum(dim=-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
-        return q * self.spec.key_size**-0.5, k, v
+        return unit_heads(x_NCW, self.keys, self.spec.key_size)
 
     def gated(self, y_THV: Tensor, z: Tensor) -> Tensor:
-        normed_THV = F.rms_norm(y_THV.float(), y_THV.shape[-1:], self.norm.weight.float(), self.norm.eps)
-        return (normed_THV.flatten(1) * F.silu(z.float())).to(z.dtype)
+        gate = torch.sigmoid if self.spec.sigmoid_gate else F.silu
+        return (normed_heads(y_THV, self.norm) * gate(z.float())).to(z.dtype)
 
     def _project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
         spec = self.spec
@@ -55,3 +52,15 @@ class DeltaRule(Recurrent):
         q, k, v, z = (x.flatten(1) for x in by_head.split(widths, dim=2))
         b, a = self.in_proj_ba(x_TD).unflatten(1, (spec.key_heads, 2, -1)).unbind(2)
         return torch.cat([q, k, v], dim=1), z, b.flatten(1), a.flatten(1)
+
+
+def unit_heads(x_NCW: Tensor, keys: int, key_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Activates a convolution's output, and scales each head of its queries and keys to a fixed length."""
+    q, k, v = (F.silu(x.float()) for x in x_NCW.split([keys, keys, x_NCW.shape[-1] - 2 * keys], dim=-1))
+    q, k = (x.unflatten(-1, (-1, key_size)) for x in (q, k))
+    q, k = (x * (x.square().sum(dim=-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
+    return q * key_size**-0.5, k, v
+
+
+def normed_heads(y_THV: Tensor, norm: RMSNorm) -> Tensor:
+    return F.rms_norm(y_THV.float(), y_THV.shape[-1:], norm.weight.float(), norm.eps).flatten(1)

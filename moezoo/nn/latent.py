@@ -3,6 +3,8 @@
 T tokens, U those with any earlier ones, D hidden size, H heads, S head size, V value size, C a latent's size.
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -13,13 +15,11 @@ from moezoo.nn.batch import Cache, CacheShape, Context
 from moezoo.nn.linear import Linear, RMSNorm, project_all
 from moezoo.spec import LatentSpec, ModelSpec
 
-LATENT_NORM_EPS = 1e-6  # fixed by DeepSeek's code, whatever the config says
-
 
 class LatentAttention(Attention):
     """Keys and values expand from one small latent. Position enters by a rotated key that all heads share."""
 
-    AROUND_ATTEND = ("queries_and_latents", "keys_and_values", "output")
+    PARTS: ClassVar[tuple[str, ...]] = ("queries_and_latents", "keys_and_values", "output")
     spec: LatentSpec
 
     def __init__(self, model: ModelSpec, spec: LatentSpec) -> None:
@@ -30,10 +30,10 @@ class LatentAttention(Attention):
             self.q_proj = Linear(hidden, query_size)
         else:
             self.q_a_proj = Linear(hidden, spec.query_rank, spec.bias)
-            self.q_a_layernorm = RMSNorm(spec.query_rank, LATENT_NORM_EPS)
+            self.q_a_layernorm = RMSNorm(spec.query_rank, spec.norm_eps)
             self.q_b_proj = Linear(spec.query_rank, query_size)
         self.kv_a_proj_with_mqa = Linear(hidden, spec.kv_rank + spec.rotary_size, spec.bias)
-        self.kv_a_layernorm = RMSNorm(spec.kv_rank, LATENT_NORM_EPS)
+        self.kv_a_layernorm = RMSNorm(spec.kv_rank, spec.norm_eps)
         self.kv_b_proj = Linear(spec.kv_rank, spec.heads * (spec.plain_size + spec.value_size))
         self.o_proj = Linear(spec.heads * spec.value_size, hidden, spec.bias)
 
@@ -46,7 +46,7 @@ class LatentAttention(Attention):
         return self.output(inputs.attend(q_THS, k_UHS, v_UHV, self.spec.scale)), None
 
     def queries_and_latents(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        q_plain, q_rotary, latent_TC, k_rotary = self._project(x_TD, rope)
+        q_plain, q_rotary, latent_TC, k_rotary, _ = self._project(x_TD, rope)
         return torch.cat([q_plain, q_rotary], dim=-1), latent_TC, k_rotary
 
     def keys_and_values(self, latent_UC: Tensor, k_rotary: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,11 +69,14 @@ class LatentAttention(Attention):
     def _project(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         spec = self.spec
         q, kv = project_all(x_TD, self.q_proj if spec.query_rank is None else self.q_a_proj, self.kv_a_proj_with_mqa)
-        q = q if spec.query_rank is None else self.q_b_proj(self.q_a_layernorm(q))
+        query_latent = q if spec.query_rank is None else self.q_a_layernorm(q)
+        q = q if spec.query_rank is None else self.q_b_proj(query_latent)
         q_plain, q_rotary = q.unflatten(-1, (spec.heads, -1)).split([spec.plain_size, spec.rotary_size], dim=-1)
         latent_TC, k_rotary = kv.split([spec.kv_rank, spec.rotary_size], dim=-1)
-        q_rotary, k_rotary = (rotate(x, *rope, adjacent=True) for x in (q_rotary, k_rotary[:, None]))
-        return q_plain, q_rotary, self.kv_a_layernorm(latent_TC), k_rotary
+        q_rotary, k_rotary = (
+            rotate(x, *rope, adjacent=True) if len(rope) else x for x in (q_rotary, k_rotary[:, None])
+        )
+        return q_plain, q_rotary, self.kv_a_layernorm(latent_TC), k_rotary, query_latent
 
     def _expand(self, latent_TC: Tensor) -> list[Tensor]:
         expanded = self.kv_b_proj(latent_TC).unflatten(-1, (self.spec.heads, -1))
@@ -82,7 +85,7 @@ class LatentAttention(Attention):
     def _over_latents(
         self, x_TD: Tensor, rope: tuple[Tensor, ...], attend: Attend, key_HSC: Tensor, value_HCV: Tensor
     ) -> Tensor:
-        q_plain, q_rotary, latent_TC, k_rotary = self._project(x_TD, rope)
+        q_plain, q_rotary, latent_TC, k_rotary, _ = self._project(x_TD, rope)
         q_THC = matmul(q_plain.transpose(0, 1), key_HSC).transpose(0, 1)
         latents = torch.cat([latent_TC[:, None], k_rotary], dim=-1)
         mixed = attend(torch.cat([q_THC, q_rotary], dim=-1), latents, latents, self.spec.scale)

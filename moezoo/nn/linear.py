@@ -104,12 +104,12 @@ class Mlp(Sublayer):
 
     def forward(self, x_TD: Tensor, inputs: None = None) -> Tensor:
         projected = project_all(x_TD, *[getattr(self, name) for name in self._first])
-        return self.down_proj(not_kept(_activate, self.spec.activation, *projected))
+        return self.down_proj(not_kept(_activate, self.spec.activation, self.spec.constants, *projected))
 
 
-def _activate(name: str, *projected: Tensor) -> Tensor:
+def _activate(name: str, constants: tuple[float, ...], *projected: Tensor) -> Tensor:
     function, inputs = ACTIVATIONS[name]
-    return function(*(projected if len(projected) == inputs else projected[0].chunk(inputs, dim=-1)))[0]
+    return function(*(projected if len(projected) == inputs else projected[0].chunk(inputs, dim=-1)), *constants)[0]
 
 
 class Embedding(nn.Embedding):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from moezoo.errors import UsageError, some, suggest
 from moezoo.nn.decoder import Decoder, unwrap
 from moezoo.nn.experts import Experts, TrainableRows, TunedExperts
-from moezoo.nn.linear import Lora
+from moezoo.nn.linear import Linear, Lora
 from moezoo.nn.moe import Moe
 from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.recipe import MAX_RANK
@@ -100,6 +100,8 @@ def sites(model: Decoder) -> Iterator[Site]:
     for path, sublayer in model.sublayers.items():
         found = [site for slot in slots(sublayer, path) for site in _sites_of(slot, sublayer.GROUP)]
         yield from sorted(found, key=lambda site: (*GROUPS, "gates").index(site.group))
+    auxiliary = (slot for slot in slots(model) if slot.role is Role.AUXILIARY and isinstance(slot.module, Linear))
+    yield from (Site("gates", slot.name.split(".")[-2], slot) for slot in auxiliary)
 
 
 def _sites_of(slot: ParamRef, group: str) -> list[Site]:

@@ -3,6 +3,7 @@
 T tokens, D hidden size, E experts, K experts per token, N groups of experts.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moezoo.kernels.compile import EXPERTS
+from moezoo.kernels.gemm import wide_linear
 from moezoo.nn import backends
 from moezoo.nn.batch import Context, Sublayer
 from moezoo.nn.experts import Experts, Run, TunedExperts, run_experts
@@ -41,7 +43,7 @@ class Moe(Sublayer):
         super().__init__()
         self.spec, is_normed = spec, isinstance(spec, NormedMoeSpec)
         self.hidden_size = spec.latent_size or model.hidden_size  # of the tokens that the routed experts take
-        self.router = Router(model.hidden_size, spec.router, model.norm_eps if is_normed else None)
+        self.router = Router(model.hidden_size, spec.router, model.norm_eps if is_normed else None, model.vocab_size)
         self.experts = Experts(self.hidden_size, spec)
         self.fc1_latent_proj = Linear(model.hidden_size, spec.latent_size) if spec.latent_size else None
         self.fc2_latent_proj = Linear(spec.latent_size, model.hidden_size) if spec.latent_size else None
@@ -76,6 +78,8 @@ class Moe(Sublayer):
 
     def prepare(self, context: Context) -> MoeInputs:
         backend = context.cached(self.spec, partial(self.paths, context))["experts"]
+        if self.router.tid2eid is not None:
+            return MoeInputs(backend, self.router.tid2eid[context.input_ids_T])
         if self in context.replayed:
             return MoeInputs(backend, context.replayed[self].to(torch.long, copy=True))
         if not torch.is_grad_enabled():
@@ -105,24 +109,34 @@ def normed(norm: nn.Module | None, x_TD: Tensor) -> Tensor:
 
 
 class Router(nn.Module):
-    def __init__(self, hidden: int, spec: RouterSpec, norm_eps: float | None = None) -> None:
+    def __init__(self, hidden: int, spec: RouterSpec, norm_eps: float | None = None, vocab_size: int = 0) -> None:
         """With `norm_eps` it is Gemma 4's, which norms its input and has a trained scale for each expert."""
         super().__init__()
         self.spec, self.norm_eps = spec, norm_eps
         self.weight = nn.Parameter(torch.empty(spec.experts, hidden))
-        self.bias = nn.Buffer(torch.empty(spec.experts)) if spec.sigmoid else None
+        self.bias = nn.Buffer(torch.empty(spec.experts)) if spec.sigmoid and not spec.by_token else None
+        self.tid2eid = nn.Buffer(torch.empty(vocab_size, spec.top_k, dtype=torch.long)) if spec.by_token else None
         self.logit_bias = nn.Parameter(torch.empty(spec.experts)) if spec.logit_bias else None
         self.scale = None if norm_eps is None else nn.Parameter(torch.empty(hidden))
         self.per_expert_scale = None if norm_eps is None else nn.Parameter(torch.empty(spec.experts))
-        self.initial = {"scale": 1.0, "per_expert_scale": 1.0}
-        self.roles = {"weight": Role.ROUTER, "bias": Role.STATE, "logit_bias": Role.BIAS}
-        self.roles |= dict.fromkeys(self.initial, Role.SCALAR)
+        self.roles = {"weight": Role.ROUTER, "bias": Role.STATE, "logit_bias": Role.BIAS, "tid2eid": Role.STATE}
+        self.roles |= dict.fromkeys(("scale", "per_expert_scale"), Role.SCALAR)
         self.lora: Lora | None = None
+
+    @property
+    def initial(self) -> dict[str, Any]:
+        """A new table takes the experts in turn."""
+        shape = (0,) if self.tid2eid is None else self.tid2eid.shape
+        table = torch.arange(math.prod(shape), device="cpu").view(shape) % self.spec.experts
+        return {"scale": 1.0, "per_expert_scale": 1.0, "tid2eid": table}
 
     def forward(self, x_TD: Tensor, replay_TK: Tensor | None = None) -> tuple[Tensor, Routing]:
         """Returns the weights of each token's experts, and how they were chosen."""
         logits_TE = self.logits(x_TD)
-        scores_TE = logits_TE.sigmoid() if self.spec.sigmoid else logits_TE.softmax(dim=-1)
+        if self.spec.softplus:
+            scores_TE = F.softplus(logits_TE).clamp(min=1e-30).sqrt()  # whose gradient at 0 is infinite
+        else:
+            scores_TE = logits_TE.sigmoid() if self.spec.sigmoid else logits_TE.softmax(dim=-1)
         experts_TK = self.choose(scores_TE)
         if replay_TK is not None:
             experts_TK = experts_TK.where(replay_TK < 0, replay_TK)
@@ -135,11 +149,7 @@ class Router(nn.Module):
     def logits(self, x_TD: Tensor) -> Tensor:
         if self.scale is not None:
             x_TD = F.rms_norm(x_TD.float(), self.scale.shape, self.scale.float() * x_TD.shape[1] ** -0.5, self.norm_eps)
-        # In bfloat16, close scores tie and the choice of expert flips.
-        if x_TD.is_cuda and x_TD.dtype == self.weight.dtype == torch.bfloat16:
-            logits_TE = _WideLinear.apply(x_TD, self.weight)
-        else:
-            logits_TE = F.linear(x_TD.float(), self.weight.float())
+        logits_TE = wide_linear(x_TD, self.weight)  # in bfloat16, close scores tie and the choice of expert flips
         if self.logit_bias is not None:
             logits_TE = logits_TE + self.logit_bias.float()
         return logits_TE if self.lora is None else logits_TE + self.lora(x_TD.float())
@@ -159,18 +169,3 @@ class Router(nn.Module):
         if self.spec.normalize:
             weights_TK = weights_TK / weights_TK.sum(dim=-1, keepdim=True).clamp(min=1e-20)  # sigmoids can all be 0
         return weights_TK * self.spec.scale
-
-
-class _WideLinear(torch.autograd.Function):
-    """Keeps the float32 sums of a bfloat16 GEMM. Its products are exact, so widening the operands would add nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, x_TD: Tensor, weight_ED: Tensor) -> Tensor:
-        ctx.save_for_backward(x_TD, weight_ED)
-        return torch.mm(x_TD, weight_ED.T, out_dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, grad_TE: Tensor) -> tuple[Tensor, Tensor | None]:
-        x_TD, weight_ED = ctx.saved_tensors
-        grad_TE = grad_TE.to(x_TD.dtype)
-        return grad_TE @ weight_ED, grad_TE.T @ x_TD if ctx.needs_input_grad[1] else None

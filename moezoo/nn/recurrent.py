@@ -76,15 +76,21 @@ class Recurrent(Sublayer):
         """Norms and gates the heads' outputs."""
         raise NotImplementedError
 
+    def decay_and_beta(self, gates_NC2H: Tensor) -> tuple[Tensor, Tensor]:
+        """Lays the gates out as the recurrence takes them, with the log decays summed along each chunk."""
+        decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
+        # Beside a far larger decay, float32 would lose the later ones from the sum.
+        return decay.clamp(min=FORGOTTEN).cumsum(dim=-1), beta
+
     def with_skip(self, y_NGRVC: Tensor, v_NGRVC: Tensor) -> Tensor:
         return y_NGRVC
 
     def output(self, y_THV: Tensor, z: Tensor) -> Tensor:
-        return self.out_proj(_recomputed(self.gated, y_THV, z))
+        return self.out_proj(recomputed(self.gated, y_THV, z))
 
     def split_heads(self, x_NCW: Tensor) -> tuple[Tensor, ...]:
         """Returns the queries, keys and values, laid out as the recurrence takes them."""
-        q, k, v = (x.to(x_NCW.dtype) for x in _recomputed(self.heads, x_NCW))
+        q, k, v = (x.to(x_NCW.dtype) for x in recomputed(self.heads, x_NCW))
         v_NGRVC = v.mT.contiguous().unflatten(1, self.state_shape[:3])
         return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v_NGRVC
 
@@ -155,14 +161,13 @@ class Recurrent(Sublayer):
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
         q, k, v = self.split_heads(self.conv1d(x_NUW, positions_NC, self.conv1d.by_lag()))
-        decay, beta = gates_NC2H.movedim(1, -1).unflatten(2, self.state_shape[:2]).unbind(1)
-        # Beside a far larger decay, float32 would lose the later ones from the sum.
-        return Inputs(q, k, v, decay.clamp(min=FORGOTTEN).cumsum(dim=-1).contiguous(), beta.contiguous(), positions_NC)
+        decay, beta = self.decay_and_beta(gates_NC2H)
+        return Inputs(q, k, v, decay.contiguous(), beta.contiguous(), positions_NC)
 
     def _by_token(self, y_NGRVC: Tensor, x: Inputs) -> Tensor:
         return self.join_heads(y_NGRVC, x.v_NGRVC).flatten(0, 1)
 
 
-def _recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
+def recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
     """Calls a function of which backward keeps only the inputs, and not their copies in float32."""
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

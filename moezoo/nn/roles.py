@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
+import torch
 from torch import Tensor, nn
 
 from moezoo.quant import DENSE, FORMATS, QuantFormat
@@ -15,6 +16,8 @@ from moezoo.quant import DENSE, FORMATS, QuantFormat
 class Role(Enum):
     PROJECTION = auto()
     EXPERT = auto()  # one projection of all the routed experts of a layer, stacked
+    AUXILIARY = auto()  # a matrix of an indexer, a compressor or a mixer of streams. No method adapts or packs it
+    TABLE = auto()  # of n-grams. It stays on the host, and no run trains it
     ROUTER = auto()
     GATE = auto()  # of a shared expert
     EMBEDDING = auto()  # or the head
@@ -62,9 +65,9 @@ class ParamRef:
         return getattr(self.module, self.attribute)
 
     @property
-    def initial(self) -> float:
-        """The value of a norm, a bias or a scalar in a new model: 0, unless its module's `initial` has another."""
-        return getattr(self.module, "initial", {}).get(self.attribute, 0.0)
+    def initial(self) -> Tensor:
+        """A norm, a bias, a scalar or a buffer as a new model has it: 0, unless its module's `initial` has more."""
+        return torch.as_tensor(getattr(self.module, "initial", {}).get(self.attribute, 0.0), device="cpu")
 
     @property
     def is_packed(self) -> bool:

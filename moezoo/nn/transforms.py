@@ -16,12 +16,16 @@ from moezoo.kernels.compile import Compiler, output_unwanted
 from moezoo.kernels.scan import EAGER, Kernels
 from moezoo.nn.attention import FLEX, Attention, AttentionInputs
 from moezoo.nn.batch import Context, Sublayer
+from moezoo.nn.compressed import CompressedAttention
 from moezoo.nn.decoder import Block
 from moezoo.nn.experts import run_experts
 from moezoo.nn.linear import Mlp
 from moezoo.nn.moe import Moe, MoeInputs, Routing
 from moezoo.nn.recurrent import Recurrent
+from moezoo.nn.sparse import SparseAttention
 from moezoo.spec import Recompute
+
+Gathering = SparseAttention | CompressedAttention
 
 
 class BoundMethod:
@@ -46,6 +50,7 @@ def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, co
     for block in blocks:
         whole = {}
         for index, layer in enumerate(block.sublayers.values()):
+            _compile_methods(compiler, block.streams(index), "forward", "write")
             if _is_traceable(layer, context):
                 whole[index] = compiler.for_training(Block.branch, type(layer))
             else:
@@ -60,7 +65,7 @@ def _branch_of(block: Block) -> Callable[..., Any]:
 
 
 def _is_traceable(layer: Sublayer, context: Context | None) -> bool:
-    if isinstance(layer, Attention):
+    if isinstance(layer, Attention) and not isinstance(layer, Gathering):
         return context is not None and layer.paths(context)["attention"] == FLEX
     return isinstance(layer, Mlp) or (isinstance(layer, Moe) and not layer.waits_for_sizes)
 
@@ -70,16 +75,19 @@ def _compiled_branch(whole: dict[int, Callable[..., Any]], block: Block, x_TD: T
     return (Block.branch if uses_sdpa else whole.get(index, Block.branch))(block, x_TD, inputs, index)
 
 
-def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, norm_after: nn.Module | None) -> None:
-    def compile_methods(module: nn.Module | None, *names: str) -> None:
-        if module is not None:
-            for name in names:
-                vars(module)[name] = BoundMethod(compiler.for_training(getattr(type(module), name)), module)
+def _compile_methods(compiler: Compiler, module: nn.Module | None, *names: str) -> None:
+    if module is not None:
+        for name in names:
+            vars(module)[name] = BoundMethod(compiler.for_training(getattr(type(module), name)), module)
 
+
+def _compile_parts(compiler: Compiler, norm: nn.Module | None, layer: Sublayer, norm_after: nn.Module | None) -> None:
+    compile_methods = partial(_compile_methods, compiler)
     compile_methods(norm, "forward")
     compile_methods(norm_after, "forward")
-    if isinstance(layer, Attention):
-        compile_methods(layer, *layer.AROUND_ATTEND)
+    compile_methods(layer, *layer.PARTS)
+    if isinstance(layer, Gathering):
+        layer.compiled = compiler.once
     elif isinstance(layer, Recurrent):  # joined to `split_heads`, the convolution would be repeated in backward
         compile_methods(layer, "project", "split_heads", "join_heads", "output")
         compile_methods(layer.conv1d, "forward")
@@ -160,6 +168,6 @@ def may_skip_output(block: Block, index: int | None = None) -> bool:
     if index is None and any(isinstance(each, Moe) for each in list(block.sublayers.values())[:-1]):
         return False  # a later sublayer would
     _, moe, norm_after = block.branch_modules(-1 if index is None else index)
-    if not isinstance(moe, Moe) or norm_after or moe.after_experts:
+    if not isinstance(moe, Moe) or norm_after or moe.after_experts or any(block.stream_names):
         return False
     return not (moe._forward_hooks or (moe.experts._forward_hooks and not moe.waits_for_sizes))

@@ -142,7 +142,7 @@ class ModelCost:
                     slot.module in in_blocks and can_stream(slot, meta_model.edited),
                 )
                 for slot in found
-                if slot.role is not Role.STATE
+                if slot.role not in (Role.STATE, Role.TABLE)
             )
 
         units = [weights(slots(block, f"layers.{index}")) for index, block in enumerate(model.blocks)]
@@ -182,7 +182,7 @@ class ModelCost:
         self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)
         self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
         self.result_bytes = self.method.result_bytes(self.trained_values, self.base_values, self.stored_bytes)
-        self.is_full = all(weight.trained for weight in self.weights)
+        self.is_full = model.trains_all
 
     def uncompiled(self) -> Self:
         eager = copy(self)

@@ -12,14 +12,21 @@ from torch import nn
 from moezoo.experts import by_token
 from moezoo.kernels.activations import ACTIVATIONS
 from moezoo.kernels.attention import suits_flex
+from moezoo.kernels.scan import RUN
 from moezoo.nn.attention import Attention, GroupedQueryAttention
 from moezoo.nn.batch import CacheShape, Sublayer
+from moezoo.nn.channel_delta import ChannelDeltaRule
+from moezoo.nn.compressed import CompressedAttention
 from moezoo.nn.decoder import Block
+from moezoo.nn.indexer import Indexer
 from moezoo.nn.latent import LatentAttention
 from moezoo.nn.linear import Linear, Mlp, RMSNorm
 from moezoo.nn.moe import Moe
+from moezoo.nn.ngrams import NGrams
 from moezoo.nn.recurrent import Recurrent
-from moezoo.nn.roles import slots
+from moezoo.nn.roles import Role, slots
+from moezoo.nn.sparse import SparseAttention, SparseGroupedQueryAttention, SparseLatentAttention
+from moezoo.nn.streams import GatedStreams, MixedStreams
 from moezoo.nn.transforms import is_recomputed
 from moezoo.quant import FORMATS
 from moezoo.spec import chunk_size
@@ -48,24 +55,46 @@ class Memory(NamedTuple):
 
 def block_memory(block: Block, hidden: int, conditions: Conditions, recompute: str) -> Memory:
     state, everything, selective, layers = conditions.itemsize * hidden, 0.0, 0.0, []
-    for norm, layer, norm_after in map(block.branch_modules, range(len(block.names))):
+    residual = state * max((each.count for each in map(block.streams, range(len(block.names))) if each), default=1)
+    for index in range(len(block.names)):
+        norm, layer, norm_after = block.branch_modules(index)
         layers.append(layer_memory(layer, conditions))
+        in_streams = _in_streams(block.streams(index), residual, conditions)
         # A branch saves its input, and that of each later module. Compiled whole, it norms its input again.
         inputs = 1 + (norm is not None and not _is_one_graph(layer, conditions)) + (norm_after is not None)
         saved = (
             layers[-1].saved + state * inputs + hidden * sum(_in_norm(each, conditions) for each in (norm, norm_after))
         )
-        everything, selective = everything + saved, selective + (state if is_recomputed(layer) else saved)
-    saved = {"none": everything, "selective": selective, "full": state}[recompute]
+        everything += saved + in_streams
+        selective += (state if is_recomputed(layer) else saved) + in_streams
+    saved = {"none": everything, "selective": selective, "full": residual}[recompute]
     working = everything - saved + max(each.working for each in layers)
-    return Memory(saved - state, working, state + sum(each.held for each in layers))
+    working += (residual > state) * residual * (3 if conditions.compiled else 8)
+    return Memory(saved - residual, working, residual + sum(each.held for each in layers))
+
+
+def _in_streams(mixer: GatedStreams | MixedStreams | None, residual: int, conditions: Conditions) -> float:
+    """Counts the streams and the sublayer's output. Gated streams add their normed copy and their gates."""
+    if mixer is None:
+        return 0
+    widened = _FLOAT / conditions.itemsize * (conditions.itemsize < 4)
+    if isinstance(mixer, GatedStreams):
+        return residual * (
+            3 + 1 / mixer.count + (0 if conditions.compiled else widened + mixer.hc_norm.weight.requires_grad)
+        )
+    sinkhorn = _FLOAT * 2 * mixer.spec.iterations * mixer.count * (mixer.count + 1)
+    return residual * (1 + 1 / mixer.count + widened * (mixer.fn.requires_grad and not conditions.is_gpu)) + sinkhorn
 
 
 def _is_one_graph(layer: Sublayer, conditions: Conditions) -> bool:
     if isinstance(layer, Attention):
-        return conditions.compiled and conditions.is_gpu and suits_flex(layer.spec.shapes)
+        return _uses_flex(layer, conditions) and not isinstance(layer, SparseAttention)
     waits = isinstance(layer, Moe) and (conditions.all_to_all or layer.tuned is not None)
     return conditions.compiled and isinstance(layer, Mlp | Moe) and not waits
+
+
+def _uses_flex(layer: Attention, conditions: Conditions) -> bool:
+    return conditions.compiled and conditions.is_gpu and suits_flex(layer.spec.shapes)
 
 
 def _in_norm(norm: RMSNorm | None, conditions: Conditions) -> int:
@@ -118,7 +147,7 @@ def _moe(moe: Moe, conditions: Conditions) -> Memory:
 
 def _in_attention(layer: Attention, conditions: Conditions) -> int:
     queries, keys, values = (heads * size for heads, size in layer.spec.shapes)
-    if _is_one_graph(layer, conditions):
+    if _uses_flex(layer, conditions):
         in_kernel = values + (layer.sinks is not None) * layer.o_proj.inputs
     elif not conditions.is_gpu and (conditions.itemsize < 4 or layer.sinks is not None):
         in_kernel = values  # and the output, which is the input of o_proj
@@ -145,15 +174,48 @@ def _latent(layer: LatentAttention, conditions: Conditions) -> Memory:
     return Memory(_in_attention(layer, conditions) + around_norm * (layer.spec.kv_rank + (layer.spec.query_rank or 0)))
 
 
+@layer_memory.register(SparseLatentAttention)
+@layer_memory.register(SparseGroupedQueryAttention)
+def _sparse(layer: SparseAttention, conditions: Conditions) -> Memory:
+    """Counts dense attention, which short documents take and which saves more, and the choice that long ones hold."""
+    dense = _latent(layer, conditions) if isinstance(layer, LatentAttention) else _grouped_query(layer, conditions)
+    return dense._replace(held=_in_choice(layer.indexer))
+
+
+def _in_choice(indexer: Indexer | None) -> int:
+    return 4 * indexer.spec.top if indexer else 0
+
+
+@layer_memory.register
+def _compressed(layer: CompressedAttention, conditions: Conditions) -> Memory:
+    spec, size = layer.spec, conditions.itemsize
+    queries, latents = spec.heads * spec.head_size, 2 * (spec.query_rank + spec.head_size)
+    saved = size * (3 * queries + layer.o_b_proj.inputs + latents) + _in_dropout(layer, size)
+    saved += _FLOAT * queries * (size < 4 and not (conditions.compiled or conditions.is_gpu))
+    saved += (size + _FLOAT) * len(layer.compressor.kv_proj.weight) if layer.compressor else 0
+    return Memory(saved, size * queries * (2 if conditions.compiled else 4), _in_choice(layer.indexer))
+
+
+@layer_memory.register
+def _ngrams(layer: NGrams, conditions: Conditions) -> Memory:
+    residual = conditions.itemsize * layer.conv1d.channels
+    return Memory(residual * (5 if conditions.compiled else 12), 4 * residual)
+
+
 @layer_memory.register
 def _recurrent(layer: Recurrent, conditions: Conditions) -> Memory:
     size, chunk, conv = conditions.itemsize, chunk_size(conditions.is_gpu), layer.conv1d
     heads, state = len(layer.A_log), math.prod(layer.state_shape)
-    convolution = conv.channels * (2 + conv.weight.requires_grad * (1 + (conv.kernel_size - 1) / chunk))
+    convolution = conv.channels * (2 + layer.A_log.requires_grad * (1 + (conv.kernel_size - 1) / chunk))
     in_chunks = state / chunk + layer.IS_DELTA * heads * chunk
     saved = size * (convolution + in_chunks + layer.values * (2 if conditions.compiled else 3)) + 6 * _FLOAT * heads
     at_once = _FLOAT * 2 * state / chunk + size * (8 * layer.values + 4 * heads * chunk)
     in_convolution = conv.channels * (3 * size + _FLOAT * (0 if conditions.compiled else 3))
+    if isinstance(layer, ChannelDeltaRule):  # its decays, and for a moment its keys as each run of tokens sees them
+        saved += layer.keys * _FLOAT * (3.5 if conditions.compiled else 4.5)
+        at_once += layer.keys * (
+            chunk // RUN * (size + 2 * _FLOAT + (0 if conditions.compiled else 3 * _FLOAT)) + 4 * _FLOAT
+        )
     return Memory(saved + _in_dropout(layer, size), max(in_convolution, conditions.is_gpu * at_once))
 
 
@@ -206,16 +268,37 @@ def routed_flops(moe: Moe) -> float:
 
 def _matrix_flops(module: nn.Module) -> int:
     """Counts 2 FLOPs a weight for forward, 2 for the input's gradient, and 2 more if the weight is trained."""
-    return sum(slot.values * (6 if slot.tensor.requires_grad else 4) for slot in slots(module) if slot.role.decays)
+    matrices = (slot for slot in slots(module) if slot.role.decays and slot.role is not Role.TABLE)
+    return sum(slot.values * (6 if slot.tensor.requires_grad else 4) for slot in matrices)
 
 
 def mixing_flops(layer: Sublayer, lengths_N: NDArray[np.int64]) -> int:
     """Counts the FLOPs between the tokens of documents of these lengths, forward and backward."""
     if isinstance(layer, Recurrent):  # writing and reading the state, and not the further products of the chunked form
         return 6 * int(lengths_N.sum()) * math.prod(layer.state_shape) * (2 + layer.IS_DELTA)
+    if isinstance(layer, CompressedAttention):
+        spec, top = layer.spec, layer.indexer.spec.top if layer.indexer else None
+        entries = _pairs(lengths_N // spec.ratio, top) * spec.ratio if spec.ratio else 0
+        return 12 * (_pairs(lengths_N, spec.window) + entries) * spec.heads * spec.head_size + _scoring(
+            layer, lengths_N
+        )
     if not isinstance(layer, Attention):
         return 0
     (heads, size), _, (_, value_size) = layer.spec.shapes
-    seen_N = lengths_N.clip(max=layer.spec.window) if layer.spec.window else lengths_N
-    pairs = int((seen_N * (seen_N + 1) // 2 + (lengths_N - seen_N) * seen_N).sum())
-    return 6 * pairs * heads * (size + value_size)
+    if isinstance(layer, SparseAttention):
+        pairs = _pairs(lengths_N, layer.sparse.indexer.top * layer.sparse.indexer.ratio)
+        return 6 * pairs * heads * (size + value_size) + _scoring(layer, lengths_N)
+    return 6 * _pairs(lengths_N, layer.spec.window) * heads * (size + value_size)
+
+
+def _pairs(lengths_N: NDArray[np.int64], most_seen: int | None) -> int:
+    seen_N = lengths_N.clip(max=most_seen) if most_seen else lengths_N
+    return int((seen_N * (seen_N + 1) // 2 + (lengths_N - seen_N) * seen_N).sum())
+
+
+def _scoring(layer: SparseAttention | CompressedAttention, lengths_N: NDArray[np.int64]) -> int:
+    """Counts an indexer's products, which it takes only forward, in the documents that are over its budget."""
+    if layer.indexer is None:
+        return 0
+    spec = layer.indexer.spec
+    return 2 * _pairs(lengths_N[lengths_N // spec.ratio > spec.top], None) // spec.ratio * spec.heads * spec.head_size

@@ -17,7 +17,7 @@ from tokenizers import AddedToken
 
 from moezoo.console import warn
 from moezoo.errors import ModelError, UsageError, some
-from moezoo.hf.hub import TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE, json_bytes, parse_object
+from moezoo.hf.hub import CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE, json_bytes, parse_object
 from moezoo.hf.source import Name, Source, generation_config, has_template, stop_tokens
 from moezoo.hf.tokenizer_files import (
     TIKTOKEN_FILE,
@@ -41,6 +41,8 @@ WINDOW = 2**16  # characters
 _LONGEST_HEADER = 64  # characters
 _INERT = "\U0010fffd"  # a private character, which merges with no other
 
+_FORMATTED_BY_CODE = ("deepseek_v32", "deepseek_v4")
+
 
 def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
     """Loads the tokenizer of a hub id, a model's folder, an adapter or a run."""
@@ -49,13 +51,16 @@ def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bo
 
 
 def template_fault(source: Source) -> str:
-    """Says why the hub cannot tell whether a model has a chat template, or nothing if that is known."""
+    """Says why a model that has no chat template must not fall back to the plain one, or nothing if it may."""
     if has_template(source.files):
         return ""
     repositories = [source.adapter] if source.adapter else []
     with suppress(ModelError):  # an adapter's own tokenizer needs no base
         repositories.append(source.base)
-    return next((each.fault for each in repositories if each.may_hide_template), "")
+        if source.base.has(CONFIG) and source.base.json(CONFIG).get("model_type") in _FORMATTED_BY_CODE:
+            return "is not published: its makers format chats with Python code. Name one that writes their format with"
+    hidden = (each.fault for each in repositories if each.may_hide_template)
+    return next((f"is not in the cache, and {fault} Or name a template with" for fault in hidden), "")
 
 
 class Tokenizer:
@@ -128,7 +133,7 @@ class Tokenizer:
     def _apply(self, messages: Messages, tools: Any, add_generation_prompt: bool, options: Mapping[str, Any]) -> str:
         if self._template_fault:
             raise ModelError(
-                f"{self._template_place} is not in the cache, and {self._template_fault} Or name a template with "
+                f"{self._template_place} {self._template_fault} "
                 "--set data.template=FILE, or data.template=plain if the model has none."
             )
         render = self._render_tools if tools and self._tool_template else self._render

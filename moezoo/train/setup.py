@@ -124,7 +124,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         files = files_after_training(job.encoder.tokenizer, metadata.files, metadata.config, job.data.template_options)
         weights = replace(weights, metadata=replace(metadata, files=files))
     torch.manual_seed(recipe.train.seed)  # for LoRA's initial values, which all ranks must agree on
-    model = build(
+    model = build(  # a resumed full fine-tune is filled by its checkpoint
         weights,
         recipe,
         job.world,
@@ -132,7 +132,7 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         job.plan.settings.streaming,
         may_compile=job.compiles,
         recompute=job.plan.settings.recompute,
-        fill=not (earlier and job.model.trains_all) or job.needs.starting_model,  # or the checkpoint fills it
+        fill=not (earlier and job.model.trains_all and not job.model.fixed) or job.needs.starting_model,
     )
     kernels = _choose_kernels(model, job, earlier)
     model.train()
@@ -279,6 +279,10 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     say(f"trained   {trained.total():,} of {everything:,} parameters ({job.method.NAME})")
     for group, count in trained.items():
         say(f"          {count:>{len(f'{trained.total():,}')},} {group}")
+    if model.trains_all and (
+        fixed := sum(each.numel() for name, each in model.named_parameters() if name in model.fixed)
+    ):
+        say(f"frozen    {fixed:,} in the indexers{' and the table of n-grams' * bool(model.tables)}")
     if counts := [len(experts) for experts in tuned_experts(model).values()]:
         experts = model.spec.moes[0].router.experts
         say(f"experts   {min(counts)} to {max(counts)} of {experts} a layer, {sum(counts)} in all")

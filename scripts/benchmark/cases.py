@@ -7,7 +7,7 @@ from typing import Any
 from moezoo.hf.source import edited_config, text_settings
 from moezoo.recipe_file import bundled
 
-_BY_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "hybrid_override_pattern")
+_BY_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "hybrid_override_pattern", "indexer_types")
 
 
 def first_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:

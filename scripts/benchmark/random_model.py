@@ -30,7 +30,7 @@ def write_random_model(config: dict[str, Any], folder: Path) -> None:
     def draw(name: str) -> torch.Tensor:
         shape = slots[name].shape
         if not slots[name].role.decays:
-            return torch.full(shape, slots[name].initial)
+            return slots[name].initial.expand(shape)
         shifted = pool.roll(int(torch.randint(_DRAWN, (), generator=generator)))
         return shifted.repeat(math.ceil(math.prod(shape) / _DRAWN))[: math.prod(shape)].view(shape)
 

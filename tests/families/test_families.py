@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import transformers
 
 import moezoo
 from moezoo.families import read_config
@@ -31,6 +32,7 @@ def test_published_shapes_have_the_published_parameter_count(tmp_path, entry):
     assert sum(parameter.numel() for parameter in model.parameters()) == published["parameters"]
     experts = ((moe.spec.router, weight) for moe in model.moes.values() for weight in moe.experts.parameters())
     idle = sum((router.experts - router.top_k) * weight[0].numel() for router, weight in experts)
+    idle += sum(table.values for table in model.tables)
     assert published["active"] == published["parameters"] - idle
     assert {parameter.dtype for parameter in model.parameters()} == {
         getattr(torch, published["figures"]["torch_dtype"])
@@ -59,9 +61,35 @@ def test_a_coefficient_that_the_authors_do_not_train_with_is_no_default(family):
     assert spec(family, router_aux_loss_coef=0.9).balance.weight == 0
 
 
-@pytest.mark.parametrize("family", ["gemma4", "nemotron_h", "granitemoehybrid", "minimax_m2"])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "nemotron_h", "granitemoehybrid", "minimax_m2", "deepseek_v4", "glm5_next"]
+)
 def test_the_published_spelling_of_a_config_and_the_saved_one_agree(checkpoint, family):
     assert moezoo.from_pretrained(checkpoint(family), device="meta").spec == spec(family)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"index_topk_pattern": "FSF"}, {"index_topk_freq": 2, "index_skip_topk_offset": 1}], ids=str
+)
+def test_the_spellings_of_shared_indexers_agree(settings):
+    assert spec("glm_moe_dsa", indexer_types=None, **settings) == spec("glm_moe_dsa")
+
+
+def test_deepseek_v4s_published_config_is_read_as_transformers_reads_it(tmp_path):
+    figures = tiny.write_published_config(tmp_path, bundled("models") / "deepseek-v4-flash.toml")["figures"]
+    saved = transformers.AutoConfig.from_pretrained(tmp_path).to_dict()
+    assert "compress_ratios" not in saved and read_config(saved, "").spec() == read_config(figures, "").spec()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_a_family_that_publishes_no_template_asks_for_one(own_checkpoint, command, tmp_path, family):
+    tiny.write_tokenizer(folder := own_checkpoint(family), template=None)
+    chat = tiny.write_lines(tmp_path / "chat.jsonl", [{"prompt": "2+2", "completion": "four"}])
+    train = "train", "lora", "--model", folder, "--data", chat, "--output=run", "--set=train.compile=false"
+    for arguments in (train, ("generate", folder, "--prompt=2+2")):
+        assert "is not published" in command(*arguments, status=2).err
+    command(*train, "--set=data.template=chatml", "--set=train.steps=1")
+    command("generate", "run", "--prompt=2+2", "--max-new-tokens=1")
 
 
 @pytest.mark.parametrize("size", [0, None, 64])
@@ -174,6 +202,12 @@ def test_absent_keys_take_the_familys_defaults():
         ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1 is not implemented"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all' is not implemented"),
         ("gemma4", {"top_k_experts": None}, "enable_moe_block needs"),
+        ("glm_moe_dsa", {"indexer_types": ["shared"] * 3}, "layer 0 has a shared indexer"),
+        ("glm5_next", {"index_kpool": 4}, "budget of 6 tokens must be a multiple of its blocks of 4"),
+        ("glm5_next", {"linear_attn_config": {"gate_lower_bound": -9}}, "linear_lower_bound = -9 is not valid"),
+        ("deepseek_v4", {"o_groups": 3}, "o_groups must divide"),
+        ("deepseek_v4", {"scoring_func": "softmax"}, "scoring_func = 'softmax' is not implemented"),
+        ("qwen4_exp", {"eos_token_id": None}, "ple_layer_ids needs an eos_token_id"),
         ("gpt_oss", {"swiglu_limit": -1}, "swiglu_limit = -1 is not valid"),
         ("granitemoehybrid", {"mamba_d_head": 5}, "must be mamba_expand . hidden_size"),
         ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list.0 = 0 is not implemented"),

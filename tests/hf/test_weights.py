@@ -29,7 +29,8 @@ def test_pieces_tile_every_parameter_once(checkpoint, family):
     for layout in FAMILIES[family].LAYOUTS:
         covered = {name: torch.zeros(tensor.shape) for name, tensor in model.state_dict().items()}
         for piece in pieces(model, layout):
-            covered[piece.parameter][piece.index] += piece.codec.decode(torch.ones(piece.shape))
+            place = covered[piece.parameter][piece.index]
+            place += piece.codec.decode(torch.ones(piece.shape))[piece.start : piece.start + len(place)]
         assert all((times == 1).all() for times in covered.values())
 
 

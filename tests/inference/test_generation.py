@@ -146,7 +146,8 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_step_needs_no_values_and_its_operators_do_not_grow_with_the_rows(checkpoint, family):
     """The meta device has no values to read, and so no shape can depend on them."""
-    model, counts = moezoo.from_config(checkpoint(family), device="meta"), []
+    folder = checkpoint(family, **{"ple_layer_ids": []} if family == "qwen4_exp" else {})  # which the host looks up
+    model, counts = moezoo.from_config(folder, device="meta"), []
     with torch.no_grad():
         rows = CachedModel(model, 32, 64, 64, keeps_experts=True)
         for size in (8, 16):

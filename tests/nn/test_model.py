@@ -60,7 +60,7 @@ def test_no_labels_give_a_loss_of_zero_that_backpropagates(model, options):
     out = model(IDS, **options)
     (out.loss + 0 * out.aux_loss).backward()
     assert (out.loss, out.label_tokens) == (0, 0)
-    assert not any(parameter.grad.any() for parameter in model.parameters())
+    assert not any(parameter.grad.any() for parameter in tiny.trained(model))
 
 
 @pytest.mark.parametrize("softmax", [None, loss.fused_softmax], ids=["in pieces", "fused"])
@@ -159,7 +159,7 @@ def test_autocast_sets_the_compute_dtype(model):
         out = model(IDS, labels=IDS)
     out.loss.backward()
     tiny.assert_close(out.loss, model(IDS, labels=IDS).loss, 0.02)
-    assert {parameter.grad.dtype for parameter in model.parameters()} == {torch.float32}
+    assert {parameter.grad.dtype for parameter in tiny.trained(model)} == {torch.float32}
 
 
 def test_a_copy_is_an_independent_model(model):

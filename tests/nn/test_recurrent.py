@@ -14,13 +14,14 @@ from moezoo.nn.decoder import Block
 from moezoo.nn.tiles import Carry, Tile, Tiles
 from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.plan.layers import Conditions, block_memory, mixing_flops
-from moezoo.spec import DeltaRuleSpec, LayerSpec, MambaSpec, ModelSpec, SublayerSpec
+from moezoo.spec import STEEPEST_DECAY, ChannelDeltaSpec, DeltaRuleSpec, LayerSpec, MambaSpec, ModelSpec, SublayerSpec
 from tests import tiny
 
 CPU, HIDDEN = torch.device("cpu"), 24
 SPECS = {
     "delta": DeltaRuleSpec(2, 6, 10, 7, kernel_size=4),
     "mamba": MambaSpec(6, 7, 10, groups=2, kernel_size=4, norm_groups=2),
+    "by channel": ChannelDeltaSpec(6, 7, kernel_size=4, lower_bound=STEEPEST_DECAY),
 }
 KINDS = pytest.mark.parametrize("kind", SPECS)
 # Lengths, and what each document shares with the one before. Ends and forks fall on and off the edges of chunks.
@@ -35,7 +36,7 @@ def reference_recurrence(q_THS, k, v, decay_TH, beta_TH, is_delta):
     q_THS, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q_THS, k))
     state, outputs = v.new_zeros(*v.shape[1:], k.shape[-1]), []
     for query, key, value, decay, beta in zip(*(x[..., None] for x in (q_THS, k, v, decay_TH, beta_TH)), strict=True):
-        state = decay[..., None].exp() * state
+        state = decay.view(len(state), 1, -1).exp() * state
         written = beta[..., None] * (value - state @ key if is_delta else value)
         state = state + written @ key.mT
         outputs.append(state @ query)
@@ -54,6 +55,7 @@ def build(spec, hidden=HIDDEN):
     for parameter in block.parameters():
         nn.init.normal_(parameter, std=0.3)
     block.mixer.A_log.data -= torch.linspace(0, 5, len(block.mixer.A_log))  # some heads remember across chunks
+    block.mixer.dt_bias.data -= 20 * isinstance(spec, ChannelDeltaSpec) * torch.randn_like(block.mixer.dt_bias)
     return block
 
 
@@ -65,10 +67,12 @@ def run(block, x, lengths, shared=(), decoding=None):
 def slowly(block, x):
     mixer, conv = block.mixer, block.mixer.conv1d
     mixed, gates, z = mixer.project(block.norm(x))
-    mixed = F.conv1d(F.pad(mixed.T, (conv.kernel_size - 1, 0)), conv.weight, conv.bias, groups=conv.channels).T
+    taps = torch.stack(conv.by_lag()[::-1], dim=1)[:, None]
+    mixed = F.conv1d(F.pad(mixed.T, (conv.kernel_size - 1, 0)), taps, conv.bias, groups=conv.channels).T
     q, k, v = mixer.heads(mixed)
-    v = v.unflatten(1, (gates.shape[2], -1))
-    y = reference_recurrence(q, k, v, *gates.unbind(1), mixer.IS_DELTA)
+    v = v.unflatten(1, (len(mixer.A_log), -1))
+    gates = (gates[..., :-1], gates[..., -1]) if isinstance(mixer.spec, ChannelDeltaSpec) else gates.unbind(1)
+    y = reference_recurrence(q, k, v, *gates, mixer.IS_DELTA)
     return x + mixer.output(y if mixer.IS_DELTA else y + mixer.D[:, None] * v, z)
 
 
@@ -166,7 +170,7 @@ def test_compiled_equals_eager_with_no_new_graphs_at_new_lengths(small_chunks, m
         assert_near(*both_ways(block, [30, 21, 3], [0, 11, 0]), 2e-5)
 
 
-@KINDS
+@pytest.mark.parametrize("kind", ["delta", "mamba"])
 def test_declared_flops_are_those_of_the_reference(kind):
     mixer = build(SPECS[kind]).mixer
     shapes = (50, 2, 10), (50, 2, 10), (50, 6, 7), (50, 6), (50, 6)
@@ -177,7 +181,12 @@ def test_declared_flops_are_those_of_the_reference(kind):
 
 
 @pytest.mark.parametrize(
-    "spec", [DeltaRuleSpec(2, 4, 48, 64, kernel_size=4), MambaSpec(8, 32, 48, groups=2, kernel_size=4)]
+    "spec",
+    [
+        DeltaRuleSpec(2, 4, 48, 64, kernel_size=4),
+        MambaSpec(8, 32, 48, groups=2, kernel_size=4),
+        ChannelDeltaSpec(4, 48, 4, -5.0),
+    ],
 )
 @pytest.mark.parametrize("compiled", [False, True])
 def test_declared_saved_bytes_are_the_measured_ones(monkeypatch, spec, compiled):

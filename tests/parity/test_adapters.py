@@ -22,6 +22,7 @@ TARGETS = [
     ("down_proj",),
 ]
 ABSENT = {("nemotron_h", ("gate_proj",))} | {(f, ("experts",)) for f in tiny.FAMILIES if f not in tiny.MOE_FAMILIES}
+ABSENT |= {("deepseek_v4", ("mlp", "o_proj")), *((f, ("up_proj", "q_proj")) for f in ("deepseek_v4", "glm_moe_dsa"))}
 
 
 def with_lora(folder, **options):

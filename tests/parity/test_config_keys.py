@@ -18,7 +18,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from moezoo.errors import ModelError
 from moezoo.families import FAMILIES, read_config
 from moezoo.families.config import RopeScaling
-from moezoo.hf.layout import pieces, transformers_layout
+from moezoo.hf.layout import pieces
 from moezoo.nn.decoder import Decoder
 from tests import tiny
 from tests.parity.test_models import FLAGS, LLAMA3, YARN
@@ -29,7 +29,9 @@ WORDS = {"act": ["gelu"], "topk_method": ["group_limited_greedy"], "embedding_ty
 WORDS |= {"rope_type": list(ROPE_INIT_FUNCTIONS), "bidirectional": ["all", "vision"]}
 ROPE_KEYS = {*RopeParameters.__annotations__, *RopeScaling.model_fields}
 # The others hold one of these as their text_config, or are one under another name.
-TEXT_MODELS = [name for name in tiny.FAMILIES | tiny.VARIANTS if name not in (*tiny.TOWERS, "kimi_k2")]
+TEXT_MODELS = [
+    name for name in tiny.FAMILIES | tiny.VARIANTS if name not in (*tiny.TOWERS, "kimi_k2", "qwen4_exp_text")
+]
 # Where transformers passes over a key that the model's own code reads, we follow the authors.
 AUTHORS = {"moe_layer_freq", ("deepseek_v2", "norm_topk_prob")}
 
@@ -45,7 +47,8 @@ def theirs(config):
         model = transformers.AutoModelForCausalLM.from_config(parsed(config), experts_implementation="eager")
     model.tie_weights()
     for number, (name, tensor) in enumerate((weights := model.state_dict()).items()):
-        tensor.copy_(NOISE[number : number + tensor.numel()].view_as(tensor) + ("norm" in name or "scal" in name))
+        if tensor.is_floating_point():
+            tensor.copy_(NOISE[number : number + tensor.numel()].view_as(tensor) + ("norm" in name or "scal" in name))
     return weights, model.float().train()(IDS, use_cache=False, return_dict=True).logits
 
 
@@ -53,13 +56,14 @@ def ours(config, weights):
     """Returns the logits, or None if loading would refuse the weights for their names or shapes."""
     family = read_config(config, "")
     model = Decoder(family.spec())
-    table, parameters = pieces(model, transformers_layout(family.LAYOUTS)), model.state_dict()
+    tables, parameters = (pieces(model, layout) for layout in family.LAYOUTS), model.state_dict()
     is_tied = family.tie_word_embeddings and weights["lm_head.weight"].equal(next(iter(weights.values())))
     shapes = {key: tensor.shape for key, tensor in weights.items() if not (is_tied and key == "lm_head.weight")}
-    if {piece.key: piece.shape for piece in table} != shapes:
+    if not (table := next((each for each in tables if {piece.key: piece.shape for piece in each} == shapes), None)):
         return None
     for piece in table:
-        parameters[piece.parameter][piece.index] = piece.codec.decode(weights[piece.key])
+        place = parameters[piece.parameter][piece.index]
+        place.copy_(piece.codec.decode(weights[piece.key])[piece.start : piece.start + len(place)])
     return model(IDS).logits
 
 
@@ -126,6 +130,8 @@ def faults_in(config, keys, *, thorough):
     rounds = defaultdict(list)  # of the changes that we pass over, each with at most one for a key
     for path, value in keys.items():
         if path[-1] in AUTHORS or (name, path[-1]) in AUTHORS:
+            continue
+        if path == ("seed",):  # of a new model's hashes, which a checkpoint stores
             continue
         for number, other in enumerate(other_values(path[-1], value)):
             if not (new_spec := spec_of(new := changed(config, path, other))):

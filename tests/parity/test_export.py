@@ -34,7 +34,10 @@ def test_published_layout_comes_back_with_the_same_keys_and_bits(checkpoint, tmp
 
 @pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
 def test_the_other_layout_is_read_and_the_published_one_written(checkpoint, tmp_path, family):
-    is_stacked = family != "qwen3_5_moe"  # which is published stacked, and saved one expert at a time
+    is_stacked = family not in (
+        "qwen3_5_moe",
+        "qwen4_exp",
+    )  # which are published stacked, and saved one expert at a time
     saved = checkpoint(family, save={"save_original_format": not is_stacked})
     assert any(key.endswith("experts.down_proj") for key in tiny.tensors_in(saved)) == is_stacked
     moezoo.save_pretrained(moezoo.from_pretrained(saved), "out")
@@ -91,3 +94,11 @@ def test_kimi_k25_is_read_as_transformers_saves_it_and_written_as_published(chec
         moezoo.save_pretrained(model := moezoo.from_pretrained(saved), "out", overwrite=True)
         assert "language_model.model.layers.1.mlp.experts.0.up_proj.weight" in tiny.tensors_in(tmp_path / "out")
         tiny.assert_close(tiny.peer("out")(tiny.token_ids()).logits, model(tiny.token_ids()).logits)
+
+
+@pytest.mark.parametrize(("family", "original"), [("deepseek_v4", True), ("qwen4_exp", False)])
+def test_a_third_layout_that_transformers_saves_is_read(checkpoint, tmp_path, family, original):
+    saved = checkpoint(family, save={"save_original_format": original})
+    assert tiny.tensors_in(saved).keys() != tiny.tensors_in(checkpoint(family)).keys()
+    moezoo.save_pretrained(moezoo.from_pretrained(saved), "out")
+    assert_same_bits(tmp_path / "out", tiny.tensors_in(checkpoint(family)))

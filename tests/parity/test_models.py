@@ -92,6 +92,16 @@ FLAGS = [
     ("granitemoehybrid", {"position_embedding_type": "rope"}),
     ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
     ("granitemoehybrid", {"mamba_n_groups": 2, "mamba_proj_bias": True}),
+    ("glm_moe_dsa", {"indexer_types": ["full", "full", "shared"]}),
+    ("glm_moe_dsa", {"index_topk": 19}),
+    ("deepseek_v32", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "attention_bias": True}),
+    ("qwen4_exp_text", {"output_gate_type": None, "norm_topk_prob": False}),
+    ("qwen4_exp_text", {"eos_token_id": [int(tiny.token_ids()[0, 3]), 0]}),
+    ("qwen4_exp_text", {"ngram_size": 6, "ple_conv_kernel_size": 2}),
+    ("qwen4_text", {"indexer_budget": 18}),
+    ("deepseek_v4", {"rope_parameters": YARN, "compress_rope_theta": 30.0}),
+    ("deepseek_v4", {"index_topk": 6, "swiglu_limit": 10.0}),
+    ("glm5_next", {"index_kpool_always_select_tail": False, "rms_norm_eps": 0.1}),
 ]
 PADDING_ROW = ("granitemoe", {"pad_token_id": int(tiny.token_ids()[0, 3])})
 
@@ -156,10 +166,11 @@ def test_hidden_states_router_logits_and_token_losses_match(checkpoint, monkeypa
     asked = {"attention_mask": mask, "output_hidden_states": True, "output_router_logits": family in tiny.MOE_FAMILIES}
     ours, theirs = moezoo.from_pretrained(checkpoint(family)), tiny.peer(checkpoint(family))
     out, expected = ours(ids, labels=labels, output_token_losses=True, **asked), theirs(ids, **asked)
-    tiny.assert_close(*([states[real] for states in each.hidden_states] for each in (out, expected)))
+    tiny.assert_close(*([states[real].flatten(1) for states in each.hidden_states] for each in (out, expected)))
     if family in tiny.MOE_FAMILIES:
         found = [each.log_softmax(dim=-1) if family == "gemma4" else each for each in out.router_logits]
-        both = found, tiny.router_logits(family, expected)
+        # transformers leaves out a layer that takes its experts from a table.
+        both = found[family == "deepseek_v4" :], tiny.router_logits(family, expected)
         tiny.assert_close(*([logits[real.flatten()] for logits in each] for each in both))
     losses = F.pad(F.cross_entropy(expected.logits[:, :-1].mT, labels[:, 1:], reduction="none"), (1, 0))
     tiny.assert_close((out.token_losses, out.loss), (losses, losses.sum() / out.label_tokens))

@@ -37,7 +37,7 @@ def sums_and_gradients(model, examples, share):
         load = routed.counts_LE / batch.tokens
         sums = [*routed, aux := routed.loss(model.spec.balance, load, batch.tokens, len(examples))]
         loss = loss + aux
-    return loss, sums, torch.autograd.grad(loss, list(model.parameters()))
+    return loss, sums, torch.autograd.grad(loss, tiny.trained(model))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
