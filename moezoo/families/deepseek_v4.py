@@ -1,5 +1,6 @@
 """DeepSeek-V4: a window beside compressed blocks, mixed residual streams, and some experts chosen by the token's id."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -117,9 +118,11 @@ class DeepseekV4(Config):
     def spec(self) -> ModelSpec:
         count = self.num_hidden_layers
         usual = [*[128] * 2, *[128, 4] * count]
-        kinds = self.layer_types or [_KINDS[ratio] for ratio in self.compress_ratios or usual]
+        kinds: Sequence[str] = self.layer_types or [_KINDS[ratio] for ratio in self.compress_ratios or usual]
         kinds = self.each_layer("compress_ratios or layer_types", kinds[:count], ())  # one more is for drafting
-        routers = self.mlp_layer_types or ["hash_moe" if n < self.num_hash_layers else "moe" for n in range(count)]
+        routers: Sequence[str] = self.mlp_layer_types or [
+            "hash_moe" if n < self.num_hash_layers else "moe" for n in range(count)
+        ]
         routers = self.each_layer("mlp_layer_types", routers[:count], ())
         return self.decoder(
             (

@@ -64,7 +64,7 @@ class Layout:
         return self._respelled(self._in_moe(parameter, name))
 
     def _respelled(self, key: str) -> str:
-        return reduce(lambda key, pair: re.sub(*pair, key), self.replaced, key)
+        return reduce(lambda key, pair: re.sub(pair[0], pair[1], key), self.replaced, key)
 
     def _key(self, parameter: str) -> str:
         name = re.sub(r"^layers\.[0-9]+\.", "", parameter)

@@ -7,7 +7,7 @@ T tokens, Q queries in a chunk, U rows of the table, K rows that a query sees, G
 B = Q * G, W a row's size, S a query's size, V a value's size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, seen: Seen, *tensors: Any) -> Tensor:
         ctx.seen = seen
         ctx.save_for_backward(*tensors)
-        q_THS, table_UGW, sinks_R, key_HSW, value_HWV = (each if each is None else each.detach() for each in tensors)
+        q_THS, table_UGW, sinks_R, key_HSW, value_HWV = _detached(tensors)
         out_THV = q_THS.new_empty(*q_THS.shape[:2], seen.value_size if value_HWV is None else value_HWV.shape[-1])
         for rows, places_BK in _chunks(seen, q_THS, table_UGW):
             q_BRS = _by_group(_folded(q_THS[rows], key_HSW), places_BK)
@@ -71,7 +71,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy_THV: Tensor) -> tuple[Tensor | None, ...]:
-        seen, saved = ctx.seen, [each if each is None else each.detach() for each in ctx.saved_tensors]
+        seen, saved = ctx.seen, _detached(ctx.saved_tensors)
         q_THS, table_UGW, sinks_R, key_HSW, value_HWV = saved
         dq_THS, d_table = torch.empty_like(q_THS), table_UGW.new_zeros(table_UGW.flatten(0, 1).shape, dtype=torch.float)
         d_sinks_R, d_key, d_value = (
@@ -92,6 +92,11 @@ class _Attention(torch.autograd.Function):
             if d_value is not None:
                 d_value += matmul(_by_head(mixed_BRV, q_THS).permute(1, 2, 0), dy_THV[rows].transpose(0, 1))
         return None, dq_THS, d_table.view_as(table_UGW), d_sinks_R, d_key, d_value
+
+
+def _detached(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Lets one graph serve whichever of the inputs train."""
+    return [each if each is None else each.detach() for each in tensors]
 
 
 def _chunks(seen: Seen, q_THS: Tensor, table_UGW: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -63,7 +63,9 @@ class Indexer(nn.Module):
             self.spec.blocks_seen(past.longest),
             past.candidates(self.kept_keys, past.blocks(self.kept_keys, k_NS)),
         )
-        return torch.cat([sparse.choose(q_THS[rows], weights_TH[rows], *rest, top, compiled) for rows, *rest in parts])
+        return torch.cat(
+            [sparse.choose(q_THS[rows], weights_TH[rows], keys, blocks, top, compiled) for rows, keys, blocks in parts]
+        )
 
     def project(self, x_TD: Tensor, latent_TC: Tensor | None, past: Past) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the queries, the heads' weights in float32, and the key of each finished block."""
