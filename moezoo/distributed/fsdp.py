@@ -137,7 +137,8 @@ def shard_for_trainer(model: Decoder, sharding: Sharding, device: torch.device) 
 def pin_offloaded(model: Decoder, sharding: Sharding) -> None:
     """Pins offloaded weights once they have their memory, which makes their uploads faster."""
     if sharding.offload and model.device.type == "cuda":
-        pin(model.parameters(), owner=model)
+        tables = _tables(model)
+        pin((each for each in model.parameters() if each not in tables), owner=model)
 
 
 def before_pass(model: Decoder, sharding: Sharding, *, last: bool, reduce_once: bool) -> None:

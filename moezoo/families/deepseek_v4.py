@@ -39,7 +39,7 @@ _SHORT = (
     ("compressor.kv_norm", "compressor.norm"),
     *zip(("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), strict=True),
 )
-_HEAD_MIXER = ("streams.", "hc_head.hc_")
+_HEAD_MIXER = ("last_mixer.", "hc_head.hc_")
 _SAVED = Layout("ffn", router_bias="gate.bias", each_expert=("w1", "w3", "w2"), has_per_expert_adapters=False)
 _IN_MEMORY = (
     _HEAD_MIXER,
@@ -56,7 +56,7 @@ class Rope(RopeScaling):
 
 class DeepseekV4(Config):
     LAYOUTS = (
-        replace(_SAVED, prefix="", renamed=(("embed_tokens.", "embed."), ("streams.", "hc_head_")), replaced=_SHORT),
+        replace(_SAVED, prefix="", renamed=(("embed_tokens.", "embed."), ("last_mixer.", "hc_head_")), replaced=_SHORT),
         replace(_SAVED, renamed=(_HEAD_MIXER,), replaced=(*_SHORT, ("kv_norm", "norm"))),  # as transformers saves it
         Layout(stacked=TRANSFORMERS_5_STACKS, renamed=_IN_MEMORY, whole_targets=True),
     )

@@ -22,7 +22,7 @@ from moezoo.spec import (
     SublayerSpec,
 )
 
-_RENAMED = (("streams.", "hyper_connection_mixer."),)
+_RENAMED = (("last_mixer.", "hyper_connection_mixer."),)
 _EACH_EXPERT = Layout(shared="shared_expert", renamed=_RENAMED, causal_prefix="model.", whole_targets=True)
 _STACKED = replace(_EACH_EXPERT, stacked=TRANSFORMERS_5_STACKS)
 _LAYOUTS = _STACKED, _EACH_EXPERT, replace(_STACKED, replaced=((r"shard_[0-9]+\.", ""),))

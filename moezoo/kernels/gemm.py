@@ -110,7 +110,7 @@ def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_cuda or left.dtype == torch.float32:
         return left.float() @ right.float()
     product = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
-    return product.unflatten(0, left.shape[:-2])
+    return product.unflatten(0, left.shape[:-2]).float()  # a GEMM that Inductor writes itself ignores `out_dtype`
 
 
 def few_rows(x_TI: Tensor, count: int, weight_OI: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.kernels.compile import fusing_gemms
+from moezoo.kernels.compile import force_save, fusing_gemms
 from moezoo.kernels.gemm import matmul, wide_matmul
 
 CPU_CHUNK_VALUES, GPU_CHUNK_VALUES = 2**24, 2**28  # that a chunk gathers or scores
@@ -139,7 +139,7 @@ def _softmax(q_BRS: Tensor, table_UW: Tensor, places_BK: Tensor, sinks_R: Tensor
     rows_BKW = F.embedding(read_BK, table_UW).to(q_BRS.dtype)
     # A trained model's scores reach the thousands, so they and their softmax stay in float32.
     scores_BRK = wide_matmul(q_BRS, rows_BKW[..., : q_BRS.shape[-1]].mT) * scale
-    scores_BRK = scores_BRK.masked_fill(places_BK[:, None] < 0, -torch.inf)
+    scores_BRK = force_save(scores_BRK.masked_fill(places_BK[:, None] < 0, -torch.inf))  # or they are stored narrow
     top_BR1 = scores_BRK.amax(dim=-1, keepdim=True).maximum(sinks_R[:, None])
     weights_BRK, sink_BR1 = (scores_BRK - top_BR1).exp(), (sinks_R[:, None] - top_BR1).exp()
     total_BR1 = weights_BRK.sum(dim=-1, keepdim=True) + sink_BR1

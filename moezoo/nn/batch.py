@@ -232,6 +232,7 @@ class Sublayer(nn.Module):
     GROUP: ClassVar[str]  # the LoRA target that names its projections
     PROFILE_LABEL: ClassVar[str] = REST
     PARTS: ClassVar[tuple[str, ...]] = ()  # the methods that compile, if the whole cannot
+    chooser: int | None = None  # the number of the layer whose indexer picks its keys
 
     def prepare(self, context: Context) -> Any:
         """Makes the `inputs` for one micro-batch."""

@@ -41,6 +41,7 @@ class CompressedAttention(Sublayer):
         self.kept_entries = Kept(size, ratio=spec.ratio) if spec.ratio else None
         self.compressor = Compressor(model, spec.rotary, size, spec.ratio, bool(spec.indexer)) if spec.ratio else None
         self.indexer = CompressedIndexer(model, spec, spec.indexer).requires_grad_(False) if spec.indexer else None
+        self.chooser = spec.number if spec.indexer else None
         self.compiled: sparse.Compiled = sparse.uncompiled
 
     def prepare(self, context: Context) -> Past:

@@ -90,13 +90,13 @@ class Block(nn.Module):
     def residual(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
         """Takes the residual past one sublayer. Several streams lie side by side in it, and have a mixer."""
         with marked(self.branch_modules(index)[1].PROFILE_LABEL):
-            if (streams := self.streams(index)) is None:
+            if (streams := self.mixer_at(index)) is None:
                 return self.branch(x_TD, inputs, index)
             read_TD, *mix = streams(x_TD)
             y_TD, routing = self.branch(read_TD, inputs, index)
             return streams.write(x_TD, y_TD, *mix), routing
 
-    def streams(self, index: int) -> Any:
+    def mixer_at(self, index: int) -> Any:
         return getattr(self, name) if (name := self.stream_names[index]) else None
 
     def branch(self, x_TD: Tensor, inputs: Any, index: int) -> tuple[Tensor, Routing | None]:
@@ -159,7 +159,7 @@ class Decoder(nn.Module):
         self.spec = spec
         self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
         self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
-        self.streams = stream_mixer(spec, is_last=True)
+        self.last_mixer = stream_mixer(spec, is_last=True)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, spec.norm_offset) if spec.final_norm else None
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, role=Role.EMBEDDING)
         self.patches = nn.ModuleDict()  # of the embedding and the head
@@ -199,7 +199,7 @@ class Decoder(nn.Module):
             return x_TD * self.spec.logit_scale, None if decoding or part else self.balance(routings, batch)
 
     def finish(self, x_TD: Tensor) -> Tensor:
-        return normed(self.norm, x_TD if self.streams is None else self.streams(x_TD)[0])
+        return normed(self.norm, x_TD if self.last_mixer is None else self.last_mixer(x_TD)[0])
 
     def embed(self, input_ids_T: Tensor) -> Tensor:
         x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
@@ -409,7 +409,8 @@ class Decoder(nn.Module):
     @property
     def streams(self) -> bool:
         """Whether some weights wait off the device."""
-        return any(weight.device != self.device for weight in self.parameters())
+        tables = {slot.tensor for slot in self.tables}
+        return any(weight.device != self.device for weight in self.parameters() if weight not in tables)
 
     @property
     def device(self) -> torch.device:

@@ -36,7 +36,7 @@ class Kept:
     dtype: torch.dtype | None = None  # by default, the one that the model computes in
 
 
-def _kept_in(layer: nn.Module) -> list[Kept]:
+def kept_in(layer: nn.Module) -> list[Kept]:
     return [each for module in layer.modules() for each in vars(module).values() if isinstance(each, Kept)]
 
 
@@ -45,7 +45,7 @@ def cache_for(layer: Sublayer, shape: CacheShape) -> Cache:
         slots = shape.length // kept.ratio + 1 if kept.window is None else kept.window - 1
         return torch.zeros(shape.rows, slots, kept.size, dtype=kept.dtype or shape.dtype, device=shape.device)
 
-    return Cache(tuple(map(zeros, _kept_in(layer))))
+    return Cache(tuple(map(zeros, kept_in(layer))))
 
 
 def past_of(layer: Sublayer, context: Context) -> "Past":
@@ -149,7 +149,7 @@ class _InCache(Past):
         self._decoding, self._lengths = decoding, context.batch.lengths
         stops = (start + length for start, length in zip(decoding.starts, self._lengths, strict=False))
         super().__init__(context, max(stops, default=decoding.max_position))
-        self._tensors = dict(zip(_kept_in(layer), decoding.caches[layer].by_row, strict=True))
+        self._tensors = dict(zip(kept_in(layer), decoding.caches[layer].by_row, strict=True))
         self._rows_D, self._documents_T, self._offsets_T, self._lasts_D = context.cached(Decoding, self._layout)
         self._rows_T = self._rows_D[self._documents_T]
 

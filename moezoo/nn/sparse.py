@@ -34,7 +34,7 @@ class SparseLatentAttention(LatentAttention):
     def __init__(self, model: ModelSpec, dense: LatentSpec, spec: SparseSpec) -> None:
         super().__init__(model, dense)
         assert dense.query_rank is not None
-        self.sparse, self.kept = spec, Kept(dense.kv_rank + dense.rotary_size)
+        self.sparse, self.chooser, self.kept = spec, spec.chooser, Kept(dense.kv_rank + dense.rotary_size)
         self.indexer = (
             None if spec.shares else LatentIndexer(model, spec.indexer, dense.query_rank).requires_grad_(False)
         )
@@ -71,7 +71,7 @@ class SparseLatentAttention(LatentAttention):
 class SparseGroupedQueryAttention(GroupedQueryAttention):
     def __init__(self, model: ModelSpec, dense: GroupedQuerySpec, spec: SparseSpec) -> None:
         super().__init__(model, dense)
-        self.sparse, self.kept = spec, Kept(2 * dense.kv_heads * dense.head_size)
+        self.sparse, self.chooser, self.kept = spec, spec.chooser, Kept(2 * dense.kv_heads * dense.head_size)
         self.indexer = None if spec.shares else MeanIndexer(model, spec.indexer).requires_grad_(False)
         self.compiled: sparse.Compiled = sparse.uncompiled
 

@@ -50,7 +50,7 @@ def compile_blocks(blocks: Iterable[Block], compiler: Compiler | None = None, co
     for block in blocks:
         whole = {}
         for index, layer in enumerate(block.sublayers.values()):
-            _compile_methods(compiler, block.streams(index), "forward", "write")
+            _compile_methods(compiler, block.mixer_at(index), "forward", "write")
             if _is_traceable(layer, context):
                 whole[index] = compiler.for_training(Block.branch, type(layer))
             else:

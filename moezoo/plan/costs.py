@@ -162,7 +162,7 @@ class ModelCost:
         }
         self._units, self._streamed_bytes = units, dict[tuple[str, str], NDArray[np.float64]]()
         self.carried = [(carried_by(kinds[unit], self.compute_bytes), n) for unit, n in self.blocks.items()]
-        self.state_values = self.spec.hidden_size  # of a token's residual stream
+        self.state_values = self.spec.residual_size  # of a token's residual stream
         decodes = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)
         self._cache_bytes = [
             sum(

@@ -23,6 +23,7 @@ from moezoo.nn.latent import LatentAttention
 from moezoo.nn.linear import Linear, Mlp, RMSNorm
 from moezoo.nn.moe import Moe
 from moezoo.nn.ngrams import NGrams
+from moezoo.nn.past import kept_in
 from moezoo.nn.recurrent import Recurrent
 from moezoo.nn.roles import Role, slots
 from moezoo.nn.sparse import SparseAttention, SparseGroupedQueryAttention, SparseLatentAttention
@@ -55,11 +56,11 @@ class Memory(NamedTuple):
 
 def block_memory(block: Block, hidden: int, conditions: Conditions, recompute: str) -> Memory:
     state, everything, selective, layers = conditions.itemsize * hidden, 0.0, 0.0, []
-    residual = state * max((each.count for each in map(block.streams, range(len(block.names))) if each), default=1)
+    residual = state * max((each.count for each in map(block.mixer_at, range(len(block.names))) if each), default=1)
     for index in range(len(block.names)):
         norm, layer, norm_after = block.branch_modules(index)
         layers.append(layer_memory(layer, conditions))
-        in_streams = _in_streams(block.streams(index), residual, conditions)
+        in_streams = _in_streams(block.mixer_at(index), residual, conditions)
         # A branch saves its input, and that of each later module. Compiled whole, it norms its input again.
         inputs = 1 + (norm is not None and not _is_one_graph(layer, conditions)) + (norm_after is not None)
         saved = (
@@ -225,6 +226,7 @@ class Carried(NamedTuple):
     kept: float = 0  # for each token that a later tile looks back on
     seen: float = 0  # for each token that one tile looks back on, while it computes
     each_tile: float = 0
+    each_token: float = 0  # an indexer's choice
 
 
 def carried_by(block: Block, itemsize: int) -> Carried:
@@ -244,6 +246,20 @@ def _attention_carry(layer: Attention, itemsize: int) -> Carried:
     if layer.spec.window:
         return Carried(each_tile=layer.spec.window * kept * itemsize)
     return Carried(kept * itemsize, kept * (3 * itemsize + _FLOAT) + values * itemsize * (1 if kept == values else 4))
+
+
+@layer_carry.register(SparseLatentAttention)
+@layer_carry.register(SparseGroupedQueryAttention)
+@layer_carry.register(CompressedAttention)
+@layer_carry.register(NGrams)
+def _declared_carry(layer: SparseAttention | CompressedAttention | NGrams, itemsize: int) -> Carried:
+    """In a row, a block's entry is kept with its last token, and the other tokens have zeros."""
+    kept = sum(each.size for each in kept_in(layer) if each.window is None)
+    windows = sum(each.size * each.window for each in kept_in(layer) if each.window)
+    indexer = layer.sparse.indexer if isinstance(layer, SparseAttention) else getattr(layer.spec, "indexer", None)
+    return Carried(
+        kept * itemsize, kept * (4 * itemsize + _FLOAT), windows * itemsize, 4 * indexer.top if indexer else 0
+    )
 
 
 @layer_carry.register

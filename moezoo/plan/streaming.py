@@ -169,6 +169,7 @@ class Streamed:
         kept = sum(each.kept * count for each, count in cost.carried) * self._kept_tokens
         kept += sum(each.each_tile * count for each, count in cost.carried) * (self._tokens // self.how.tile_tokens)
         choices = sum(8 * moe.router.top_k * (1 + 2 * bool(self.how.group)) for moe in moes)
+        choices += sum(each.each_token * count for each, count in cost.carried)
         return (self._tokens * (stages * self._state + choices) + kept) * bool(cost.trained_values)
 
     @property
@@ -187,7 +188,9 @@ class Streamed:
         """Counts a token in an MoE whose experts come in groups: its norm, its sums and its shared expert."""
         shared = max(moe.shared.width if moe.shared else 0 for moe in self.cost.spec.moes)
         return (
-            self.cost.spec.hidden_size * (4 * self.cost.compute_bytes + _FLOAT) + 6 * shared * self.cost.compute_bytes
+            self.cost.spec.hidden_size * (4 * self.cost.compute_bytes + _FLOAT)
+            + 6 * shared * self.cost.compute_bytes
+            + 8 * self._state * bool(self.cost.spec.streams)
         )
 
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moezoo.distributed.sync import exchange
 from moezoo.errors import ChangedFileError
-from moezoo.kernels.compile import marked, output_unwanted
+from moezoo.kernels.compile import output_unwanted
 from moezoo.kernels.loss import Balance
 from moezoo.nn.batch import Batch, Cache, Context, Decoding, Sublayer
 from moezoo.nn.decoder import Block, Decoder, Trace, no_autocast
@@ -60,8 +60,7 @@ class _Stage(NamedTuple):
     def __call__(self, x_TD: Tensor, inputs: list[Any]) -> tuple[Tensor, list[Routing]]:
         if self.branch is None:
             return self.block(x_TD, inputs)
-        with marked(self.sublayers[0].PROFILE_LABEL):
-            x_TD, routing = self.block.branch(x_TD, inputs[0], self.branch)
+        x_TD, routing = self.block.residual(x_TD, inputs[0], self.branch)
         is_last = self.branch == len(self.block.sublayers) - 1
         return self.block.scaled(x_TD) if is_last else x_TD, [routing] if routing else []
 
@@ -93,8 +92,9 @@ class Schedule:
                 routed += own
             self._dense[block] = away(block, but=routed)
             if settings.group and routed:
-                branches = enumerate(map(block.branch_modules, range(len(block.sublayers))))
-                self.stages += [_Stage(block, index, away(*modules, but=routed)) for index, modules in branches]
+                for index in range(len(block.sublayers)):
+                    modules = block.mixer_at(index), *block.branch_modules(index)
+                    self.stages.append(_Stage(block, index, away(*modules, but=routed)))
             else:
                 self.stages.append(_Stage(block, None, away(block)))
 
@@ -152,6 +152,7 @@ class _Kept:
     carried: list[Any] = field(default_factory=list)  # the keys of its `Carry`
     dispatchers: list[Any] = field(default_factory=list)  # one for each MoE, with whose choices of experts it is parked
     first_moe: int = 0
+    choosers: list[int] = field(default_factory=list)  # the layers whose indexers' choices follow each tile's input
 
 
 class _Sweep:
@@ -167,6 +168,7 @@ class _Sweep:
             self._caches = [{} for _ in self._tiles.rows]
         self._seed = int(torch.randint(2**31, ())) if self.trains else 0
         self._kept: list[_Kept] = []
+        self._choices: list[dict[int, Tensor]] = [{} for _ in self._tiles.rows]  # the latest of an indexer, by tile
 
     def forward(self, x_TD: Tensor) -> Sequence[Tensor]:
         """Returns the last block's output, and the sums of the balance loss."""
@@ -199,10 +201,13 @@ class _Sweep:
                     [each._replace(logits_TE=each[0].detach(), scores_TE=each[1].detach()) for each in routings]
                 )
                 del y_TD, routings
-                if self.trains:
-                    self._parking.push(own_TD.detach())
+                choices = self._choices[index]
+                if choosers := [each.chooser for each in stage.sublayers if each.chooser in choices]:
+                    choices = self._choices[index] = {layer: choices[layer] for layer in choosers}
+                for tensor in (own_TD.detach(), *(choices[layer] for layer in choosers)) if self.trains else ():
+                    self._parking.push(tensor)
         whole = [_joined(parts) for parts in zip(*by_tile, strict=True)]
-        self._kept.append(_Kept(list(carry.values), [each.dispatcher for each in whole], len(balances)))
+        self._kept.append(_Kept(list(carry.values), [each.dispatcher for each in whole], len(balances), choosers))
         balances += filter(None, (self._model.balance([each], self._context.batch) for each in whole))
         if self._routings is not None:
             self._routings += whole
@@ -214,6 +219,7 @@ class _Sweep:
         choices = [self._parking.pop() for _ in kept.dispatchers][::-1]
         carry = Carry({key: self._parking.pop() for key in reversed(kept.carried)})
         for index, rows in reversed(list(enumerate(self._rows(stage)))):
+            self._choices[index] = {layer: self._parking.pop() for layer in reversed(kept.choosers)}
             x_TD = self._parking.pop().requires_grad_()
             with torch.enable_grad():
                 tile, inputs = self._prepare(number, index, carry)
@@ -245,7 +251,7 @@ class _Sweep:
         return [slice(0, self._tiles.rows[-1].stop)] if stage.has_groups else self._tiles.rows
 
     def _prepare(self, number: int, index: int, carry: Carry) -> tuple[Tile | None, list[Any]]:
-        stage, context, tile = self._schedule.stages[number], self._context, None
+        stage, context, tile = self._schedule.stages[number], replace(self._context, choices=self._choices[index]), None
         if len(self._rows(stage)) > 1:
             tile = Tile(self._tiles, self._tiles.rows[index], carry)
             context = context.of_tile(tile, self._caches[index] if self._caches else {})

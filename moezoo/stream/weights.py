@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from moezoo.distributed.memory import pin
 from moezoo.kernels.compile import COMMUNICATION, marked
 from moezoo.nn.decoder import Decoder
-from moezoo.nn.roles import ParamRef, slots
+from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.quant import QuantFormat
 from moezoo.stream.link import NOTHING, Copy, Link
 
@@ -51,7 +51,8 @@ class Streaming:
 
 def can_stream(slot: ParamRef, edited: Collection[str]) -> bool:
     """Tells whether one of a block's weights may leave the device. Small ones, such as norms and routers, stay."""
-    return slot.tensor.requires_grad if slot.role.is_added else slot.role.is_quantizable and slot.name not in edited
+    is_matrix = slot.role.is_quantizable or slot.role is Role.AUXILIARY
+    return slot.tensor.requires_grad if slot.role.is_added else is_matrix and slot.name not in edited
 
 
 class Unit(NamedTuple):
@@ -77,10 +78,10 @@ class Weights:
         self._leaving = NOTHING
         self._trained = [each for each in model.parameters() if each.requires_grad]
         if self.device.type == "cuda":
-            pin((each for each in model.parameters() if each.is_cpu), self)
+            pin((slot.tensor for slot in slots(model) if slot.tensor.is_cpu and self.is_away(slot)), self)
 
     def is_away(self, slot: ParamRef) -> bool:
-        return slot.tensor.device != self.device
+        return slot.tensor.device != self.device and slot.role is not Role.TABLE  # whose rows the host looks up
 
     def each(self, units: Sequence[Unit], work: Callable[[int], None]) -> None:
         """Calls `work` with the number of each unit, while its weights are in their modules and the next are coming."""

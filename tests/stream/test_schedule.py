@@ -69,7 +69,7 @@ def test_every_family_gives_the_same_losses_and_gradients(checkpoint, family):
         tiny.assert_close(results(streamed(model, **options)[0], batches()), expected)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v2", "qwen3_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v2", "qwen3_next", "deepseek_v4"])
 @settings(max_examples=4)
 @given(seed=st.integers(0, 99), tile=st.integers(1, 40), share=st.booleans())
 def test_tiles_may_end_anywhere_in_a_full_fine_tune(checkpoint, family, seed, tile, share):
