@@ -16,7 +16,7 @@ from moezoo.data.chat import shows
 from moezoo.data.encoder import Encoder
 from moezoo.data.messages import Message
 from moezoo.data.replies import Parser, Reply
-from moezoo.distributed.memory import explain_out_of_memory
+from moezoo.distributed.memory import explain_out_of_memory, limited
 from moezoo.distributed.world import World, pick_device
 from moezoo.hf.hub import CONFIG, GENERATION_CONFIG
 from moezoo.hf.source import generation_config, stop_tokens
@@ -97,7 +97,7 @@ class Responder:
 
     def _stream(self, model: Decoder, prompt: list[int]) -> Generator[Piece, None, Reply]:
         ids, shown, limit = list[int](), Reply(""), self._max_new_tokens
-        with _explaining():
+        with _explaining(), limited(self._world.device, self._recipe.train.max_memory_gib):
             for token in decode(model, [prompt], self._sampling, max_new_tokens=limit, stops=self._stops):
                 ids.append(token.id)
                 is_last = token.id in self._stops or len(ids) == limit

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from weakref import finalize
 
@@ -15,9 +14,9 @@ from moezoo.console import size, warn
 from moezoo.distributed.sync import local
 from moezoo.errors import ResourceError
 from moezoo.kernels.compile import set_within
+from moezoo.kernels.gemm import IS_MEMORY_SHORT
 
 CUDA_CONTEXT = 2**29
-_IS_LIMITED = ContextVar("is_limited", default=False)
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
 # By version: the file with the limit, and the statistics of memory that cannot be reclaimed.
 _CGROUP_FILES = {
@@ -35,7 +34,7 @@ def free_memory(device: torch.device) -> int:
 
 def spare_memory() -> float:
     """Returns the host memory that an optional copy may take, which under a limit on the process is none."""
-    return 0 if _IS_LIMITED.get() else free_memory(torch.device("cpu"))
+    return 0 if IS_MEMORY_SHORT.get() else free_memory(torch.device("cpu"))
 
 
 @contextmanager
@@ -44,7 +43,7 @@ def limited(device: torch.device, gib: float | str) -> Iterator[None]:
     if isinstance(gib, str):
         yield
     elif device.type == "cpu":
-        with set_within(_IS_LIMITED, True):
+        with set_within(IS_MEMORY_SHORT, True):
             yield
     else:
         usual, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]

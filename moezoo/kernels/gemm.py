@@ -18,6 +18,7 @@ from torch import Tensor
 from moezoo.kernels.compile import set_within
 
 FEW_ROWS_STEP, _MAX_FEW_ROWS = 8, 32
+IS_MEMORY_SHORT = ContextVar("is_memory_short", default=False)  # then half as many shapes keep 250 MB less of kernels
 _SMALL_SHARED = 100 * 2**10  # bytes a multiprocessor, on every card since Ampere but those built for data centres
 
 
@@ -93,7 +94,7 @@ def gemm_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
 
 def padded_count(count: int) -> int:
     """Rounds a count of rows up to one of few values, as oneDNN generates a kernel for each new shape."""
-    step = max(16, 2 ** (count.bit_length() - 5)) if count > 4 else 1
+    step = max(16, 2 ** (count.bit_length() - 5)) << IS_MEMORY_SHORT.get() if count > 4 else 1
     return count + -count % step
 
 

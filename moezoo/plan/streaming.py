@@ -25,6 +25,7 @@ _STATES = 3  # copies of the residual stream that a sweep holds for all its toke
 _PINNED_WASTE = 1.05
 _HOST_SHARE = 0.95  # of the host's memory. What waits there has a known size
 _UNHIDDEN = 0.1  # of the time that block inputs take to travel
+_ONEDNN = 120 * 2**20  # of a CPU's bfloat16 kernels, beyond what the allocator's waste allows for in so small a step
 _FLOAT = 4
 
 
@@ -66,6 +67,7 @@ class Streamed:
             activations += tokens * self._routing * len(cost.spec.moes) / 2
         buffers = max(in_block + self._visitors, memory.at_the_ends(cost, settings, machine, tokens))
         overhead = memory.overhead(cost, machine, gradients - trained, activations + buffers)
+        overhead += _ONEDNN * (cost.compute_bytes == 2 and not machine.is_gpu)
         return memory.Peak(weights, gradients - trained, optimizer - 2 * trained, activations, buffers, overhead)
 
     @property
