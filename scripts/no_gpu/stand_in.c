@@ -105,10 +105,10 @@ static int query(long *clock) {
 
 static int is_capturing(void *stream) { return capture && stream == captured; }
 
+static void *map(size_t size, int access) { return mmap(0, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0); }
+
 /* Unless it HOLDS_VALUES, the device's memory is address space that is never touched, so a model of any size fits. */
-static void *reserve(size_t size) {
-  return mmap(0, size, HOLDS_VALUES ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-}
+static void *reserve(size_t size) { return map(size, HOLDS_VALUES ? PROT_READ | PROT_WRITE : PROT_NONE); }
 
 static int handle(void *out) {
   *(void **)out = calloc(1, 64);
@@ -148,7 +148,7 @@ int is_pinned(char *at) {
 CALL(cudaMalloc, (void **out, size_t size), *out = reserve(size))
 CALL(cuMemAddressReserve, (void **out, size_t size), *out = reserve(size)) /* for expandable segments */
 CALL(cuMemGetAllocationGranularity, (size_t *out), *out = 2 << 20)
-CALL(cudaHostAlloc, (void **out, size_t size), lock(*out = calloc(1, size), size))
+CALL(cudaHostAlloc, (void **out, size_t size), lock(*out = map(size, PROT_READ | PROT_WRITE), size))
 CALL(cudaHostRegister, (void *start, size_t size), lock(start, size))
 CALL(cudaHostUnregister, (char *start), finish(0); /* the driver waits for the device */
      for (int n = 0; n < 1 << 16; n++) if (locked[n].start == start) locked[n].stop = 0)
