@@ -225,6 +225,7 @@ class TrainSettings(Table):
 class ParallelSettings(Table):
     replicas: Count | Auto = "auto"
     expert_degree: Count | Auto = "auto"
+    context_degree: Count | Auto = "auto"
     reshard: bool | Auto = "auto"
     offload: bool = False
 

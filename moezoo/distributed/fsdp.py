@@ -70,7 +70,8 @@ class Sharding:
 def shardings(settings: ParallelSettings, spec: ModelSpec, ranks: int, local_size: int) -> list[Sharding]:
     """Lists the allowed layouts, the usual one first. An `auto` splits no node, and keeps experts within one."""
     if settings.replicas != "auto" and ranks % settings.replicas:
-        raise _refusal("replicas", settings.replicas, f"it must divide the number of ranks, {ranks}", ranks)
+        reason = f"it must divide the number of ranks, {ranks}"
+        raise layout_refusal("replicas", settings.replicas, reason, _divisors(ranks))
     groups = _divisors(math.gcd(ranks, ranks // local_size)) if settings.replicas == "auto" else [settings.replicas]
     reshards = [settings.reshard] if settings.reshard != "auto" else [True, False] if ranks > 1 else [True]
     widest = {n: math.gcd(ranks // n, *(moe.router.experts for moe in spec.moes)) if spec.moes else 1 for n in groups}
@@ -79,7 +80,7 @@ def shardings(settings: ParallelSettings, spec: ModelSpec, ranks: int, local_siz
         if spec.moes:
             experts, shards = spec.moes[0].router.experts, ranks // groups[0]
             reason = f"it must divide both the {experts} experts and the ranks of a replica, {shards}"
-        raise _refusal("expert_degree", degree, reason, widest[groups[0]])
+        raise layout_refusal("expert_degree", degree, reason, _divisors(widest[groups[0]]))
     return [
         Sharding(replicas, ranks // replicas, each, reshard, settings.offload)
         for replicas in groups
@@ -93,8 +94,8 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def _refusal(key: str, value: int, reason: str, multiple: int) -> UsageError:
-    working = ", ".join(map(str, _divisors(multiple)))
+def layout_refusal(key: str, value: int, reason: str, choices: list[int]) -> UsageError:
+    working = ", ".join(map(str, choices))
     return UsageError(f"parallel.{key} cannot be {value}: {reason}. With these ranks, choose from: {working}.")
 
 

@@ -214,7 +214,7 @@ class Context:
     def input_ids_T(self) -> Tensor:
         return self.batch.input_ids_T[self.rows]
 
-    def of_tile(self, tile: Tile, cached: dict[Hashable, Any]) -> Self:
+    def of_tile(self, tile: Tile | Part, cached: dict[Hashable, Any]) -> Self:
         """Returns the context of one tile. `cached` holds what its passes through earlier blocks have made."""
         replayed = {moe: experts_TK[tile.rows] for moe, experts_TK in self.replayed.items()}
         return replace(self, replayed=replayed, tile=tile, _cached=cached)

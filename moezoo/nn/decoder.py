@@ -215,7 +215,8 @@ class Decoder(nn.Module):
     def _prepare(
         self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None, part: Part | None
     ) -> list[list[Any]]:
-        context = replace(self.context(batch, dtype, decoding), tile=part)
+        context = self.context(batch, dtype, decoding)
+        context = context if part is None else context.of_tile(part, {})
         return [block.prepare(context) for block in self.blocks]
 
     def context(self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None = None) -> Context:

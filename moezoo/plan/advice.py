@@ -114,7 +114,7 @@ def batch_advice(plan: Plan, most_tokens: float = math.inf) -> str | None:
         values["train.batch_examples"] = train.batch_examples * tokens // problem.step_tokens
     else:
         values["train.batch_tokens"] = tokens
-    each = problem.step_tokens / problem.machine.ranks / problem.passes(plan.settings.pass_limit)
+    each = problem.step_tokens / problem.machine.ranks / plan.passes
     cause = f"With {each:,.0f} tokens in a micro-batch, a GPU waits for the host to launch its kernels."
     if plan.waits_for_weights:
         cause = f"With {each:,.0f} tokens in a step, the device waits for the weights that stream."

@@ -20,6 +20,7 @@ from moezoo.nn.batch import CacheShape
 from moezoo.nn.decoder import Block
 from moezoo.nn.moe import Moe
 from moezoo.nn.roles import ParamRef, Role, slots
+from moezoo.plan.context import added, mixer_of
 from moezoo.plan.layers import (
     Conditions,
     Memory,
@@ -32,7 +33,7 @@ from moezoo.plan.layers import (
 )
 from moezoo.plan.machine import Machine
 from moezoo.quant import FORMATS
-from moezoo.recipe import Recipe
+from moezoo.recipe import ParallelSettings, Recipe
 from moezoo.spec import Recompute
 from moezoo.stream.weights import Streaming, can_stream
 
@@ -82,8 +83,7 @@ class Settings:
             **({"train.tile_tokens": tile} if tile else {}),
             "train.micro_batch_tokens": max(self.micro_batch_tokens, tile),  # which bounds a tile too
             "train.recompute": self.recompute,
-            **{f"parallel.{key}": getattr(self.sharding, key) for key in ("replicas", "expert_degree", "reshard")},
-            "parallel.offload": self.sharding.offload,
+            **{f"parallel.{key}": getattr(self.sharding, key) for key in ParallelSettings.model_fields},
             "optimizer.precision": self.precision,
             "model.quantize": self.quantize,
         }
@@ -163,6 +163,7 @@ class ModelCost:
         self._units, self._streamed_bytes = units, dict[tuple[str, str], NDArray[np.float64]]()
         self.carried = [(carried_by(kinds[unit], self.compute_bytes), n) for unit, n in self.blocks.items()]
         self.state_values = self.spec.residual_size  # of a token's residual stream
+        self.mixers = Counter(mixer_of(each, self.compute_bytes) for each in model.sublayers.values())
         decodes = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)
         self._cache_bytes = [
             sum(
@@ -318,6 +319,8 @@ def step_time(cost: ModelCost, settings: Settings, machine: Machine, tokens: flo
     visits = sum(degree * (1 - (1 - 1 / degree) ** moe.router.top_k) for moe in spec.moes)
     rows = visits * tokens * (4 if settings.recompute == "none" else 5)
     all_to_all = _ring(rows * spec.hidden_size * cost.compute_bytes, sharding.expert_degree, 1, machine)
+    exchanged = tokens * sum(added(mixer, sharding.context_degree).sent * n for mixer, n in cost.mixers.items())
+    all_to_all += _ring(exchanged * (3 if settings.recompute == "full" else 2), sharding.context_degree, 1, machine)
     return StepTime(compute + all_to_all + uploads + max(traffic - _HIDDEN * compute, 0), waits_for_host)
 
 

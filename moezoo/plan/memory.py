@@ -6,6 +6,7 @@ from moezoo.distributed.memory import CUDA_CONTEXT
 from moezoo.inference.cache import PASS_TOKENS
 from moezoo.inference.generate import FIRST_ROOM
 from moezoo.kernels.loss import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, GPU_SOFTMAX_LOGITS, head_padding
+from moezoo.plan.context import added
 from moezoo.plan.costs import ModelCost, Settings, Unit, Weight, computed_values, state_bytes
 from moezoo.plan.machine import Machine
 
@@ -44,8 +45,12 @@ def peak(cost: ModelCost, settings: Settings, machine: Machine, tokens: int, *, 
     activations = tokens * sum((block.saved + block.held) * count for block, count in blocks)
     copies = [(_copies(cost, unit, settings, machine), count) for unit, count in cost.blocks.items()]
     activations += sum(size * count for size, count in copies) * (settings.recompute == "none")
+    exchanges = [(added(mixer, settings.sharding.context_degree), count) for mixer, count in cost.mixers.items()]
+    recomputes = settings.recompute == "full"  # and so exchanges again
+    activations += tokens * sum(each.saved * count for each, count in exchanges) * (not recomputes)
     activations *= bool(cost.trained_values)
     in_layer = tokens * max(block.working for block, _ in blocks)
+    in_layer += tokens * max(each.working + each.saved * recomputes for each, _ in exchanges)
     in_layer += max(of_weights_in_use(cost, unit, settings, machine) for unit in cost.blocks)
     working = max(in_layer, at_the_ends(cost, settings, machine, tokens))
     buffers = _gathered(cost, settings) + working

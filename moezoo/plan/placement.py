@@ -12,7 +12,10 @@ from moezoo.plan.machine import of_world
 from moezoo.plan.search import Plan, Problem
 from moezoo.recipe import Recipe, value_of
 
-_SUM_ORDER = ("train.micro_batch_tokens", "parallel.replicas", "parallel.expert_degree", "parallel.reshard")
+_SUM_ORDER = (
+    "train.micro_batch_tokens",
+    *("parallel.replicas", "parallel.expert_degree", "parallel.context_degree", "parallel.reshard"),
+)
 
 
 def on_world(
@@ -36,7 +39,8 @@ def choose_plan(problem: Problem, earlier: Manifest | None = None) -> Plan:
         now, then = problem.recipe, earlier.recipe
         is_open = [key for key in _SUM_ORDER if value_of(now, key) == value_of(then, key) == "auto"]
         if now.parallel == then.parallel and "train.tile_tokens" not in earlier.chosen and not problem.must_sweep:
-            settings = problem.given({key: earlier.chosen[key] for key in is_open}).fastest().settings
+            chosen = {"parallel.context_degree": 1} | earlier.chosen  # which older checkpoints lack
+            settings = problem.given({key: chosen[key] for key in is_open}).fastest().settings
             plan = Plan(problem, replace(settings, reduce_once=earlier.chosen["reduce_once"]))
             if plan.fits and not settings.streaming:
                 return plan

@@ -15,6 +15,7 @@ from moezoo.errors import UsageError
 from moezoo.experts import decode
 from moezoo.hf.tensors import STORED
 from moezoo.plan import memory, streaming
+from moezoo.plan.context import allowed_degrees
 from moezoo.plan.costs import ModelCost, Settings, StepTime, gather_time, step_time
 from moezoo.plan.machine import GPUS_A_NODE, Machine
 from moezoo.recipe import Auto, Recipe, changed
@@ -27,10 +28,10 @@ _AS_FAST = 1.03  # within this ratio of the fastest, the usual settings win
 _SLACK_SECONDS = 0.05  # and this much more, where the estimate is roughest: between layouts, and on a CPU
 _EXACT = (
     *("model.stream", "train.micro_batch_tokens", "train.tile_tokens", "train.recompute"),
-    *("parallel.replicas", "parallel.expert_degree", "parallel.reshard"),
+    *("parallel.replicas", "parallel.expert_degree", "parallel.context_degree", "parallel.reshard"),
 )
 _MAX_DEVICES = 2048
-_LARGE_MICRO_BATCHES = (8192, 16384)
+_LARGE_MICRO_BATCHES, _SMALL_MICRO_BATCHES = (8192, 16384), (1024, 512)
 _CACHED_MICRO_BATCHES = 16  # sampling holds the keys and values of as many tokens as these have
 _MAX_SWEEP = {True: 2**16, False: 2**13}  # tokens, on a GPU or not, where there are no steps
 _PACKING = 0.98  # how full micro-batches get, when a step is divided among several
@@ -45,16 +46,37 @@ class Problem:
     longest_example: int | None = None  # in computed tokens, likewise
     longest_record: str = ""  # the file and the line of that example
     is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
+    step_examples: float | None = None  # their mean number, if the data is known
+    degree: int = 1  # so many ranks count as one in its counts of tokens, as they divide each micro-batch
 
     def fastest(self) -> "Plan":
         """Returns the fastest plan in the recipe's own precision. It goes a block at a time only where it must."""
         if self.must_sweep:
             return self._best(self._sweeps())
-        usual = self._best(self._candidates())
+        usual = self._least_divided()
         if (usual.fits and (usual.has_room or self.machine.ranks > 1)) or not self._may_sweep:
             return usual
         swept = self._best(self._sweeps())
         return min(usual, swept, key=lambda plan: (not plan.fits, not plan.has_room, plan.fits or plan.peak.total))
+
+    def _least_divided(self) -> "Plan":
+        """Has more ranks divide a micro-batch only while the longest example does not fit, or others would be idle."""
+        first, *others = allowed_degrees(self.recipe, self.cost.mixers, self.machine.ranks)
+        best, longest = self._best(self._candidates(first)), min(self.longest_example or self.longest, self.step_tokens)
+        is_too_long = not best.fits and Plan(replace(self, largest_step=1), best.settings).fits
+        usual = GPU_TOKENS if self.machine.is_gpu else CPU_TOKENS
+        for degree in others:
+            lacks_room = is_too_long and not best.has_room and longest >= degree * min(_SMALL_MICRO_BATCHES)
+            if lacks_room or (best.fits and degree <= min(longest / usual, self.machine.ranks / self._takers)):
+                best = self._best([best.settings, *self._candidates(degree)])
+        return best
+
+    @property
+    def _takers(self) -> float:
+        """The ranks that a usual step has work for, if each example goes whole to one."""
+        if self.step_examples:
+            return self.step_examples * self.cost.objective.answers
+        return math.ceil(self.step_tokens / self.longest)
 
     def _best(self, candidates: Iterable[Settings]) -> "Plan":
         """Returns the fastest of these, or the smallest if none leaves room to spare."""
@@ -164,28 +186,33 @@ class Problem:
         return self.largest_step or self.with_answers(tokens, -(-tokens // length))
 
     @property
+    def _teams(self) -> int:
+        return self.machine.ranks // self.degree
+
+    @property
     def tokens_a_rank(self) -> float:
         """The tokens that a rank usually takes in a step."""
-        return max(self.step_tokens / self.machine.ranks, min(self.step_tokens, self.longest))
+        return max(self.step_tokens / self._teams, min(self.step_tokens, self.longest))
 
     @property
     def most_tokens_a_rank(self) -> int:
         """The most tokens that a rank can get of a step, as each example goes whole to the emptiest rank."""
-        ranks, longest = self.machine.ranks, min(self.step_tokens, self.longest)
+        ranks, longest = self._teams, min(self.step_tokens, self.longest)
         return -(-(self.step_tokens + longest * (ranks - 1)) // ranks)
 
     def passes(self, micro_batch_tokens: int) -> int:
         """Estimates how many micro-batches a rank takes in a step."""
         if self.most_tokens_a_rank <= micro_batch_tokens:
             return 1
-        return math.ceil(self.step_tokens / self.machine.ranks / (_PACKING * micro_batch_tokens))
+        return math.ceil(self.step_tokens / self._teams / (_PACKING * micro_batch_tokens))
 
-    def _candidates(self) -> Iterator[Settings]:
-        """Yields all the settings that the recipe allows, the usual ones first."""
+    def _candidates(self, degree: int) -> Iterator[Settings]:
+        """Yields all the settings that the recipe allows with this context degree, the usual ones first."""
         recipe, machine, trains = self.recipe, self.machine, bool(self.cost.trained_values)
         recomputes = get_args(Recompute) if recipe.train.recompute == "auto" else [recipe.train.recompute]
         layouts = shardings(recipe.parallel, self.cost.spec, machine.ranks, machine.local_size)
-        for sharding, recompute, tokens in product(layouts, recomputes, self._micro_batches()):
+        layouts = [replace(each, context_degree=degree) for each in layouts]
+        for sharding, recompute, tokens in product(layouts, recomputes, replace(self, degree=degree)._micro_batches()):
             for once in (True, False) if trains and sharding.uses_fsdp and not sharding.reshard else (False,):
                 yield Settings(tokens, recompute, sharding, once, recipe.optimizer.precision, recipe.model.quantize)
 
@@ -193,10 +220,11 @@ class Problem:
         if (given := self.recipe.train.micro_batch_tokens) != "auto":
             return [given]
         most = math.inf if (tile := self.recipe.train.tile_tokens) == "auto" else tile
-        sizes = [CPU_TOKENS, 1024, 512]  # more gains a CPU nothing
+        sizes = [CPU_TOKENS, *_SMALL_MICRO_BATCHES]  # more gains a CPU nothing
         if self.machine.is_gpu:
-            sizes = [GPU_TOKENS, *(size for size in _LARGE_MICRO_BATCHES if self.passes(size // 2) > 1), *sizes]
-        return list(dict.fromkeys(max(int(min(size, most)), self.longest) for size in sizes))
+            large = (size for size in _LARGE_MICRO_BATCHES if self.passes(self.degree * size // 2) > 1)
+            sizes = [GPU_TOKENS, *large, *sizes]
+        return list(dict.fromkeys(max(self.degree * int(min(size, most)), self.longest) for size in sizes))
 
     @property
     def must_sweep(self) -> bool:
@@ -221,7 +249,12 @@ class Problem:
     def _against_replicas(self) -> list[str]:
         """Lists the keys of [parallel] that rule out a whole model on each rank, which sweeping needs."""
         ranks = self.machine.ranks
-        allowed = {"replicas": ranks, "expert_degree": 1, "offload": ranks == 1 and self._stream is True}
+        allowed = {
+            "replicas": ranks,
+            "expert_degree": 1,
+            "context_degree": 1,
+            "offload": ranks == 1 and self._stream is True,
+        }
         return [key for key, value in self.recipe.parallel if value not in ("auto", False, allowed.get(key, value))]
 
     def _sweeps(self) -> Iterator[Settings]:
@@ -256,11 +289,20 @@ class Plan:
     settings: Settings
     needs: tuple[str, ...] = ()  # the keys that the planner set, and that change the result
 
+    @cached_property
+    def _by_team(self) -> Problem:
+        return replace(self.problem, degree=self.settings.sharding.context_degree)
+
     @property
     def pass_tokens(self) -> int:
         """The most tokens that a layer computes at once."""
-        how = self.settings.streaming
-        return min(how.tile_tokens if how else self.settings.micro_batch_tokens, self.problem.most_tokens_a_rank)
+        how, problem = self.settings.streaming, self._by_team
+        tokens = min(how.tile_tokens if how else self.settings.micro_batch_tokens, problem.most_tokens_a_rank)
+        return -(-tokens // problem.degree)
+
+    @property
+    def passes(self) -> int:
+        return self._by_team.passes(self.settings.pass_limit)
 
     @cached_property
     def streamed(self) -> streaming.Streamed | None:
@@ -273,7 +315,7 @@ class Plan:
     def _step_peak(self) -> memory.Peak:
         if self.streamed:
             return self.streamed.peak
-        problem, accumulates = self.problem, self.pass_tokens < self.problem.most_tokens_a_rank
+        problem, accumulates = self.problem, self.settings.micro_batch_tokens < self._by_team.most_tokens_a_rank
         return memory.peak(problem.cost, self.settings, problem.machine, self.pass_tokens, accumulates=accumulates)
 
     @cached_property
@@ -306,14 +348,16 @@ class Plan:
         problem, length, most = self.problem, self._decoded_length, decode.MAX_ON_GPU
         if examples := problem.recipe.train.batch_examples:
             most = min(most, -(-examples // problem.machine.ranks) * problem.cost.objective.answers)
-        return max(1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // length))
+        return max(
+            1, min(most, _CACHED_MICRO_BATCHES * self.settings.micro_batch_tokens // self._by_team.degree // length)
+        )
 
     @cached_property
     def time(self) -> StepTime:
-        problem, passes = self.problem, self.problem.passes(self.settings.pass_limit)
+        problem, passes = self._by_team, self.passes
         if self.streamed:
             return self.streamed.time(problem.tokens_a_rank, passes)
-        time = step_time(problem.cost, self.settings, problem.machine, problem.tokens_a_rank, passes)
+        time = step_time(problem.cost, self.settings, problem.machine, problem.tokens_a_rank / problem.degree, passes)
         if not problem.answer_tokens:
             return time
         gathers = problem.answer_tokens if self.settings.sharding.reshard and not self.gathers_once else 1
@@ -325,7 +369,7 @@ class Plan:
 
     def with_larger_batch(self) -> "Plan | None":
         """Plans the smallest batch that fits and keeps the GPUs busy, if this one leaves them waiting."""
-        best, problem = self, replace(self.problem, largest_step=None)
+        best, problem = self, replace(self.problem, largest_step=None, step_examples=None)
         hiding = (
             [1 << (self.streamed.hiding_tokens - 1).bit_length()] if self.streamed and self.waits_for_weights else []
         )

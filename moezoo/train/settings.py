@@ -92,6 +92,7 @@ def with_data(
         longest_example=longest,
         longest_record=data.longest_record(examples, shares),
         largest_step=max(longest, *(problem.with_answers(step.tokens, len(step.examples)) for step in steps)),
+        step_examples=sum(len(step.examples) for step in steps) / len(steps),
     ), steps
 
 

@@ -229,13 +229,15 @@ def compile_model(job: Job) -> Compiler | None:
         if job.recipe.train.compile is True:
             raise ResourceError(f"train.compile is true, but {failed}. Use --set train.compile=false.") from error
         warn(f"{failed}, so the run goes on eagerly. moezoo doctor checks the compiler.", any_rank=True)
-        if job.sharding.expert_degree == 1:  # or this rank would repeat all-to-alls that the others do not
+        # With all-to-alls, this rank would repeat some that the others do not.
+        if job.sharding.expert_degree == job.sharding.context_degree == 1:
             set_recompute(job.model.blocks, job.plan.recompute_when_eager())
 
     if not job.model.may_compile:
         return None
-    streaming = job.plan.settings.streaming  # whose tiles fetch earlier keys in the middle of attention
-    context = None if streaming else job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
+    streaming = job.plan.settings.streaming
+    is_cut = streaming or job.sharding.context_degree > 1  # so other tokens' keys arrive in the middle of attention
+    context = None if is_cut else job.model.context_for(job.model.dtype_in_use(), job.micro_batch_tokens)
     compile_blocks(job.model.blocks, compiler := Compiler(on_failure), context)
     if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
         job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
@@ -303,7 +305,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     for line in waiting(job.plan):
         say(f"          {line}")
     share = job.recipe.train.share_prefixes
-    sharing = on_sharing(steps, job.micro_batch_tokens, world.size, share)
+    sharing = on_sharing(steps, job.micro_batch_tokens, (teams := job.teams.size), share)
     sharing = "a group's prompt is computed once" if needs.answers > 1 and share else sharing
     say(f"sharing   {sharing}{', because of lora.dropout' * (share != job.requested.train.share_prefixes)}")
     if job.sharding.uses_fsdp:
@@ -312,11 +314,11 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         say(f"resume    from {checkpoint.path if checkpoint else 'the beginning, as there is no checkpoint'}")
     if checkpoint:
         say_how_schedule_changes(checkpoint.manifest, job)
-    train, full = job.recipe.train, world.size * job.micro_batch_tokens
+    train, full = job.recipe.train, teams * job.micro_batch_tokens
     is_default = job.requested.train.has_default_batch  # then no batch is advised that leaves too few steps
     most = job.examples.tokens // (ENOUGH_STEPS if is_default else 1)
     is_half_empty = (
-        job.sharding.uses_fsdp and world.size > 1 and not train.batch_examples and int(train.batch_tokens) < full / 2
+        job.sharding.uses_fsdp and teams > 1 and not train.batch_examples and int(train.batch_tokens) < full / 2
     )
     if advice := batch_advice(job.plan, most):
         warn(advice)

@@ -60,7 +60,9 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
         "step_ms": round(step_ms, 1),
         "gemm_ms": round(ms.get("large GEMMs", 0), 1),
         "copy_ms": round(copy_ms, 1),
-        "tokens_per_second": round(1e3 * tokens * run.passes / (step_ms + waiting_ms)),
+        "tokens_per_second": round(
+            1e3 * tokens * run.passes / run.job.sharding.context_degree / (step_ms + waiting_ms)
+        ),
         **_memory(run, tokens, driver, copied),
         "sent_gib": round(run.links.sent_bytes / 2**30, 2),
         "launches_by_kind": dict(launches.most_common()),
@@ -71,6 +73,7 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
 
 def _memory(run: Run, tokens: int, driver: Driver, copied_before: Sequence[int]) -> dict[str, float]:
     plan, problem = run.job.plan, run.job.plan.problem
+    tokens //= plan.settings.sharding.context_degree
     usual = partial(memory.peak, problem.cost, plan.settings, problem.machine, tokens, accumulates=run.passes > 1)
     planned = plan.streamed.peak if plan.streamed else usual()
     sizes = {

@@ -78,6 +78,7 @@ class Run:
         patch.object(Sampler, "_scored", lambda _, own: [(each.ids, place) for place, each in enumerate(own)]).start()
         patch.object(CachedModel, "_replay", lambda cached, rows: cached._step(rows, cached._length)).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
+        self._ranks //= job.sharding.context_degree  # those that divide a micro-batch count as one
         self._routing = _Routing(driver, job, options.skew)
         self._routing.expect(options.tokens)
         # The host would really fill and update state that it has no room for.
@@ -120,7 +121,7 @@ class _Routing:
     """Answers the host's reads of how many rows each expert or rank has."""
 
     def __init__(self, driver: Driver, job: PlannedJob, skew: float) -> None:
-        self._driver, self._rows = driver, 0
+        self._driver, self._rows, self._degree = driver, 0, job.sharding.context_degree
         self._top_k = max((moe.router.top_k for moe in job.model.spec.moes), default=0)
         driver.answer = lambda experts: self._shares(self._rows, experts, skew)
         read, over_stacks = AllToAllDispatcher._read, tuned.over_stacks
@@ -158,7 +159,7 @@ class _Routing:
         patch("moezoo.nn.backends._seconds", lambda *_: 0.0).start()
 
     def expect(self, tokens: int) -> None:
-        self._rows = tokens * self._top_k
+        self._rows = tokens // self._degree * self._top_k
 
     @contextmanager
     def distinct_tokens(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ import moezoo
 from moezoo.distributed.context import divide_tokens, team_of
 from moezoo.distributed.world import joined
 from moezoo.nn.batch import Batch
+from moezoo.plan.context import allowed_degrees, mixer_of
 
 
 def documents(lengths, shared, size):
@@ -35,7 +36,7 @@ def results(model, batch):
         return model.summed_loss(batch, hidden) / len(each), each
 
     (mean, each), sums = model.apply_loss(batch, losses)
-    loss = mean + each.cumsum(dim=0).sin().mean()  # in which a label's gradient depends on those of other parts
+    loss = mean + (each * each.flip(0)).mean().sqrt()  # in which a label's gradient depends on those of other parts
     if sums is not None:
         loss = loss + sums.loss(model.spec.balance, sums.counts_LE / batch.tokens, batch.tokens, len(batch.lengths))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -46,7 +47,8 @@ def results(model, batch):
 with joined("cpu") as world:
     for number, folder in enumerate(sys.argv[1:]):
         whole, divided = (moezoo.from_pretrained(folder, recompute=each).train() for each in ("none", "full"))
-        divide_tokens(divided, world.size)
+        mixers = [mixer_of(layer, 4) for layer in whole.sublayers.values()]
+        divide_tokens(divided, allowed_degrees(moezoo.Recipe(), mixers, world.size)[-1])
         for index, (name, batch) in enumerate(ROWS.items()):
             at_once = (number + index) % 2  # as on a GPU
             with patch("moezoo.kernels.scan.takes_all_at_once", return_value=at_once):

@@ -2,6 +2,7 @@
 
 With the override "from", a run goes on from a copy of that run, taken back to step 2.
 With "gathers", the model must be whole while it samples, or has no room to be.
+With "loss", that function of torch is the caller's loss.
 """
 
 import json
@@ -10,6 +11,8 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
+
+import torch
 
 import moezoo
 from moezoo.distributed.sync import on_rank_zero
@@ -31,5 +34,6 @@ for recipe, overrides in json.loads(sys.argv[1]):
     if earlier := overrides.pop("from", None):
         with joined("cpu"):
             on_rank_zero(partial(rewind, Path(earlier), 2, Path(overrides["output.dir"])))
+    loss = getattr(torch, overrides.pop("loss", ""), None)
     with nullcontext() if (gathers := overrides.pop("gathers", None)) is None else sampling(gathers):
-        moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=True)
+        moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=True, loss=loss)

@@ -35,6 +35,7 @@ MODELS = {
 SYSTEM = "Name the digit."  # long enough to be computed once for all the prompts
 DIGITS = {"1" * 9: "one", "2" * 7: "two", "6" * 8: "six", "8" * 11: "eight", "0" * 6: "nil"}
 FLOAT32, EAGER = "model.dtype=float32", "train.compile=false"
+FALLBACKS = ("next best path", "did not compile", "goes on eagerly", "too many graphs", "Cannot ")
 ROUNDING, EXACT = 0.03, 1e-3  # relative, in bfloat16 and in float32
 
 
@@ -69,11 +70,22 @@ def on_cpu(command):
 
 
 @pytest.fixture
+def two_ranks(torchrun, device):
+    if device.type == "cuda" and torch.cuda.device_count() < 2 and "no_gpu.simulation" not in sys.modules:
+        pytest.skip("it needs two cards")
+
+    def run(*arguments, settings):
+        ran = torchrun("-m", "moezoo", *arguments, *flags(f"model.device={device.type}", *settings))
+        assert not any(each in ran.stderr for each in FALLBACKS), ran.stderr
+
+    return run
+
+
+@pytest.fixture
 def on_device(command, device):
     def run(*arguments, settings=()):
         ran = command(*arguments, *flags(f"model.device={device.type}", *settings))
-        fallbacks = ("next best path", "did not compile", "goes on eagerly", "too many graphs", "Cannot ")
-        assert not any(each in ran.err for each in fallbacks), ran.err
+        assert not any(each in ran.err for each in FALLBACKS), ran.err
         return ran
 
     return run
@@ -302,13 +314,20 @@ def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_mod
     ("recipe", "layout"),
     [("full", "parallel.expert_degree=2"), ("grpo", "parallel.expert_degree=1"), ("grpo", "parallel.expert_degree=2")],
 )
-def test_two_ranks_give_the_result_of_one(on_cpu, torchrun, device, grpo_model, digits, documents, recipe, layout):
-    if device.type == "cuda" and torch.cuda.device_count() < 2 and "no_gpu.simulation" not in sys.modules:
-        pytest.skip("it needs two cards")
+def test_two_ranks_give_the_result_of_one(on_cpu, two_ranks, grpo_model, digits, documents, recipe, layout):
     train = ("train", recipe, "--model", str(grpo_model()), "--data", str(digits if recipe == "grpo" else documents))
     settings = ("train.steps=3", "optimizer.lr=0.003", FLOAT32, EAGER, *GRPO[0 if recipe == "grpo" else -1 :])
     on_cpu(*train, "--output=expected", settings=settings)
-    torchrun("-m", "moezoo", *train, "--output=run", *flags(f"model.device={device.type}", layout, *settings))
+    two_ranks(*train, "--output=run", settings=(layout, *settings))
+    assert_alike(("loss", "grad_norm", "label_tokens"), EXACT)
+
+
+@pytest.mark.parametrize(("name", "settings"), [("sinks", ()), ("delta-rule", (EAGER,))])
+def test_two_ranks_that_divide_the_tokens_give_the_result_of_one(on_cpu, two_ranks, model, documents, name, settings):
+    train = ("train", "lora", "--model", str(model(name)), "--data", str(documents))
+    settings = ("train.steps=2", "train.batch_tokens=400", "optimizer.lr=0.003", FLOAT32, *settings)
+    on_cpu(*train, "--output=expected", settings=settings)
+    two_ranks(*train, "--output=run", settings=("parallel.context_degree=2", "train.recompute=full", *settings))
     assert_alike(("loss", "grad_norm", "label_tokens"), EXACT)
 
 

@@ -125,7 +125,7 @@ def test_if_nothing_fits_it_names_the_fewest_devices_and_only_suggests_offload(p
     assert found["settings"]["parallel.offload"] is False
     text = plan("full", LLAMA, 4, as_json=False)
     fewest = int(text.split("the fewest devices that fit are ")[1].split()[0])
-    assert [plan("full", LLAMA, count)["fits"] for count in (fewest - 8, fewest)] == [False, True]
+    assert [plan("full", LLAMA, count)["fits"] for count in (fewest - 1, fewest)] == [False, True]
     assert "--set parallel.offload=true fits" in text
     assert "3 checkpoints of 385.4 GiB" in text
 
@@ -236,6 +236,11 @@ def test_a_resumed_run_keeps_its_micro_batches(train, monkeypatch):
         (["--gpu=h100-80"], "Did you mean h100-80g?"),
         (["--gpu=h100-80g", "--gpus=6", "--nodes=4"], "do not divide"),
         (["--gpu=h100-80g", "--gpus=6", "--set=parallel.expert_degree=4"], "choose from: 1, 2"),
+        (
+            ["--gpu=h100-80g", "--gpus=6", "--set=parallel.context_degree=4"],
+            "ranks, 6. With these ranks, choose from: 1, 2, 3, 6.",
+        ),
+        (["--gpus=2", "--set=parallel.context_degree=2", "--set=model.stream=true"], "context_degree cannot be 2"),
         (["--host-memory=nan"], "host-memory"),
     ],
 )
@@ -260,3 +265,20 @@ def test_a_step_that_is_planned_as_one_pass_is_packed_as_one(lengths, ranks):
         SimpleNamespace(objective=Needs()), recipe, machine.published("h100-80g").sized(ranks), sum(lengths)
     )
     assert len(real_tokens(examples, problem.most_tokens_a_rank, ranks, False)) == ranks
+
+
+def test_a_degree_with_no_recurrent_head_for_some_rank_is_refused(command, checkpoint):
+    flags = "--model", checkpoint("qwen3_next"), "--gpus=8", "--set=parallel.context_degree=8"
+    assert "layer's 6 heads. With these ranks, choose from: 1, 2, 4." in command("plan", "lora", *flags, status=2).err
+
+
+def test_ranks_divide_an_example_only_if_it_is_too_long_or_others_would_be_idle(plan):
+    def degree(length, examples, *flags):
+        sizes = f"--set=data.max_length={length}", f"--set=train.batch_examples={examples}"
+        found = plan("lora", "qwen3-30b-a3b", 8, *sizes, *flags)
+        assert found["fits"] and not found["needs"]
+        return found["settings"]["parallel.context_degree"], found["settings"].get("train.tile_tokens")
+
+    assert degree(32768, 8) == degree(4096, 1) == (1, None)
+    assert degree(32768, 2) == degree(262144, 8) == (4, None)
+    assert degree(262144, 8, "--set=parallel.context_degree=1")[1]  # it goes a block at a time instead
