@@ -267,6 +267,11 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.argument("source")
 @click.option("--output", metavar="DIR", required=True, help="The folder to write.")
 @click.option("--merge", is_flag=True, help="Fold an adapter into its base, and write a whole model.")
+@click.option(
+    "--quantize",
+    type=click.Choice(["stored", "fp8", "mxfp4", "nvfp4", "int4"]),
+    help="Pack the weights of a whole model. stored is the format that its base was published in.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace a result that is already in DIR.")
 @click.option(
     "--dtype",

@@ -8,22 +8,25 @@ import re
 import shlex
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import torch
 
 from moezoo.checkpoint import MODEL_FOLDER, Checkpoint, TensorReader
 from moezoo.console import warn
-from moezoo.errors import ModelError
+from moezoo.errors import ModelError, UsageError
 from moezoo.hf.card import CARD, is_ours, with_licence
+from moezoo.hf.files import open_tensors
 from moezoo.hf.folder import check_destination, result_folder, write_files, write_tensors
 from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository, json_bytes, open_repository
-from moezoo.hf.metadata import Carried, stored_tower
-from moezoo.hf.peft_write import merged
+from moezoo.hf.metadata import Carried, ModelMetadata, stored_tower
+from moezoo.hf.packed import write_packed
+from moezoo.hf.peft_write import ReadRows, merged
 from moezoo.hf.source import (
     ADAPTER_FILES,
     BASE_DIGEST_FILE,
+    RECIPE_FILE,
     Source,
     adapter_file,
     is_checkpoint,
@@ -31,13 +34,14 @@ from moezoo.hf.source import (
     needs_no_base,
     source_with_base,
 )
-from moezoo.hf.tensors import DTYPES, open_tensors
+from moezoo.hf.tensors import DTYPES
 from moezoo.hf.tokenizer_files import portable_tokenizer
 from moezoo.hf.write import ExportOptions, write_model
 from moezoo.load.meta_model import BaseWeights, MetaModel, Vocabulary, fetch_weights
 from moezoo.methods import method_for
 from moezoo.methods.method import Trained
-from moezoo.nn.lora import add_patches
+from moezoo.nn.lora import adapted, add_patches
+from moezoo.recipe import Recipe
 from moezoo.run.result import with_card
 from moezoo.spec import MambaSpec, ModelSpec
 
@@ -50,21 +54,69 @@ def export(name: str, options: ExportOptions, base: str | None) -> None:
     check_destination(options.output, options.overwrite)
     if is_checkpoint(path := Path(name).expanduser()):
         _export_checkpoint(Checkpoint.open(path), options, base)
+    elif options.quantize and (source := Source(name)).adapter is None:
+        _pack_whole_model(source, options, base)
     elif (source := source_with_base(name, None, base)).adapter and not options.merge:
         _copy_adapter(source, source.adapter, options, is_rebased=base is not None)
     else:
         _export_model(source, options)
 
 
+def _open_model(source: Source, options: ExportOptions) -> tuple[BaseWeights, ModelMetadata]:
+    weights = fetch_weights(MetaModel(source, torch.device("cpu")))
+    card = _own_card(source, source.licence)
+    return weights, weights.metadata.in_dtype(DTYPES.get(options.dtype or "")).with_files(card)
+
+
 def _export_model(source: Source, options: ExportOptions) -> None:
-    meta_model, card = MetaModel(source, torch.device("cpu")), _own_card(source, source.licence)
-    weights = fetch_weights(meta_model)
-    metadata = weights.metadata.in_dtype(DTYPES.get(options.dtype or "")).with_files(card)
-    read = merged(meta_model.model, partial(weights.read, widened=metadata.dtype), metadata)
-    seed = 0 if source.adapter or card else None  # a model that was not tuned here has no small updates to keep
-    write_model(meta_model.model.spec, metadata, read, options, seed=seed)
+    weights, metadata = _open_model(source, options)
+    model = weights.meta_model.model
+    if options.quantize:
+        read = merged(model, _exact(weights), metadata.in_dtype(torch.float32))
+        write_packed(model.spec, metadata, read, _exact(weights), weights.files, options)
+    else:
+        # A model that was not tuned here has no small updates to keep.
+        seed = 0 if source.adapter or is_ours(source.base.folder / CARD) else None
+        read = merged(model, partial(weights.read, widened=metadata.dtype), metadata)
+        write_model(model.spec, metadata, read, options, seed=seed)
     if source.adapter and source.base.folder.samefile(Path(options.output).expanduser()):
         warn(f"{options.output} was the adapter's base, and now holds the merged model. Use it without the adapter.")
+
+
+def _exact(weights: BaseWeights) -> ReadRows:
+    return partial(weights.read, widened=torch.float32)
+
+
+def _pack_whole_model(source: Source, options: ExportOptions, base_name: str | None) -> None:
+    """Packs a model that holds its own weights. Its update is its difference from its base, if that can be had."""
+    weights, metadata = _open_model(source, options)
+    base = weights
+    if base_source := Source(base_name) if base_name else _base_of_run(source.base.folder):
+        base = fetch_weights(MetaModel(base_source, _META))
+        if _projections(base) != _projections(weights):
+            raise UsageError(
+                f"{base_source.base.name} is not the base of {source.base.name}: their weights differ in shape."
+            )
+    elif is_ours(source.base.folder / CARD) and not weights.files.packed:
+        warn(
+            "This model's base is not known, so each weight takes its nearest level. If the base was quantized, "
+            "that undoes the tuning: name it with --set model.name=BASE."
+        )
+    # The weights that did not train were rounded to the model's dtype when it was written.
+    read_base = partial(base.read, widened=torch.float32 if weights.files.packed else weights.metadata.dtype)
+    write_packed(weights.meta_model.model.spec, metadata, _exact(weights), read_base, base.files, options)
+
+
+def _base_of_run(final: Path) -> Source | None:
+    if final.name == "final" and (recipe := final.parent / RECIPE_FILE).exists():
+        with suppress(ModelError):
+            settings = Recipe.load(recipe).model
+            return Source(settings.name or "", revision=settings.revision)
+    return None
+
+
+def _projections(weights: BaseWeights) -> dict[str, tuple[int, ...]]:
+    return {slot.name: slot.shape for slot in weights.meta_model.model.quantizable()}
 
 
 def _copy_adapter(source: Source, adapter: Repository, options: ExportOptions, *, is_rebased: bool) -> None:
@@ -94,7 +146,8 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
     manifest, began_from, reader = checkpoint.manifest, checkpoint.manifest.base, TensorReader(checkpoint.path)
     method = method_for(manifest.recipe)
     meta_model = MetaModel(Source(checkpoint.path / MODEL_FOLDER), torch.device("cpu"))
-    if base is not None and not (method.FREEZES_BASE or meta_model.model.fixed) and began_from.carried is None:
+    needs_base = method.FREEZES_BASE or meta_model.model.fixed or options.quantize
+    if base is not None and not needs_base and began_from.carried is None:
         raise needs_no_base(str(checkpoint.path))
     fetch = cache(partial(_fetch_base, checkpoint, base, meta_model.model.spec.vocab_size))
     metadata = meta_model.metadata({name: getattr(torch, dtype) for name, dtype in began_from.dtypes.items()})
@@ -110,9 +163,15 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
         metadata = replace(metadata, carried=moved.carried) if metadata.carried and moved.carried else metadata
     method.restore(meta_model.model, reader)
     add_patches(meta_model.model, manifest.patches)
-    dtype = DTYPES.get(options.dtype or manifest.recipe.output.dtype)
-    trained = Trained(meta_model.model, metadata, reader.weight, lambda: partial(fetch().read, widened=dtype))
-    method.write(trained, options)
+    dtype = torch.float32 if options.quantize else DTYPES.get(options.dtype or manifest.recipe.output.dtype)
+    read = lru_cache(1)(reader.weight) if options.quantize else reader.weight  # it asks for one expert at a time
+    trained = Trained(meta_model.model, metadata, read, lambda: partial(fetch().read, widened=dtype))
+    if options.quantize and (options.merge or not adapted(trained.model)):
+        tuned, base_weights = method.whole_model(trained, metadata.in_dtype(dtype)), fetch()
+        metadata = method.output_metadata(trained, options)
+        write_packed(trained.model.spec, metadata, tuned, _exact(base_weights), base_weights.files, options)
+    else:
+        method.write(trained, options)
 
 
 def _fetch_base(checkpoint: Checkpoint, name: str | None, vocab_size: int) -> BaseWeights:
@@ -138,14 +197,15 @@ def serving_command(folder: str) -> str:
     spec = gpus = None
     with suppress(ModelError):  # an adapter's base need not be at hand
         base = MetaModel(Source(folder).without_adapter(), _META)
-        spec, gpus = base.model.spec, gpus_to_serve(base.parameter_count, base.config.num_attention_heads)
+        size = base.bytes_in(torch.bfloat16, base.packed)
+        spec, gpus = base.model.spec, gpus_to_serve(size, base.config.num_attention_heads)
     return how_to_serve(folder, spec, gpus)
 
 
-def gpus_to_serve(parameters: int, heads: int) -> int:
-    """Returns the fewest 80 GB GPUs that hold a model in 16 bits. vLLM needs their number to divide the heads."""
+def gpus_to_serve(size: int, heads: int) -> int:
+    """Returns the fewest 80 GB GPUs that hold weights of this size. vLLM needs their number to divide the heads."""
     counts = [2**power for power in range(heads.bit_length()) if heads % 2**power == 0]
-    return next((count for count in counts if 2 * parameters <= count * _GPU_BYTES), counts[-1])
+    return next((count for count in counts if size <= count * _GPU_BYTES), counts[-1])
 
 
 def how_to_serve(folder: str, spec: ModelSpec | None, gpus: int | None) -> str:

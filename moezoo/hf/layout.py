@@ -31,6 +31,7 @@ INTERLEAVED = Codec(
 TRANSFORMERS_5_STACKS = ("experts.gate_up_proj", "experts.down_proj")
 BESIDE_TOWER = "model.language_model."
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+ALL_ROWS = slice(None)
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 

@@ -17,11 +17,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from moezoo.errors import ModelError, some
+from moezoo.hf.files import STORED_DTYPES
 from moezoo.hf.hub import CONFIG, open_repository
 from moezoo.hf.layout import Layout
 from moezoo.hf.peft_names import CHECK_IT, PREFIX, factor_keys
 from moezoo.hf.source import edited_config, text_settings
-from moezoo.hf.tensors import STORED_DTYPES, Stored, StoredTensors, digest, dtype_name, rounded
+from moezoo.hf.stored import Opened, StoredTensors, digest
+from moezoo.hf.tensors import dtype_name, rounded
 from moezoo.spec import ModelSpec
 
 # What another trainer's adapter holds for carried tensors, under PEFT's keys, with each module's scale multiplied
@@ -44,28 +46,35 @@ class CarriedTensors:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """Returns the bytes of each tensor, in the order of `read`."""
-        return {key: self._size(self.files.tensors[key]) for key in self.files.in_order(self.files.tensors)}
+        keys = (key for key in self.files.tensors if not self.files.is_for_engines(key))
+        return {key: self._size(key) for key in self.files.in_order(keys)}
 
     def read(self) -> Iterator[Tensor]:
-        for key, opened in self.files.opened(self.files.tensors):
-            shape = opened.stored.shape
-            if opened.stored.quantization:
-                tensor = torch.empty(shape, dtype=self.dtype)
-                for rows in opened.stored.chunks(slice(0, shape[0])):
-                    tensor[rows] = opened.values(rows, tensor.device)
-            else:
-                tensor = opened.whole().clone(memory_format=torch.contiguous_format)
-            tensor = folded(self.merged, key, tensor)
-            yield self._grown(tensor) if self.new_tokens and shape == self.table_shape else tensor
+        return (self.tensor(key, opened) for key, opened in self.files.opened(self.sizes))
+
+    def tensor(self, key: str, opened: Opened) -> Tensor:
+        shape = opened.stored.shape
+        if opened.stored.scheme:
+            tensor = torch.empty(shape, dtype=self.dtype)
+            for rows in opened.stored.chunks(slice(0, shape[0])):
+                tensor[rows] = opened.values(rows, tensor.device)
+        else:
+            tensor = opened.whole().clone(memory_format=torch.contiguous_format)
+        tensor = folded(self.merged, key, tensor)
+        return tensor if shape == self.shape(key) else self._grown(tensor)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        shape = self.files.tensors[key].shape
+        return (shape[0] + self.new_tokens, shape[1]) if shape == self.table_shape else shape
 
     def _grown(self, table_VD: Tensor) -> Tensor:
         mean_D = table_VD.mean(dim=0, dtype=torch.float32).to(table_VD.dtype)
         return torch.cat([table_VD, mean_D.expand(self.new_tokens, -1)])
 
-    def _size(self, stored: Stored) -> int:
-        dtype = self.dtype if stored.quantization else STORED_DTYPES[stored.entries[0].dtype]
-        added = self.new_tokens * stored.shape[1] if stored.shape == self.table_shape else 0
-        return (torch.Size(stored.shape).numel() + added) * dtype.itemsize
+    def _size(self, key: str) -> int:
+        stored = self.files.tensors[key]
+        dtype = self.dtype if stored.scheme else STORED_DTYPES[stored.entries[0].dtype]
+        return torch.Size(self.shape(key)).numel() * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -81,19 +90,19 @@ class Carried:
     def pinned(self) -> Self:
         if self.revision is None:
             with suppress(ModelError):  # the text model needs none of them, and an export says what is wrong
-                return replace(self, digest=_digest(self._fetch()))
+                return replace(self, digest=_digest(self.fetch()))
         return self
 
     def open(self, spec: ModelSpec, dtype: torch.dtype) -> CarriedTensors:
         """Returns the tensors for the export of a model of this spec and dtype."""
-        files = self._fetch()
+        files = self.fetch()
         if not files.tensors or (self.digest and self.digest != _digest(files)):
             raise ModelError(f"{self.name} has changed since the model was loaded from it.")
         check_tower_fits(self.merged, {key: stored.shape for key, stored in files.tensors.items()}, self.name)
         vocab_size = text_settings(files.repository.json(CONFIG)).get("vocab_size", spec.vocab_size)
         return CarriedTensors(files, dtype, (vocab_size, spec.hidden_size), spec.vocab_size - vocab_size, self.merged)
 
-    def _fetch(self) -> StoredTensors:
+    def fetch(self) -> StoredTensors:
         files = StoredTensors(open_repository(self.name, self.revision))
         files.fetch(self.is_carried)
         return files
@@ -113,7 +122,7 @@ class ModelMetadata:
     name: str | None = None  # what an adapter gives as its base; None if these weights are stored nowhere
     revision: str | None = None
     digest: str | None = None  # of the base's weights as they were loaded
-    packed: frozenset[str] = field(default=frozenset(), repr=False)  # the parameters that the source holds quantized
+    packed: Mapping[str, str] = field(default_factory=dict, repr=False)  # the source's formats, by parameter
     carried: Carried | None = field(default=None, repr=False)
     may_lack_template: bool = False  # the hub could not be asked for one
     tower: Tower = field(default_factory=dict, repr=False)  # of the model's adapter

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moezoo.errors import ModelError, some
+from moezoo.hf.files import open_tensors
 from moezoo.hf.hub import ADAPTER_CONFIG, Repository
 from moezoo.hf.layout import EMBEDDING, HEAD, Layout, transformers_layout
 from moezoo.hf.metadata import Tower, take_tower
@@ -26,7 +27,6 @@ from moezoo.hf.peft_names import (
     tokens_key,
 )
 from moezoo.hf.source import BASE_DIGEST_FILE, adapter_file
-from moezoo.hf.tensors import open_tensors
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import Site, add_patches, embedding_names, lora_scale, sites, train_whole

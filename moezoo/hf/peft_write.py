@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from moezoo.distributed.sync import gather, local_rows, on_rank_zero, reshard, w
 from moezoo.errors import UsageError
 from moezoo.hf.folder import result_folder, write_files, write_tensors
 from moezoo.hf.hub import ADAPTER_CONFIG, json_bytes
-from moezoo.hf.layout import EMBEDDING, HEAD, Layout, transformers_layout
+from moezoo.hf.layout import ALL_ROWS, EMBEDDING, HEAD, Layout, transformers_layout
 from moezoo.hf.metadata import ModelMetadata, adapted_modules, pack_tower, tower_rank, whole_tensors
 from moezoo.hf.peft_names import (
     PREFIX,
@@ -35,6 +35,11 @@ from moezoo.nn.lora import Site, adapted, patch_names, patches, sites
 from moezoo.nn.roles import Role
 
 Read = Callable[[str], Tensor]  # a whole parameter, by name
+
+
+class ReadRows(Protocol):
+    def __call__(self, name: str, rows: slice = ALL_ROWS, /) -> Tensor:
+        """Returns a parameter, or some of its first dimension."""
 
 
 def save_adapter(model: nn.Module, folder: Name, *, overwrite: bool = False) -> None:
@@ -196,33 +201,36 @@ def merge_lora(model: nn.Module) -> None:
     decoder.metadata = replace(decoder.metadata.with_tower_merged(), name=None, revision=None, digest=None)
 
 
-def merged(model: Decoder, read: Read, metadata: ModelMetadata) -> Read:
+def merged(model: Decoder, read: ReadRows, metadata: ModelMetadata) -> ReadRows:
     """Returns a reader that folds in any LoRA of `model`, which needs no other weights."""
     present = adapted(model)
 
-    def read_merged(name: str) -> Tensor:
-        weight = read(name)
+    def read_merged(name: str, rows: slice = ALL_ROWS) -> Tensor:
+        weight = read(name, rows)
         if weight.dtype != metadata.dtypes[name]:  # so that the sum is rounded only once, as it is written
             weight = weight.float()
         for site in present:
             if site.parameter == name:
-                _fold(site, weight, slice(None))
+                _fold(site, weight, rows)
         return weight
 
     return read_merged
 
 
-def as_trained(model: Decoder, read_base: Read, read_trained: Read) -> Read:
+def as_trained(model: Decoder, read_base: ReadRows, read_trained: Read) -> ReadRows:
     """Returns a reader of the base with the rows and tensors that `model` has trained. All else keeps its bits."""
     patched, values = patches(model), patch_names(model)
 
-    def read(name: str) -> Tensor:
+    def read(name: str, rows: slice = ALL_ROWS) -> Tensor:
         if name in model.trained_whole:
-            return read_trained(name)
-        weight = read_base(name)
+            return read_trained(name)[rows]
+        weight = read_base(name, rows)
         if name in patched:
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32))  # it is rounded as it is written
-            weight[patched[name].ids] = read_trained(values[name]).to(weight).view(-1, *weight.shape[1:])
+            ids_N = torch.tensor(patched[name].ids) - (rows.start or 0)
+            is_read_N = (ids_N >= 0) & (ids_N < len(weight))
+            trained = read_trained(values[name]).cpu().view(-1, *weight.shape[1:])
+            weight[ids_N[is_read_N]] = trained[is_read_N].to(weight)
         return weight
 
     return read

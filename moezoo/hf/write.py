@@ -1,7 +1,7 @@
 """Writes a model in the Hugging Face format: its family's published layout, in its source's dtypes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
@@ -44,11 +44,13 @@ class ExportOptions:
     dtype: str | None = None
     shard_bytes: int | None = None
     text_only: bool = False
+    quantize: str | None = None
 
     def check_fits_adapter(self) -> None:
-        if self.dtype or self.shard_bytes or self.text_only:
+        if self.dtype or self.shard_bytes or self.text_only or self.quantize:
             raise UsageError(
-                "--dtype, --shard-size and --text-only are for a whole model. Add --merge, or leave them out."
+                "--quantize, --dtype, --shard-size and --text-only are for a whole model. "
+                "Add --merge, or leave them out."
             )
 
 
@@ -78,18 +80,34 @@ def write_model(
 
     Those in float32 are rounded stochastically from `seed`, or to nearest if it is None.
     """
-    folder, overwrite = options.output, options.overwrite
-    metadata = (replace(metadata, carried=None) if options.text_only else metadata).with_tower_merged()
-    if metadata.may_lack_template and not has_template(metadata.files):  # with none, chats would pass as plain
-        warn(_NO_TEMPLATE)
-        metadata = metadata.with_files({TEMPLATE_FILE: f"{{{{ raise_exception({_NO_TEMPLATE!r}) }}}}".encode()})
+    metadata = to_export(metadata, options)
     with torch.device("meta"):
         table = pieces(Decoder(spec), metadata.layout)
     sizes = {piece.key: math.prod(piece.shape) * metadata.dtypes[piece.parameter].itemsize for piece in table}
     tensors = _tensors(table, metadata, read, seed)
-    carried = on_rank_zero(partial(_open_carried, spec, metadata))  # before the others wait in a collective
-    stream = chain(map(_finite, list(sizes), tensors), carried.read() if carried else ())
-    sizes |= carried.sizes if carried else {}
+    carried = on_rank_zero(partial(open_carried, spec, metadata))  # before the others wait in a collective
+    stream = chain(map(finite, list(sizes), tensors), carried.read() if carried else ())
+    write_shards(metadata, sizes | (carried.sizes if carried else {}), stream, options, lockstep=tensors)
+
+
+def to_export(metadata: ModelMetadata, options: ExportOptions) -> ModelMetadata:
+    metadata = (replace(metadata, carried=None) if options.text_only else metadata).with_tower_merged()
+    if metadata.may_lack_template and not has_template(metadata.files):  # with none, chats would pass as plain
+        warn(_NO_TEMPLATE)
+        metadata = metadata.with_files({TEMPLATE_FILE: f"{{{{ raise_exception({_NO_TEMPLATE!r}) }}}}".encode()})
+    return metadata
+
+
+def write_shards(
+    metadata: ModelMetadata,
+    sizes: dict[str, int],
+    stream: Iterator[Tensor],
+    options: ExportOptions,
+    *,
+    lockstep: Iterable[Tensor] = (),
+) -> None:
+    """Writes a model's folder, from a tensor for each key of `sizes`. The other ranks run through `lockstep`."""
+    folder, overwrite = options.output, options.overwrite
     total, shards = sum(sizes.values()), _shards(sizes, options.shard_bytes or SHARD_BYTES)
 
     def write() -> None:
@@ -108,10 +126,10 @@ def write_model(
             write_files(staging, files)
 
     on_rank_zero(lambda: check_disk(total, check_destination(folder, overwrite), "The model", "Free some space."))
-    on_rank_zero(write, lockstep=tensors)
+    on_rank_zero(write, lockstep=lockstep)
 
 
-def _open_carried(spec: ModelSpec, metadata: ModelMetadata) -> CarriedTensors | None:
+def open_carried(spec: ModelSpec, metadata: ModelMetadata) -> CarriedTensors | None:
     if metadata.carried is None:
         if has_tower(metadata.config):
             warn("The config has a vision tower, for which the model has no weights. Only the text model is written.")
@@ -153,7 +171,7 @@ def companion_files(metadata: ModelMetadata) -> dict[str, bytes]:
     return portable_tokenizer({GENERATION_CONFIG: generation, **metadata.files})
 
 
-def _finite(key: str, tensor: Tensor) -> Tensor:
+def finite(key: str, tensor: Tensor) -> Tensor:
     if not torch.stack(tensor.aminmax()).isfinite().all():
         raise DivergenceError(f"{key} is not finite in {tensor.dtype}, so nothing was written.")
     return tensor

@@ -22,7 +22,7 @@ from moezoo.kernels.gemm import native_dtype
 from moezoo.load.meta_model import BaseWeights, MetaModel, RandomWeights, fetch_weights
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.transforms import set_recompute
-from moezoo.quant import DENSE, FORMATS
+from moezoo.quant import DENSE
 from moezoo.recipe import Quantize, Recipe
 from moezoo.spec import Recompute
 from moezoo.stream.schedule import stream
@@ -153,10 +153,7 @@ def _materialize(
 def _check_weights_fit(meta_model: MetaModel, dtype: torch.dtype | None, quantize: str, shards: int) -> None:
     dtype = dtype or meta_model.stored_dtype
     on_host = sum(slot.values for slot in meta_model.model.tables if meta_model.device.type != "cpu" or shards > 1)
-    needed = (meta_model.parameter_count - on_host) * dtype.itemsize
-    slots, packed = meta_model.model.slots(), meta_model.formats(quantize)
-    for name, storage in packed.items():
-        needed -= slots[name].values * dtype.itemsize - FORMATS[storage].empty(slots[name].shape, dtype).nbytes
+    needed = meta_model.bytes_in(dtype, packed := meta_model.formats(quantize)) - on_host * dtype.itemsize
     narrower = "" if packed else f"""load it {"in bfloat16 or " * (dtype.itemsize > 2)}with quantize="nf4", """
     check_memory(
         needed // shards,

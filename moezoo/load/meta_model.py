@@ -3,7 +3,7 @@
 Those are read from its files or drawn from a seed. Each rank fills only its own rows.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Final
@@ -17,11 +17,13 @@ from moezoo.distributed.sync import gather, local_rows
 from moezoo.errors import ModelError, UsageError
 from moezoo.families import read_config
 from moezoo.hf.hub import CONFIG
+from moezoo.hf.layout import ALL_ROWS
 from moezoo.hf.metadata import ModelMetadata
 from moezoo.hf.peft_read import attach_adapter, fits_base
+from moezoo.hf.quantization import read_quantization, unquantized
 from moezoo.hf.read import WeightFiles
 from moezoo.hf.source import BASE_DIGEST_FILE, Source, edited_config
-from moezoo.hf.tensors import DTYPES, STORED, dtype_name, read_quantization, unquantized
+from moezoo.hf.tensors import DTYPES, STORED, dtype_name
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.experts import TrainableRows
 from moezoo.nn.linear import Lora
@@ -51,7 +53,7 @@ class MetaModel:
         self.vocabulary: Final = vocabulary or Vocabulary()
         self._raw_config = source.base.json(CONFIG)
         self.config: Final = read_config(self._raw_config, source.base.name)
-        self._quantization = read_quantization(self._raw_config, source.base.name)
+        self._quantization = read_quantization(source.base)
         usual = "bfloat16" if self._quantization else "float32"
         self.stored_dtype: Final = DTYPES[self.config.torch_dtype or usual]  # as the config has it
         self.files: Final = {} if device.type == "meta" else {**source.files, **self.vocabulary.files}
@@ -72,28 +74,31 @@ class MetaModel:
         self.edited: Final = sorted({*self._edits, *resized})  # the base's tensors that `edit` changes
 
     @cached_property
-    def packed(self) -> frozenset[str]:
-        """The parameters that the base's files hold quantized, by its config."""
-        quantization, layout = self._quantization, self.config.LAYOUTS[0]
-        slots = self.base_model.quantizable()
-        return frozenset(
-            slot.name for slot in slots if quantization and quantization.is_expected(layout.key(slot.name), slot.role)
-        )
+    def packed(self) -> dict[str, str]:
+        """The format of each parameter that the base's files hold quantized, by its config."""
+        layout, formats = self.config.LAYOUTS[0], {}
+        for slot in self.base_model.quantizable():
+            expert = layout.in_moe(slot.name, f"experts.0.{layout.projection('down_proj')}")
+            module = expert if slot.role is Role.EXPERT else layout.key(slot.name).removesuffix(".weight")
+            if self._quantization and (scheme := self._quantization.expected(module)):
+                formats[slot.name] = scheme.format.name
+        return formats
 
     @property
     def stored_bytes(self) -> int:
         """Estimates the size of the text model in the base's files."""
-        slots, size = self.base_model.slots(), self.parameter_count * self.stored_dtype.itemsize
-        if self._quantization is None:
-            return size
-        storage, dtype = FORMATS[self._quantization.storage], self.stored_dtype
-        packed = [slots[name] for name in self.packed]
-        return size - sum(slot.values * dtype.itemsize - storage.empty(slot.shape, dtype).nbytes for slot in packed)
+        return self.bytes_in(self.stored_dtype, self.packed)
+
+    def bytes_in(self, dtype: torch.dtype, formats: Mapping[str, str]) -> int:
+        """Returns the size of the base's weights, with some of them packed."""
+        slots = self.base_model.slots()
+        packed = sum(FORMATS[storage].empty(slots[name].shape, dtype).nbytes for name, storage in formats.items())
+        return packed + (self.parameter_count - sum(slots[name].values for name in formats)) * dtype.itemsize
 
     def frozen_dtype(self, compute: torch.dtype, is_gpu: bool) -> torch.dtype | None:
         """Returns the dtype to hold frozen weights in, or None for as they are stored."""
         # A CPU widens frozen 16-bit weights at each GEMM for almost nothing, which halves their memory.
-        is_exact = self._quantization is None or self._quantization.IS_EXACT_IN_16_BITS
+        is_exact = self._quantization is None or all(each.IS_EXACT_IN_16_BITS for each in self._quantization.schemes)
         return None if compute == torch.float32 and not is_gpu and is_exact else compute
 
     def edit(self, name: str, tensor: Tensor) -> Tensor:
@@ -133,17 +138,18 @@ class MetaModel:
             packed = [slot for slot in packed if slot.name.startswith(mlps)]
         return {slot.name: storage_for(quantize, self.device, slot.role is Role.EXPERT) for slot in packed}
 
-    def _stored_formats(self, packed: Collection[str]) -> dict[str, str]:
-        """Keeps a module packed only if the files pack all its weights, as it holds them in one format."""
+    def _stored_formats(self, packed: Mapping[str, str]) -> dict[str, str]:
+        """Keeps a module packed only if the files pack all its weights alike, as it holds them in one format."""
         slots = self.model.quantizable()
-        unpacked = {slot.module for slot in slots if slot.name not in packed}
-        names = [slot.name for slot in slots if slot.module not in unpacked]
-        if self._quantization is None or not names:
+        last = {slot.module: packed.get(slot.name) for slot in slots}
+        unpacked = {slot.module for slot in slots if packed.get(slot.name, DENSE) != last[slot.module]}
+        formats = {slot.name: packed[slot.name] for slot in slots if slot.module not in unpacked}
+        if not formats:
             raise UsageError(
-                f'quantize = "{STORED}" keeps the weights of a block FP8 or MXFP4 checkpoint packed, and '
+                f'quantize = "{STORED}" keeps the weights of a quantized checkpoint packed, and '
                 f'{self.source.base.name} has none. Leave it out, or choose a format such as "nf4".'
             )
-        return dict.fromkeys(names, self._quantization.storage)
+        return formats
 
     def allocate(
         self,
@@ -205,12 +211,14 @@ class BaseWeights:
     files: WeightFiles
     metadata: ModelMetadata
 
-    def read(self, name: str, widened: torch.dtype | None = None) -> Tensor:
+    def read(self, name: str, rows: slice = ALL_ROWS, *, widened: torch.dtype | None = None) -> Tensor:
         """Reads one of the base's tensors, as the adapter and the new tokens leave it. LoRA is not folded in.
 
         One that is stored quantized comes in the dtype `widened`, or else in the embedding's.
         """
-        return self.meta_model.edit(name, self.files.read(name, widened=widened))
+        if name in self.meta_model.edited:
+            return self.meta_model.edit(name, self.files.read(name, widened=widened))[rows]
+        return self.files.read(name, rows, widened=widened)
 
     def fill(self, model: Decoder) -> None:
         """Copies tensors from the files to their places in slices. One that is edited is read whole first."""

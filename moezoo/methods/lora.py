@@ -8,7 +8,8 @@ from moezoo.checkpoint import TensorReader
 from moezoo.console import warn
 from moezoo.errors import UsageError, some
 from moezoo.hf.hub import ADAPTER_CONFIG, Repository
-from moezoo.hf.peft_write import merged, write_adapter
+from moezoo.hf.metadata import ModelMetadata
+from moezoo.hf.peft_write import ReadRows, merged, write_adapter
 from moezoo.hf.source import ADAPTER_FILES, Source
 from moezoo.hf.write import ExportOptions, write_model
 from moezoo.methods.method import Method, Trained
@@ -88,10 +89,12 @@ class Lora(Method):
         if not options.merge:
             write_adapter(trained.model, trained.metadata, trained.read, options)
             return
-        metadata = self._output_metadata(trained, options)
+        metadata = self.output_metadata(trained, options)
         # The seed is the one with which the adapter is merged apart from its run.
-        read = merged(trained.model, self._whole_model(trained), metadata)
-        write_model(trained.model.spec, metadata, read, options, seed=0)
+        write_model(trained.model.spec, metadata, self.whole_model(trained, metadata), options, seed=0)
+
+    def whole_model(self, trained: Trained, metadata: ModelMetadata) -> ReadRows:
+        return merged(trained.model, super().whole_model(trained, metadata), metadata)
 
 
 def _continue_adapter(model: Decoder, settings: LoraSettings) -> LoraSettings:

@@ -13,8 +13,9 @@ from moezoo.data.examples import Examples
 from moezoo.distributed.world import World
 from moezoo.errors import UsageError
 from moezoo.hf.hub import CONFIG, INDEX_FILE, SINGLE_FILE, Repository
+from moezoo.hf.layout import ALL_ROWS
 from moezoo.hf.metadata import ModelMetadata
-from moezoo.hf.peft_write import Read, as_trained
+from moezoo.hf.peft_write import Read, ReadRows, as_trained
 from moezoo.hf.source import Source
 from moezoo.hf.tensors import DTYPES
 from moezoo.hf.write import SHARD_BYTES, ExportOptions, write_model
@@ -39,7 +40,7 @@ class Trained(NamedTuple):
     model: Decoder
     metadata: ModelMetadata
     read: Read  # only the tensors that were trained
-    open_base: Callable[[], Read]  # which may download the frozen ones
+    open_base: Callable[[], ReadRows]  # which may download the frozen ones
 
 
 @dataclass(frozen=True)
@@ -113,19 +114,21 @@ class Method(ABC):
 
     def write(self, trained: Trained, options: ExportOptions) -> None:
         """Writes the result, which by default is a whole model."""
-        metadata = self._output_metadata(trained, options)
+        metadata = self.output_metadata(trained, options)
         # A run that computed in the output's dtype has trained and evaluated the nearest values, so it keeps those.
         seed = None if DTYPES[self.recipe.model.dtype] == metadata.dtype else self.recipe.train.seed
-        write_model(trained.model.spec, metadata, self._whole_model(trained), options, seed=seed)
+        write_model(trained.model.spec, metadata, self.whole_model(trained, metadata), options, seed=seed)
 
-    def _output_metadata(self, trained: Trained, options: ExportOptions) -> ModelMetadata:
+    def output_metadata(self, trained: Trained, options: ExportOptions) -> ModelMetadata:
         return trained.metadata.in_dtype(DTYPES.get(options.dtype or self.recipe.output.dtype))
 
-    def _whole_model(self, trained: Trained) -> Read:
+    def whole_model(self, trained: Trained, metadata: ModelMetadata) -> ReadRows:
+        """Returns a reader of the tuned model, which rounds to no narrower dtypes than those of `metadata`."""
         if self.FREEZES_BASE:
             return as_trained(trained.model, trained.open_base(), trained.read)
-        read_base = trained.open_base() if trained.model.fixed else trained.read
-        return lambda name: (read_base if name in trained.model.fixed else trained.read)(name)
+        fixed = trained.model.fixed
+        base = trained.open_base() if fixed else None
+        return lambda name, rows=ALL_ROWS: base(name, rows) if base and name in fixed else trained.read(name)[rows]
 
 
 class Full(Method):

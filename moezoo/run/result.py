@@ -15,7 +15,7 @@ from moezoo.distributed.sync import barrier, gather, is_first, local, on_rank_ze
 from moezoo.errors import DivergenceError, ModelError
 from moezoo.hf.card import CARD, marked_card, with_licence
 from moezoo.hf.metadata import ModelMetadata
-from moezoo.hf.peft_write import Read
+from moezoo.hf.peft_write import ReadRows
 from moezoo.hf.source import resume_command
 from moezoo.hf.tensors import DTYPES
 from moezoo.hf.write import ExportOptions
@@ -57,7 +57,7 @@ def with_card(metadata: ModelMetadata, method: Method, run: Path, step: int) -> 
     return metadata
 
 
-def _open_base(job: Job, final: Path) -> Read:
+def _open_base(job: Job, final: Path) -> ReadRows:
     """Reads frozen weights from the base's files again, as the model may hold them in another dtype."""
     fetch = cache(partial(fetch_weights, job.meta_model))
 
@@ -77,7 +77,7 @@ def _open_base(job: Job, final: Path) -> Read:
     if is_first():
         return partial(fetch().read, widened=DTYPES.get(job.recipe.output.dtype))
     slots = job.model.slots()
-    return lambda name: torch.empty(slots[name].shape, device="meta")  # it only helps to gather
+    return lambda name, *_: torch.empty(slots[name].shape, device="meta")  # it only helps to gather
 
 
 def _check_finite(job: Job) -> None:

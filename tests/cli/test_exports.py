@@ -164,7 +164,7 @@ def test_the_serving_command_has_the_stop_tokens_and_enough_gpus(command, checkp
     line = command("export", checkpoint(), "--output=my model").err.splitlines()[-1]
     assert line == "serve     vllm serve 'my model' --tensor-parallel-size 1 --generation-config 'my model'"
     models = [(16 * 10**9, 16), (57 * 10**9, 28), (72 * 10**9, 64), (236 * 10**9, 128), (671 * 10**9, 28)]
-    assert [gpus_to_serve(*model) for model in models] == [1, 2, 4, 8, 4]
+    assert [gpus_to_serve(2 * parameters, heads) for parameters, heads in models] == [1, 2, 4, 8, 4]
 
 
 def test_a_second_export_to_a_folder_is_refused_while_the_first_lives(command, checkpoint, tmp_path):

@@ -73,9 +73,12 @@ def test_the_recurrent_mixers_and_sinks_match_the_cpus(checkpoint, device, monke
     assert (lora_gradients(checkpoint(family), device) - expected).norm() < 1e-2 * expected.norm()
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"], ids=["block-fp8", "mxfp4"])
-def test_a_checkpoint_kept_packed_matches_its_values(checkpoint, device, tmp_path, family):
-    packed, twin = quantized.write(checkpoint(family, hidden_size=64, intermediate_size=96), tmp_path)
+@pytest.mark.parametrize("scheme", ["block-fp8", "mxfp4", "gptq", "nvfp4"])
+def test_a_checkpoint_kept_packed_matches_its_values(checkpoint, device, tmp_path, scheme):
+    if family := {"block-fp8": "deepseek_v3", "mxfp4": "gpt_oss"}.get(scheme):
+        packed, twin = quantized.write(checkpoint(family, hidden_size=64, intermediate_size=96), tmp_path)
+    else:
+        packed, twin = quantized.write(checkpoint("qwen3_moe", **quantized.SIZES), tmp_path, scheme)
     expected = lora_gradients(twin, torch.device("cpu"))
     assert (lora_gradients(packed, device, quantize="stored") - expected).norm() < 1e-2 * expected.norm()
 

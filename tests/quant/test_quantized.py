@@ -1,24 +1,37 @@
-"""A block FP8 or MXFP4 checkpoint = its values unquantized, whether it is widened or kept packed."""
+"""A quantized checkpoint = its values unquantized, whether it is widened or kept packed."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 import moezoo
-from moezoo.hf.tensors import BlockFp8, Mxfp4
+from moezoo.hf.source import Source
+from moezoo.load.meta_model import MetaModel, fetch_weights
 from moezoo.plan.search import Plan
-from moezoo.quant import FORMATS
+from moezoo.quant import FORMATS, SCHEMES
+from moezoo.quant.block_fp8 import Fp8Blocks
+from moezoo.quant.int4 import Int4
+from moezoo.quant.mxfp4 import GptOssMxfp4
 from tests import quantized, tiny
 
 IDS = tiny.token_ids()
+SAMPLES = Path(__file__).with_name("samples.safetensors")  # from write_samples.py
 STACKED = {"save": {"save_original_format": False}}
 # The family, how it is built, and how it is quantized. The blocks divide few of the sizes.
 CASES = {
     "fp8": ("deepseek_v3", {}, {"spared": ["o_proj"]}),
     "fp8-stacked": ("qwen3_moe", STACKED, {"block": [12, 24], "scale_dtype": torch.bfloat16, "scales_apart": True}),
     "mxfp4": ("gpt_oss", {"hidden_size": 64, "intermediate_size": 96}, {"scales_apart": True}),
+}
+CASES |= {
+    name: ("qwen3_moe", quantized.SIZES, {"scheme": name, "spared": ["o_proj"], "scales_apart": number % 2})
+    for number, name in enumerate(quantized.SCHEMES)
 }
 QUICK = {"train__steps": 2, "optimizer__lr": 0.01, "optimizer__eps": 1e-3, "optimizer__schedule": "constant"}
 
@@ -36,28 +49,29 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def widened(quantization, codes, scales):
-    shape = quantization.shape(codes.shape, scales.shape)
-    return quantization.widen(quantization.held(codes, scales, shape, slice(0, shape[0])), shape)
+def widened(scheme, *parts):
+    shape = scheme.shape(parts[0].shape)
+    packed = scheme.read(lambda part, rows=...: parts[part][rows], shape, slice(0, shape[0]))
+    return scheme.format.dequantize(packed, shape[-1], torch.float32)
 
 
 def test_known_bytes():
     codes = torch.tensor([[0x38, 0xC0, 0x3C, 0x7E], [0x01, 0x30, 0xB8, 0x00]], dtype=torch.uint8)
-    values = widened(BlockFp8(2, 2, ()), codes, torch.tensor([[0.5, 0.25]]))
+    values = widened(Fp8Blocks(2, 2), codes, torch.tensor([[0.5, 0.25]]))
     assert values.tolist() == [[0.5, -1, 0.375, 112], [2**-10, 0.25, -0.25, 0]]
     codes = torch.tensor([[[[0x72, 0x9D] * 8]]], dtype=torch.uint8)
-    values = widened(Mxfp4(), codes, torch.tensor([[[125]]], dtype=torch.uint8))
+    values = widened(GptOssMxfp4(), codes, torch.tensor([[[125]]], dtype=torch.uint8))
     assert values.flatten().tolist() == [0.25, 1.5, -0.75, -0.125] * 8
 
 
 def test_every_code_and_scale():
     codes = torch.arange(256, dtype=torch.uint8)[:, None].view(torch.float8_e4m3fn)
-    values = widened(BlockFp8(128, 128, ()), codes, torch.full((2, 1), 0.3))
+    values = widened(Fp8Blocks(128, 128), codes, torch.full((2, 1), 0.3))
     torch.testing.assert_close(values, codes.float() * 0.3, rtol=0, atol=0, equal_nan=True)
     blocks, scales = torch.arange(256).view(1, 1, 16, 16).repeat(1, 250, 1, 1), torch.arange(250).view(1, -1, 1)
     theirs = transformers.integrations.mxfp4.convert_moe_packed_tensors
     blocks, scales = blocks.byte(), scales.repeat(1, 1, 16).byte()
-    assert_equal(widened(Mxfp4(), blocks, scales), theirs(blocks, scales, dtype=torch.float32))
+    assert_equal(widened(GptOssMxfp4(), blocks, scales).mT, theirs(blocks, scales, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -68,7 +82,7 @@ def test_widened_and_packed_equal_the_unquantized_values(pair, case):
     stored, plain = moezoo.from_pretrained(packed, quantize="stored"), moezoo.from_pretrained(twin)
     held = {slot.name: slot for slot in stored.quantizable() if slot.is_packed}
     assert held.keys() == {slot.name for slot in plain.quantizable() if slot.name in stored.metadata.packed}
-    assert held.keys() == moezoo.from_pretrained(packed, device="meta").metadata.packed != set()
+    assert held.keys() == moezoo.from_pretrained(packed, device="meta").metadata.packed.keys() != set()
     for name, slot in held.items():
         assert slot.tensor.dtype == torch.uint8
         assert_equal(slot.storage.dequantize(slot.tensor, slot.shape[-1], torch.float32), plain.get_parameter(name))
@@ -93,7 +107,10 @@ def test_the_files_decide_what_stays_packed(pair):
     )
 
 
-@pytest.mark.parametrize(("name", "error"), [("mxfp4", 0.13), ("block-fp8-128", 0.03)])
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("mxfp4", 0.13), ("block-fp8-128", 0.03), ("nvfp4", 0.1), (Int4(32, torch.float16, True, True).name, 0.1)],
+)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_packed_product_keeps_no_unpacked_weight(name, error, compiled):
     torch.manual_seed(0)
@@ -108,7 +125,9 @@ def test_a_packed_product_keeps_no_unpacked_weight(name, error, compiled):
     tiny.assert_close((y, *torch.autograd.grad(y.sum(), x)), (x @ rounded.T, rounded.sum(dim=0).expand(3, -1)))
 
 
-@pytest.mark.parametrize(("recipe", "case"), [("lora", "fp8"), ("esft", "mxfp4")])
+@pytest.mark.parametrize(
+    ("recipe", "case"), [("lora", "fp8"), ("esft", "mxfp4"), ("esft", "gptq"), ("lora", "modelopt")]
+)
 def test_a_resumed_packed_run_equals_an_unquantized_one(pair, train, command, tmp_path, recipe, case):
     packed, twin = pair(case)
     settings = QUICK | {"model__name": packed, "model__quantize": "stored", "output__dir": "run"}
@@ -119,6 +138,7 @@ def test_a_resumed_packed_run_equals_an_unquantized_one(pair, train, command, tm
         command("export", source, "--merge", "--output", output)
     tiny.assert_close(tiny.tensors_in(tmp_path / "out"), tiny.tensors_in(tmp_path / "expected"))
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
+    assert not (tmp_path / "out/hf_quant_config.json").exists()
 
 
 def test_a_bfloat16_checkpoint_is_widened_straight_to_the_dtype_asked_for(pair, train, command, tmp_path):
@@ -153,6 +173,104 @@ def test_codes_and_scales_that_do_not_fit_are_refused(pair, change, message):
     tiny.edit_tensors(
         packed / "model.safetensors", lambda tensors: change(tensors, "model.layers.0.mlp.up_proj.weight")
     )
+    with pytest.raises(moezoo.MoezooError, match=message):
+        moezoo.from_pretrained(packed)
+
+
+@pytest.mark.parametrize("case", quantized.SCHEMES)
+def test_any_rows_stream_from_the_files(pair, case):
+    packed, twin = pair(case)
+    files = fetch_weights(MetaModel(Source(packed), torch.device("cpu"))).files
+    for model in (moezoo.from_pretrained(packed, quantize="stored"), moezoo.from_pretrained(twin)):
+        for name, rows in (("self_attn.q_proj.weight", slice(3, 21)), ("mlp.experts.gate_up", slice(1, 3))):
+            slot = model.slots()[f"layers.1.{name}"]
+            files.copy_rows(slot.name, rows, slot.storage, target := torch.empty_like(slot.tensor[rows]))
+            assert_equal(target, slot.tensor[rows])
+
+
+def test_each_librarys_own_tensors_are_read_and_written_back():
+    samples = load_file(SAMPLES)
+    for name, config in json.loads(safe_open(SAMPLES, "pt").metadata()["configs"]).items():
+        for scheme in SCHEMES[config["quant_method"]].from_config(config):
+            parts = [samples[key] for key in scheme.keys(f"{name}.weight")]
+            if parts[1].dtype in scheme.parts((32, 64))[scheme.suffixes[1]].dtypes:
+                break
+        assert_equal(widened(scheme, *parts), samples[f"{name}.values"])
+        packed = scheme.read(lambda part, rows=..., parts=parts: parts[part][rows], (32, 64), slice(0, 32))
+        for written, part in zip(scheme.write(packed, 64), parts, strict=True):
+            assert_equal(written.double().view(part.shape), part.double())
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "NVFP4A16", "MXFP4A16"])
+def test_a_model_that_compressed_tensors_wrote_has_its_values(checkpoint, tmp_path, preset):
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model, expected = tiny.peer(checkpoint("llama", hidden_size=128, intermediate_size=256, num_hidden_layers=1)), {}
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for name, module in model.model.named_modules():
+        if arguments := getattr(module, "quantization_scheme", None) and module.quantization_scheme.weights:
+            if (own := getattr(module, "weight_global_scale", None)) is not None:
+                own.data = generate_gparam(*module.weight.data.aminmax())
+            extremes = module.weight.data.unflatten(1, (-1, arguments.group_size)).aminmax(dim=-1)
+            scales, zeros = calculate_qparams(*extremes, arguments, global_scale=own)
+            module.weight_scale.data, module.weight_zero_point.data = scales, zeros
+            rounded = quantization.fake_quantize(module.weight.data, scales, zeros, arguments, global_scale=own)
+            expected[f"{name}.weight"] = rounded.detach()
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    actual = moezoo.from_pretrained(tmp_path).state_dict()
+    assert len(expected) == len(moezoo.from_pretrained(tmp_path, device="meta").metadata.packed) == 7
+    tiny.assert_close({name: actual[name] for name in expected}, expected, 1e-6)
+
+
+INT4, GPTQ, AWQ = (quantized.SCHEMES[name][1] for name in ("int4", "gptq", "awq"))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "names bitsandbytes"),
+        (GPTQ | {"bits": 8}, "bits = 8"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 3}}}, "bits = 3"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
+        (GPTQ | {"group_size": 48}, "group_size = 48"),
+        (AWQ | {"version": "gemv"}, "'gemv'"),
+        (INT4 | {"format": "marlin-24"}, "'marlin-24'"),
+        (INT4 | {"format": "float-quantized"}, "'float-quantized'"),
+        (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        (INT4 | {"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
+        (INT4 | {"ignore": ["re:("]}, "is not valid"),
+        (INT4 | {"config_groups": [1]}, "is not valid"),
+        (quantized.compressed("pack-quantized", num_bits=8), "num_bits = 8"),
+        (quantized.compressed("pack-quantized", actorder="group"), "actorder = 'group'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "'NVFP4_AWQ'"),
+        (quantized.SCHEMES["deepseek-v4"][1] | {"expert_dtype": "int4"}, "expert_dtype = 'int4'"),
+    ],
+)
+def test_a_variant_that_is_not_read_is_refused_from_its_config(checkpoint, tmp_path, config, message):
+    shutil.copy(checkpoint() / "config.json", tmp_path)
+    tiny.edit_json(tmp_path / "config.json", quantization_config=config)
+    with pytest.raises(moezoo.MoezooError, match=message):
+        moezoo.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "message"),
+    [
+        ("g_idx", lambda groups: groups.flip(0), "g_idx that does not fit desc_act"),
+        ("bias", lambda bias: bias + 1, r"has the extra \S*q_proj.bias"),
+        ("qzeros", lambda zeros: zeros[:1].clone(), "do not fit"),
+    ],
+)
+def test_gptq_tensors_that_belie_their_config_are_refused(checkpoint, tmp_path, suffix, change, message):
+    packed, _ = quantized.write(checkpoint("qwen3_moe", **quantized.SIZES), tmp_path, "gptq-v2")
+    key = f"model.layers.0.self_attn.q_proj.{suffix}"
+    tiny.edit_tensors(packed / "model.safetensors", lambda tensors: tensors.update({key: change(tensors[key])}))
     with pytest.raises(moezoo.MoezooError, match=message):
         moezoo.from_pretrained(packed)
 
