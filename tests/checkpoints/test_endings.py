@@ -190,7 +190,7 @@ def test_a_function_may_change_the_working_directory(finetune):
 def test_by_default_a_run_saves_by_the_clock(finetune, monkeypatch):
     clock = [0]
     monkeypatch.setattr(saver, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
-    monkeypatch.setattr(saver, "free_memory", lambda device: 0)  # so that each save ends within its step
+    monkeypatch.setattr(saver, "spare_memory", lambda: 0)  # so that each save ends within its step
     finetune({"train.steps": 9, "output.keep": 9}, on_step=lambda line: clock.append(120 * line["step"]))
     assert saved() == [4, 8, 9]
 

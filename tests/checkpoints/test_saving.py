@@ -43,7 +43,7 @@ def test_a_slow_save_holds_its_own_step_and_is_waited_for(train, command, monkey
     constant = RUN | {"optimizer__schedule": "constant"}
     expected = tiny.tensors_in(train(**constant | {"train__steps": 4, "output__dir": "four"}) / "final")
     monkeypatch.setattr(saver, "write_tensors", slowly)
-    monkeypatch.setattr(saver, "free_memory", lambda device: memory)
+    monkeypatch.setattr(saver, "spare_memory", lambda: memory)
     train(**constant, output__save_every=1)
     assert in_background == [memory > 0] * 5
     assert present == [[], ["step-1"], ["step-1", "step-2"], ["step-2", "step-3"], ["step-3", "step-4"]]

@@ -52,7 +52,7 @@ def run(name, recipe="full", settings=(), **how):
 
 
 seconds, saver.SECONDS = saver.SECONDS, 0 if RANK else saver.SECONDS
-saver.free_memory, saver._MAX_WAITING = lambda device: 0, float("inf")
+saver.spare_memory, saver._MAX_WAITING = lambda: 0, float("inf")
 run("clock")
 saver.SECONDS = seconds
 run("raises", loss=at_step_3(lambda: 1 / 0))
