@@ -95,6 +95,7 @@ class Weight(NamedTuple):
     routed: bool  # so that expert parallelism divides it
     formats: tuple[tuple[str, str], ...]  # the values of model.quantize that pack it, each with its storage
     streams: bool = False  # so that it may wait off the device
+    added: bool = False  # by a method. It is in float32, unless it trains in another dtype
 
     @property
     def values(self) -> int:
@@ -140,6 +141,7 @@ class ModelCost:
                     slot.role.is_by_expert,
                     packings(slot.name),
                     slot.module in in_blocks and can_stream(slot, meta_model.edited),
+                    slot.role.is_added,
                 )
                 for slot in found
                 if slot.role not in (Role.STATE, Role.TABLE)
@@ -226,7 +228,7 @@ class ModelCost:
             return weight.values * state_bytes(settings)
         if storage := dict(weight.formats).get(settings.quantize):
             return _packed_bytes(storage, weight.shape)
-        return weight.values * self.frozen_bytes
+        return weight.values * (4 if weight.added else self.frozen_bytes)
 
     def streamed_bytes(self, settings: Settings) -> NDArray[np.float64]:
         """Returns the bytes that may leave the device, by whether they are trained, whether routed, and the block."""
@@ -234,7 +236,8 @@ class ModelCost:
             sizes = self._streamed_bytes[key] = np.zeros((2, 2, len(self._units)))
             for number, unit in enumerate(self._units):
                 for weight in unit:
-                    sizes[+weight.trained, +weight.routed, number] += weight.streams * self.held_bytes(weight, settings)
+                    kind = +(weight.trained or weight.added), +weight.routed
+                    sizes[*kind, number] += weight.streams * self.held_bytes(weight, settings)
         return self._streamed_bytes[key]
 
     def whole_bytes(self, weight: Weight, settings: Settings) -> int:

@@ -53,6 +53,7 @@ class Streamed:
         weights, gradients, optimizer = memory.state(cost, settings)
         trained = float(self._trained_away_N.sum())
         weights -= float(self._frozen_away_N.sum()) + trained * (1 + cost.objective.copies_weights)
+        trained *= bool(cost.trained_values)
         tokens, tile = self._tokens, min(self._tokens, how.tile_tokens)
         activations = tokens * _STATES * self._state + self._parked * (not how.inputs_on_host)
         blocks = cost.memory_of_blocks(settings, machine.is_gpu)
@@ -75,7 +76,9 @@ class Streamed:
         """What one rank with a GPU keeps on the host."""
         frozen_N, how = self._frozen_away_N, self.how
         staging = frozen_N[self._homes_N == FILES].max(initial=0)
-        trained = self._trained_away_N.sum() * (4 + self.cost.objective.copies_weights)
+        trained = self._trained_away_N.sum() * (
+            1 + 3 * bool(self.cost.trained_values) + self.cost.objective.copies_weights
+        )
         parked = self._parked * how.inputs_on_host * _PINNED_WASTE
         return float(frozen_N[self._homes_N == HOST].sum() + staging + trained + parked)
 
@@ -102,7 +105,7 @@ class Streamed:
         parking = self._parked * self.how.inputs_on_host * _UNHIDDEN / machine.host_link
         if not machine.is_gpu:  # the cores that compute also read the files
             compute += 4 * self._frozen_away_N.sum() / machine.bandwidth
-        update = self._trained_away_N.sum() / size / _HOST_UPDATE
+        update = self.cost.trained_values * self.how.trained_on_host / _HOST_UPDATE
         if machine.ranks > 1:  # the replicas sum their gradients
             update += 2 * self.cost.trained_values * size / min(filter(None, machine.links))
         return StepTime(float(sweeps * (compute + waiting + parking) + update), waits_for_host)

@@ -41,7 +41,7 @@ class Streaming:
     def away(self, model: Decoder, edited: Collection[str]) -> dict[str, str]:
         """Returns the torch device that holds each weight which waits elsewhere: "cpu", or "meta" for its files."""
         homes = {
-            slot.name: (HOST if self.trained_on_host else DEVICE) if slot.tensor.requires_grad else self.homes[number]
+            slot.name: (HOST if self.trained_on_host else DEVICE) if is_trained(slot) else self.homes[number]
             for number, block in enumerate(model.blocks)
             for slot in slots(block, f"layers.{number}")
             if can_stream(slot, edited)
@@ -52,7 +52,12 @@ class Streaming:
 def can_stream(slot: ParamRef, edited: Collection[str]) -> bool:
     """Tells whether one of a block's weights may leave the device. Small ones, such as norms and routers, stay."""
     is_matrix = slot.role.is_quantizable or slot.role is Role.AUXILIARY
-    return slot.tensor.requires_grad if slot.role.is_added else is_matrix and slot.name not in edited
+    return slot.role.is_added or (is_matrix and slot.name not in edited)
+
+
+def is_trained(slot: ParamRef) -> bool:
+    """Tells whether a weight trains, or was trained as part of an adapter. The base's files do not hold it."""
+    return slot.tensor.requires_grad or slot.role.is_added
 
 
 class Unit(NamedTuple):

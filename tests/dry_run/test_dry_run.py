@@ -82,6 +82,14 @@ def test_a_step_at_true_size_fits_as_planned(model, ranks, flags, least, most):
     assert (found["sent_gib"] > 0) == (ranks > 1)
 
 
+@pytest.mark.parametrize("passes", [1, 4])
+def test_a_streamed_step_copies_each_weight_twice_however_large_it_is(passes):
+    flags = "--gpu=rtx4090-24g", "--length=4096", "--no-times", "--layers=8", "--set=train.max_memory_gib=21"
+    found, weights_gib = dry_run("qwen2-57b-a14b", *flags, f"--passes={passes}"), 8 * 2 * 2_011_168_768 / 2**30
+    assert found["copied_gib"] == pytest.approx(2 * weights_gib, rel=0.05)
+    assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.1)
+
+
 def test_a_checkpoint_is_staged_in_pinned_memory_with_one_wait(tmp_path):
     python(Path(__file__).with_name("staged.py"), folder=tmp_path)
     assert (tmp_path / "saved/.metadata").is_file()

@@ -201,7 +201,7 @@ def test_a_streamed_run_trains_evaluates_and_saves(
     more = ("model.stream=true", tiles, f"data.eval={documents}", "output.save_every=2", "train.batch_examples=21")
     assert "a block at a time" in train_on_both(recipe, model(name), documents, *more, *settings)
     assert_alike(("loss", "eval_loss", *["grad_norm"] * (FLOAT32 in settings)), EXACT if settings else ROUNDING)
-    if settings:
+    if settings:  # an adapter then waits on the host too
         ask = ("generate", "run", "--prompt=Hi", "--max-new-tokens=4")
         assert on_device(*ask, settings=("model.stream=true", *settings)).out == on_cpu(*ask).out
 
