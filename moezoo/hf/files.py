@@ -83,11 +83,16 @@ class StreamedFile:
     def get_tensor(self, key: str) -> Tensor:
         return self._read(key, slice(None))
 
-    def _read(self, key: str, rows: slice) -> Tensor:
+    def read_into(self, key: str, rows: slice, target: Tensor) -> None:
+        """Spares a copy where the target has the stored dtype."""
+        if (tensor := self._read(key, rows, target)) is not target:
+            target.copy_(tensor)
+
+    def _read(self, key: str, rows: slice, target: Tensor | None = None) -> Tensor:
         try:
             is_same = self._version_now() == self._version
             if is_same:
-                tensor = self._unpickled(key, rows) if self._path.suffix == ".bin" else self._rows(key, rows)
+                tensor = self._unpickled(key, rows) if self._path.suffix == ".bin" else self._rows(key, rows, target)
             if is_same and self._version_now() == self._version:
                 return tensor
             fault = "has changed"
@@ -98,15 +103,16 @@ class StreamedFile:
     def _unpickled(self, key: str, rows: slice) -> Tensor:
         return torch.atleast_1d(_Pickled(self._path)[key])[rows].clone()
 
-    def _rows(self, key: str, rows: slice) -> Tensor:
+    def _rows(self, key: str, rows: slice, target: Tensor | None) -> Tensor:
         start, header = self._header
         (length, *rest), dtype = header[key]["shape"] or [1], STORED_DTYPES[header[key]["dtype"]]
         (first, stop, _), size = rows.indices(length), math.prod(rest) * dtype.itemsize
-        tensor = torch.empty((stop - first) * size, dtype=torch.uint8)
+        if target is None or target.dtype != dtype or not target.is_contiguous():
+            target = torch.empty(stop - first, *rest, dtype=dtype)
         with self._path.open("rb") as file:
             file.seek(start + header[key]["data_offsets"][0] + first * size)
-            file.readinto(tensor.numpy().data)
-        return tensor.view(dtype).view(stop - first, *rest)
+            file.readinto(target.view(-1).view(torch.uint8).numpy().data)
+        return target
 
     def _version_now(self) -> tuple[int, int]:
         status = self._path.stat()

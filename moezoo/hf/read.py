@@ -12,7 +12,7 @@ from torch import Tensor
 from moezoo.console import progress
 from moezoo.distributed.sync import local_rows
 from moezoo.errors import ModelError, some
-from moezoo.hf.files import STORED_DTYPES, WEIGHT_DTYPES
+from moezoo.hf.files import STORED_DTYPES, WEIGHT_DTYPES, StreamedFile
 from moezoo.hf.hub import CONFIG, Repository
 from moezoo.hf.layout import ALL_ROWS, EMBEDDING, HEAD, PLAIN, Layout, Piece, pieces
 from moezoo.hf.metadata import Carried
@@ -187,5 +187,11 @@ def _copy(piece: Piece, opened: Opened, storage: QuantFormat, local: Tensor, row
         if scheme and storage == scheme.format:
             packed = opened.packed(chunk)
             place.copy_(piece.codec.decode(packed.mT if scheme.IS_TRANSPOSED else packed))
+        elif (
+            isinstance(file := opened.files[0], StreamedFile)
+            and piece.codec is PLAIN
+            and not (scheme or storage.is_packed)
+        ):
+            file.read_into(piece.key, chunk, place)
         else:
             storage.quantize_into(place, piece.codec.decode(opened.values(chunk, local.device)))

@@ -174,8 +174,8 @@ class Streamed:
         kept = sum(each.kept * count for each, count in cost.carried) * self._kept_tokens
         kept += sum(each.each_tile * count for each, count in cost.carried) * (self._tokens // self.how.tile_tokens)
         choices = sum(8 * moe.router.top_k * (1 + 2 * bool(self.how.group)) for moe in moes)
-        choices += sum(each.each_token * count for each, count in cost.carried)
-        return (self._tokens * (stages * self._state + choices) + kept) * bool(cost.trained_values)
+        indexed = sum(each.each_token * count for each, count in cost.carried)
+        return (self._tokens * (stages * self._state + choices + indexed) + kept) * bool(cost.trained_values)
 
     @property
     def _carried(self) -> float:

@@ -66,7 +66,7 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
         computed.append(trainer.step(number, step, dpo.micro_batches(step))["computed_tokens"])
         ends.append(now(setup.device))
     seconds = {STARTING: ends[1] - ends[0], STEPS: ends[-1] - ends[2]}
-    peak, same = worker._peak(setup.device), {CHECK: dpo.references.of(job.examples).sum().item()}
+    peak, same = worker.peak_memory(setup.device), {CHECK: dpo.references.of(job.examples).sum().item()}
     return Run(seconds, peak, job.trained_values, sum(computed[1:]), our_settings(job), same)
 
 
@@ -109,7 +109,7 @@ def peer(setup: Setup, variant: str) -> Run:
     trainer: Any = Trainer(model, args=config, train_dataset=pairs, peft_config=lora)
     seconds = {STARTING: ends[-1] - ends[passes - 1], STEPS: train_peer(trainer, setup.device)}
     total = sum(sum(trainer.train_dataset[f"ref_{side}_logps"]) for side in ("chosen", "rejected"))
-    peak, trained = worker._peak(setup.device), trained_values(trainer.model)
+    peak, trained = worker.peak_memory(setup.device), trained_values(trainer.model)
     return Run(seconds, peak, trained, sum(tokens[passes:]), variant, {CHECK: total})
 
 

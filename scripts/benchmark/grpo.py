@@ -49,7 +49,7 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
         rows.append((sampled - started, now(setup.device) - sampled, line["computed_tokens"], step.label_tokens))
     sampling, training, computed, tokens = map(sum, zip(*rows[1:], strict=True))
     seconds: dict[str, float] = {SAMPLING: sampling, TRAINING: training}
-    peak = worker._peak(setup.device)
+    peak = worker.peak_memory(setup.device)
     return Run(seconds, peak, job.trained_values, computed, our_settings(job), {CHECK: tokens})
 
 
@@ -87,7 +87,7 @@ def peer(setup: Setup, variant: str) -> Run:
     trainer: Any = Trainer(model, by_place, config, prompts, peft_config=lora)
     total = train_peer(trainer, setup.device)
     sampling, computed, tokens = map(sum, zip(*rows[1:], strict=True))
-    seconds, peak = {SAMPLING: sampling, TRAINING: total - sampling}, worker._peak(setup.device)
+    seconds, peak = {SAMPLING: sampling, TRAINING: total - sampling}, worker.peak_memory(setup.device)
     return Run(seconds, peak, trained_values(trainer.model), computed, variant, {CHECK: tokens})
 
 

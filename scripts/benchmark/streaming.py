@@ -85,8 +85,8 @@ def _random_records(folder: Path, case: Case, length: int, tokens: int) -> Path:
 
 
 def _run(track: Track, model: Path | str, data: Path, steps: int, *settings: dict[str, Any]) -> dict[str, Any]:
-    overrides = {"model.name": model, "model.device": track.device, "model.dtype": track.dtype, "data.train": data}
-    overrides |= {"train.steps": steps, "train.batch_tokens": STEP_TOKENS}
+    overrides: dict[str, Any] = {"model.name": model, "model.device": track.device, "model.dtype": track.dtype}
+    overrides |= {"data.train": data, "train.steps": steps, "train.batch_tokens": STEP_TOKENS}
     return apart(_train, overrides | {key: value for each in settings for key, value in each.items()})
 
 

@@ -14,7 +14,7 @@ for name, overrides in recipes:
 
 def spoil(line):
     if os.environ["RANK"] == "1":
-        patch("moezoo.hf.tensors.StreamedFile._version_now", lambda _: None).start()
+        patch("moezoo.hf.files.StreamedFile._version_now", lambda _: None).start()
 
 
 name, overrides = recipes[0]
