@@ -78,7 +78,7 @@ def _export_model(source: Source, options: ExportOptions) -> None:
         # A model that was not tuned here has no small updates to keep.
         seed = 0 if source.adapter or is_ours(source.base.folder / CARD) else None
         read = merged(model, partial(weights.read, widened=metadata.dtype), metadata)
-        write_model(model.spec, metadata, read, options, seed=seed)
+        write_model(model.spec, metadata, read, options, seed=seed, by_rows=True)
     if source.adapter and source.base.folder.samefile(Path(options.output).expanduser()):
         warn(f"{options.output} was the adapter's base, and now holds the merged model. Use it without the adapter.")
 

@@ -71,20 +71,22 @@ def save_pretrained(model: nn.Module, folder: Name, *, overwrite: bool = False, 
 def write_model(
     spec: ModelSpec,
     metadata: ModelMetadata,
-    read: Callable[[str], Tensor],
+    read: Callable[..., Tensor],
     options: ExportOptions,
     *,
     seed: int | None = 0,
+    by_rows: bool = False,
 ) -> None:
     """Writes the parameters that `read` gives by name, holding one of them and one file's tensors at a time.
 
-    Those in float32 are rounded stochastically from `seed`, or to nearest if it is None.
+    Those in float32 are rounded stochastically from `seed`, or to nearest if it is None. With `by_rows`, `read` also
+    takes a slice of rows, and experts that are stored one by one are read so, as a stack may be larger than the memory.
     """
     metadata = to_export(metadata, options)
     with torch.device("meta"):
         table = pieces(Decoder(spec), metadata.layout)
     sizes = {piece.key: math.prod(piece.shape) * metadata.dtypes[piece.parameter].itemsize for piece in table}
-    tensors = _tensors(table, metadata, read, seed)
+    tensors = _tensors(table, metadata, read, seed, by_rows)
     carried = on_rank_zero(partial(open_carried, spec, metadata))  # before the others wait in a collective
     stream = chain(map(finite, list(sizes), tensors), carried.read() if carried else ())
     write_shards(metadata, sizes | (carried.sizes if carried else {}), stream, options, lockstep=tensors)
@@ -192,16 +194,17 @@ def _shards(sizes: dict[str, int], shard_bytes: int) -> dict[str, list[str]]:
 
 
 def _tensors(
-    table: list[Piece], metadata: ModelMetadata, read: Callable[[str], Tensor], seed: int | None
+    table: list[Piece], metadata: ModelMetadata, read: Callable[..., Tensor], seed: int | None, by_rows: bool
 ) -> Iterator[Tensor]:
     """Yields each piece's tensor, on the rank that writes. The others only help to gather it."""
     for name, group in groupby(table, attrgetter("parameter")):
-        parameter = read(name)
-        for number, piece in enumerate(group if is_first() else ()):
-            stored, dtype = piece.codec.encode(parameter[piece.index]), metadata.dtypes[name]
-            if seed is None:
-                yield stored.to("cpu", dtype, copy=True).contiguous()
-            else:
-                yield rounded(stored, dtype, seed, name, number).cpu()
-            del stored  # a view, which would keep the parameter
-        del parameter  # before the next is read
+        for expert, own in groupby(enumerate(group), lambda each: each[1].index[:1] if by_rows else ()):
+            held = read(name, slice(expert[0], expert[0] + 1))[0] if expert else read(name)
+            for number, piece in own if is_first() else ():
+                stored, dtype = piece.codec.encode(held[piece.index[len(expert) :]]), metadata.dtypes[name]
+                if seed is None:
+                    yield stored.to("cpu", dtype, copy=True).contiguous()
+                else:
+                    yield rounded(stored, dtype, seed, name, number).cpu()
+                del stored  # a view, which would keep the parameter
+            del held  # before the next is read

@@ -91,7 +91,7 @@ class Lora(Method):
             return
         metadata = self.output_metadata(trained, options)
         # The seed is the one with which the adapter is merged apart from its run.
-        write_model(trained.model.spec, metadata, self.whole_model(trained, metadata), options, seed=0)
+        write_model(trained.model.spec, metadata, self.whole_model(trained, metadata), options, seed=0, by_rows=True)
 
     def whole_model(self, trained: Trained, metadata: ModelMetadata) -> ReadRows:
         return merged(trained.model, super().whole_model(trained, metadata), metadata)
