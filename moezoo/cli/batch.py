@@ -73,7 +73,7 @@ def write_answers(request: Request, sampling: Sampling, path: Path) -> None:
         meta_model = open_model(request.name, request.adapter, recipe, world)
         questions = _Questions(request, meta_model, world, started)
         examples = questions.examples
-        plan = plan_for(meta_model, recipe, world, examples.tokens, examples.longest())
+        plan = questions.planned(meta_model, recipe)
         weights = leaders_first(partial(fetch_weights, meta_model))
         dependencies = on_rank_zero(
             lambda: _dependencies(request, weights, sampling) | {"the prompts": questions.digest}
@@ -105,8 +105,7 @@ def score_answers(request: Request, metric: str, for_loss: Recipe) -> Score:
         questions = _Questions(request, meta_model, world)
         rewards.check(each_prompt(questions.examples))
         examples = leaders_first(partial(_examples_if_any, meta_model, encoder_for_loss(meta_model, for_loss), request))
-        sets = [each for each in (questions.examples, examples) if each]
-        plan = plan_for(meta_model, recipe, world, max(each.tokens for each in sets), max(x.longest() for x in sets))
+        plan = questions.planned(meta_model, recipe, examples)
         with _explaining():
             model = load(meta_model, recipe, world, plan)
             evaluation = loss_of(request.name, model, examples, recipe, world, plan) if examples else None
@@ -154,6 +153,14 @@ class _Questions:
         self._world, self._limit = world, request.max_new_tokens
         fitting = max(1, _CACHED_TOKENS // (data.examples.longest() + self._limit))
         self._rows = min(request.batch or fitting, MAX_ON_GPU)
+
+    def planned(self, meta_model: MetaModel, recipe: Recipe, for_loss: Examples | None = None) -> Plan:
+        sets = [each for each in (self.examples, for_loss) if each]
+        sizes = max(each.tokens for each in sets), max(each.longest() for each in sets)
+        rows = min(self._rows, -(-len(self.examples) // self._world.size))
+        return plan_for(
+            meta_model, recipe, self._world, *sizes, answer_tokens=min(self._limit, _CACHED_TOKENS), rows=rows
+        )
 
     def answered(
         self, model: Decoder, plan: Plan, sampling: Sampling, done: int = 0, *, at_once: bool = False

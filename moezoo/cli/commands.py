@@ -30,9 +30,10 @@ _LOADING_KEYS = [
     "model.quantize",
     "model.stream",
     "train.max_memory_gib",
+    "train.tile_tokens",
 ]
 # The keys of the commands that run a model over a file.
-_MEASURING_KEYS = [*_LOADING_KEYS, *ENCODING_KEYS, "train.tile_tokens"]
+_MEASURING_KEYS = [*_LOADING_KEYS, *ENCODING_KEYS]
 _MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
 _MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
 
@@ -278,7 +279,13 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
     type=click.Choice(["bfloat16", "float16", "float32"]),
     help="By default the source's, or a checkpoint's output.dtype.",
 )
-@click.option("--shard-size", "shard_bytes", metavar="SIZE", callback=_bytes, help="Of each file; by default 4GB.")
+@click.option(
+    "--shard-size",
+    "shard_bytes",
+    metavar="SIZE",
+    callback=_bytes,
+    help="Of each file; by default 4GB, or a quarter of the memory.",
+)
 @click.option("--text-only", is_flag=True, help="Leave out a vision tower and layers for multi-token prediction.")
 @set_option
 def export_command(source: str, overrides: dict[str, Any], **target: Any) -> None:
@@ -287,11 +294,12 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     SOURCE is a run's folder, one of its checkpoints, an adapter or a model. If an adapter's base has moved,
     name it with --set model.name=BASE.
     """
-    recipe = settings(overrides)
+    recipe = settings(overrides, "train.max_memory_gib")
     from moezoo.cli.export import export, serving_command
     from moezoo.hf.write import ExportOptions
 
-    export(source, ExportOptions(**target), recipe.model.name)
+    gib = recipe.train.max_memory_gib
+    export(source, ExportOptions(**target, max_memory=math.inf if gib == "auto" else gib * 2**30), recipe.model.name)
     say(f"result    {target['output']}")
     say(f"serve     {serving_command(target['output'])}")
 

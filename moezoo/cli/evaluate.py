@@ -33,6 +33,7 @@ from moezoo.load.meta_model import BaseWeights, MetaModel, Vocabulary, fetch_wei
 from moezoo.nn.decoder import Decoder
 from moezoo.plan import placement
 from moezoo.plan.advice import after_running_out
+from moezoo.plan.costs import Needs
 from moezoo.plan.search import Plan
 from moezoo.recipe import DataSettings, Recipe, changed, data_files, value_of
 from moezoo.recipe_file import as_toml
@@ -57,12 +58,21 @@ def _open_frozen(open_source: Callable[[], Source], world: World) -> MetaModel:
 
 
 def plan_for(
-    meta_model: MetaModel, recipe: Recipe, world: World, tokens: int, longest: int, *, is_alone: bool = False
+    meta_model: MetaModel,
+    recipe: Recipe,
+    world: World,
+    tokens: int,
+    longest: int,
+    *,
+    answer_tokens: int = 0,
+    rows: int = 1,
+    is_alone: bool = False,
 ) -> Plan:
-    """Plans the memory for forward passes over so many tokens in all. No block is compiled in them."""
+    """Plans the memory for forward passes over so many tokens in all, and for `rows` answers at once on a rank."""
     recipe = changed(recipe, {"model.name": meta_model.source.base.name, "train.compile": False})
-    problem = placement.on_world(meta_model, recipe, world, is_alone=is_alone)
-    return placement.choose_plan(replace(problem, largest_step=tokens, longest_example=longest))
+    recipe = changed(recipe, {"train.batch_examples": rows * world.size} if answer_tokens else {})
+    problem = placement.on_world(meta_model, recipe, world, Needs(answer_tokens=answer_tokens), is_alone=is_alone)
+    return placement.choose_plan(replace(problem, largest_step=tokens, longest_example=longest + answer_tokens))
 
 
 def read_examples(meta_model: MetaModel, files: Sequence[str], recipe: Recipe) -> Examples:

@@ -26,7 +26,7 @@ from moezoo.load.meta_model import MetaModel
 from moezoo.nn.decoder import Decoder
 from moezoo.recipe import ParallelSettings, Recipe
 
-_CHAT_TOKENS = 2048  # that memory is planned for. A conversation may grow past them
+_CHAT_TOKENS = 2048  # that memory is planned for. A conversation or an answer may grow past them
 
 
 def stops_of(meta_model: MetaModel, encoder: Encoder, *, is_chat: bool) -> list[int]:
@@ -91,7 +91,8 @@ class Responder:
         return unpadded(self._meta_model.model, torch.tensor([ids], dtype=torch.long))[0]
 
     def _load(self, tokens: int) -> Decoder:
-        plan = plan_for(self._meta_model, self._recipe, self._world, tokens, tokens, is_alone=True)
+        place, room = (self._meta_model, self._recipe, self._world), min(self._max_new_tokens, _CHAT_TOKENS)
+        plan = plan_for(*place, tokens, tokens, answer_tokens=room, is_alone=True)
         with _explaining():
             return load(self._meta_model, self._recipe, self._world, plan)
 

@@ -161,6 +161,18 @@ def exchange(value: Value) -> list[Value]:
         return _Meeting.current.exchange(value) if _Meeting.current else [value]
 
 
+@contextmanager
+def raising_together(kind: type[Exception]) -> Iterator[None]:
+    """Raises an error of this kind on all ranks if any meets one, so that they can still save together."""
+    error = None
+    try:
+        yield
+    except kind as met:
+        error = met
+    if error := next(filter(None, exchange(error)), None):
+        raise error
+
+
 def on_any_rank(name: str, is_so: bool) -> bool:
     """Returns whether any rank has yet said that this is so. It waits for none, and any thread may call it."""
     if (meeting := _Meeting.current) and is_so:

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from moezoo.console import progress, warn
-from moezoo.distributed.memory import check_disk
+from moezoo.distributed.memory import check_disk, free_memory
 from moezoo.distributed.sync import gather, is_first, on_rank_zero, reshard
 from moezoo.errors import DivergenceError, ModelError, ResourceError, UsageError
 from moezoo.hf.folder import check_destination, result_folder, write_files, write_tensors
@@ -45,6 +45,7 @@ class ExportOptions:
     shard_bytes: int | None = None
     text_only: bool = False
     quantize: str | None = None
+    max_memory: float = math.inf  # bytes
 
     def check_fits_adapter(self) -> None:
         if self.dtype or self.shard_bytes or self.text_only or self.quantize:
@@ -110,7 +111,10 @@ def write_shards(
 ) -> None:
     """Writes a model's folder, from a tensor for each key of `sizes`. The other ranks run through `lockstep`."""
     folder, overwrite = options.output, options.overwrite
-    total, shards = sum(sizes.values()), _shards(sizes, options.shard_bytes or SHARD_BYTES)
+    fitting = min(
+        SHARD_BYTES, int(min(options.max_memory, free_memory(torch.device("cpu"))) / 4)
+    )  # a file is held whole
+    total, shards = sum(sizes.values()), _shards(sizes, options.shard_bytes or fitting)
 
     def write() -> None:
         with result_folder(folder, overwrite) as staging, progress("writing", total) as advance:

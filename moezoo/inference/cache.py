@@ -123,8 +123,9 @@ class CachedModel:
             for row, part in enumerate(level, first):
                 if part is not None:
                     takers[part].append(row)
-            for parts in _in_passes([part for part in takers if part.kept is None]):
-                self._prefill(parts, [takers[part][0] for part in parts])
+            new = [(part, rows[0]) for part, rows in takers.items() if part.kept is None]
+            for pieces in _in_passes(new, self.model.tile_tokens):
+                self._prefill(*map(list, zip(*pieces, strict=True)))
             for part, rows in takers.items():
                 self._hand_out(part, rows)
 
@@ -226,13 +227,16 @@ def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         target[tuple(map(slice, source.shape))] = source
 
 
-def _in_passes(parts: Sequence[Part]) -> Iterator[list[Part]]:
-    taken: list[Part] = []
-    for part in parts:
-        if taken and sum(len(each.ids) for each in (*taken, part)) > PASS_TOKENS:
-            yield taken
-            taken = []
-        taken.append(part)
+def _in_passes(parts: Sequence[tuple[Part, int]], tile_tokens: int | None) -> Iterator[list[tuple[Part, int]]]:
+    """Groups parts, each with its row, into forward passes. A part is cut only if it is longer than a tile."""
+    taken: list[tuple[Part, int]] = []
+    for part, row in parts:
+        for start in range(0, len(part.ids), size := tile_tokens or len(part.ids)):
+            piece = Part(part.start + start, part.ids[start : start + size], 0)
+            if taken and sum(len(each.ids) for each, _ in taken) + len(piece.ids) > (tile_tokens or PASS_TOKENS):
+                yield taken
+                taken = []
+            taken.append((piece, row))
     if taken:
         yield taken
 

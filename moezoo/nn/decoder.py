@@ -173,6 +173,7 @@ class Decoder(nn.Module):
         self.compute_device: torch.device | None = None  # by default, the embedding's
         self.backend = ""  # for the experts, once `keep_paths` has fixed it
         self.shard_added: Callable[[nn.Module], None] | None = None  # set while a sharded model can still take LoRA
+        self.tile_tokens: int | None = None  # the most that a layer may be given at once, if it goes a block at a time
         self.may_compile = True  # FlexAttention is only worth having compiled
         self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
 

@@ -3,20 +3,23 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from moezoo.console import size
 from moezoo.data.examples import without_longer
+from moezoo.errors import counted
 from moezoo.hf.tensors import STORED
 from moezoo.plan import memory
 from moezoo.plan.search import Plan, Problem
+from moezoo.plan.streaming import Streamed
 from moezoo.stream.weights import DEVICE, FILES, HOST
 
 _PRICES = {
     "optimizer.precision": "Adam's state and the trained weights are rounded to bfloat16, stochastically",
     "model.quantize": "frozen weights are rounded to {bits} bits",
 }
-_HOMES = {DEVICE: "stay on the device", HOST: "stream from host memory", FILES: "stream from their files"}
+_HOMES = {DEVICE: "on the device", HOST: "streamed from host memory", FILES: "streamed from the files"}
 
 
 def flags(values: Mapping[str, Any]) -> str:
@@ -38,7 +41,8 @@ def usage(plan: Plan) -> str:
 
 def schedule(plan: Plan) -> str:
     if how := plan.settings.streaming:
-        return f"a block at a time, for up to {how.sweep_tokens:,} tokens in tiles of {how.tile_tokens:,}"
+        tile = min(how.tile_tokens, how.sweep_tokens)
+        return f"a block at a time, for up to {how.sweep_tokens:,} tokens in tiles of {tile:,}"
     return f"micro-batches of up to {plan.settings.micro_batch_tokens:,} tokens"
 
 
@@ -48,7 +52,7 @@ def waiting(plan: Plan) -> Iterator[str]:
         return
     if set(how.homes) != {DEVICE}:
         homes = ", ".join(f"{how.homes.count(home)} {words}" for home, words in _HOMES.items() if home in how.homes)
-        yield f"of {len(how.homes)} blocks, {homes}" + f", {how.group} experts at a time" * bool(how.group)
+        yield f"blocks: {homes}" + f", {counted(how.group, 'expert')} at a time" * bool(how.group)
     parts = {"the trained weights with their optimizer": how.trained_on_host, "block inputs": how.inputs_on_host}
     if on_host := [part for part, is_there in parts.items() if is_there]:
         yield f"{' and '.join(on_host)} wait on the host"
@@ -77,14 +81,21 @@ def in_full(plan: Plan) -> Iterator[str]:
     if plan.fits:
         yield f"speed     an estimated {1 / plan.seconds_a_token:,.0f} tokens a second"
     if plan.fits and plan.streamed and plan.streamed.copy_seconds:
-        seconds, tokens = plan.streamed.copy_seconds, plan.streamed.hiding_tokens * machine.ranks
-        yield f"          copies take {seconds:.1f} s, which a step of {tokens:,} tokens or more hides"
+        yield f"          {_copies(plan, plan.streamed)}"
     if plan.fits:
         yield from (f"needs     {_needed(plan, [key])}: {_price(plan, key)}" for key in plan.needs)
     if plan.fits and (advice := batch_advice(plan)):
         yield f"batch     {advice}"
     if _changes_result({key: plan.settings.by_key()[key] for key in plan.needs}) or not plan.fits:
         yield from (f"instead   {way}" for way in _other_ways(plan))
+
+
+def _copies(plan: Plan, streamed: Streamed) -> str:
+    tokens, told = streamed.hiding_tokens * plan.problem.machine.ranks, f"copies take {streamed.copy_seconds:.1f} s"
+    larger = replace(plan.problem, largest_step=max(tokens, plan.problem.longest)).fastest()
+    if plan.waits_for_weights and larger.waits_for_weights and larger.passes > 1:
+        return f"{told} for every {streamed.how.sweep_tokens:,} tokens, and a sweep that hid them would not fit"
+    return f"{told}, which a step of {tokens:,} tokens or more hides"
 
 
 def _length(plan: Plan) -> str:
@@ -105,6 +116,12 @@ def _longest(problem: Problem) -> str:
 def batch_advice(plan: Plan, most_tokens: float = math.inf) -> str | None:
     """Says which batch to set, if the GPUs would wait for the host. It advises none over `most_tokens`."""
     better, problem = plan.with_larger_batch(), plan.problem
+    if plan.streamed and problem.machine.ranks > 1 and FILES in plan.streamed.how.homes:
+        alone = replace(problem, machine=problem.machine.sized(1)).given({"parallel.replicas": "auto"}).fastest()
+        if alone.fits and (gain := plan.seconds_a_token / alone.seconds_a_token) > 1.2:
+            return (
+                f"The host cannot hold the weights for each rank. One device is an estimated {gain:.1f} times as fast."
+            )
     if better is None or (tokens := better.problem.step_tokens) > most_tokens:
         return None
     train, values = problem.recipe.train, dict[str, Any]()
@@ -154,14 +171,15 @@ def after_running_out(plan: Plan) -> str:
 
 def _other_ways(plan: Plan) -> Iterator[str]:
     """Suggests alternatives to a plan that does not fit, or that needs a setting which changes the result."""
-    problem = plan.problem
-    if plan.needs:  # a way that leaves the result unchanged is the better news
-        exact = problem.given({"optimizer.precision": "float32", "model.quantize": "none"} | _kept(plan))
-        problem = exact if plan.fits else problem
-    if (free := problem.with_autos().fastest()).fits:
-        yield f"it fits with {flags(problem.values_for(free))}{'' if plan.fits else _with(free, plan)}"
-    if smaller := problem.smaller_adapter():
-        yield f"a smaller adapter fits with no rounding: {flags(smaller)}"
+    as_stored = STORED if STORED in plan.problem.cost.smaller_formats else "none"
+    exact = plan.problem.given({"optimizer.precision": "float32", "model.quantize": as_stored} | _kept(plan))
+    problem = exact if plan.fits else plan.problem  # a way that leaves the result unchanged is the better news
+    if (free := exact.with_autos().fastest()).fits:
+        yield f"it fits with {flags(exact.values_for(free))}"
+    elif not plan.fits and (free := problem.with_autos().fastest()).fits:
+        yield f"it fits with {flags(problem.values_for(free))}{_with(free, plan)}"
+    if smaller := exact.smaller_adapter():
+        yield f"a smaller adapter fits with no more rounding: {flags(smaller)}"
     if problem.machine.is_gpu and not problem.is_alone:
         yield from _with_other_hardware(plan, problem)
     elif not plan.fits:

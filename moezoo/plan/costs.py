@@ -164,6 +164,9 @@ class ModelCost:
         }
         self._units, self._streamed_bytes = units, dict[tuple[str, str], NDArray[np.float64]]()
         self.carried = [(carried_by(kinds[unit], self.compute_bytes), n) for unit, n in self.blocks.items()]
+        self.frozen_values_N = np.array(
+            [sum(w.values for w in unit if w.streams and not (w.trained or w.added)) for unit in units]
+        )
         self.state_values = self.spec.residual_size  # of a token's residual stream
         self.mixers = Counter(mixer_of(each, self.compute_bytes) for each in model.sublayers.values())
         decodes = objective.answer_tokens or not any(weight.trained for unit in units for weight in unit)

@@ -79,7 +79,8 @@ def with_sampling(
     grows = cost.objective.answer_tokens > FIRST_ROOM
     # A cache that grows is held twice for a moment. A draw has a row's logits three times, and their float64 sums.
     caches = rows * cost.cache_bytes(length) * (2 if grows else 1)
-    working = max(20 * rows * cost.spec.vocab_size, min(rows * length, max(length, PASS_TOKENS)) * in_layer)
+    at_once = settings.streaming.tile_tokens if settings.streaming else max(length, PASS_TOKENS)
+    working = max(20 * rows * cost.spec.vocab_size, min(rows * length, at_once) * in_layer)
     if gathers_once:  # the whole model takes the place of FSDP's buffers, and gathering copies one weight
         copies = [(cost.whole_bytes(weight, settings), count) for weight, count in cost.weights.items()]
         caches += sum(size * count for size, count in copies) + max(copies)[0] - _gathered(cost, settings)

@@ -356,7 +356,11 @@ class Plan:
     def time(self) -> StepTime:
         problem, passes = self._by_team, self.passes
         if self.streamed:
-            return self.streamed.time(problem.tokens_a_rank, passes)
+            time, rows = self.streamed.time(problem.tokens_a_rank, passes), self.decoding_rows
+            rounds = -(-problem.tokens_a_rank // (rows * self._decoded_length))
+            return time._replace(
+                total=time.total + rounds * problem.answer_tokens * self.streamed.decoding_seconds(rows)
+            )
         time = step_time(problem.cost, self.settings, problem.machine, problem.tokens_a_rank / problem.degree, passes)
         if not problem.answer_tokens:
             return time

@@ -12,17 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moezoo.data.batching import LENGTH_MULTIPLE
+from moezoo.hf.tensors import STORED
 from moezoo.plan import memory
 from moezoo.plan.costs import ModelCost, Settings, StepTime, Unit, compute_time, state_bytes
 from moezoo.plan.machine import Machine
+from moezoo.quant import DENSE
 from moezoo.recipe import Auto
 from moezoo.stream.weights import DEVICE, FILES, HOST, Streaming
 
 GPU_TILES, CPU_TILES = (4096, 8192, 16384, 2048, 1024, 512), (2048, 1024, 512, 256)  # the usual one first
 _DISK = 2e9  # bytes a second, by one reader from an NVMe disk
+_CACHED = 5e9  # and from files that the host has cached
+_PACKING = 2.5e8  # values a second, that are quantized on their way from the files
 _HOST_UPDATE = 1e9  # values a second, of AdamW on the host
 _STATES = 3  # copies of the residual stream that a sweep holds for all its tokens: its start, its end and a gradient
-_PINNED_WASTE = 1.05
 _HOST_SHARE = 0.95  # of the host's memory. What waits there has a known size
 _UNHIDDEN = 0.1  # of the time that block inputs take to travel
 _ONEDNN = 120 * 2**20  # of a CPU's bfloat16 kernels, beyond what the allocator's waste allows for in so small a step
@@ -79,7 +82,7 @@ class Streamed:
         trained = self._trained_away_N.sum() * (
             1 + 3 * bool(self.cost.trained_values) + self.cost.objective.copies_weights
         )
-        parked = self._parked * how.inputs_on_host * _PINNED_WASTE
+        parked = self._parked * how.inputs_on_host
         return float(frozen_N[self._homes_N == HOST].sum() + staging + trained + parked)
 
     @property
@@ -93,9 +96,28 @@ class Streamed:
     @property
     def copy_seconds(self) -> float:
         """The time that one sweep's weights take to arrive. Gradients and block inputs leave while they do."""
-        frozen_N, visits = self._frozen_away_N, 2 if self.cost.trained_values else 1
-        on_link = (frozen_N.sum() + self._trained_away_N.sum()) / self.machine.host_link * self.machine.is_gpu
-        return visits * (on_link + frozen_N[self._homes_N == FILES].sum() * self.machine.local_size / _DISK)
+        cost, machine = self.cost, self.machine
+        on_link = (self._frozen_away_N.sum() + self._trained_away_N.sum()) / machine.host_link * machine.is_gpu
+        values = float(cost.frozen_values_N[self._homes_N == FILES].sum())
+        stored = values * cost.base_bytes / cost.base_values
+        own = self.host_bytes if machine.is_gpu else self.peak.total
+        is_cached = stored + own * machine.local_size <= (machine.host_memory or 0)
+        reading = stored / _CACHED if is_cached else stored * machine.local_size / _DISK
+        packing = values / _PACKING * (self.settings.quantize not in (DENSE, STORED))
+        return float((2 if cost.trained_values else 1) * (on_link + reading + packing))
+
+    def decoding_seconds(self, rows: int) -> float:
+        """Estimates the copies for one token in each of so many rows, which fetch only the experts that they choose."""
+        dense, routed = (self.cost.streamed_bytes(self.settings)[0] * (self._homes_N != DEVICE)).sum(axis=1)
+        chosen = max(
+            (1 - (1 - moe.router.top_k / moe.router.experts) ** rows for moe in self.cost.spec.moes), default=0
+        )
+        return (
+            self.copy_seconds
+            / (2 if self.cost.trained_values else 1)
+            * (dense + chosen * routed)
+            / (dense + routed or 1)
+        )
 
     def time(self, tokens: float, sweeps: int) -> StepTime:
         """Estimates a step of this many tokens a rank."""
@@ -261,6 +283,6 @@ def _on_host(plan: Streamed) -> Streamed:
     for count in range(len(away_N) * plan.machine.is_gpu, 0, -1):
         held = set(away_N[np.linspace(0, len(away_N) - 1, count).round().astype(int)].tolist())
         other = plan.but(homes=tuple(HOST if number in held else home for number, home in enumerate(plan.how.homes)))
-        if other.host_bytes <= other.host_room:
-            return other
+        if other.host_bytes <= other.host_room:  # several ranks each pin their own, but share the files' cache
+            return min(other, plan, key=lambda each: each.copy_seconds)
     return plan

@@ -14,7 +14,7 @@ from torch import Tensor
 Pairs = Sequence[tuple[Tensor, Tensor]]  # each target, and its source
 
 _AT_ONCE = 2**26  # bytes. A copy in one direction holds up all others in that direction, on any stream
-_MAX_PIECES = 4
+_PINNED = 2**26  # bytes that are asked for at a time. torch rounds a request up to a power of two, and caches each size
 
 
 class Copy(NamedTuple):
@@ -65,13 +65,14 @@ class Parking:
         self._link, self._stack = link, list[tuple[Tensor, list[Tensor]]]()  # a tensor or its shape, and its pieces
         self._leaving = self._coming = NOTHING
         self._next: Tensor | None = None
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def push(self, x: Tensor) -> None:
         if self._link is None:
             self._stack.append((x, []))
             return
         x = x.contiguous()
-        pieces = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in _in_pieces(x.nbytes)]
+        pieces = self._room(x.nbytes)
         self._leaving.join()
         self._leaving = self._link.copy(list(zip(pieces, _bytes_of(x, pieces), strict=True)), self._link.now())
         self._stack.append((x.new_empty(x.shape, device="meta"), pieces))
@@ -90,19 +91,19 @@ class Parking:
         self._coming.join()
         self._leaving = self._coming = NOTHING
 
+    def _room(self, size: int) -> list[Tensor]:
+        pieces: list[Tensor] = []
+        while rest := size - sum(map(len, pieces)):
+            free = self._free if len(self._free) else torch.empty(_PINNED, dtype=torch.uint8, pin_memory=True)
+            pieces.append(free[:rest])
+            self._free = free[rest:]
+        return pieces
+
     def _fetch(self, link: Link) -> Tensor:
         like, pieces = self._stack.pop()
         x = torch.empty_like(like, device=link.device)
         self._coming = link.copy(list(zip(_bytes_of(x, pieces), pieces, strict=True)), link.now())
         return x
-
-
-def _in_pieces(size: int) -> list[int]:
-    """Divides bytes into powers of two, as torch's pinned allocator rounds each request up to one."""
-    pieces: list[int] = []
-    while rest := size - sum(pieces):
-        pieces.append(rest if rest < 2**20 or len(pieces) == _MAX_PIECES - 1 else 1 << rest.bit_length() - 1)
-    return pieces
 
 
 def _bytes_of(x: Tensor, pieces: list[Tensor]) -> Sequence[Tensor]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moezoo.distributed.sync import exchange
+from moezoo.distributed.sync import raising_together
 from moezoo.errors import ChangedFileError
 from moezoo.kernels.compile import output_unwanted
 from moezoo.kernels.loss import Balance
@@ -35,7 +35,7 @@ _CACHED_TILES = 4  # in a document. The masks of a longer one's tiles would toge
 
 def stream(model: Decoder, settings: Streaming, read: Read) -> None:
     """Has a model run a block at a time. Its weights must already be where `settings.away` puts them."""
-    schedule = Schedule(model, settings, read)
+    schedule, model.tile_tokens = Schedule(model, settings, read), settings.tile_tokens
     vars(model).update(
         hidden_states=BoundMethod(schedule.hidden_states, model), new_caches=BoundMethod(schedule.new_caches, model)
     )
@@ -269,17 +269,11 @@ class _Sweep:
 
     @contextmanager
     def _sweeping(self, *, backward: bool) -> Iterator[None]:
-        """Raises a rank's error about a file on all ranks, so that they can save the run together."""
-        error = None
         try:
-            with self._schedule.weights.sweep(backward=backward):
+            with raising_together(ChangedFileError), self._schedule.weights.sweep(backward=backward):
                 yield
-        except ChangedFileError as met:
-            error = met
         finally:
             self._parking.join()
-        if error := next(filter(None, exchange(error)), None):
-            raise error
 
 
 class _AllBlocks(torch.autograd.Function):

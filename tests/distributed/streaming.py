@@ -1,4 +1,4 @@
-"""Run on ranks: some recipes, and then the first again, with the weights' file changed for the last rank at step 2."""
+"""Run on ranks: some recipes, in the last two of which the last rank alone finds its file changed at step 2."""
 
 import json
 import os
@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import moezoo
 
-recipes = json.loads(sys.argv[1])
-for name, overrides in recipes:
+*whole, supervised, sampled = json.loads(sys.argv[1])
+for name, overrides in whole:
     moezoo.finetune(moezoo.Recipe.load(name, overrides=overrides))
 
 
@@ -17,8 +17,9 @@ def spoil(line):
         patch("moezoo.hf.files.StreamedFile._version_now", lambda _: None).start()
 
 
-name, overrides = recipes[0]
-try:
-    moezoo.finetune(moezoo.Recipe.load(name, overrides=overrides | {"output.dir": "spoiled"}), on_step=spoil)
-except moezoo.MoezooError as error:
-    print(error, flush=True)
+for name, overrides in (supervised, sampled):
+    try:
+        moezoo.finetune(moezoo.Recipe.load(name, overrides=overrides), on_step=spoil)
+    except moezoo.MoezooError as error:
+        print(error, flush=True)
+    patch.stopall()

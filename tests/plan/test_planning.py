@@ -92,9 +92,20 @@ def test_a_limit_on_memory_is_kept(plan):
 
 def test_the_batch_that_hides_the_copies_is_named(plan):
     small = plan("lora", QWEN, 1, "--set=train.batch_tokens=4096", gpu="rtx4090-24g", as_json=False)
-    assert "stream from host memory" in small and "the device waits for the weights" in small
+    assert "streamed from host memory" in small and "the device waits for the weights" in small
     flag = next(word for word in small.split() if word.startswith("train.batch_tokens="))
     assert "\nbatch " not in plan("lora", QWEN, 1, f"--set={flag}", gpu="rtx4090-24g", as_json=False)
+
+
+def test_no_batch_and_no_adapter_is_advised_that_would_not_help(plan):
+    tight = plan("lora", "qwen3-30b-a3b", 1, "--host-memory=14", gpu="t4-16g", as_json=False)
+    assert "a sweep that hid them would not fit" in tight
+    held = plan("lora", "qwen3-30b-a3b", 1, "--set=train.recompute=none", gpu="rtx4090-24g", as_json=False)
+    assert "smaller adapter" not in held and "nf4" not in held.partition("it fits with")[2].splitlines()[0]
+
+
+def test_it_says_when_one_device_streams_faster_than_two(plan):
+    assert "One device is" in plan("lora", "qwen3-30b-a3b", 2, "--host-memory=96", gpu="rtx4090-24g", as_json=False)
 
 
 def test_offloading_frozen_weights_on_one_card_streams_them(plan):

@@ -113,6 +113,14 @@ def test_the_commands_give_the_same_results(command, train, data, streams):
     assert streams == 4 * [True]
 
 
+def test_a_merge_holds_no_more_than_its_share_of_a_limit(command, train):
+    run = train("lora", **SETTINGS)
+    command("export", run, "--merge", "--output=whole")
+    command("export", run, "--merge", "--output=cut", "--set=train.max_memory_gib=0.0003")
+    assert len(files := list(Path("cut").glob("*.safetensors"))) > 1 and all(x.stat().st_size < 90_000 for x in files)
+    tiny.assert_close(tiny.tensors_in(Path("cut")), tiny.tensors_in(Path("whole")), 0)
+
+
 def test_eval_makes_room_for_its_longest_example(command, checkpoint, tmp_path):
     data = tiny.write_lines(tmp_path / "long.jsonl", [{"input_ids": [7] * 2100}])
     ran = command("eval", checkpoint(max_position_embeddings=4096), "--data", data, "--json")

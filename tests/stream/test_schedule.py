@@ -133,9 +133,16 @@ def test_replayed_experts_are_followed(checkpoint):
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2", "nemotron_h"])
 @pytest.mark.parametrize("group", [0, 1])
 def test_decoding_gives_the_same_tokens(checkpoint, family, group):
-    model, prompt = with_lora(checkpoint(family)), tiny.token_ids(1, 9)
+    model, prompt = with_lora(checkpoint(family)), tiny.token_ids(1, 19)
     expected = moezoo.generate(model, prompt, max_new_tokens=5)
     tiny.assert_close(moezoo.generate(streamed(model, group=group)[0], prompt, max_new_tokens=5), expected)
+
+
+def test_a_prompt_goes_in_tiles(checkpoint):
+    copy, sizes = streamed(moezoo.from_pretrained(checkpoint()).requires_grad_(False))[0], []
+    copy.layers[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    moezoo.generate(copy, tiny.token_ids(2, 19), max_new_tokens=1)
+    assert sizes == [8, 8, 3, 8, 8, 3]
 
 
 def test_decoding_reads_only_the_chosen_experts(checkpoint):

@@ -30,8 +30,8 @@ from moezoo.data.prompts import Prompt, prompts_in
 from moezoo.data.replies import Parser, Reply
 from moezoo.distributed.context import team_of
 from moezoo.distributed.fsdp import gathered_whole
-from moezoo.distributed.sync import exchange, local, reshard
-from moezoo.errors import RewardError
+from moezoo.distributed.sync import exchange, local, raising_together, reshard
+from moezoo.errors import ChangedFileError, RewardError
 from moezoo.hf.source import generation_config, stop_tokens
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
 from moezoo.inference.generate import Sampling, decode
@@ -297,7 +297,8 @@ class Sampler:
     ) -> list[Rollout]:
         job, places = self._job, [n for n, each in enumerate(rollouts) if each.rank == self._job.world.rank]
         own = [rollouts[place] for place in places]
-        with evaluating(job.model), gathered_whole(job.model) if job.plan.gathers_once else nullcontext():
+        gathered = gathered_whole(job.model) if job.plan.gathers_once else nullcontext()
+        with raising_together(ChangedFileError), evaluating(job.model), gathered:
             for token in decode(
                 job.model,
                 [each.prompt.ids for each in own],
