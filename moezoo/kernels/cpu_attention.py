@@ -18,7 +18,7 @@ from moezoo.kernels.tree import QueryBlock
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _softmax_backward = torch.ops.aten._softmax_backward_data
-_MAX_SCORES = 2**23  # at once, in backward
+_MAX_KEYS = 4096  # at once in backward. Ever larger buffers would leave the heap in pieces, and miss the cache
 
 
 class BlockwiseAttention(torch.autograd.Function):
@@ -35,7 +35,8 @@ class BlockwiseAttention(torch.autograd.Function):
     ) -> Tensor:
         """Takes the lengths of `documents` only if they need no mask. Forward is then faster without the blocks."""
         out_THV, log_totals_TH = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_empty(q.shape[:2], dtype=torch.float32)
-        pieces = _whole(documents, q, k, v) if documents else ((b.rows, _gathered(b, q, k, v)) for b in blocks)
+        dtype = gemm_dtype(q.dtype, "cpu")
+        pieces = _whole(documents, q, k, v) if documents else ((b.rows, _gathered(b, q, k, v, dtype)) for b in blocks)
         for rows, (*inputs, mask_QU) in pieces:
             out, log_totals = _flash(*_for_flash(*inputs), is_causal=mask_QU is None, attn_mask=mask_QU, scale=scale)
             if sinks_H is not None:
@@ -50,15 +51,23 @@ class BlockwiseAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out_THV: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks_H, out_THV, log_totals_TH = ctx.saved_tensors
         dq, dk, dv = torch.empty_like(q), *(x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
-        for block in ctx.blocks:
-            *inputs, mask_QU = _gathered(block, q, k, v)
-            d_out, softmax = d_out_THV[block.rows].to(mask_QU.dtype), (log_totals_TH[block.rows], mask_QU, ctx.scale)
-            if d_out.dtype == torch.bfloat16:
-                dq[block.rows], *parts = _by_some_heads(d_out, inputs, *softmax, sinks_H)
-            else:
-                dq[block.rows], *parts = _gradients_by_flash(d_out, [*inputs, out_THV[block.rows].to(d_out)], *softmax)
-            for total, part in zip((dk, dv), parts, strict=True):
-                total.index_add_(0, block.keys_U, part.to(total.dtype, memory_format=torch.contiguous_format))
+        for whole in ctx.blocks:
+            parts, log_totals_QH = whole.split(_MAX_KEYS), log_totals_TH[whole.rows]
+            dtype = gemm_dtype(q.dtype, "cpu") if len(parts) == 1 else torch.float32
+            d_out, out = (x[whole.rows].to(dtype) for x in (d_out_THV, out_THV))
+            if len(parts) > 1 and q.dtype != dtype:
+                out = sum(_share_of_output(_gathered(each, q, k, v, dtype), log_totals_QH, ctx.scale) for each in parts)
+            dq_QHS = torch.zeros_like(q[whole.rows], dtype=torch.float32)
+            for block in parts:
+                *inputs, mask_QU = _gathered(block, q, k, v, dtype)
+                if dtype == torch.bfloat16:
+                    gradients = _gradients_by_gemms(d_out, inputs, log_totals_QH, mask_QU, ctx.scale, sinks_H)
+                else:
+                    gradients = _gradients_by_flash(d_out, [*inputs, out], log_totals_QH, mask_QU, ctx.scale)
+                dq_QHS += gradients[0]
+                for total, part in zip((dk, dv), gradients[1:], strict=True):
+                    total.index_add_(0, block.keys_U, part.to(total.dtype, memory_format=torch.contiguous_format))
+            dq[whole.rows] = dq_QHS
         d_sinks_H = None
         if sinks_H is not None and ctx.needs_input_grad[-1]:
             d_sinks_H = -((sinks_H - log_totals_TH).exp() * (d_out_THV.float() * out_THV).sum(dim=-1)).sum(dim=0)
@@ -70,11 +79,11 @@ def _whole(documents: Sequence[int], *inputs: Tensor) -> Iterator[tuple[slice, l
         yield rows, [*(x[rows].to(gemm_dtype(x.dtype, "cpu")) for x in inputs), None]
 
 
-def _gathered(block: QueryBlock, q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor) -> list[Tensor]:
+def _gathered(block: QueryBlock, q_THS: Tensor, k_TGS: Tensor, v_TGV: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """Returns a block's queries, keys and values, and the mask to add to its scores."""
     keys, values = (x.index_select(0, block.keys_U) for x in (k_TGS, v_TGV))
     mask_QU = torch.where(block.visible(), 0, -torch.inf)
-    return [x.to(gemm_dtype(q_THS.dtype, "cpu")) for x in (q_THS[block.rows], keys, values, mask_QU)]
+    return [x.to(dtype) for x in (q_THS[block.rows], keys, values, mask_QU)]
 
 
 def _for_flash(*tensors: Tensor) -> list[Tensor]:
@@ -88,32 +97,19 @@ def _from_flash(x: Tensor, like: Tensor) -> Tensor:
     return x[0].transpose(0, 1)[..., : like.shape[-1]]
 
 
+def _share_of_output(gathered: Sequence[Tensor], log_totals_QH: Tensor, scale: float) -> Tensor:
+    """Returns what some keys add to the output, whose rounding to 16 bits spoils the gradient of large scores."""
+    *inputs, mask_QU = gathered
+    out, log_totals = _flash(*_for_flash(*inputs), attn_mask=mask_QU, scale=scale)
+    return _from_flash(out, inputs[2]) * (log_totals[0].T - log_totals_QH).clamp(max=0).exp()[..., None]
+
+
 def _gradients_by_flash(
     d_out_QHV: Tensor, saved: Sequence[Tensor], log_totals_QH: Tensor, mask_QU: Tensor, scale: float
 ) -> list[Tensor]:
     tensors = *_for_flash(d_out_QHV, *saved), log_totals_QH.T[None]
     gradients = _flash_backward(*tensors, dropout_p=0.0, is_causal=False, attn_mask=mask_QU, scale=scale)
     return list(map(_from_flash, gradients, saved))
-
-
-def _by_some_heads(
-    d_out_QHV: Tensor,
-    inputs: Sequence[Tensor],
-    log_totals_QH: Tensor,
-    mask_QU: Tensor,
-    scale: float,
-    sinks_H: Tensor | None,
-) -> Sequence[Tensor]:
-    """Takes a long document's key heads a few at a time, as the scores of all would be most of its memory."""
-    heads, groups = d_out_QHV.shape[1], inputs[1].shape[1]
-    if (count := max(1, _MAX_SCORES * groups // (heads * mask_QU.numel()))) >= groups:
-        return _gradients_by_gemms(d_out_QHV, inputs, log_totals_QH, mask_QU, scale, sinks_H)
-    (q_QHS, k_UGS, v_UGV), parts = inputs, []
-    for first in range(0, groups, count):
-        keys, own = slice(first, first + count), slice(first * heads // groups, (first + count) * heads // groups)
-        some, sinks = (q_QHS[:, own], k_UGS[:, keys], v_UGV[:, keys]), None if sinks_H is None else sinks_H[own]
-        parts.append(_gradients_by_gemms(d_out_QHV[:, own], some, log_totals_QH[:, own], mask_QU, scale, sinks))
-    return [torch.cat(each, dim=1) for each in zip(*parts, strict=True)]
 
 
 def _gradients_by_gemms(

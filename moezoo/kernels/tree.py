@@ -123,14 +123,20 @@ class QueryBlock(NamedTuple):
     depths_U: Tensor
     window: int | None
     earlier: int  # the keys before the first query
+    depths_Q: Tensor
 
     def visible(self) -> Tensor:
         """Returns which keys each query sees, [Q, U]."""
         queries_Q1 = torch.arange(self.rows.start, self.rows.stop, device=self.keys_U.device)[:, None] + self.earlier
         visible_QU = (self.keys_U <= queries_Q1) & (queries_Q1 < self.stops_U)
         if self.window is not None:
-            visible_QU &= self.depths_U[-len(queries_Q1) :, None] - self.window < self.depths_U
+            visible_QU &= self.depths_Q[:, None] - self.window < self.depths_U
         return visible_QU
+
+    def split(self, keys: int) -> list["QueryBlock"]:
+        """Returns the same queries with a few of the keys at a time."""
+        parts = zip(*(each.split(keys) for each in (self.keys_U, self.stops_U, self.depths_U)), strict=True)
+        return [self._replace(keys_U=places, stops_U=stops, depths_U=depths) for places, stops, depths in parts]
 
 
 def query_blocks(tokens: Tokens, window: int | None, device: torch.device, every: int = 1) -> Iterator[QueryBlock]:
@@ -151,7 +157,9 @@ def query_blocks(tokens: Tokens, window: int | None, device: torch.device, every
             keys_U = keys_U[shallowest_Q[ends_T[keys_U].clip(max=stop) - start - 1] - depths_T[keys_U] < window]
         listed_3U = np.pad([keys_U, ends_T[keys_U], depths_T[keys_U]], ((0, 0), (-len(keys_U) % _KEY_MULTIPLE, 0)))
         keys, stops, depths = torch.from_numpy(listed_3U).to(device, non_blocking=True)
-        yield QueryBlock(slice(start - earlier, stop - earlier), keys, stops, depths, window, earlier)
+        yield QueryBlock(
+            slice(start - earlier, stop - earlier), keys, stops, depths, window, earlier, depths[start - stop :]
+        )
 
 
 def _cpu_block(keys_seen: float) -> int:

@@ -374,9 +374,11 @@ class Plan:
     def with_larger_batch(self) -> "Plan | None":
         """Plans the smallest batch that fits and keeps the GPUs busy, if this one leaves them waiting."""
         best, problem = self, replace(self.problem, largest_step=None, step_examples=None)
-        hiding = (
-            [1 << (self.streamed.hiding_tokens - 1).bit_length()] if self.streamed and self.waits_for_weights else []
-        )
+        hiding = []
+        if self.streamed and self.waits_for_weights:  # a step gains nothing beyond the largest sweep that fits
+            enough = 1 << (self.streamed.hiding_tokens - 1).bit_length()
+            largest = replace(self.problem, largest_step=enough * problem.machine.ranks).fastest().settings.pass_limit
+            hiding = [min(enough, 1 << largest.bit_length() - 1)]
         for tokens in (size * problem.machine.ranks for size in hiding or (GPU_TOKENS, *_LARGE_MICRO_BATCHES)):
             if (hiding or best.time.waits_for_host) and tokens >= self.problem.step_tokens:
                 values = {

@@ -43,8 +43,8 @@ def larger_than_memory(track: Track) -> Figures:
 
 
 def long_example(track: Track) -> Figures:
-    """Takes one step on one example with three layers of Granite, whole and in tiles, and on a tenth of it in tiles."""
-    case, tiles = Case("", GRANITE, layers=3), {"train.tile_tokens": 1024}
+    """Takes one step on one example with two layers of Granite, whole and in tiles, and on a tenth of it in tiles."""
+    case, tiles = Case("", GRANITE, layers=2), {"train.tile_tokens": 1024}
     sides = {"whole": (LONG, {}), "in tiles": (LONG, tiles), "a tenth, in tiles": (LONG // 10, tiles)}
     with TemporaryDirectory() as scratch:
         apart(_write_model, case, model := Path(scratch, "model"))

@@ -91,8 +91,10 @@ def test_bfloat16_gradients_hold_with_large_scores(monkeypatch, is_native, tree,
 
 
 @pytest.mark.parametrize("sinks", [None, SINKS], ids=["plain", "sinks"])
-def test_bfloat16_gradients_hold_with_scores_in_the_thousands(monkeypatch, sinks):
+@pytest.mark.parametrize("keys", [4096, 32])
+def test_bfloat16_gradients_hold_with_scores_in_the_thousands(monkeypatch, sinks, keys):
     """Granite's first layer has such scores."""
+    monkeypatch.setattr("moezoo.kernels.cpu_attention._MAX_KEYS", keys)
     monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: True)
     tree, (q, k, v) = Tree.flat([90]), inputs(2, 16, 90)
     arguments = [x.bfloat16() for x in (30 * q + 30, k + 10, v)], 0.5, sinks
@@ -100,12 +102,12 @@ def test_bfloat16_gradients_hold_with_scores_in_the_thousands(monkeypatch, sinks
     assert all((a - e).norm() < 0.06 * e.norm() for a, e in zip(actual[:4], expected[:4], strict=True))
 
 
-def test_bfloat16_gradients_are_the_same_a_few_heads_at_a_time(monkeypatch):
-    monkeypatch.setattr("moezoo.kernels.gemm.cpu_has_native", lambda dtype: True)
-    attend, arguments = attend_by("cpu", Tree.flat([90]), None), ([x.bfloat16() for x in inputs(tokens=90)], 0.5, SINKS)
-    expected = results(attend, *arguments)
-    monkeypatch.setattr("moezoo.kernels.cpu_attention._MAX_SCORES", 1)
-    tiny.assert_close(results(attend, *arguments), expected, 0.01)
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
+def test_gradients_are_the_same_with_a_few_keys_at_a_time(monkeypatch, tree, window):
+    monkeypatch.setattr("moezoo.kernels.cpu_attention._MAX_KEYS", 64)
+    arguments = inputs(tokens=sum(tree.spans)), 0.3, SINKS
+    tiny.assert_close(results(attend_by("cpu", tree, window), *arguments), expected_results(tree, window, *arguments))
 
 
 def test_a_query_may_see_none_of_its_blocks_first_keys():
