@@ -102,7 +102,8 @@ def _detached(tensors: Iterable[Tensor | None]) -> list[Any]:
 def _chunks(seen: Seen, q_THS: Tensor, table_UGW: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yields some queries at a time, with the places that each of their groups sees among the U * G rows."""
     (_, groups, size), width = table_UGW.shape, seen.places(slice(1)).shape[1]
-    count = max(_MIN_QUERIES, _chunk_values(q_THS) // (width * (groups * size + 4 * q_THS.shape[1])))
+    gathered = width * groups * size if seen.compiled is uncompiled else 0
+    count = max(_MIN_QUERIES, _chunk_values(q_THS) // (gathered + 4 * q_THS.shape[1] * (width + size)))
     for start in range(0, len(q_THS), count):
         places_QK = seen.places(rows := slice(start, start + count))
         if q_THS.is_cuda:

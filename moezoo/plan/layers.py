@@ -214,9 +214,7 @@ def _recurrent(layer: Recurrent, conditions: Conditions) -> Memory:
     in_convolution = conv.channels * (3 * size + _FLOAT * (0 if conditions.compiled else 3))
     if isinstance(layer, ChannelDeltaRule):  # its decays, and for a moment its keys as each run of tokens sees them
         saved += layer.keys * _FLOAT * (3.5 if conditions.compiled else 4.5)
-        at_once += layer.keys * (
-            chunk // RUN * (size + 2 * _FLOAT + (0 if conditions.compiled else 3 * _FLOAT)) + 4 * _FLOAT
-        )
+        at_once += layer.keys * (chunk // RUN * (size + _FLOAT * (1 if conditions.compiled else 4)) + 2 * _FLOAT)
     return Memory(saved + _in_dropout(layer, size), max(in_convolution, conditions.is_gpu * at_once))
 
 

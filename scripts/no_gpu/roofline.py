@@ -4,6 +4,8 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -77,14 +79,21 @@ def _estimate(event: Any, card: Card, keys_seen: float) -> tuple[str, float]:
     elif re.match("_(flash|efficient)_attention", name):  # SDPA, on one document with its tokens before its heads
         (_, tokens, heads, size), backward = shapes[1], "backward" in name
         kind, flops = "attention", 2 * tokens**2 * max(heads, shapes[0][2]) * size * (2.5 if backward else 1)
+    elif name.startswith("triton") and "bmm" in name and (dots := _dots_in(event.kwinputs["kernel_file"])):
+        kind, flops = "attention", 2 * dots * math.prod(event.concrete_inputs[-4:])  # sparse attention's own GEMMs
     elif name.startswith("triton"):
         kind = "compiled"
     elif re.search("index|gather|scatter", name) and "all_gather" not in name:  # it skips most of its first argument
         moved = 2 * (moved - sum(sizes[:1]))
     elif name.endswith("_") and name not in ("copy_", "fill_", "zero_"):  # it writes what it has read
         moved += sum(sizes[:1]) * (3 if "adamw" in name else 1)
-    tflops = card.float32_tflops if flops and event.input_dtypes[0] == "float" else card.tflops
+    tflops = card.float32_tflops if flops and event.input_dtypes[0] == "float" and "triton" not in name else card.tflops
     return kind, max(flops / (tflops * 1e9 * OF_PEAK_FLOPS), moved / (card.memory_gbs * 1e6 * OF_PEAK_BANDWIDTH))
+
+
+@cache
+def _dots_in(file: str) -> int:
+    return Path(file).read_text().count("tl.dot(")
 
 
 def _arguments(event: Any) -> tuple[list[list[int]], list[int]]:

@@ -29,6 +29,7 @@ from moezoo.nn.attention import Attention
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import tune_experts, tuned_experts
+from moezoo.nn.ngrams import HashedEmbedding
 from moezoo.plan.machine import published
 from moezoo.recipe import Recipe, changed
 from moezoo.run.job import PlannedJob
@@ -74,6 +75,8 @@ class Run:
         patch("moezoo.train.setup.fetch_base", _no_weights).start()
         patch("moezoo.methods.esft.Esft.before_loading", _spread_tuned_experts).start()
         patch("moezoo.nn.backends._agrees", _runs).start()
+        look_up = HashedEmbedding._look_up
+        patch.object(HashedEmbedding, "_look_up", lambda table, rows: look_up(table, rows.zero_())).start()
         patch.object(References, "of", lambda _, pairs: torch.zeros(len(pairs), 2).double()).start()
         patch.object(Sampler, "_scored", lambda _, own: [(each.ids, place) for place, each in enumerate(own)]).start()
         patch.object(CachedModel, "_replay", lambda cached, rows: cached._step(rows, cached._length)).start()

@@ -32,6 +32,11 @@ def test_each_backend_matches_the_reference(device, backend):
 
 
 @pytest.mark.full
+def test_compiled_sparse_attention_matches_the_cpus(device):
+    assert backends.fused_gathers_work(device, torch.bfloat16)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "lora"), [("qwen2_moe", True), ("deepseek_v2", False)])
 def test_packed_gradients_match_the_cpus(checkpoint, device, capsys, family, lora):
     def gradients(place, dtype, compiled):
@@ -66,8 +71,8 @@ def lora_gradients(folder, place, **options):
     return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "gpt_oss"])
-def test_the_recurrent_mixers_and_sinks_match_the_cpus(checkpoint, device, monkeypatch, family):
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "gpt_oss", "qwen4_exp", "deepseek_v4", "glm5_next"])
+def test_the_recurrent_and_sparse_mixers_and_sinks_match_the_cpus(checkpoint, device, monkeypatch, family):
     expected = lora_gradients(checkpoint(family), torch.device("cpu"))
     monkeypatch.setattr("moezoo.kernels.scan.takes_all_at_once", lambda device: True)  # as on a GPU
     assert (lora_gradients(checkpoint(family), device) - expected).norm() < 1e-2 * expected.norm()
