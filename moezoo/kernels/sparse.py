@@ -7,19 +7,23 @@ T tokens, Q queries in a chunk, U rows of the table, K rows that a query sees, G
 B = Q * G, W a row's size, S a query's size, V a value's size.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from moezoo.kernels.compile import force_save, fusing_gemms
-from moezoo.kernels.gemm import matmul, wide_matmul
+from moezoo.kernels.compile import force_save, fusing_gemms, set_within
+from moezoo.kernels.gemm import gemm_dtype, matmul, wide_matmul
 
 CPU_CHUNK_VALUES, GPU_CHUNK_VALUES = 2**24, 2**28  # that a chunk gathers or scores
 _MIN_QUERIES = 16  # in a chunk, each of which reads the matrices that fold a latent
 _WIDTH_MULTIPLE = 64  # of K on a GPU
+_IS_WANTED = ContextVar("is_attention_wanted", default=True)
 
 Compiled = Callable[..., Callable[..., Any]]  # gives what stands for a function, for its calls of one kind
 
@@ -54,6 +58,17 @@ def attend(
     return _Attention.apply(seen, q_THS, table_UGW, sinks_H.float(), key_HSW, value_HWV)
 
 
+def recomputed(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Calls a function that ends in `attend`. Backward calls it again for what that saves, and skips its output."""
+    calls = itertools.count()
+
+    def call(*inputs: Any) -> Any:
+        with set_within(_IS_WANTED, next(calls) == 0):
+            return function(*inputs)
+
+    return checkpoint(call, *inputs, use_reentrant=False)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, seen: Seen, *tensors: Any) -> Tensor:
@@ -61,7 +76,7 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         q_THS, table_UGW, sinks_R, key_HSW, value_HWV = _detached(tensors)
         out_THV = q_THS.new_empty(*q_THS.shape[:2], seen.value_size if value_HWV is None else value_HWV.shape[-1])
-        for rows, places_BK in _chunks(seen, q_THS, table_UGW):
+        for rows, places_BK in _chunks(seen, q_THS, table_UGW) if _IS_WANTED.get() else ():
             q_BRS = _by_group(_folded(q_THS[rows], key_HSW), places_BK)
             forward = seen.compiled(_forward, (q_BRS.shape[1:], places_BK.shape[1]))
             mixed_BRV = forward(q_BRS, table_UGW.flatten(0, 1), places_BK, sinks_R, seen.scale, seen.value_size)
@@ -119,7 +134,11 @@ def _chunk_values(x: Tensor) -> int:
 def _folded(x_QHS: Tensor, matrix_HSW: Tensor | None, back: bool = False) -> Tensor:
     if matrix_HSW is None:
         return x_QHS
-    return matmul(x_QHS.transpose(0, 1), matrix_HSW.mT if back else matrix_HSW).transpose(0, 1)
+    dtype = gemm_dtype(x_QHS.dtype, x_QHS.device.type)
+    x_HQS, matrix_HSW = x_QHS.transpose(0, 1).to(dtype), (matrix_HSW.mT if back else matrix_HSW).to(dtype)
+    y_QHW = x_HQS.new_empty(*x_QHS.shape[:2], matrix_HSW.shape[-1])
+    torch.bmm(x_HQS, matrix_HSW, out=y_QHW.transpose(0, 1))  # in the order that the next product reads
+    return y_QHW.to(x_QHS.dtype)
 
 
 def _by_group(x_QHS: Tensor, places_BK: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from moezoo.kernels import sparse
 from moezoo.kernels.compile import ATTENTION, not_kept
-from moezoo.nn import backends
 from moezoo.nn.attention import rotate
 from moezoo.nn.batch import Cache, CacheShape, Context, Sublayer
 from moezoo.nn.indexer import Indexer, auxiliary, picked, pooled
@@ -45,7 +44,7 @@ class CompressedAttention(Sublayer):
         self.compiled: sparse.Compiled = sparse.uncompiled
 
     def prepare(self, context: Context) -> Past:
-        return past_of(self, context)
+        return past_of(self, context, self.compiled)
 
     def new_cache(self, shape: CacheShape) -> Cache:
         return cache_for(self, shape)
@@ -56,17 +55,17 @@ class CompressedAttention(Sublayer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
     def forward(self, x_TD: Tensor, inputs: Past | None = None) -> tuple[Tensor, None]:
         past, spec = inputs or self.prepare(Context.of_one_document(x_TD)), self.spec
-        rope, compiled = past.rope(spec.rotary), backends.pick_sparse(past.context, self.compiled)
+        rope = past.rope(spec.rotary)
         q_THS, kv_TS, latent_TC = self.qkv(x_TD, rope)
         table_US, window_TW = past.recent(self.kept_window, kv_TS)
         places = window_TW.__getitem__
         if self.compressor and self.kept_entries:
             is_picked = self.indexer and (past.context.decoding or past.longest // spec.ratio > self.indexer.spec.top)
-            blocks_TK = picked(self.indexer, spec.number, x_TD, latent_TC, past, compiled) if is_picked else None
+            blocks_TK = picked(self.indexer, spec.number, x_TD, latent_TC, past) if is_picked else None
             entries_US = past.blocks(self.kept_entries, self.compressor(x_TD, past))
             places = partial(_places, self.kept_entries, past, blocks_TK, window_TW, len(entries_US))
             table_US = torch.cat([entries_US, table_US])
-        seen = sparse.Seen(places, spec.head_size**-0.5, spec.head_size, compiled)
+        seen = sparse.Seen(places, spec.head_size**-0.5, spec.head_size, past.compiled)
         return self.output(sparse.attend(seen, q_THS, table_US[:, None], self.sinks), rope), None
 
     def qkv(self, x_TD: Tensor, rope: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -29,14 +29,7 @@ def pooled(values_NWS: Tensor, gates_NWS: Tensor) -> Tensor:
     return (values_NWS * gates_NWS.softmax(dim=1)).sum(dim=1).to(values_NWS.dtype)
 
 
-def picked(
-    indexer: "Indexer | None",
-    number: int,
-    x_TD: Tensor,
-    latent_TC: Tensor | None,
-    past: Past,
-    compiled: sparse.Compiled,
-) -> Tensor:
+def picked(indexer: "Indexer | None", number: int, x_TD: Tensor, latent_TC: Tensor | None, past: Past) -> Tensor:
     """Returns the choice that the layer of this number makes, which later layers and recomputation only read."""
     choices = past.context.choices
     if number not in choices:
@@ -45,7 +38,9 @@ def picked(
         if not torch.is_grad_enabled():
             choices.clear()
         with torch.no_grad():
-            choices[number] = indexer(x_TD, latent_TC, past, compiled)
+            blocks_TK = indexer(x_TD, latent_TC, past)
+        is_small = past.longest // indexer.spec.ratio <= 2**15
+        choices[number] = blocks_TK.short() if is_small else blocks_TK  # as it is held until backward
     return choices[number]
 
 
@@ -56,16 +51,12 @@ class Indexer(nn.Module):
         super().__init__()
         self.spec, self.rotary, self.kept_keys = spec, rotary, Kept(spec.head_size, ratio=spec.ratio)
 
-    def forward(self, x_TD: Tensor, latent_TC: Tensor | None, past: Past, compiled: sparse.Compiled) -> Tensor:
+    def forward(self, x_TD: Tensor, latent_TC: Tensor | None, past: Past) -> Tensor:
         """Returns the numbers of each token's blocks, [T, K], with -1 for none."""
         q_THS, weights_TH, k_NS = self.project(x_TD, latent_TC, past)
-        top, parts = (
-            self.spec.blocks_seen(past.longest),
-            past.candidates(self.kept_keys, past.blocks(self.kept_keys, k_NS)),
-        )
-        return torch.cat(
-            [sparse.choose(q_THS[rows], weights_TH[rows], keys, blocks, top, compiled) for rows, keys, blocks in parts]
-        )
+        choose = partial(sparse.choose, top=self.spec.blocks_seen(past.longest), compiled=past.compiled)
+        parts = past.candidates(self.kept_keys, past.blocks(self.kept_keys, k_NS))
+        return torch.cat([choose(q_THS[rows], weights_TH[rows], keys, blocks) for rows, keys, blocks in parts])
 
     def project(self, x_TD: Tensor, latent_TC: Tensor | None, past: Past) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the queries, the heads' weights in float32, and the key of each finished block."""

@@ -94,11 +94,8 @@ class HashedEmbedding(nn.Module):
         terms = (ids_TM.masked_fill(is_stopped_TM, self.spec.stop_token) * multipliers_M).unbind(1)
         hashes = torch.stack(list(accumulate(terms, torch.bitwise_xor))[1:], dim=1)
         rows_TH = hashes.repeat_interleave(len(sizes_H) // hashes.shape[1], dim=1) % sizes_H + offsets_H
-        return (
-            self._look_up(rows_TH.flatten().cpu())
-            .to(ids_TM.device, non_blocking=True)
-            .view(len(ids_TM), self.spec.size)
-        )
+        found = self._look_up(rows_TH.flatten().cpu())
+        return found.to(ids_TM.device, non_blocking=True).view(len(ids_TM), self.spec.size)
 
     def _look_up(self, rows: Tensor) -> Tensor:
         rows, order = rows.sort()

@@ -18,7 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moezoo.kernels import sparse
 from moezoo.kernels.tree import Ancestors, Tokens, query_blocks
+from moezoo.nn import backends
 from moezoo.nn.attention import rotary_tables
 from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.spec import RotarySpec
@@ -48,12 +50,16 @@ def cache_for(layer: Sublayer, shape: CacheShape) -> Cache:
     return Cache(tuple(map(zeros, kept_in(layer))))
 
 
-def past_of(layer: Sublayer, context: Context) -> "Past":
-    return _InCache(context, context.decoding, layer) if context.decoding else _InRow(context)
+def past_of(layer: Sublayer, context: Context, compiled: sparse.Compiled = sparse.uncompiled) -> "Past":
+    past = _InCache(context, context.decoding, layer) if context.decoding else _InRow(context)
+    past.compiled = backends.pick_sparse(context, compiled)  # its first-use check cannot run inside a recomputation
+    return past
 
 
 class Past(ABC):
     """Serves one layer in one pass. A place is the number of a row in a table, and -1 stands for none."""
+
+    compiled: sparse.Compiled  # how the layer's sparse kernels run
 
     def __init__(self, context: Context, longest: int) -> None:
         self.context, self.positions_T = context, context.positions_T

@@ -5,13 +5,13 @@ V value size, W a kept row's size, K picked blocks.
 """
 
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moezoo.kernels import sparse
-from moezoo.nn import backends
 from moezoo.nn.attention import Attention, GroupedQueryAttention
 from moezoo.nn.batch import Cache, CacheShape, Context
 from moezoo.nn.indexer import LatentIndexer, MeanIndexer, picked
@@ -85,10 +85,15 @@ class SparseGroupedQueryAttention(GroupedQueryAttention):
         past = inputs or self.prepare(Context.of_one_document(x_TD))
         if not isinstance(past, Past):
             return super().forward(x_TD, past)
+        # Backward gathers again anyway, so it also projects again, and the queries are not saved.
+        saves_less = past.context.tile is None and torch.is_grad_enabled()
+        return self.output(*(sparse.recomputed if saves_less else call)(self._attend, x_TD, past)), None
+
+    def _attend(self, x_TD: Tensor, past: Past) -> tuple[Tensor, ...]:
         q_THS, k_TGS, v_TGS, *gate = self.qkv(x_TD, past.rope(self.rotary))
         rows_TW = torch.cat([k_TGS, v_TGS], dim=-1).flatten(1)
         seen, table_UW = _seen(self, x_TD, None, past, rows_TW, self.spec.head_size)
-        return self.output(sparse.attend(seen, q_THS, table_UW.unflatten(1, (self.spec.kv_heads, -1))), *gate), None
+        return sparse.attend(seen, q_THS, table_UW.unflatten(1, (self.spec.kv_heads, -1))), *gate
 
 
 SparseAttention = SparseLatentAttention | SparseGroupedQueryAttention
@@ -96,7 +101,7 @@ SparseAttention = SparseLatentAttention | SparseGroupedQueryAttention
 
 def _prepare(layer: SparseAttention, context: Context) -> Any:
     is_dense = not context.decoding and layer.sparse.indexer.sees_all(max(context.batch.lengths, default=0))
-    return Attention.prepare(layer, context) if is_dense else past_of(layer, context)
+    return Attention.prepare(layer, context) if is_dense else past_of(layer, context, layer.compiled)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # traced, each new set of lengths would compile again
@@ -104,10 +109,9 @@ def _seen(
     layer: SparseAttention, x_TD: Tensor, query_latent: Tensor | None, past: Past, rows_TW: Tensor, value_size: int
 ) -> tuple[sparse.Seen, Tensor]:
     """Returns what each token sees, and the table of the rows."""
-    compiled = backends.pick_sparse(past.context, layer.compiled)
-    blocks_TK = picked(layer.indexer, layer.sparse.chooser, x_TD, query_latent, past, compiled)
+    blocks_TK = picked(layer.indexer, layer.sparse.chooser, x_TD, query_latent, past)
     places = partial(_places, layer.sparse, layer.kept, past, blocks_TK)
-    return sparse.Seen(places, layer.spec.scale, value_size, compiled), past.blocks(layer.kept, rows_TW)
+    return sparse.Seen(places, layer.spec.scale, value_size, past.compiled), past.blocks(layer.kept, rows_TW)
 
 
 def _places(spec: SparseSpec, kept: Kept, past: Past, blocks_TK: Tensor, rows: slice) -> Tensor:
@@ -117,5 +121,5 @@ def _places(spec: SparseSpec, kept: Kept, past: Past, blocks_TK: Tensor, rows: s
         return past.places(kept, rows, blocks_TK[rows])
     offsets = torch.arange(ratio, device=blocks_TK.device)
     tail = seen_Q1 // ratio * ratio + offsets[: (ratio - 1) * spec.indexer.tail]
-    positions = [(blocks_TK[rows, :, None] * ratio + offsets).flatten(1), tail.where(tail < seen_Q1, -1)]
+    positions = [(blocks_TK[rows, :, None].long() * ratio + offsets).flatten(1), tail.where(tail < seen_Q1, -1)]
     return past.places(kept, rows, torch.cat(positions, dim=1))
