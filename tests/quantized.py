@@ -1,6 +1,7 @@
 """Turns a tiny checkpoint into a quantized one, and gives the float32 values that it then stands for."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 
 from tests import tiny
 
+_PROJECTION = re.compile(r"_proj|(ffn|attn)\..*\bw([123]|q_[ab]|kv|o_[ab])\.")  # DeepSeek-V4 has the short names
 LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -138,7 +140,7 @@ def write(source, folder, scheme=None, *, block=(16, 32), scale_dtype=torch.floa
     packed, twin = (shutil.copytree(source, folder / name) for name in ("packed", "twin"))
     is_mxfp4 = json.loads((source / "config.json").read_text())["model_type"] == "gpt_oss"
     tensors, values = tiny.tensors_in(source), tiny.tensors_in(source)
-    for key in [key for key in tensors if "_proj" in key and "bias" not in key and tensors[key].ndim > 1]:
+    for key in [key for key in tensors if _PROJECTION.search(key) and "bias" not in key and tensors[key].ndim > 1]:
         if any(name in key for name in spared) or (is_mxfp4 and "experts" not in key):
             continue
         weight = tensors.pop(key)

@@ -1,6 +1,7 @@
 """A packed export = the tuned model as nearly as its format allows, and its base wherever that was not tuned."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -67,6 +68,34 @@ def test_a_merge_as_stored_keeps_a_small_update_and_all_other_bits(checkpoint, m
     assert quantization_of(OUT) == quantization_of(base)
     assert (OUT / "hf_quant_config.json").exists() == (scheme == "modelopt")
     assert share_kept(experts(base), experts(adapter, True), experts(OUT)) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "spared"),
+    [
+        ("deepseek_v4", "deepseek-v4", ["compressor", "weights_proj"]),
+        ("kimi_k25", "int4", ["self_attn", "shared_experts", "layers.0", "vision_tower", "mm_projector"]),
+    ],
+)
+def test_a_family_that_is_published_packed_stays_so(checkpoint, command, tmp_path, family, scheme, spared):
+    sizes = {"q_lora_rank": 32, "o_lora_rank": 16, "intermediate_size": 32} if family == "deepseek_v4" else {}
+    source = checkpoint(family, hidden_size=64, moe_intermediate_size=32, **sizes)
+    base, twin = quantized.write(source, tmp_path, scheme, spared=spared)
+    config = json.loads((base / "config.json").read_text())
+    if "text_config" in config:
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    else:
+        config["expert_dtype"] = config["quantization_config"].pop("expert_dtype")
+    (base / "config.json").write_text(json.dumps(config))
+    model, ids = moezoo.from_pretrained(base, quantize="stored"), tiny.token_ids()
+    held = {slot.name: slot.storage.name for slot in model.quantizable() if slot.is_packed}
+    assert held == moezoo.from_pretrained(base, device="meta").metadata.packed
+    tiny.assert_close(model(ids).logits, moezoo.from_pretrained(twin)(ids).logits)
+    command("export", base, "--quantize=stored", "--output", OUT)
+    assert bits(OUT) == bits(base)
+    assert moezoo.from_pretrained(OUT).metadata.packed == model.metadata.packed
+    command("export", base, "--output=wide")
+    assert not re.search("quantization_config|expert_dtype", Path("wide/config.json").read_text())
 
 
 @pytest.mark.parametrize("scheme", ["gptq", "awq", "modelopt", "deepseek-v4"])
