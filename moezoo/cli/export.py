@@ -23,9 +23,11 @@ from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository,
 from moezoo.hf.metadata import Carried, ModelMetadata, stored_tower
 from moezoo.hf.packed import write_packed
 from moezoo.hf.peft_write import ReadRows, merged
+from moezoo.hf.read import WeightFiles
 from moezoo.hf.source import (
     ADAPTER_FILES,
     BASE_DIGEST_FILE,
+    PACKED_BASE_FILE,
     RECIPE_FILE,
     Source,
     adapter_file,
@@ -73,7 +75,7 @@ def _export_model(source: Source, options: ExportOptions) -> None:
     model = weights.meta_model.model
     if options.quantize:
         read = merged(model, _exact(weights), metadata.in_dtype(torch.float32))
-        write_packed(model.spec, metadata, read, _exact(weights), weights.files, options)
+        write_packed(model.spec, metadata, read, *_before_tuning(weights), options)
     else:
         # A model that was not tuned here has no small updates to keep.
         seed = 0 if source.adapter or is_ours(source.base.folder / CARD) else None
@@ -88,26 +90,47 @@ def _exact(weights: BaseWeights) -> ReadRows:
 
 
 def _pack_whole_model(source: Source, options: ExportOptions, base_name: str | None) -> None:
-    """Packs a model that holds its own weights. Its update is its difference from its base, if that can be had."""
+    """Packs a model that holds its own weights. Its update is its difference from the quantized model it comes from."""
     weights, metadata = _open_model(source, options)
-    base = weights
-    if base_source := Source(base_name) if base_name else _base_of_run(source.base.folder):
-        base = fetch_weights(MetaModel(base_source, _META))
-        if _projections(base) != _projections(weights):
-            raise UsageError(
-                f"{base_source.base.name} is not the base of {source.base.name}: their weights differ in shape."
-            )
-    elif is_ours(source.base.folder / CARD) and not weights.files.packed:
-        warn(
-            "This model's base is not known, so each weight takes its nearest level. If the base was quantized, "
-            "that undoes the tuning: name it with --set model.name=BASE."
-        )
+    named = Source(base_name) if base_name else None
+    if named is None and PACKED_BASE_FILE not in metadata.files:
+        named = _base_of_run(source.base.folder)
+    before = _before_tuning(weights, fetch_weights(MetaModel(named, _META)) if named else None)
+    write_packed(weights.meta_model.model.spec, metadata, _exact(weights), *before, options)
+
+
+def _before_tuning(weights: BaseWeights, base: BaseWeights | None = None) -> tuple[ReadRows, WeightFiles]:
+    """Returns the weights that an update is measured from: those of `base`, or of a widened model's packed base.
+
+    A widened model still lies next to the levels of that one, however many runs have tuned it since.
+    """
+    repository = weights.meta_model.source.base
+    if base is None and not weights.files.packed and repository.has(PACKED_BASE_FILE):
+        base = _packed_base(repository)
+    if base is None:
+        return _exact(weights), weights.files
+    if _projections(base) != _projections(weights):
+        raise UsageError(f"{base.metadata.name} is not the base of {repository.name}: their weights differ in shape.")
     # The weights that did not train were rounded to the model's dtype when it was written.
-    read_base = partial(base.read, widened=torch.float32 if weights.files.packed else weights.metadata.dtype)
-    write_packed(weights.meta_model.model.spec, metadata, _exact(weights), read_base, base.files, options)
+    return partial(base.read, widened=torch.float32 if weights.files.packed else weights.metadata.dtype), base.files
+
+
+def _packed_base(widened: Repository) -> BaseWeights:
+    record = widened.json(PACKED_BASE_FILE)
+    try:
+        base = fetch_weights(MetaModel(Source(str(record.get("name")), revision=record.get("revision")), _META))
+        if base.metadata.digest != record.get("weights_digest"):
+            raise ModelError("Its weights have changed.")
+    except ModelError as error:
+        raise ModelError(
+            f"{widened.name} was widened from {record.get('name')}, and packing it without that model would undo its "
+            f"tuning. Put it back, or write its new place in {widened.folder / PACKED_BASE_FILE}.\n{error}"
+        ) from error
+    return base
 
 
 def _base_of_run(final: Path) -> Source | None:
+    """Finds the base of a stored run whose result does not name it."""
     if final.name == "final" and (recipe := final.parent / RECIPE_FILE).exists():
         with suppress(ModelError):
             settings = Recipe.load(recipe).model
@@ -167,9 +190,9 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
     read = lru_cache(1)(reader.weight) if options.quantize else reader.weight  # it asks for one expert at a time
     trained = Trained(meta_model.model, metadata, read, lambda: partial(fetch().read, widened=dtype))
     if options.quantize and (options.merge or not adapted(trained.model)):
-        tuned, base_weights = method.whole_model(trained, metadata.in_dtype(dtype)), fetch()
+        tuned = method.whole_model(trained, metadata.in_dtype(dtype))
         metadata = method.output_metadata(trained, options)
-        write_packed(trained.model.spec, metadata, tuned, _exact(base_weights), base_weights.files, options)
+        write_packed(trained.model.spec, metadata, tuned, *_before_tuning(fetch()), options)
     else:
         method.write(trained, options)
 

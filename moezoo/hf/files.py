@@ -5,7 +5,7 @@ import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -75,13 +75,19 @@ class StreamedFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
-        self._version = self._version_now()
+        self._version, self._inode = self._version_now(), path.stat().st_ino
 
     def get_slice(self, key: str) -> Any:
         return _Rows(partial(self._read, key))
 
     def get_tensor(self, key: str) -> Tensor:
         return self._read(key, slice(None))
+
+    def check_mapping(self) -> None:
+        """Refuses a file that was written over. A mapping of one that was deleted or replaced is still good."""
+        with suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode and self._version_now() != self._version:
+                raise ChangedFileError(f"{self._path} has changed, and the model looks rows up in it.")
 
     def read_into(self, key: str, rows: slice, target: Tensor) -> None:
         """Spares a copy where the target has the stored dtype."""

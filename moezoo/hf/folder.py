@@ -21,10 +21,18 @@ from moezoo.errors import OutputError
 from moezoo.hf.card import is_unedited
 from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE
 from moezoo.hf.quantization import QUANTIZATION_FILES
-from moezoo.hf.source import ADAPTER_FILES, BASE_DIGEST_FILE, COMPANION_FILES, NAMED_TEMPLATES, PROCESSOR_FILES, Name
+from moezoo.hf.source import (
+    ADAPTER_FILES,
+    BASE_DIGEST_FILE,
+    COMPANION_FILES,
+    NAMED_TEMPLATES,
+    PACKED_BASE_FILE,
+    PROCESSOR_FILES,
+    Name,
+)
 
 _RESULT_FILES = (
-    *(CONFIG, SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-*[0-9].safetensors", *QUANTIZATION_FILES),
+    *(CONFIG, SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-*[0-9].safetensors", PACKED_BASE_FILE, *QUANTIZATION_FILES),
     *(ADAPTER_CONFIG, *ADAPTER_FILES, BASE_DIGEST_FILE, *COMPANION_FILES, *PROCESSOR_FILES, NAMED_TEMPLATES),
 )
 

@@ -146,6 +146,9 @@ class ModelMetadata:
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})
 
+    def without_file(self, name: str) -> Self:
+        return replace(self, files={file: content for file, content in self.files.items() if file != name})
+
     @property
     def layout(self) -> Layout:
         """Returns the layout in which the family's checkpoints are published."""

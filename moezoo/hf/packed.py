@@ -24,6 +24,7 @@ from moezoo.hf.metadata import CarriedTensors, ModelMetadata
 from moezoo.hf.peft_write import ReadRows
 from moezoo.hf.quantization import CONFIG_KEY, QUANTIZATION_FILES, quantized_as
 from moezoo.hf.read import WeightFiles
+from moezoo.hf.source import PACKED_BASE_FILE
 from moezoo.hf.stored import StoredTensors, oriented
 from moezoo.hf.tensors import STORED, rounded
 from moezoo.hf.write import ExportOptions, finite, open_carried, to_export, write_shards
@@ -55,7 +56,7 @@ def write_packed(
     """Writes the parameters that `read` gives in float32. Where they differ from `read_base`, they were tuned."""
     with torch.device("meta"):
         model = Decoder(spec)
-    metadata = to_export(metadata, options)
+    metadata = to_export(metadata, options).without_file(PACKED_BASE_FILE)
     exporter = _Exporter(model, metadata, read, read_base)
     carried = open_carried(spec, metadata)
     metadata, outputs = (
@@ -73,7 +74,7 @@ def _keeps_scheme(base: StoredTensors, quantize: str | None) -> bool:
         if quantize == STORED:
             raise UsageError(
                 f"--quantize {STORED} writes the format of a quantized base, and {base.repository.name} is not "
-                "quantized. Choose fp8, mxfp4, nvfp4 or int4, or name the base with --set model.name=BASE."
+                "quantized. Choose fp8, mxfp4, nvfp4 or int4."
             )
         return False
     if is_same := quantize == base.quantization.schemes[0].KIND:
@@ -119,6 +120,10 @@ class _Exporter:
                 f"transformers cannot load this family's experts in {kind}, as it reads them only in stacks. "
                 "They are written one by one, as other quantizers write them."
             )
+        elif kind != "fp8" and any(
+            ".conv1d.q." in name or slot.role is Role.TABLE for name, slot in self._slots.items()
+        ):
+            warn(f"transformers 5.27 cannot load this family in {kind}, as it fails to join tensors. It loads fp8.")
         elif self._model.moes and kind == "nvfp4":
             warn(
                 "transformers 5.27 ignores the global scales of NVFP4 experts, and misreads them. Serve this with vLLM."
@@ -233,8 +238,8 @@ def _packed(
             return requantize(scheme, tuned_OI, base_OI, own, largest, zlib.crc32(f"{key} {expert}".encode()))
         except OverflowError:
             raise UsageError(
-                f"{key} has grown far past the range of its base's scales. Export without --quantize, "
-                f"and then export that result with --quantize {scheme.KIND}."
+                f"{key} has grown far past the range of its base's scales. Export without --quantize, delete that "
+                f"result's {PACKED_BASE_FILE}, and then export it with --quantize {scheme.KIND}."
             ) from None
 
     def make() -> list[Tensor]:

@@ -27,7 +27,7 @@ from moezoo.hf.peft_names import (
     table_name,
     tokens_key,
 )
-from moezoo.hf.source import ADAPTER_FILES, BASE_DIGEST_FILE, Name
+from moezoo.hf.source import ADAPTER_FILES, BASE_DIGEST_FILE, PACKED_BASE_FILE, Name
 from moezoo.hf.tensors import rounded
 from moezoo.hf.write import ExportOptions, check_not_packed, check_saveable, companion_files
 from moezoo.nn.decoder import Decoder, unwrap
@@ -85,11 +85,13 @@ def write_adapter(decoder: Decoder, metadata: ModelMetadata, read: Read, options
     factors = (each for module, pair in pairs for each in zip(factor_keys(module), pair, strict=True))
     everything = chain(factors, parts, pack_tower(tower, rank, scale))
 
+    files = companion_files(metadata.without_file(PACKED_BASE_FILE))
+
     def write() -> None:
         with result_folder(options.output, options.overwrite) as staging:
             tensors = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in everything}
             write_tensors(staging / ADAPTER_FILES[0], tensors)
-            write_files(staging, {**companion_files(metadata), ADAPTER_CONFIG: json_bytes(config)})
+            write_files(staging, {**files, ADAPTER_CONFIG: json_bytes(config)})
             if metadata.digest:
                 write_files(staging, {BASE_DIGEST_FILE: json_bytes({"weights_digest": metadata.digest})})
 

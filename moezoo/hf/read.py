@@ -74,6 +74,7 @@ class WeightFiles:
                 is_plain = opened.stored.shape == slot.shape and not opened.stored.scheme
                 if slot.role is Role.TABLE and not slot.tensor.requires_grad and is_plain:
                     slot.tensor.data = opened.whole()  # it stays a mapping of its file, which all the ranks share
+                    vars(slot.module)["check_file"] = self.stored.streamed(piece.key).files[0].check_mapping
                 else:
                     _copy(piece, opened, slot.storage, *local_rows(slot.tensor))
                 advance(opened.stored.nbytes)

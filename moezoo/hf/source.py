@@ -38,6 +38,7 @@ NAMED_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
 WEIGHT_FILES = {SINGLE_FILE: INDEX_FILE, "pytorch_model.bin": "pytorch_model.bin.index.json"}
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 BASE_DIGEST_FILE = "adapter_base.json"  # apart from adapter_config.json, where PEFT warns of keys that it does not know
+PACKED_BASE_FILE = "packed_base.json"  # names the quantized checkpoint that a widened model comes from
 # What travels with the weights. A checkpoint's Python is not among it.
 COMPANION_FILES = (
     "added_tokens.json",
@@ -162,7 +163,7 @@ def resume_command(run: Path) -> str:
 
 def fault_in_result(folder: Path) -> str | None:
     """Names a file of a result that is cut short or cannot be parsed."""
-    names = (CONFIG, ADAPTER_CONFIG, INDEX_FILE, BASE_DIGEST_FILE, *COMPANION_FILES)
+    names = (CONFIG, ADAPTER_CONFIG, INDEX_FILE, BASE_DIGEST_FILE, PACKED_BASE_FILE, *COMPANION_FILES)
     for file in sorted(folder.iterdir()):
         try:
             if file.suffix == ".safetensors":

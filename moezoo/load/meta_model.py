@@ -16,13 +16,13 @@ from moezoo.console import warn
 from moezoo.distributed.sync import gather, local_rows
 from moezoo.errors import ModelError, UsageError
 from moezoo.families import read_config
-from moezoo.hf.hub import CONFIG
+from moezoo.hf.hub import CONFIG, json_bytes
 from moezoo.hf.layout import ALL_ROWS
 from moezoo.hf.metadata import ModelMetadata
 from moezoo.hf.peft_read import attach_adapter, fits_base
 from moezoo.hf.quantization import read_quantization, unquantized
 from moezoo.hf.read import WeightFiles
-from moezoo.hf.source import BASE_DIGEST_FILE, Source, edited_config
+from moezoo.hf.source import BASE_DIGEST_FILE, PACKED_BASE_FILE, Source, edited_config
 from moezoo.hf.tensors import DTYPES, STORED, dtype_name
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.experts import TrainableRows
@@ -58,6 +58,8 @@ class MetaModel:
         self.stored_dtype: Final = DTYPES[self.config.torch_dtype or usual]  # as the config has it
         self.files: Final = {} if device.type == "meta" else {**source.files, **self.vocabulary.files}
         self._passed_on = {} if device.type == "meta" else source.licence | source.processor
+        if device.type != "meta" and source.base.has(PACKED_BASE_FILE):
+            self._passed_on[PACKED_BASE_FILE] = source.base.read(PACKED_BASE_FILE)
         with torch.device("meta"):
             self.base_model: Final = Decoder(self.config.spec())  # as the base's files hold it
             self.model: Final = Decoder(self.config.spec())
@@ -262,6 +264,9 @@ def fetch_weights(meta_model: MetaModel) -> BaseWeights:
     metadata = replace(meta_model.metadata(files.dtypes), name=base.name, revision=base.commit)
     metadata = replace(metadata, may_lack_template=base.may_hide_template)
     metadata = replace(metadata, digest=files.weights_digest(), packed=files.packed, carried=files.carried)
+    if any(stored.scheme for stored in files.stored.tensors.values()):
+        record = {"name": base.name, "revision": base.commit, "weights_digest": metadata.digest}
+        metadata = metadata.with_files({PACKED_BASE_FILE: json_bytes(record)})
     return BaseWeights(meta_model, files, metadata)
 
 

@@ -4,6 +4,7 @@ T tokens, U those with any earlier ones, M the longest n-gram, H heads, E a toke
 size, X = N * D, W tokens in the convolution's window.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from random import Random
 
@@ -109,6 +110,9 @@ class _Shard(nn.Module):
     def __init__(self, rows: int, size: int) -> None:
         super().__init__()
         self.weight, self.roles = nn.Parameter(torch.empty(rows, size)), {"weight": Role.TABLE}
+        self.check_file: Callable[[], None] | None = None  # if the weight is a mapping of one
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self.check_file and len(rows):
+            self.check_file()
         return F.embedding(rows.to(self.weight.device), self.weight)

@@ -66,6 +66,8 @@ def in_full(plan: Plan) -> Iterator[str]:
         yield f"          {size(count):>11}  {part}"
     if machine.is_gpu:
         yield f"host      {size(plan.host_bytes)} a node"
+    if cost.table_bytes:
+        yield f"table     {size(cost.table_bytes)} of n-grams are read from the files, which the host should cache"
     saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(cost.trained_values, plan.settings)
     base, result = cost.base_bytes, cost.result_bytes
     yield (

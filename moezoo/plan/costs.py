@@ -123,6 +123,7 @@ class ModelCost:
         self.compute_bytes, self.stored_bytes = dtype.itemsize, meta_model.stored_dtype.itemsize
         self.frozen_bytes, self.base_values = (frozen or meta_model.stored_dtype).itemsize, meta_model.parameter_count
         self.trains_head = model.head_VD.requires_grad or bool(model.patches)
+        self.table_bytes = sum(slot.values for slot in model.tables) * self.stored_bytes  # mapped from the base's files
         self.base_bytes = meta_model.stored_bytes
         self.smaller_formats = (STORED, *_LOSSY_FORMATS) if meta_model.packed else _LOSSY_FORMATS
         formats = {

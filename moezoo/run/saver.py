@@ -114,7 +114,8 @@ class Checkpointer:
 
     def _save_after(self, error: BaseException) -> None:
         """Saves the last whole step. Several ranks can do so only if the error is one that they all raise together."""
-        is_common = isinstance(error, RewardError | DivergenceError | ChangedFileError)
+        is_common = isinstance(error, RewardError | DivergenceError)
+        is_common |= isinstance(error, ChangedFileError) and self._job.sharding.is_whole
         if (is_common or self._job.world.size == 1) and self._trainer.updated <= self.done:
             with suppress(Exception):  # the first error says more than one that follows from it
                 self._save_last_step()

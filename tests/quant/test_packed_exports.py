@@ -190,9 +190,21 @@ def test_a_run_and_its_checkpoint_are_packed_as_their_base_is(checkpoint, train,
         assert recipe != "esft" or 8 < len(unchanged) < 32
     if recipe == "full":
         moved = shutil.move(run / "final", "moved")
-        assert "base is not known" in command("export", moved, "--quantize=int4", "--output=lost").err
+        base = shutil.move(base, "moved-base")
+        assert "would undo its tuning" in command("export", moved, "--quantize=int4", "--output=lost", status=2).err
         command("export", moved, "--quantize=int4", f"--set=model.name={base}", "--output=kept")
         assert share_kept(experts(base), experts("wide"), experts("kept")) == pytest.approx(1, abs=0.15)
+
+
+def test_the_tuning_of_every_stage_is_kept(checkpoint, train, command, tmp_path):
+    base, _ = quantized.write(checkpoint("qwen3_moe", **quantized.SIZES, dtype=torch.bfloat16), tmp_path, "int4")
+    command("export", adapter_for(base, size=0.3), "--merge", "--output=first")
+    run = train("lora", model__name="first", train__steps=1, optimizer__lr=0.002)
+    command("export", run, "--merge", "--output=second")
+    for source in ("first", "second", run, run / "checkpoints/step-1"):
+        command("export", source, "--merge", "--quantize=stored", "--output", OUT, "--overwrite")
+        assert share_kept(experts(base), experts("first"), experts(OUT)) == pytest.approx(1, abs=0.15)
+        assert bits(OUT).keys() == bits(base).keys() and not (OUT / "packed_base.json").exists()
 
 
 def test_a_draft_layer_stays_packed_or_is_named_as_spared(own_checkpoint, command, tmp_path):

@@ -101,6 +101,13 @@ def test_a_file_that_is_spoiled_in_mid_run_stops_it_with_its_last_step_saved(own
     tiny.assert_close(tiny.outcome(moezoo.finetune(recipes[1], resume=True)), expected, 0)
 
 
+def test_a_table_of_ngrams_that_is_written_over_stops_the_run(own_checkpoint, data):
+    file = own_checkpoint("qwen4_exp") / "model.safetensors"
+    settings = SETTINGS | {"model.name": file.parent, "data.train": data, "train.compile": False}
+    with pytest.raises(moezoo.MoezooError, match=r"has changed.* Step 1 is saved"):
+        moezoo.finetune(moezoo.Recipe.load("lora", overrides=settings), on_step=lambda _: os.truncate(file, 100))
+
+
 def test_the_commands_give_the_same_results(command, train, data, streams):
     run, exact = train("lora", **SETTINGS), "--set=model.dtype=float32"
     for name in ("eval", "routing"):
