@@ -128,7 +128,9 @@ class Utilization:
 
 
 def peak_flops(device_name: str) -> float | None:
-    return figures["tflops"] * 1e12 if (figures := figures_of(device_name)) else None
+    """Returns a known card's FLOP/s in bfloat16."""
+    figures = figures_of(device_name)
+    return figures["tflops"] * 1e12 if figures and "dtype" not in figures else None
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -31,7 +31,7 @@ class Optimizer:
         self._undecayed = {slot.name for slot in slots(model) if not slot.role.decays}
         self._bfloat16_adamw = compiler.for_any_length(bfloat16_adamw) if compiler else bfloat16_adamw
 
-    def squared_norm(self, device: torch.device) -> Tensor:
+    def squared_norm(self, device: torch.device | str = "cpu") -> Tensor:
         """Returns the squared norm of this rank's part of the gradient, on this device."""
         with marked(OPTIMIZER):
             grads = [part.grad for _, part in self._parts()] or [torch.zeros(1)]
