@@ -87,7 +87,7 @@ def _scaled_grouped_mm(
 
 
 def _wide_mm(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    return torch.mm(left.to(dtype), right.to(dtype), out=out)
+    return torch.matmul(left.to(dtype), right.to(dtype), out=out)
 
 
 def _first_result(operator: Any, *args: Any) -> Tensor:
@@ -96,7 +96,7 @@ def _first_result(operator: Any, *args: Any) -> Tensor:
 
 CUDA_ONLY: dict[Any, Callable[..., Any]] = {
     **get_decompositions([aten._fused_rms_norm, aten._fused_rms_norm_backward]),
-    **dict.fromkeys([aten.mm.dtype, aten.mm.dtype_out], _wide_mm),
+    **dict.fromkeys([aten.mm.dtype, aten.mm.dtype_out, aten.bmm.dtype, aten.bmm.dtype_out], _wide_mm),
     **dict.fromkeys([aten._scaled_mm.default, aten._scaled_mm.out], _scaled_mm),
     aten._scaled_grouped_mm.default: _scaled_grouped_mm,
     aten._scaled_dot_product_flash_attention.default: _flash,
@@ -114,6 +114,8 @@ CUDA_ONLY: dict[Any, Callable[..., Any]] = {
 
 def _enlarge_blocks(executor: Any, constants: dict[str, Any]) -> None:
     """Inductor may tune XBLOCK freely, and the interpreter takes as long for a block of one row as for many."""
+    if "znumel" in executor.arg_names:  # a batched GEMM, whose grid does not start with x
+        return
     if "xnumel" in executor.arg_names and "XBLOCK" in constants and not hasattr(executor, "block"):
         most = 4096 if {"ynumel", "r0_numel"}.isdisjoint(executor.arg_names) else 128
         times = max(1, min(most // constants["XBLOCK"], 1 << (executor.grid[0] - 1).bit_length()))
