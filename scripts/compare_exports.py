@@ -65,7 +65,7 @@ def main() -> None:
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     add("--train", type=Path, required=True, help="JSON Lines")
     add("--test", required=True)
-    add("--train-examples", type=int, default=48, help="from the start of the file")
+    add("--train-examples", type=int, default=36, help="from the start of the file")
     add("--test-examples", type=int, default=24)
     add("--bases", nargs="+", choices=BASES, default=list(BASES))
     add("--roundings", nargs="*", choices=ROUNDINGS, default=list(ROUNDINGS))
