@@ -337,5 +337,5 @@ def _trained_by_group(model: Decoder) -> Counter[str]:
     trained: Counter[str] = Counter()
     for slot in slots(model):
         if slot.tensor.requires_grad:
-            trained[_GROUPS.get(slot.role) or groups[slot.module]] += slot.values
+            trained[_GROUPS.get(slot.role) or groups.get(slot.module, "residual streams")] += slot.values
     return trained

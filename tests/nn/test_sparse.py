@@ -107,9 +107,10 @@ def test_beyond_the_budget_a_token_saves_no_more_and_only_its_scoring_grows(chec
 
 
 @pytest.mark.parametrize("family", ["qwen4_exp", "deepseek_v4"])
-def test_a_full_run_leaves_indexers_and_tables_as_they_were(checkpoint, train, command, tmp_path, family):
+def test_a_full_run_leaves_indexers_and_tables_as_they_were(checkpoint, train, command, capsys, tmp_path, family):
     settings = {"train__steps": 2, "output__save_every": 1, "optimizer__weight_decay": 0.5, "optimizer__lr": 0.01}
     run, base = train("full", family, **settings), tiny.tensors_in(checkpoint(family))
+    assert "in the indexers" in (summary := capsys.readouterr().err) and "residual streams" in summary
     command("export", run / "checkpoints/step-2", "--output=exported")
     tiny.assert_close(tiny.tensors_in(tmp_path / "exported"), result := tiny.tensors_in(run / "final"), 0)
     fixed = ("indexer", "ple_embedding", "tid2eid", "gate.bias", "visual")
