@@ -144,7 +144,7 @@ class Streamed:
 
     @property
     def hiding_share(self) -> float:
-        """The share of the compute that copies overlap. A group of experts comes only while another one runs."""
+        """The share of the compute that copies overlap. All but two groups of experts come while others run."""
         return self.cost.routed_share if self.how.group else 1.0
 
     @property

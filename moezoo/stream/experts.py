@@ -4,7 +4,7 @@ Each choice of an expert is one row, and all the rows of a group are computed wh
 T tokens, K experts per token, R rows in a tile, D hidden size, E experts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +34,10 @@ class Groups:
     def __call__(self, experts_TK: Tensor) -> "GroupDispatcher":
         return GroupDispatcher(self, experts_TK)
 
+    def units(self, experts: Iterable[int]) -> list[Unit]:
+        ids = list(experts)
+        return [Unit(self.slots, ids[start : start + self.size]) for start in range(0, len(ids), self.size)]
+
 
 class GroupDispatcher:
     """Takes one pass's rows through the groups. Recomputation uses it again, and fetches no weight."""
@@ -44,8 +48,8 @@ class GroupDispatcher:
         counts = counts_E.tolist()  # the layer's one wait for the device
         # Every expert needs a gradient, even one of zeros. Otherwise only those that were chosen are fetched.
         wanted = [expert for expert, count in enumerate(counts) if count or torch.is_grad_enabled()]
-        self._ids = [wanted[start : start + groups.size] for start in range(0, len(wanted), groups.size)]
-        sizes = [sum(counts[expert] for expert in ids) for ids in self._ids]
+        self._units = groups.units(wanted)
+        sizes = [sum(counts[expert] for expert in unit.experts or ()) for unit in self._units]
         place_E = torch.arange(groups.experts, device=order.device) if torch.is_grad_enabled() else _ranks(counts_E)
         self._choices, self._places = order.split(sizes), (place_E % groups.size)[experts_TK.flatten()]
         self._seed = int(torch.randint(2**31, ())) if torch.is_grad_enabled() else None
@@ -87,7 +91,7 @@ class GroupDispatcher:
         trains, rows = self._seed is not None, self._groups.tile_tokens * self._top_k
 
         def visit(number: int) -> None:
-            self._tell_tuned(self._ids[number])
+            self._tell_tuned(self._units[number].experts)
             self._reseed(number)
             choices = self._choices[number]
             for choices_R in choices.chunk(-(-len(choices) // rows)) if len(choices) else ():
@@ -99,7 +103,7 @@ class GroupDispatcher:
                 del y_RD  # and its graph, before the next tile's
 
         try:
-            self._groups.weights.each([Unit(self._groups.slots, ids) for ids in self._ids], visit)
+            self._groups.weights.each(self._units, visit)
         finally:
             self._tell_tuned(None)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -190,6 +190,7 @@ class _Sweep:
 
     def _forward(self, x_TD: Tensor, balances: list[Balance], number: int) -> None:
         stage, carry, by_tile = self._schedule.stages[number], Carry(), []
+        self._expect(stage, number + 1)
         with self._keeping_output(stage):
             for index, rows in enumerate(self._rows(stage)):
                 own_TD = x_TD[rows].clone()
@@ -216,6 +217,7 @@ class _Sweep:
 
     def _backward(self, dx_TD: Tensor, d_sums: Sequence[Tensor | None], number: int) -> None:
         stage, kept = self._schedule.stages[number], self._kept.pop()
+        self._expect(stage, number - 1)
         choices = [self._parking.pop() for _ in kept.dispatchers][::-1]
         carry = Carry({key: self._parking.pop() for key in reversed(kept.carried)})
         for index, rows in reversed(list(enumerate(self._rows(stage)))):
@@ -245,6 +247,13 @@ class _Sweep:
         assert share is not None
         roots = [] if d_scores_LE is None else [(share.scores_LE[0], d_scores_LE[layer])]
         return roots if d_by_document is None else [*roots, (share.by_document, d_by_document)]
+
+    def _expect(self, stage: _Stage, following: int) -> None:
+        """Has the first groups of the following stage come while a mixer runs. Training takes all of them, in order."""
+        stages = self._schedule.stages
+        if self.trains and 0 <= following < len(stages) and stages[following].has_groups and not stage.has_groups:
+            groups = self._schedule.groups[cast(Moe, stages[following].sublayers[0])]
+            self._schedule.weights.expect(groups.units(range(groups.experts)))
 
     def _rows(self, stage: _Stage) -> list[slice]:
         """Experts that come in groups take all the tokens at once, and cut their rows into tiles themselves."""

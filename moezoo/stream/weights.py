@@ -80,7 +80,7 @@ class Weights:
         self._staging, self._staged, self._unpin = torch.empty(0, dtype=torch.uint8), NOTHING, pin((), self)
         self._gradients: dict[Tensor, Tensor] = {}  # by weight. They are kept from step to step, as pinning is slow
         self._summed: set[Tensor] | None = None  # in backward, the weights that had a gradient before it
-        self._leaving = NOTHING
+        self._leaving, self._expected = NOTHING, list[tuple[Unit, _Visit]]()
         self._trained = [each for each in model.parameters() if each.requires_grad]
         if self.device.type == "cuda":
             pin((slot.tensor for slot in slots(model) if slot.tensor.is_cpu and self.is_away(slot)), self)
@@ -88,9 +88,16 @@ class Weights:
     def is_away(self, slot: ParamRef) -> bool:
         return slot.tensor.device != self.device and slot.role is not Role.TABLE  # whose rows the host looks up
 
+    def expect(self, units: Sequence[Unit]) -> None:
+        """Starts to fetch the first units of a later call of `each`."""
+        self._expected = [(unit, self._invite(unit)) for unit in units[:2]]
+
     def each(self, units: Sequence[Unit], work: Callable[[int], None]) -> None:
         """Calls `work` with the number of each unit, while its weights are in their modules and the next are coming."""
         waiting, visits = [unit for unit in reversed(units) if unit.slots], list[_Visit]()
+        while self._expected and waiting and self._expected[0][0] == waiting[-1]:
+            visits.append(self._expected.pop(0)[1])
+            waiting.pop()
         try:
             for number, unit in enumerate(units):
                 while waiting and len(visits) < 1 + bool(unit.slots):
@@ -98,9 +105,7 @@ class Weights:
                 with self._in_place(unit, visits.pop(0)) if unit.slots else ExitStack():
                     work(number)
         finally:
-            for visit in visits:
-                if not visit.arrival.exception():
-                    visit.arrival.result().join()
+            _abandon(visits)
 
     @contextmanager
     def sweep(self, *, backward: bool = False) -> Iterator[None]:
@@ -109,7 +114,8 @@ class Weights:
         try:
             yield
         finally:
-            self._summed = None
+            _abandon([visit for _, visit in self._expected])
+            self._summed, self._expected = None, []
             self._leaving.join()
             if any(each.device != self.device for each in self._trained):
                 self._out.copy((), self._out.now()).wait()
@@ -191,6 +197,13 @@ class Weights:
             self._gradients[weight] = torch.empty_like(weight)
             pin([self._gradients[weight]] * (weight.device != self.device), self)
         return self._gradients[weight]
+
+
+def _abandon(visits: Sequence[_Visit]) -> None:
+    """Orders the device after copies that an error has left under way, so that their targets may be freed."""
+    for visit in visits:
+        if not visit.arrival.exception():
+            visit.arrival.result().join()
 
 
 def _runs(unit: Unit, home: Tensor) -> Iterator[tuple[slice, slice]]:
