@@ -207,7 +207,9 @@ class _Questions:
 
 
 def _explaining() -> AbstractContextManager[None]:
-    return explain_out_of_memory(lambda: "Try a smaller --batch, fewer --max-new-tokens, or --set model.quantize=nf4.")
+    return explain_out_of_memory(
+        lambda: "Try a smaller --batch, fewer --max-new-tokens, or a lower train.max_memory_gib."
+    )
 
 
 class AnswerFile:

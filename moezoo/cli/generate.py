@@ -126,7 +126,9 @@ def _gain(shown: str, text: str) -> str:
 
 
 def _explaining() -> AbstractContextManager[None]:
-    return explain_out_of_memory(lambda: "Try --set model.quantize=nf4, a shorter prompt, or fewer --max-new-tokens.")
+    return explain_out_of_memory(
+        lambda: "Try a lower train.max_memory_gib, a shorter prompt, or fewer --max-new-tokens."
+    )
 
 
 def read_questions() -> Iterator[str]:

@@ -111,9 +111,8 @@ def write_shards(
 ) -> None:
     """Writes a model's folder, from a tensor for each key of `sizes`. The other ranks run through `lockstep`."""
     folder, overwrite = options.output, options.overwrite
-    fitting = min(
-        SHARD_BYTES, int(min(options.max_memory, free_memory(torch.device("cpu"))) / 4)
-    )  # a file is held whole
+    room = min(options.max_memory, free_memory(torch.device("cpu")))
+    fitting = min(SHARD_BYTES, int(room / 4))  # as a file is held whole
     total, shards = sum(sizes.values()), _shards(sizes, options.shard_bytes or fitting)
 
     def write() -> None:
