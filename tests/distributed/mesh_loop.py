@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moezoo
-from moezoo.hf import tensors, write
+from moezoo.hf import stored, write
 
 small, deep, hybrid = sys.argv[1:]
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
@@ -58,7 +58,7 @@ assert {parameter.grad.dtype for parameter in narrow.parameters()} == {torch.bfl
 
 moezoo.from_pretrained(hybrid, mesh=meshes["sharded"])(ids, labels=ids).loss.backward()
 
-download, downloads = tensors._download, []
+download, downloads = stored._download, []
 
 
 def timed_download(*arguments):
@@ -90,7 +90,7 @@ def peak(action):
         return action(), live.peak
 
 
-tensors._download, write.SHARD_BYTES = timed_download, 100_000
+stored._download, write.SHARD_BYTES = timed_download, 100_000
 model, loading = peak(lambda: moezoo.from_pretrained(deep, mesh=meshes["sharded"]))
 _, saving = peak(lambda: moezoo.save_pretrained(model, "deep"))
 Path(f"rank-{rank}.json").write_text(json.dumps({"loading": loading, "saving": saving, "download": downloads}))

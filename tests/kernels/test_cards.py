@@ -76,7 +76,8 @@ def test_int8_on_a_card_without_its_gemms_saves_memory_and_suggests_fp8(insert, 
         ("NVIDIA L40S", "l40s-48g"),
         ("NVIDIA GeForce RTX 5090", "rtx5090-32g"),
         ("NVIDIA RTX A1000", None),
-        ("Tesla T4", None),
+        ("Tesla T4", "t4-16g"),
+        ("NVIDIA T400", None),
     ],
 )
 def test_a_card_is_known_by_the_name_that_cuda_gives_it(device, card):

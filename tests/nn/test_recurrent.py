@@ -55,7 +55,8 @@ def build(spec, hidden=HIDDEN):
     for parameter in block.parameters():
         nn.init.normal_(parameter, std=0.3)
     block.mixer.A_log.data -= torch.linspace(0, 5, len(block.mixer.A_log))  # some heads remember across chunks
-    block.mixer.dt_bias.data -= 20 * isinstance(spec, ChannelDeltaSpec) * torch.randn_like(block.mixer.dt_bias)
+    if isinstance(spec, ChannelDeltaSpec):
+        block.mixer.dt_bias.data -= 20 * torch.randn_like(block.mixer.dt_bias)
     return block
 
 
