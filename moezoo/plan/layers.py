@@ -219,7 +219,7 @@ def _recurrent(layer: Recurrent, conditions: Conditions) -> Memory:
 
 
 class Carried(NamedTuple):
-    """What a block's mixers carry from tile to tile, in bytes."""
+    """Counts what a block's mixers carry from tile to tile, in bytes."""
 
     kept: float = 0  # for each token that a later tile looks back on
     seen: float = 0  # for each token that one tile looks back on, while it computes

@@ -76,7 +76,7 @@ class Streamed:
 
     @property
     def host_bytes(self) -> float:
-        """What one rank with a GPU keeps on the host."""
+        """Returns the bytes that one rank with a GPU keeps on the host."""
         frozen_N, how = self._frozen_away_N, self.how
         staging = frozen_N[self._homes_N == FILES].max(initial=0)
         trained = self._trained_away_N.sum() * (

@@ -48,7 +48,7 @@ class Scaled(QuantFormat):
     @property
     @abstractmethod
     def name(self) -> str:
-        """Its key in `FORMATS`."""
+        """Returns the key of this format in `FORMATS`."""
 
     @abstractmethod
     def block(self, inputs: int) -> int:
