@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from moezoo.errors import UsageError, suggest
+from moezoo.errors import UsageError, counted, suggest
 from moezoo.recipe_file import SHORT, advice, as_toml, parse_toml, read_tables
 from moezoo.spec import Recompute
 
@@ -35,6 +35,9 @@ NotNegative = Annotated[float, Field(ge=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 _AS_TUPLE = BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else (v,) if isinstance(v, str) else v)
+_AS_NUMBERS = BeforeValidator(lambda v: tuple(v) if isinstance(v, list) else (v,) if isinstance(v, int | float) else v)
+NewTokens = Annotated[int, Field(gt=0, le=2**20)]
+Temperature = Annotated[float, Field(ge=1e-4, le=1e4)]  # the loss divides logits by it
 Share = bool | Auto
 Column = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], _AS_TUPLE]
@@ -151,6 +154,7 @@ class LoraSettings(Table):
     alpha: Positive = 32.0
     dropout: Fraction = 0.0
     targets: Annotated[tuple[str, ...], _AS_TUPLE] = ("attention", "mlp", "experts")
+    layers: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(min_length=1), _AS_NUMBERS] | None = None
     expert_rank: Rank | None = None
     rank_stabilized: bool = False
     also_train: Annotated[tuple[Literal["routers", "embeddings"], ...], _AS_TUPLE] = ()
@@ -166,11 +170,35 @@ class DpoSettings(Table):
 
 
 class GrpoSettings(Table):
-    reward: Annotated[tuple[Column, ...], Field(min_length=1), _AS_TUPLE] = ("number",)
+    reward: Annotated[tuple[Column, ...], _AS_TUPLE] = ("number",)
+    reward_weights: Annotated[tuple[Annotated[float, Field(ge=-1e30, le=1e30)], ...], _AS_NUMBERS] | None = None
     group: Annotated[int, Field(ge=2, le=2**16)] = 8
-    max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] = 256
-    temperature: Annotated[float, Field(ge=1e-4, le=1e4)] = 1.0  # the loss divides logits by it
+    max_new_tokens: NewTokens = 256
+    temperature: Temperature = 1.0
     beta: NotNegative = 0.0
+    tools: Annotated[tuple[Column, ...], _AS_TUPLE] = ()
+    environment: Column | None = None
+    max_turns: Annotated[int, Field(gt=0, le=2**16)] = 8
+    tool_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if not (self.reward or self.environment):
+            raise ValueError("grpo.reward is empty. Name a reward, or a grpo.environment that has get_reward")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward):
+            raise ValueError(
+                f"grpo.reward_weights has {counted(len(self.reward_weights), 'weight')} for "
+                f"{counted(len(self.reward), 'reward')}. Give one for each of grpo.reward"
+            )
+        return self
+
+
+class DistillSettings(Table):
+    teacher: Location | None = None
+    beta: Annotated[float, Field(ge=0, le=1)] = 0.0
+    temperature: Temperature = 1.0
+    on_policy: Annotated[float, Field(ge=0, le=1)] = 0.0
+    max_new_tokens: NewTokens = 256
 
 
 class OptimizerSettings(Table):
@@ -248,6 +276,7 @@ class Recipe(Table):
     esft: EsftSettings | None = None
     dpo: DpoSettings | None = None
     grpo: GrpoSettings | None = None
+    distill: DistillSettings | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
@@ -257,8 +286,10 @@ class Recipe(Table):
     def _one_method(self) -> Self:
         if self.lora and self.esft:
             raise ValueError("it has both [lora] and [esft]. Remove one")
-        if self.dpo and self.grpo:
-            raise ValueError("it has both [dpo] and [grpo]. Remove one, and run it afterwards on the result")
+        if len(tables := [f"[{name}]" for name in ("dpo", "grpo", "distill") if getattr(self, name)]) > 1:
+            raise ValueError(
+                f"it has both {tables[0]} and {tables[1]}. Remove one, and run it afterwards on the result"
+            )
         return self
 
     @classmethod

@@ -31,7 +31,7 @@ def bundled(folder: str) -> Path:
 def presets() -> dict[str, Path]:
     """Returns the bundled recipes by name, the general ones first."""
     paths = {path.stem: path for path in sorted(bundled("recipes").glob("*.toml"))}
-    return {name: paths[name] for name in ("full", "lora", "esft", "dpo", "grpo")} | paths
+    return {name: paths[name] for name in ("full", "lora", "esft", "dpo", "grpo", "distill")} | paths
 
 
 def read_tables(source: str) -> dict[str, Any]:
@@ -99,6 +99,7 @@ _ELSEWHERE = {
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
     "lora.targets": "target_modules target_parameters lora_target lora_target_modules",
+    "lora.layers": "layers_to_transform",
     "lora.rank_stabilized": "use_rslora",
     "lora.also_train": "modules_to_save lora_modules_to_save additional_target",
     "dpo.beta": "pref_beta rl_beta dpo_beta",
@@ -106,6 +107,10 @@ _ELSEWHERE = {
     "grpo.reward": "reward_funcs rewards",
     "grpo.group": "num_generations group_size",
     "grpo.max_new_tokens": "max_completion_length",
+    "grpo.environment": "environment_factory",
+    "grpo.max_turns": "max_tool_calling_iterations",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
+    "distill.on_policy": "lmbda",
     "optimizer.lr": "learning_rate",
     "optimizer.schedule": "lr_scheduler lr_scheduler_type",
     "optimizer.warmup, which is a fraction of the steps": "warmup_steps warmup_ratio",

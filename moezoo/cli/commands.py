@@ -22,6 +22,7 @@ from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, changed
 from moezoo.recipe_file import bundled, parse_toml, presets
 
 _TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding", "model.revision"]
+_TEXT_KEYS += ["distill.teacher"]
 _TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
 _LOADING_KEYS = [
     "model.revision",
