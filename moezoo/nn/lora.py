@@ -128,6 +128,7 @@ def add_lora(
     alpha: float = 32,
     dropout: float = 0.0,
     targets: Iterable[str] = GROUPS,
+    layers: Iterable[int] | None = None,
     expert_rank: int | None = None,
     rank_stabilized: bool = False,
     also_train: Iterable[str] = (),
@@ -138,7 +139,7 @@ def add_lora(
     "all-linear", or a projection's name such as "q_proj". "gate_proj", "up_proj" and "down_proj" include the routed
     experts. Those have `expert_rank`, if given. An update is scaled by `alpha` over its rank, or with
     `rank_stabilized` over the rank's square root. `also_train` may name "routers" and "embeddings", which then train
-    whole, in float32.
+    whole, in float32. `layers` lists the blocks to adapt, from 0.
     """
     decoder = unwrap(model)
     for name, value in {"rank": rank, "expert_rank": rank if expert_rank is None else expert_rank}.items():
@@ -156,6 +157,7 @@ def add_lora(
             "with mesh=, before the first forward pass."
         )
     chosen = _select(decoder, [targets] if isinstance(targets, str) else list(targets))
+    chosen = chosen if layers is None else _in_layers(decoder, chosen, list(layers))
     whole = whole_parts(decoder, also_train)
     decoder.requires_grad_(False)
     train_whole(decoder, whole)
@@ -189,6 +191,16 @@ def _select(model: Decoder, targets: list[str]) -> list[Site]:
     if not chosen:
         present = dict.fromkeys(site.group for site in everything)
         raise UsageError(f"The LoRA targets {targets} match nothing in this model. It has: {', '.join(present)}.")
+    return chosen
+
+
+def _in_layers(model: Decoder, chosen: list[Site], layers: list[int]) -> list[Site]:
+    for layer in layers:
+        if layer not in range(count := len(model.layers)):
+            raise UsageError(f"LoRA's layers has {layer!r}, but this model's blocks are 0 to {count - 1}.")
+    modules = {module for layer in layers for module in model.layers[layer].modules()}
+    if not (chosen := [site for site in chosen if site.module in modules]):
+        raise UsageError(f"The LoRA targets match nothing in the layers {layers}. Choose other layers or targets.")
     return chosen
 
 
