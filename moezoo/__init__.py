@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from moezoo.hf.peft_write import merge_lora as merge_lora
     from moezoo.hf.peft_write import save_adapter as save_adapter
     from moezoo.hf.write import save_pretrained as save_pretrained
-    from moezoo.inference.generate import generate as generate
+    from moezoo.inference.api import generate as generate
     from moezoo.load.api import from_config as from_config
     from moezoo.load.api import from_pretrained as from_pretrained
     from moezoo.nn.lora import add_lora as add_lora
@@ -28,7 +28,7 @@ _HOMES = {
     "finetune": "train.loop",
     "from_config": "load.api",
     "from_pretrained": "load.api",
-    "generate": "inference.generate",
+    "generate": "inference.api",
     "load_tokenizer": "tokenizer.tokenizer",
     "merge_lora": "hf.peft_write",
     "save_adapter": "hf.peft_write",

@@ -20,7 +20,8 @@ from moezoo.distributed.memory import explain_out_of_memory, limited
 from moezoo.distributed.world import World, pick_device
 from moezoo.hf.hub import CONFIG, GENERATION_CONFIG
 from moezoo.hf.source import generation_config, stop_tokens
-from moezoo.inference.generate import Sampling, decode, unpadded
+from moezoo.inference.api import unpadded
+from moezoo.inference.generate import Sampling, decode
 from moezoo.load.api import make_encoder
 from moezoo.load.meta_model import MetaModel
 from moezoo.nn.decoder import Decoder

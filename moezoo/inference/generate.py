@@ -1,19 +1,17 @@
 """Decoding many prompts at once.  R rows still growing, V vocab."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moezoo.errors import UsageError
 from moezoo.experts.decode import MAX_ON_GPU
-from moezoo.hf.source import generation_config, stop_tokens
 from moezoo.inference.cache import CachedModel, split_in_order, split_shared
-from moezoo.nn.batch import unpad
-from moezoo.nn.decoder import Decoder, unwrap
+from moezoo.nn.decoder import Decoder
 
 FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
 _EPSILON = 1e-30  # for a temperature or a top-p, which must not round to zero in float32
@@ -66,48 +64,6 @@ class Sampling:
 
 
 @torch.no_grad()
-def generate(
-    model: nn.Module,
-    input_ids: Tensor,
-    *,
-    attention_mask: Tensor | None = None,
-    max_new_tokens: int = 64,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    seed: int | None = None,
-) -> Tensor:
-    """Returns the prompt and new tokens, greedy at temperature 0. A row ends at the checkpoint's stop tokens.
-
-    Sampling draws from the likeliest tokens that together reach `top_p`, with torch's global generator unless given a
-    `seed`. Rows that end early are filled with the padding token. Every rank of a sharded model calls it, with
-    prompts of its own.
-    """
-    decoder, sampling = unwrap(model), Sampling(temperature, top_p, seed)
-    if not (isinstance(max_new_tokens, int) and max_new_tokens >= 0):
-        raise UsageError("max_new_tokens must be a whole number that is not negative.")
-    settings = generation_config(decoder.metadata.files, decoder.metadata.config)
-    prompts, stops = unpadded(decoder, input_ids, attention_mask), stop_tokens(settings)
-    answers, was_training = [list[int]() for _ in prompts], decoder.training
-    try:
-        for token in decode(decoder.eval(), prompts, sampling, max_new_tokens=max_new_tokens, stops=stops):
-            answers[token.prompt].append(token.id)
-    finally:
-        decoder.train(was_training)
-    padding = next(token for token in (settings.get("pad_token_id"), *stops, 0) if token is not None)
-    width = max(map(len, answers), default=0)
-    filled = input_ids.new_tensor([answer + [padding] * (width - len(answer)) for answer in answers])
-    return torch.cat([input_ids, filled.view(len(answers), width)], dim=1)
-
-
-def unpadded(model: Decoder, input_ids: Tensor, attention_mask: Tensor | None = None) -> list[list[int]]:
-    """Checks a caller's prompts, and returns the tokens of each."""
-    batch, _ = unpad(model.spec.vocab_size, input_ids, attention_mask)
-    if len(batch.lengths) < len(input_ids):
-        raise UsageError("A prompt is empty. Each row needs at least one token.")
-    return [ids.tolist() for ids in batch.input_ids_T[: batch.tokens].split(list(batch.lengths))]
-
-
-@torch.no_grad()
 def decode(
     model: Decoder,
     prompts: Sequence[list[int]],
@@ -119,11 +75,13 @@ def decode(
     draws: Tensor | None = None,
     keeps_experts: bool = False,
     in_order: bool = False,
+    adjust: Callable[[Tensor, list[int]], Tensor] = lambda logits_RV, numbers: logits_RV,
 ) -> Iterator[Token]:
     """Yields each new token as it is chosen. At most `rows` prompts grow at once, and others follow as those end.
 
     `draws`, [prompts, max_new_tokens], are uniform numbers that decide the tokens in place of a generator, so that an
     answer does not depend on the prompts beside it. Unless `in_order`, prompts that start alike go together.
+    `adjust` may change the logits, given the number of each row's prompt, once all earlier tokens have been yielded.
     Every rank of a sharded model takes this to its end.
     """
     generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
@@ -140,7 +98,7 @@ def decode(
             cached.add([parts[prompt] for prompt in waiting[:free]])
             growing, waiting = growing + waiting[:free], waiting[free:]
         by_prompt = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
-        logits_RV, numbers = cached.logits(by_prompt), sorted(growing)
+        logits_RV = adjust(cached.logits(by_prompt), numbers := sorted(growing))
         if draws is None:
             columns = [sampling.choose(logits_RV, generator).tolist()]
         else:
