@@ -62,7 +62,7 @@ class Manifest(BaseModel):
     split_digest: str | None = None  # of which examples train and which are held out; the first release had none
     base: Base
     patches: dict[str, list[int]] = {}  # the rows that train, of parameters that are otherwise frozen
-    rewards: list[RewardFile | None] | None = None  # for each of grpo.reward; None for a built-in one
+    rewards: list[RewardFile | None] | None = None  # for each reward, tool and environment; None if built in
     files: dict[str, Checksum] = {}
 
     @property

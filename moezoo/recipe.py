@@ -181,6 +181,15 @@ class GrpoSettings(Table):
     max_turns: Annotated[int, Field(gt=0, le=2**16)] = 8
     tool_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
 
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def user_files(self) -> list[str]:
+        """Lists the rewards, the tools and the environment by their names."""
+        return [*self.reward, *self.tools, *filter(None, [self.environment])]
+
     @model_validator(mode="after")
     def _one_weight_each(self) -> Self:
         if not (self.reward or self.environment):

@@ -152,7 +152,7 @@ def _key(sources: list[_Source], encoder: Encoder) -> str:
     dates = [encoder.now.strftime(form.decode(errors="replace")) if form else str(encoder.now) for form in asked]
     options = settings.model_dump_json(exclude={"train", "eval", "eval_fraction", "template"})
     parts = [
-        repr((type(encoder), options, dates, encoder.vocab_size, encoder.limit, sorted(encoder.files))).encode(),
+        repr((encoder.identity, options, dates, encoder.vocab_size, encoder.limit, sorted(encoder.files))).encode(),
         (version("tokenizers") + encoder.template_fault).encode(),
         template,
         repr([(len(source.files), source.limit) for source in sources]).encode(),

@@ -144,6 +144,11 @@ class Encoder:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @property
+    def identity(self) -> object:
+        """Returns what decides the examples beside the model and the settings, for the cache's key."""
+        return type(self)
+
+    @property
     def limit(self) -> int:
         """Returns the most tokens that a document may have."""
         return self.settings.max_length if isinstance(self.settings.max_length, int) else self.context

@@ -2,9 +2,9 @@
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -30,7 +30,7 @@ from moezoo.data.messages import (
 from moezoo.data.preferences import PairEncoder
 from moezoo.data.records import Conversation, Document, Shape, Shapes, Tokens, is_marked_bad, read_pair
 from moezoo.data.replies import Parser
-from moezoo.errors import DataError
+from moezoo.errors import DataError, some
 from moezoo.recipe import DataSettings, Recipe
 from moezoo.spec import IGNORE
 
@@ -47,15 +47,28 @@ _ANSWERS += ("reward_model.ground_truth",)  # as verl has it
 _STAND_IN = {"role": "assistant", "content": ""}
 
 
+class Task(NamedTuple):
+    """Holds what an episode with tools needs of its record."""
+
+    turns: list[Message]
+    tools: list[dict[str, Any]]
+    options: dict[str, Any] | None  # for the template
+    record: dict[str, Any]  # as an environment's `reset` gets it
+    environment: str  # which of several it runs in
+
+
 class Prompt(NamedTuple):
     ids: list[int]  # with the template's generation prompt
     prompt: str | list[Message]  # a string if the record's is one, and otherwise its turns
     answer: str | None
     columns: dict[str, Any]  # the record's other keys
     line: int
+    task: Task | None = None
 
     @property
     def tools(self) -> Any:
+        if self.task:
+            return self.task.tools
         with suppress(DataError):  # beside a pair, it may be just another column
             return read_tools(next((value for key, value in self.columns.items() if fold(key) == "tools"), None))
         return None
@@ -83,10 +96,11 @@ def prompts_in(examples: Examples) -> list[Prompt]:
 
 def each_prompt(*examples: Examples) -> Iterator[Prompt]:
     """Unpacks examples that a `PromptEncoder` made, one at a time, so that the others stay in the mapped file."""
-    for some in examples:
-        for (ids, _), place in zip(some, some.starts_N + 2 * some.lengths_N, strict=True):
-            rest = some.store[place + 1 : place + 1 + some.store[place]]
-            yield Prompt(ids.tolist(), *json.loads(rest.tobytes()))
+    for part in examples:
+        for (ids, _), place in zip(part, part.starts_N + 2 * part.lengths_N, strict=True):
+            rest = part.store[place + 1 : place + 1 + part.store[place]]
+            prompt, answer, columns, line, *task = json.loads(rest.tobytes())
+            yield Prompt(ids.tolist(), prompt, answer, columns, line, Task(*task) if task else None)
 
 
 class _Asked(NamedTuple):
@@ -94,6 +108,7 @@ class _Asked(NamedTuple):
     prompt: str | list[Message] | None  # None for tokens
     answer: str | list[int] | None
     columns: dict[str, Any]
+    task: Task | None = None
 
 
 class PromptShapes(Shapes):
@@ -176,7 +191,7 @@ class PromptEncoder(Encoder):
 
     @classmethod
     def like(cls, other: Encoder) -> Self:
-        return cls(**{field.name: getattr(other, field.name) for field in fields(other)})
+        return cls(**{each.name: getattr(other, each.name) for each in fields(Encoder)})
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -210,14 +225,49 @@ class PromptEncoder(Encoder):
         return []
 
     def _attached(self, record: Any, line: int) -> "array[int]":
-        context, prompt, answer, columns = record
+        context, prompt, answer, columns, task = record
         if prompt is None:
             prompt = self.tokenizer.decode(context.input_ids)
         if isinstance(answer, list):
             answer = self._parser.parse(context.input_ids, answer).content or None
-        text = json.dumps([prompt, answer, columns, line], default=str)
+        text = json.dumps([prompt, answer, columns, line, *(task or ())], default=str)
         ints = array("i", (text + " " * (-len(text) % 4)).encode())
         return array("i", [len(ints)]) + ints
+
+
+class TaskShapes(PromptShapes):
+    """Gives each record the recipe's tools. With an environment, whose `reset` can ask, it needs no prompt."""
+
+    def __init__(self, settings: DataSettings, schemas: Mapping[str, list[dict[str, Any]]], may_be_bare: bool) -> None:
+        super().__init__(settings)
+        self._schemas, self._may_be_bare = schemas, may_be_bare
+
+    def parse(self, value: Any) -> tuple[Shape, Any, list[str]]:
+        is_bare = self._may_be_bare and isinstance(value, dict) and not self.fit(tuple(value))
+        shape, asked, _ = super().parse(value | {"messages": [{"role": "user", "content": ""}]} if is_bare else value)
+        if not isinstance(chat := asked.context, Conversation):
+            raise DataError('with tools, a record is a "prompt", a "question" or a chat, and not text or tokens.')
+        record = {"prompt": chat.messages} | (value if isinstance(value, dict) else {})
+        name: Any = "" if "" in self._schemas or not self._schemas else record.pop("environment", None)
+        if self._schemas and not (isinstance(name, str) and name in self._schemas):
+            raise DataError(f'"environment" is {shown(name)}, and grpo.environment has {some(self._schemas)}.')
+        task = Task(chat.messages, self._schemas.get(name, []), chat.options, record, name)
+        return shape, asked._replace(context=chat._replace(tools=task.tools), task=task), ["tools"] * bool(chat.tools)
+
+
+@dataclass(eq=False)
+class TaskEncoder(PromptEncoder):
+    # The tools of each environment by its name, or under "" those of all records. Only `train` knows them.
+    schemas: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    has_environment: bool = True
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return TaskShapes(self.settings, self.schemas, self.has_environment)
+
+    @property
+    def identity(self) -> object:
+        return type(self), self.schemas, self.has_environment
 
 
 # The encoder for each objective's table. A recipe with none of them uses `Encoder`.
@@ -225,4 +275,6 @@ ENCODERS: dict[str, type[Encoder]] = {"dpo": PairEncoder, "grpo": PromptEncoder}
 
 
 def encoder_for(recipe: Recipe) -> type[Encoder]:
+    if recipe.grpo and recipe.grpo.has_tools:
+        return TaskEncoder
     return next((encoder for table, encoder in ENCODERS.items() if getattr(recipe, table)), Encoder)

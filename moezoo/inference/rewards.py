@@ -3,22 +3,13 @@
 import asyncio
 import inspect
 import math
-import os
-import re
-import sys
-import threading
 import time
-import traceback
-import unicodedata
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import chdir, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
-from decimal import Decimal
-from fractions import Fraction
-from functools import cache, partial
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -28,6 +19,8 @@ from moezoo.data.messages import Message, fold, shown
 from moezoo.data.prompts import Prompt
 from moezoo.data.replies import Parser, Reply
 from moezoo.errors import DataError, RewardError, UsageError, suggest
+from moezoo.inference.matching import BUILT_IN, final_numbers
+from moezoo.inference.user_code import Outcome, UserCode, path_of, start
 
 _SEARCH_SECONDS = 2  # for calls that look for the record on which a function raises
 
@@ -38,6 +31,7 @@ class Answer(NamedTuple):
     reply: Reply
     completion: str | list[Message]  # as a function of the user's gets it
     reference: Reply | None
+    environment: Any = None  # that its episode ran in
 
     @classmethod
     def of(cls, prompt: Prompt, ids: Sequence[int], parser: Parser) -> Self:
@@ -49,12 +43,13 @@ class Answer(NamedTuple):
 
 @dataclass
 class Scoring:
-    """Tells the functions how far training is, and keeps what they log."""
+    """Tells the functions how far training is, and keeps their values and what they log."""
 
     global_step: int = 1  # steps that are done
     max_steps: int = 1
     metrics: dict[str, list[float]] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)  # with a value for each answer
+    rewards: dict[str, list[float | None]] = field(default_factory=dict)  # by function, before its weight
 
     def keywords(self) -> dict[str, Any]:
         return {
@@ -67,24 +62,38 @@ class Scoring:
 class Rewards:
     """Sums the rewards of these names, each a built-in one or FILE.py:FUNCTION. Making it runs those files."""
 
-    def __init__(self, names: str | Sequence[str]) -> None:
-        self._names = [names] if isinstance(names, str) else list(names)
-        self._folder, self._keys = Path.cwd(), set[str]()
-        paths = {name: reward_path(name) for name in self._names if name not in BUILT_IN}
-        with self._in_own_folder():
-            modules = {path: _import_file(path) for path in dict.fromkeys(paths.values())}
-        self._functions = {name: _function(name, modules[path]) for name, path in paths.items()}
+    def __init__(
+        self,
+        names: str | Sequence[str],
+        weights: Sequence[float] | None = None,
+        code: UserCode | None = None,
+        environments: Sequence[type] = (),
+    ) -> None:
+        """Each class in `environments` adds its `get_reward`, with a weight of 1."""
+        names, self._code, self._keys = [names] if isinstance(names, str) else names, code or UserCode(), set[str]()
+        own = [name for name in names if name not in BUILT_IN and reward_path(name)]
+        self._functions = {name: self._code.find(name, "reward") for name in own}
+        self._weights = defaultdict[str, float](float)
+        for name, weight in zip(names, weights or [1.0] * len(names), strict=True):
+            self._weights[name] += weight
+        for kind in environments:
+            self._functions[kind.__name__], self._weights[kind.__name__] = partial(_own_rewards, kind), 1
+        short = [name.rpartition(":")[2] for name in self._weights]
+        # The names in metrics. A file is left out unless it tells two functions apart.
+        self.labels = [
+            label if short.count(label) == 1 else name for name, label in zip(self._weights, short, strict=True)
+        ]
 
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Refuses a record that no reward can score, or a built-in one that scores none. It also notes the columns."""
-        built_in = [name for name in self._names if name in BUILT_IN]
+        built_in = [name for name in self._weights if name in BUILT_IN]
         total, unanswered, first = 0, 0, None
         for prompt in prompts:
             self._keys.update(prompt.columns)
             total += 1
             if prompt.answer is None:
                 unanswered, first = unanswered + 1, first or prompt
-            elif set(self._names) == {"number"} and not final_numbers(prompt.answer):
+            elif set(self._weights) == {"number"} and not final_numbers(prompt.answer):
                 raise DataError(
                     f"number compares numbers, and the answer of {prompt} has none: {shown(prompt.answer)}. "
                     "Use exact, or a function of your own."
@@ -101,25 +110,25 @@ class Rewards:
         """Returns each answer's reward, or None where no function applies. Async functions run at the same time."""
         if not answers:
             return []
-        by_name = {name: [_compare(name, each) for each in answers] for name in self._names if name in BUILT_IN}
-        with self._in_own_folder():
-            started = {name: self._start(name, answers, scoring or Scoring()) for name in self._functions}
+        scoring = scoring or Scoring()
+        by_name = {name: [_compare(name, each) for each in answers] for name in self._weights if name in BUILT_IN}
+        with self._code.in_own_folder():
+            started = {name: self._start(name, answers, scoring) for name in self._functions}
             for name, (outcome, since) in started.items():
                 values, error = outcome.result()
                 if error is not None:
-                    raise self._failure(name, error, answers, since, scoring or Scoring()) from error
+                    raise self._failure(name, error, answers, since, scoring) from error
                 by_name[name] = _checked(name, values, answers)
-        by_answer = zip(*map(by_name.__getitem__, self._names), strict=True)
-        applying = ([value for value in values if value is not None] for values in by_answer)
-        return [sum(values) if values else None for values in applying]
+        scoring.rewards = {label: by_name[name] for label, name in zip(self.labels, self._weights, strict=True)}
+        weighted = (
+            [weight * value for weight, value in zip(self._weights.values(), values, strict=True) if value is not None]
+            for values in zip(*scoring.rewards.values(), strict=True)
+        )
+        return [sum(values) if values else None for values in weighted]
 
-    def _start(self, name: str, answers: Sequence[Answer], scoring: Scoring) -> "tuple[Future[_Outcome], float]":
+    def _start(self, name: str, answers: Sequence[Answer], scoring: Scoring) -> tuple[Future[Outcome], float]:
         function, since = self._functions[name], time.monotonic()
-        values, error = _attempt(partial(function, **_arguments(function, self._keys, answers, scoring)))
-        if inspect.isawaitable(values):
-            return asyncio.run_coroutine_threadsafe(_awaited(values), _event_loop()), since
-        (outcome := Future[_Outcome]()).set_result((values, error))
-        return outcome, since
+        return start(partial(function, **_arguments(function, self._keys, answers, scoring))), since
 
     def _failure(
         self, name: str, error: BaseException, answers: Sequence[Answer], since: float, scoring: Scoring
@@ -141,48 +150,15 @@ class Rewards:
         where = raising[0].prompt if len(raising) == 1 else _all_of(raising)
         return RewardError(f"The reward {name} raised {type(error).__name__}: {error}, on {where}.")
 
-    @contextmanager
-    def _in_own_folder(self) -> Iterator[None]:
-        """Gives the user's code a working directory of its own, which it may change."""
-        with chdir(self._folder if self._folder.is_dir() else os.curdir):
-            yield
-            with suppress(FileNotFoundError):  # it has been deleted
-                self._folder = Path.cwd()
 
+def _own_rewards(kind: Any, environments: list[Any]) -> Any:
+    """Asks each environment of one class for its reward, as a reward function would."""
+    values = [each.get_reward() if type(each) is kind else None for each in environments]
 
-_Outcome = tuple[Any, BaseException | None]  # what the user's code returned, or what it raised
+    async def awaited() -> list[Any]:
+        return await asyncio.gather(*(each if inspect.isawaitable(each) else asyncio.sleep(0, each) for each in values))
 
-
-def _attempt(action: Callable[[], Any]) -> _Outcome:
-    try:
-        result = action()
-        return list(result) if isinstance(result, Iterator) else result, None
-    except (Exception, SystemExit) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if isinstance(error, SystemExit) and frame.f_globals.get("__name__", "").startswith("moezoo."):
-            raise  # from our own handler of a signal
-        return None, error
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> _Outcome:
-    try:
-        return await awaitable, None
-    except BaseException as error:  # SystemExit would end the loop
-        return None, error
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one loop of the process, as a client's connections are bound to the loop that opened them."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit):  # from a task that a function has started, which gets it from that task
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
+    return awaited() if any(map(inspect.isawaitable, values)) else values
 
 
 def _compare(name: str, answer: Answer) -> float | None:
@@ -235,99 +211,12 @@ def _arguments(
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     given = {key: list(map(deepcopy, each)) for key, each in given.items() if takes_all or key in parameters}
     others = {"completion_ids": [list(answer.ids) for answer in answers], **scoring.keywords()}
+    if answers[0].environment is not None:
+        others["environments"] = [answer.environment for answer in answers]
     return given | {key: value for key, value in others.items() if takes_all or key in parameters}
 
 
 def reward_path(name: str) -> Path:
-    if not (file := name.rpartition(":")[0]).endswith(".py"):
+    if not name.rpartition(":")[0].endswith(".py"):
         raise UsageError(f"A reward is exact, number or FILE.py:FUNCTION, not {name}. {suggest(name, BUILT_IN)}")
-    if not (path := Path(file).expanduser().resolve()).is_file():
-        raise UsageError(f"The reward {name} cannot be read: there is no {path}.")
-    return path
-
-
-def _import_file(path: Path) -> Any:
-    """Runs a file as a module: under its own name where that is free, so that a spawned worker can import it."""
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the modules beside it
-    found = path.stem.isidentifier() and path.stem not in sys.modules and find_spec(path.stem)
-    name = path.stem if found and found.origin == str(path) else f"moezoo_reward_{path.stem}"
-    spec: Any = spec_from_file_location(name, path)
-    module = sys.modules[name] = module_from_spec(spec)  # where dataclasses and pickle look for it
-    if (error := _attempt(partial(spec.loader.exec_module, module))[1]) is not None:
-        raise UsageError(f"Running {path} raised {type(error).__name__}: {error}.") from error
-    return module
-
-
-def _function(name: str, module: Any) -> Callable[..., Any]:
-    file, _, attribute = name.rpartition(":")
-    if not callable(function := getattr(module, attribute, None)):
-        own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise UsageError(f"{file} has no function {attribute}. {suggest(attribute, own) if own else ''}".strip())
-    return function
-
-
-# The built-in ways to compare an answer with a reference.
-
-
-# A comma counts only between thousands.
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\da-z.])\.\d+)(?:e[-+]?\d{1,3}\b)?"
-_GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
-_LATEX = rf"\\frac(?: ?(?:{_GROUP}|\d)){{2}}|\\sqrt(?:\[\d+\])? ?(?:{_GROUP}|\d+)|\\pi\b"
-_POWER = rf"\^(?:{_GROUP}|-?\d+)"
-_FACTOR = rf"(?:{_DIGITS}|{_LATEX})(?:{_POWER})?"
-# A minus after a digit or a word is no sign, and a power of a unit, as in cm^2, is no number.
-_NUMBER = re.compile(
-    rf"{_POWER}|((?:(?<![\da-z)}}])-)?(?:\d+ (?=\d+/\d))?{_FACTOR}"
-    rf"(?:(?:(?: ?/ ?|:| ?(?:\\times|\\cdot|[x*\u00d7]) ?(?=10\^)| ?(?=\\)))-?{_FACTOR})*)",
-    re.IGNORECASE,
-)
-_SAME = {"\u2212": "-", "{,}": ",", r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\!": "", r"\$": "", "-$": "-"}
-_SAME |= {"\u03c0": r"\pi ", "\u221a": r"\sqrt"}
-
-
-def exact(text: str, reference: str) -> bool:
-    return unicodedata.normalize("NFC", text.strip()) == unicodedata.normalize("NFC", reference.strip())
-
-
-def number(text: str, reference: str) -> bool:
-    return bool(found := final_numbers(text)) and found == final_numbers(reference)
-
-
-def final_numbers(text: str) -> list[Fraction | str]:
-    """Returns the numbers in the last box, after any equals sign there, or else the text's last number."""
-    text = re.sub("[\u00bc-\u00be\u2150-\u215e]", lambda found: " " + _fraction(found[0]), text)
-    for written, plain in _SAME.items():
-        text = text.replace(written, plain)
-    boxes = [box for box in re.findall(rf"\\boxed ?({_GROUP})", text) if box.strip("{ }")]
-    found = list(filter(None, _NUMBER.findall(boxes[-1].rpartition("=")[2] if boxes else text)))
-    return [_value(each) for each in (found if boxes else found[-1:])]
-
-
-def _fraction(character: str) -> str:
-    return unicodedata.normalize("NFKC", character).replace("\u2044", "/")
-
-
-def _value(text: str) -> Fraction | str:
-    """Returns a rational number's value. Any other, such as a root or a time of day, is compared as it is written."""
-    with suppress(ArithmeticError, ValueError):
-        return _rational(text)
-    return re.sub(r"[\s{}]", "", text)
-
-
-def _rational(text: str) -> Fraction:
-    if (text := text.strip()).startswith("-"):
-        return -_rational(text[1:])
-    if parts := re.fullmatch(rf"(\d*) ?\\frac ?({_GROUP}|\d) ?({_GROUP}|\d)|(\d+) (\d+)/(\d+)", text):
-        whole, above, below = (part.removeprefix("{").removesuffix("}") for part in parts.groups() if part is not None)
-        return int(whole or 0) + _rational(above) / _rational(below)
-    if parts := re.fullmatch(r"([^/]+)/([^/]+)", text):
-        return _rational(parts[1]) / _rational(parts[2])
-    if parts := re.fullmatch(r"(?:([\d.,]+) ?(?:\\times|\\cdot|[x*\u00d7]) ?)?(\d+)\^\{?(-?\d{1,3})\}?", text):
-        return _rational(parts[1] or "1") * Fraction(parts[2]) ** int(parts[3])
-    if not re.fullmatch(_DIGITS, text, re.IGNORECASE):
-        raise ValueError("it is not rational")
-    return Fraction(Decimal(text.replace(",", "")))
-
-
-BUILT_IN = {"exact": exact, "number": number}
+    return path_of(name, "reward")

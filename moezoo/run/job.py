@@ -27,6 +27,7 @@ from moezoo.distributed.world import World
 from moezoo.errors import UsageError
 from moezoo.inference.evaluate import StoppedError
 from moezoo.inference.rewards import Rewards
+from moezoo.inference.tools import Tools
 from moezoo.load.meta_model import MetaModel
 from moezoo.methods import method_for
 from moezoo.methods.method import Method
@@ -106,6 +107,7 @@ class PlannedJob:
     steps: list[Step]
     plan: Plan
     rewards: Rewards | None
+    tools: Tools | None
     adapter_digest: str  # of the adapter that the run goes on from, if any
     reward_files: list[RewardFile | None]
     loss: Loss | None = field(default=None, kw_only=True)  # the caller's own

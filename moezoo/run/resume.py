@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ _FREE = (
         "train.recompute",
         "train.check_memory",
         "train.check_data",
+        "grpo.tool_timeout",
         "parallel.",
     ),
     *("output.dir", "output.save_every", "output.keep", "output.trackers", "output.dtype"),
@@ -147,8 +148,9 @@ def check_adapter(earlier: Manifest, name: str, digest: str) -> None:
         )
 
 
-def reward_files(names: Sequence[str]) -> list[RewardFile | None]:
-    """Describes the file of each reward that has one."""
+def reward_files(recipe: Recipe) -> list[RewardFile | None]:
+    """Describes the file of each reward, tool and environment that has one."""
+    names = recipe.grpo.user_files if recipe.grpo else []
     paths = (Path(name.rpartition(":")[0]).expanduser().resolve() for name in names)
     return [
         RewardFile(path=str(path), digest=hashlib.sha256(path.read_bytes()).hexdigest()) if path.is_file() else None
@@ -162,10 +164,10 @@ def check_rewards(earlier: Manifest, files: list[RewardFile | None]) -> None:
         if before and now and before.digest != now.digest:
             if before.path != now.path:
                 raise UsageError(
-                    f"Cannot resume: grpo.reward is now in {now.path}, which is no copy of the run's {before.path}. "
+                    f"Cannot resume: [grpo] now names {now.path}, which is no copy of the run's {before.path}. "
                     f"Give that file, {START_AFRESH}."
                 )
-            say(f"reward    {now.path} has been edited since step {earlier.step:,}, and scores the steps from here on")
+            say(f"code      {now.path} has been edited since step {earlier.step:,}, and serves the steps from here on")
 
 
 def say_how_schedule_changes(earlier: Manifest, job: PlannedJob) -> None:
@@ -194,8 +196,8 @@ def _value(recipe: Recipe, key: str) -> Any:
     }
     if is_idle.get(key) or value is None:
         return None
-    if key == "grpo.reward":
-        return [Path(name).name for name in value]  # `check_rewards` compares the files
+    if key in ("grpo.reward", "grpo.tools", "grpo.environment"):  # `check_rewards` compares the files
+        return [Path(name).name for name in ([value] if isinstance(value, str) else value)]
     if key in ("model.name", "data.train", "data.template"):
         return [(Path(file.path).expanduser().resolve(), file.weight, file.limit) for file in data_files(value)]
     return method_for(recipe).comparable(key, value)

@@ -19,7 +19,8 @@ from moezoo.distributed.world import pick_device
 from moezoo.errors import ResourceError, UsageError
 from moezoo.hf.source import Source
 from moezoo.hf.tensors import dtype_name
-from moezoo.inference.rewards import BUILT_IN, Rewards, reward_path
+from moezoo.inference.matching import BUILT_IN
+from moezoo.inference.rewards import Rewards, reward_path
 from moezoo.kernels.compile import missing_compiler
 from moezoo.load.api import compute_dtype, make_encoder
 from moezoo.load.meta_model import MetaModel, Vocabulary
@@ -131,7 +132,7 @@ def as_train_would(problem: Problem) -> Problem:
         examples, held_out = (
             each.for_model(problem.cost.spec, problem.machine.is_gpu) for each in (examples, held_out)
         )
-        if needs.rewards and not reward_files:  # which only `train` may run
+        if recipe.grpo and not (reward_files or recipe.grpo.environment):  # which only `train` may run
             Rewards(needs.rewards).check(each_prompt(examples, held_out))
         draw = partial(drawn, data, examples, recipe.train.seed)
         return with_data(problem, [(data, examples), (eval_data or data, held_out)], draw(0), draw)[0]

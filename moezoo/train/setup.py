@@ -24,7 +24,7 @@ from moezoo.errors import ResourceError, counted, some
 from moezoo.experts import BACKENDS
 from moezoo.hf.source import Source
 from moezoo.hf.tensors import DTYPES, dtype_name
-from moezoo.inference.rewards import Rewards
+from moezoo.inference.tools import load_user_code
 from moezoo.kernels import loss
 from moezoo.kernels.compile import Compiler, cause_of
 from moezoo.load.api import build, make_encoder
@@ -58,8 +58,9 @@ _GROUPS |= dict.fromkeys((Role.EXPERT, Role.EXPERT_LORA, Role.TUNED_EXPERTS), "e
 
 def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> PlannedJob:
     """Checks and plans a run without its weights. `earlier` describes the checkpoint that it resumes from."""
+    recipe, rewards, tools = load_user_code(recipe)
     needs = objective_for(recipe).needs(recipe)
-    reward_files, rewards = resume.reward_files(needs.rewards), Rewards(needs.rewards) if needs.rewards else None
+    reward_files = resume.reward_files(recipe)
     if earlier:
         resume.check_still_there(earlier, recipe)
         recipe = resume.with_same_packing(earlier.recipe, recipe)
@@ -76,6 +77,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
 
     started = earlier.started if earlier else on_rank_zero(datetime.now)
     encoder = make_encoder(meta_model, recipe, started)
+    encoder = tools.shown_by(encoder) if tools else encoder
     data, examples, held_out, eval_data = read_datasets(recipe, encoder)
     if earlier and (split := original_split(earlier, data)):
         examples, held_out = split
@@ -104,6 +106,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         steps=steps,
         plan=placement.choose_plan(problem, earlier),
         rewards=rewards,
+        tools=tools,
         reward_files=reward_files,
         adapter_digest=adapter,
     )
@@ -296,8 +299,10 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     )
     if (needs := job.needs).answer_tokens:
         answers = f"{needs.answers} answers to each, of up to {needs.answer_tokens:,} tokens"
-        scoring = f"; scored by {' + '.join(needs.rewards)}" if needs.rewards else ""
+        scoring = f"; scored by {' + '.join(job.rewards.labels)}" if job.rewards else ""
         say(f"sampling  {answers}, {job.plan.decoding_rows} at a time{scoring}")
+    if job.tools:
+        say(f"tools     {some(job.tools.names)}")
     epoch = epoch_steps(job.examples, job.recipe.train, 0)
     say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")
     say(f"compute   {world.size} x {world.device.type}: {', '.join(settings)}")

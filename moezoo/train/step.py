@@ -3,6 +3,7 @@
 import math
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -98,9 +99,12 @@ class Trainer:
         if data is None or len(data.sources) == 1:
             return {f"eval_{key}": value for key, value in evaluate(self.job.held_out, wants_to_stop).by_name.items()}
         results = {name: evaluate(examples, wants_to_stop) for name, examples in by_name(data).items()}
-        means, weights = zip(*results.values(), strict=True)
+        found = defaultdict(list)  # a reward may apply to some of the files alone
+        for means, weight in results.values():
+            for key, mean in means.items():
+                found[key].append((mean, weight))
         return {
-            **{f"eval_{key}": fmean([each[key] for each in means], weights) for key in means[0]},
+            **{f"eval_{key}": fmean(*zip(*pairs, strict=True)) for key, pairs in found.items()},
             "eval_losses": {name: result.by_name["loss"] for name, result in results.items()},
         }
 

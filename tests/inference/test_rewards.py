@@ -16,7 +16,8 @@ from moezoo.data.prompts import Prompt, Prompts, each_prompt
 from moezoo.data.replies import Parser
 from moezoo.errors import DataError, RewardError, UsageError
 from moezoo.inference import rewards
-from moezoo.inference.rewards import Answer, Rewards, Scoring, number
+from moezoo.inference.matching import number
+from moezoo.inference.rewards import Answer, Rewards, Scoring
 from tests import tiny
 from tests.data.test_the_rule import tokenizer_for
 
