@@ -16,7 +16,7 @@ from no_gpu.cards import CARDS, DOCUMENT
 from no_gpu.driver import Driver, build
 
 from benchmark.cases import first_layers
-from moezoo.cli.commands import read_overrides
+from moezoo.cli.overrides import read_overrides
 from moezoo.console import print_error
 from moezoo.errors import MoezooError, UsageError
 

@@ -18,8 +18,8 @@ import filelock
 import numpy as np
 import torch
 
-from moezoo.cli.evaluate import encoder_for_loss, load, loss_of, open_model, plan_for, read_on_this_rank
 from moezoo.cli.generate import stops_of
+from moezoo.cli.sources import encoder_for_loss, load, loss_of, open_model, plan_for, read_on_this_rank
 from moezoo.console import progress, say, warn
 from moezoo.data.cache import load_data
 from moezoo.data.encoder import Encoder

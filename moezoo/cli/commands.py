@@ -3,10 +3,8 @@
 import json
 import math
 import os
-import re
 import sys
 import tomllib
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,14 +14,12 @@ import click
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 import moezoo
-from moezoo.console import is_first_rank, printable, say, warn
-from moezoo.errors import UsageError, counted, some
+from moezoo.cli.overrides import TOKEN_KEYS, read_overrides, settings
+from moezoo.console import is_first_rank, printable, say
+from moezoo.errors import counted
 from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, changed
-from moezoo.recipe_file import bundled, parse_toml, presets
+from moezoo.recipe_file import bundled, presets
 
-_TEXT_KEYS = ["model.name", "data.train", "data.eval", "data.template", "output.dir", "data.encoding", "model.revision"]
-_TEXT_KEYS += ["distill.teacher"]
-_TOKEN_KEYS = ("model.add_tokens", "model.add_special_tokens")
 _LOADING_KEYS = [
     "model.revision",
     "model.device",
@@ -37,50 +33,6 @@ _LOADING_KEYS = [
 _MEASURING_KEYS = [*_LOADING_KEYS, *ENCODING_KEYS]
 _MEASURING_KEYS += ["train.compile", "train.micro_batch_tokens", "train.share_prefixes", "train.check_memory"]
 _MEASURING_KEYS += [key for key in KEYS if key.startswith("parallel.")]
-
-
-def _value(text: str) -> Any:
-    """Reads a TOML value, forgiving the quotes that a shell removes."""
-    with suppress(ValueError):
-        return parse_toml(f"value = {text}")["value"]
-    if "," in text or text.startswith("["):
-        return [_value(part.strip("[] ")) for part in text.split(",") if part.strip("[] ")]
-    with suppress(ValueError):
-        return float(text)
-    return {"True": True, "False": False}.get(text, text)
-
-
-def _tokens(text: str) -> list[str]:
-    """Reads a list of tokens, any of which may look like a number, or be in brackets as [PAD] is."""
-    with suppress(ValueError):
-        listed = parse_toml(f"value = {text}")["value"]
-        if isinstance(listed, list) and all(isinstance(token, str) for token in listed):
-            return listed
-    bare_list = re.fullmatch(r"\[([^][]*,[^][]*)\]", text)
-    return [token.strip() for token in (bare_list[1] if bare_list else text).split(",")]
-
-
-def read_overrides(settings: Iterable[str]) -> dict[str, Any]:
-    overrides = {}
-    for setting in settings:
-        key, equals, text = map(str.strip, setting.partition("="))
-        if not equals:
-            raise UsageError(f"--set takes KEY=VALUE, as in --set optimizer.lr=1e-4, not {setting!r}.")
-        value = _tokens(text) if key in _TOKEN_KEYS else _value(text)
-        is_list_of_files = key in ("data.train", "data.eval") and text[:1] + text[-1:] in ("[]", "{}")
-        is_text = (key in _TEXT_KEYS or key.endswith("_column")) and not is_list_of_files
-        is_text |= key.startswith("data.template_options.") and isinstance(value, list) and text[0] != "["
-        overrides[key] = text if is_text and not isinstance(value, str) else value
-    return overrides
-
-
-def settings(overrides: dict[str, Any], *used: str, recipe: str = "full") -> Recipe:
-    """Builds the recipe of a command that does not train, and warns of overrides beyond `used` and model.name."""
-    of_methods = [key for key in KEYS if key.startswith(("lora.", "esft."))]
-    loaded = Recipe.load(recipe, overrides={key: value for key, value in overrides.items() if key not in of_methods})
-    if idle := {".".join(key.split(".")[:2]) for key in overrides} - {"model.name", *used}:
-        warn(f"This command does not use {some(idle)}.")
-    return loaded
 
 
 set_option = click.option(
@@ -164,7 +116,8 @@ def eval_command(
         raise click.UsageError("--max-new-tokens and --batch are for answers to score. Give --metric too.")
     recipe = settings(overrides, *_MEASURING_KEYS)
     from moezoo.cli.batch import Request, score_answers
-    from moezoo.cli.evaluate import LOSS_KEYS, MODEL_KEYS, as_in_run, evaluate_file
+    from moezoo.cli.evaluate import evaluate_file
+    from moezoo.cli.run_settings import LOSS_KEYS, MODEL_KEYS, as_in_run
 
     as_trained = as_in_run(recipe, adapter or model, data, (*LOSS_KEYS, *MODEL_KEYS))
     # The run's limits on length are for its loss. They would leave prompts out of the score.
@@ -231,8 +184,8 @@ def generate_command(
         overrides |= {"data.template": "none"}
     recipe = settings(overrides, *(_MEASURING_KEYS if data else _PROMPT_KEYS))
     from moezoo.cli.batch import Request, write_answers
-    from moezoo.cli.evaluate import as_in_run
     from moezoo.cli.generate import Responder, read_questions, show
+    from moezoo.cli.run_settings import as_in_run
     from moezoo.inference.generate import Sampling
 
     recipe = as_in_run(recipe, adapter or model, data)
@@ -321,7 +274,7 @@ def data_command(
     batching = [
         f"train.{key}" for key in ("batch_tokens", "batch_examples", "micro_batch_tokens", "share_prefixes", "seed")
     ]
-    used = ("model.revision", *ENCODING_KEYS, *_TOKEN_KEYS, *batching)
+    used = ("model.revision", *ENCODING_KEYS, *TOKEN_KEYS, *batching)
     recipe = settings(overrides | ({"model.name": model} if model else {}), *used, recipe=name or "full")
     if recipe.model.name is None:
         raise click.UsageError("Give --model, whose tokenizer and chat template decide the tokens.")
@@ -397,7 +350,8 @@ def routing_command(
     adapter's base, or of OTHER.
     """
     recipe = settings(overrides, *_MEASURING_KEYS)
-    from moezoo.cli.evaluate import LOSS_KEYS, as_in_run, route_file, routing_table
+    from moezoo.cli.routing import route_file, routing_table
+    from moezoo.cli.run_settings import LOSS_KEYS, as_in_run
 
     recipe = as_in_run(recipe, adapter or model, data, LOSS_KEYS)
     layers = route_file(model, adapter, compare, data, recipe)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 import torch
 
-from moezoo.cli.evaluate import load, open_model, plan_for
+from moezoo.cli.sources import load, open_model, plan_for
 from moezoo.console import printable, say, warn
 from moezoo.data.chat import shows
 from moezoo.data.encoder import Encoder

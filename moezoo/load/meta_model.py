@@ -6,7 +6,7 @@ Those are read from its files or drawn from a seed. Each rank fills only its own
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Final
+from typing import Final, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +29,7 @@ from moezoo.nn.experts import TrainableRows
 from moezoo.nn.linear import Lora
 from moezoo.nn.lora import embedding_names, patches
 from moezoo.nn.roles import Role
-from moezoo.quant import DENSE, FORMATS, packs_mixers, storage_for
+from moezoo.quant import DENSE, FORMATS, QuantFormat, packs_mixers, storage_for
 
 
 @dataclass(frozen=True)
@@ -207,6 +207,20 @@ class MetaModel:
         return model.eval()
 
 
+class StoredWeights(Protocol):
+    """Weights on a disk, from which a model can be filled or can stream."""
+
+    @property
+    def meta_model(self) -> MetaModel: ...
+
+    @property
+    def metadata(self) -> ModelMetadata: ...
+
+    def fill(self, model: Decoder) -> None: ...
+
+    def copy_rows(self, name: str, rows: slice, storage: QuantFormat, target: Tensor) -> None: ...
+
+
 @dataclass(frozen=True)
 class BaseWeights:
     meta_model: MetaModel
@@ -221,6 +235,9 @@ class BaseWeights:
         if name in self.meta_model.edited:
             return self.meta_model.edit(name, self.files.read(name, widened=widened))[rows]
         return self.files.read(name, rows, widened=widened)
+
+    def copy_rows(self, name: str, rows: slice, storage: QuantFormat, target: Tensor) -> None:
+        self.files.copy_rows(name, rows, storage, target)
 
     def fill(self, model: Decoder) -> None:
         """Copies tensors from the files to their places in slices. One that is edited is read whole first."""

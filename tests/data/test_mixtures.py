@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import moezoo
-from moezoo.cli.commands import read_overrides
+from moezoo.cli.overrides import read_overrides
 from moezoo.distributed.world import joined
 from moezoo.train.setup import prepare
 from tests import tiny

@@ -1,0 +1,87 @@
+"""Measures which experts a stored model uses for some files, and draws that."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from moezoo.cli.sources import load, open_frozen, open_model, plan_for, read_examples
+from moezoo.distributed.memory import explain_out_of_memory
+from moezoo.distributed.world import joined_for
+from moezoo.errors import UsageError
+from moezoo.hf.source import Source
+from moezoo.inference.evaluate import measure_routing, routing_drift, routing_entries
+from moezoo.load.meta_model import MetaModel, Vocabulary
+from moezoo.plan.advice import after_running_out
+from moezoo.recipe import Recipe
+from moezoo.tokenizer.tokenizer import tokens_beyond
+
+_IDLE = 0.1  # of an even load
+# A cell's mark, and the multiple of an even load from which it is used.
+_SHADES = {"·": 0, "░": _IDLE, "▒": 0.5, "▓": 1.5, "█": 3}
+
+
+def route_file(
+    name: str, adapter: str | None, other: str | None, files: Sequence[str], recipe: Recipe
+) -> list[dict[str, Any]]:
+    """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
+    with joined_for(recipe) as world:
+        meta_models = [open_model(name, adapter, recipe, world)]
+        source = meta_models[0].source
+        if not meta_models[0].model.moes:
+            raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
+        if compares := bool(other or source.adapter):
+            open_other = partial(Source, other) if other else source.without_adapter
+            meta_models.append(_comparable(meta_models[0], open_frozen(open_other, world)))
+        examples, usages = read_examples(meta_models[0], files, recipe), []
+        plan = plan_for(meta_models[0], recipe, world, examples.tokens, examples.longest())
+        tokens, share = plan.settings.pass_limit, recipe.train.share_prefixes
+        with explain_out_of_memory(partial(after_running_out, plan)):
+            while meta_models:
+                model = load(meta_models.pop(0), recipe, world, plan)
+                usages.append(measure_routing(model, examples, world, tokens, choices=compares, share=share))
+                del model  # one is in memory at a time
+                gc.collect()
+        return routing_entries(usages[0], routing_drift(usages[0], usages[1], world) if compares else None)
+
+
+def _comparable(one: MetaModel, other: MetaModel) -> MetaModel:
+    """Returns `other` with rows for the tokens that only `one` has, as the tokenizer of `one` serves both."""
+    routers = [
+        {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in m.model.moes.items()} for m in (one, other)
+    ]
+    if routers[0] != routers[1]:
+        raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
+    new = tokens_beyond(one.files, other.files, other.source.base.name)
+    return MetaModel(other.source, other.device, Vocabulary(new=new, size=one.model.spec.vocab_size), frozen=True)
+
+
+def routing_table(layers: list[dict[str, Any]]) -> Iterator[str]:
+    experts, has_drift = len(layers[0]["load"]), "drift" in layers[0]
+    width = max(experts, len("gate mass"))
+    beside = experts <= 32  # two maps side by side fit a terminal
+
+    def shaded(shares: list[float]) -> str:
+        marks = (
+            next(mark for mark, least in reversed(_SHADES.items()) if share * experts >= least) for share in shares
+        )
+        return "".join(marks).ljust(width)
+
+    maps = ["load", *["gate mass"] * beside]
+    yield f"layer  {'  '.join(name.ljust(width) for name in maps)}{'  drift' * has_drift}  busiest     idle"
+    for layer in layers:
+        load = layer["load"]
+        busiest = max(range(experts), key=load.__getitem__)
+        idle = [str(expert) for expert, share in enumerate(load) if share * experts < _IDLE]
+        cells = [shaded(layer[name.replace(" ", "_")]) for name in maps]
+        cells += [f"{layer['drift']:>5.1%}" if layer["drift"] < 0.9995 else " 100%"] if has_drift else []
+        cells += [
+            f"{busiest:>3} {load[busiest] * experts:>5.1f}x",
+            " ".join(idle[:6]) + f" +{len(idle) - 6}" * (len(idle) > 6),
+        ]
+        yield f"{layer['layer']:>5}  {'  '.join(cells)}".rstrip()
+    if not beside:
+        yield "\nlayer  gate mass"
+        yield from (f"{layer['layer']:>5}  {shaded(layer['gate_mass'])}" for layer in layers)
+    scale = "  ".join(f"{mark} {f'from {least:g}' if least else 'idle'}" for mark, least in _SHADES.items())
+    yield f"\nA column is an expert, from 0. In multiples of an even share:  {scale}"
