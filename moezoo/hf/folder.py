@@ -19,7 +19,7 @@ from moezoo.console import warn
 from moezoo.distributed.memory import nearest_existing
 from moezoo.errors import OutputError
 from moezoo.hf.card import is_unedited
-from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, INDEX_FILE, SINGLE_FILE
+from moezoo.hf.hub import ADAPTER_CONFIG, CONFIG, INDEX_FILE, KEPT_EXPERTS_FILE, SINGLE_FILE
 from moezoo.hf.quantization import QUANTIZATION_FILES
 from moezoo.hf.source import (
     ADAPTER_FILES,
@@ -34,6 +34,7 @@ from moezoo.hf.source import (
 _RESULT_FILES = (
     *(CONFIG, SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-*[0-9].safetensors", PACKED_BASE_FILE, *QUANTIZATION_FILES),
     *(ADAPTER_CONFIG, *ADAPTER_FILES, BASE_DIGEST_FILE, *COMPANION_FILES, *PROCESSOR_FILES, NAMED_TEMPLATES),
+    KEPT_EXPERTS_FILE,
 )
 
 

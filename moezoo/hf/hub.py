@@ -21,6 +21,7 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+KEPT_EXPERTS_FILE = "kept_experts.json"  # of a pruned model: by layer, the number that each expert had
 _ANCHORS = (CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG)  # a repository that we can use has one of these
 # A model loads without these, but then learns or generates other tokens.
 _DECISIVE = (TEMPLATE_FILE, TOKENIZER_CONFIG, GENERATION_CONFIG, TOOL_TEMPLATE_FILE)
