@@ -258,6 +258,31 @@ def export_command(source: str, overrides: dict[str, Any], **target: Any) -> Non
     say(f"serve     {serving_command(target['output'])}")
 
 
+@program.command("prune")
+@click.argument("model")
+@click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
+@click.option("--keep", metavar="N", type=int, required=True, help="The routed experts to keep in each layer.")
+@click.option("--output", metavar="DIR", required=True, help="The folder to write.")
+@click.option("--overwrite", is_flag=True, help="Replace a result that is already in DIR.")
+@json_option
+@set_option
+def prune_command(model: str, data: tuple[str, ...], as_json: bool, overrides: dict[str, Any], **target: Any) -> None:
+    """Keep only the experts that matter most for a file.
+
+    MODEL is a hub id, a model's folder or a full fine-tune's. The result is an ordinary checkpoint in its format.
+    """
+    recipe = settings(overrides, *_MEASURING_KEYS)
+    from moezoo.cli.prune import prune, summary
+    from moezoo.cli.run_settings import LOSS_KEYS, as_in_run
+
+    before, after = prune(model, data, as_in_run(recipe, model, data, LOSS_KEYS), **target)
+    figures: dict[str, float] = {"experts": after.experts, "parameters": after.parameters}
+    figures |= {"loss_before": before.evaluation.loss, "loss_after": after.evaluation.loss}
+    if is_first_rank():
+        click.echo(json.dumps(figures) if as_json else "\n".join(summary(before, after)))
+    say(f"result      {target['output']}")
+
+
 @program.command("data")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--model", metavar="M", help="A hub id or a folder. Its weights are not needed. Short for model.name.")
