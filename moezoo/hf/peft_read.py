@@ -127,9 +127,10 @@ def _unpack(
 ) -> Iterator[tuple[Site, Pair]]:
     layout, in_memory, used = layouts[0], transformers_layout(layouts), set[str]()
     stack_suffixes = tuple(f".{target}" for target in config.get("target_parameters") or ())
-    # A plain list of targets says which factors must be there. With a pattern or a choice of layers, the file decides.
-    listed = config.get("target_modules")
-    narrowed = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    # A plain list of targets says which factors must be there. With a pattern or exclusions, the file decides.
+    listed, layers = config.get("target_modules"), config.get("layers_to_transform")
+    layers = layers if isinstance(layers, list) else [] if layers is None else [layers]
+    narrowed = config.get("layers_pattern") not in (None, "layers", ["layers"]) or config.get("exclude_modules")
     suffixes = tuple(f".{target}" for target in listed) if isinstance(listed, list) and not narrowed else ()
 
     def take(module: str, target: str, shapes: Callable[[int], tuple[tuple[int, ...], ...]]) -> Pair:
@@ -153,7 +154,8 @@ def _unpack(
         targets = [in_memory.in_moe(site.parameter, in_memory.stack(stack)) for stack in ("gate_up", "down")]
         stacks = [f".{target}".endswith(stack_suffixes) for target in targets]
         only_stacked = stack_suffixes or layout_to_write(layouts).stacked
-        due = stored or (f".{modules[0]}".endswith(suffixes) and not (routed and only_stacked))
+        is_listed = f".{modules[0]}".endswith(suffixes) and (not layers or site.layer in layers)
+        due = stored or (is_listed and not (routed and only_stacked))
         if due and not routed:
             yield site, take(modules[0], modules[0], site.shapes)
         elif due:

@@ -63,7 +63,7 @@ def write_adapter(decoder: Decoder, metadata: ModelMetadata, read: Read, options
     layout, in_memory = layout_to_write(layouts), transformers_layout(layouts)
     if layout.stacked:  # gate and up are one matrix there, so two As lie side by side
         rank = max([rank, *(2 * site.a.shape[-2] for site in present if _is_apart_from_gate(site))])
-    written, targets = _targets(decoder, layout, in_memory, present)
+    written, targets = _targets(decoder, layout, in_memory, present, has_tower=bool(tower))
     part_settings, parts = _pack_parts(decoder, in_memory, read)
     targets["target_modules"] += adapted_modules(tower)
     if saved := {key.rpartition(".")[0] for key in whole_tensors(tower)}:
@@ -99,26 +99,48 @@ def write_adapter(decoder: Decoder, metadata: ModelMetadata, read: Read, options
 
 
 def _targets(
-    model: Decoder, layout: Layout, in_memory: Layout, present: list[Site]
-) -> tuple[list[Site], dict[str, list[str]]]:
+    model: Decoder, layout: Layout, in_memory: Layout, present: list[Site], *, has_tower: bool
+) -> tuple[list[Site], dict[str, list[Any]]]:
     """Returns the sites to write and PEFT's target lists. A matched site without LoRA is written as zeros."""
-    everything = list(sites(model))
+    everything, layers = list(sites(model)), {site.layer for site in present}
+    kinds = {(site.group, site.name) for site in present}
+    skips_layers = any(site.layer not in layers and (site.group, site.name) in kinds for site in everything)
+    narrow = skips_layers and None not in layers and not has_tower  # PEFT would count a tower's blocks as layers too
     routed = any(site.is_routed for site in present)
-    qualify = not routed and any(site.is_routed for site in everything)  # or "up_proj" would match experts
+    qualify = (narrow or not routed) and any(site.is_routed for site in everything)  # or "up_proj" would match experts
 
-    def target(site: Site) -> str:
+    def is_parameter(site: Site) -> bool:  # in transformers 5, a router is no linear layer
+        return bool(layout.stacked) if site.is_routed else site.slot.role is Role.ROUTER
+
+    def targets(site: Site) -> set[str]:
+        """PEFT's `layers_to_transform` does not hold for parameters, so their names must say the layer."""
+        if site.is_routed and layout.stacked:
+            stack = in_memory.stack(site.slot.attribute)
+            return {_from_layer(in_memory.in_moe(site.parameter, stack)) if narrow else stack}
+        if site.is_routed and narrow:  # each expert for transformers 4, and for 5 what PEFT renames to the stack
+            stack = in_memory.in_moe(site.parameter, f"experts.{layout.projection(site.name)}")
+            return {_from_layer(stack), *(".".join(name.split(".")[-3:]) for name in module_names(site, layout))}
         if site.is_routed:
-            return in_memory.stack(site.slot.attribute) if layout.stacked else layout.projection(site.name)
-        if site.slot.role is Role.ROUTER:  # in transformers 5 it is no linear layer
-            return ".".join(in_memory.key(site.parameter).split(".")[-3:])
+            return {layout.projection(site.name)}
+        if is_parameter(site):
+            key = in_memory.key(site.parameter)
+            return {_from_layer(key) if narrow else ".".join(key.split(".")[-3:])}
         path = module_names(site, layout)[0].split(".")
-        return ".".join(path if layout.whole_targets else path[-2 if qualify and site.group == "mlp" else -1 :])
+        return {".".join(path if layout.whole_targets else path[-2 if qualify and site.group == "mlp" else -1 :])}
 
+    allowed = [site for site in everything if site.layer in layers or not narrow]
     # Serving engines want all three projections of an expert or none.
-    names = {target(site) for site in everything if site.lora or (routed and site.is_routed)}
-    stacks = {name for name in names if name in (in_memory.stacked or ()) or name.endswith(".weight")}
-    lists = {"target_modules": sorted(names - stacks)} | ({"target_parameters": sorted(stacks)} if stacks else {})
-    return [site for site in everything if target(site) in names], lists
+    needed = [site for site in allowed if site.lora or (routed and site.is_routed)]
+    names = {name for site in needed for name in targets(site)}
+    parameters = {name for site in filter(is_parameter, needed) for name in targets(site)}
+    lists: dict[str, list[Any]] = {"target_modules": sorted(names - parameters)}
+    lists |= {"target_parameters": sorted(parameters)} if parameters else {}
+    lists |= {"layers_to_transform": sorted(layers, key=lambda n: n or 0)} if narrow and names - parameters else {}
+    return [site for site in allowed if targets(site) <= names], lists
+
+
+def _from_layer(key: str) -> str:
+    return key[key.index("layers.") :]
 
 
 def _is_apart_from_gate(site: Site) -> bool:

@@ -65,7 +65,8 @@ class Lora(Method):
     def comparable(self, key: str, value: Any) -> Any:
         if key == "lora.expert_rank" and value == self._settings.rank:
             return None
-        return sorted(set(value)) if key in ("lora.targets", "lora.also_train") else value
+        is_set = key in ("lora.targets", "lora.also_train", "lora.layers") and value is not None
+        return sorted(set(value)) if is_set else value
 
     def added_values(self, trained_values: int) -> int:
         return trained_values
@@ -110,7 +111,11 @@ def _continue_adapter(model: Decoder, settings: LoraSettings) -> LoraSettings:
     rank = ranks.get(False) or ranks[True]
     kept: dict[str, Any] = {"rank": rank, "alpha": round(last.scale * last.rank, 10)}
     kept |= {"expert_rank": None if ranks.get(True) == rank else ranks.get(True), "rank_stabilized": False}
+    if settings.layers is not None:
+        own = {site.layer for site in adapted(model) if site.layer is not None}
+        kept["layers"] = settings.layers if own == set(settings.layers) else tuple(sorted(own))
     asked = {key: value for key, value in settings if value != getattr(LoraSettings(), key)}
     if unused := [f"lora.{key}" for key in (*kept, "targets") if key in asked and asked[key] != kept.get(key)]:
-        warn(f"The adapter keeps its own targets, rank ({rank}) and scale, so {' and '.join(unused)} will not apply.")
+        keys = " and ".join(unused)
+        warn(f"The adapter keeps its own targets, rank ({rank}), scale and layers, so {keys} will not apply.")
     return settings.model_copy(update=kept)

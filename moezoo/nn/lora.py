@@ -47,6 +47,11 @@ class Site:
         return self.slot.name
 
     @property
+    def layer(self) -> int | None:
+        """The number of its block, if it is in one."""
+        return int(self.parameter.split(".")[1]) if self.parameter.startswith("layers.") else None
+
+    @property
     def lora(self) -> Lora | None:
         return getattr(self.module, self._attribute)
 
@@ -128,7 +133,7 @@ def add_lora(
     alpha: float = 32,
     dropout: float = 0.0,
     targets: Iterable[str] = GROUPS,
-    layers: Iterable[int] | None = None,
+    layers: Iterable[int] | int | None = None,
     expert_rank: int | None = None,
     rank_stabilized: bool = False,
     also_train: Iterable[str] = (),
@@ -157,7 +162,7 @@ def add_lora(
             "with mesh=, before the first forward pass."
         )
     chosen = _select(decoder, [targets] if isinstance(targets, str) else list(targets))
-    chosen = chosen if layers is None else _in_layers(decoder, chosen, list(layers))
+    chosen = chosen if layers is None else _in_layers(decoder, chosen, layers)
     whole = whole_parts(decoder, also_train)
     decoder.requires_grad_(False)
     train_whole(decoder, whole)
@@ -194,14 +199,15 @@ def _select(model: Decoder, targets: list[str]) -> list[Site]:
     return chosen
 
 
-def _in_layers(model: Decoder, chosen: list[Site], layers: list[int]) -> list[Site]:
-    for layer in layers:
-        if layer not in range(count := len(model.layers)):
-            raise UsageError(f"LoRA's layers has {layer!r}, but this model's blocks are 0 to {count - 1}.")
-    modules = {module for layer in layers for module in model.layers[layer].modules()}
-    if not (chosen := [site for site in chosen if site.module in modules]):
-        raise UsageError(f"The LoRA targets match nothing in the layers {layers}. Choose other layers or targets.")
-    return chosen
+def _in_layers(model: Decoder, chosen: list[Site], layers: Iterable[int] | int) -> list[Site]:
+    listed = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    for layer in listed:
+        if isinstance(layer, bool | float) or layer not in range(len(model.layers)):
+            raise UsageError(f"LoRA's layers has {layer!r}, but this model's blocks are 0 to {len(model.layers) - 1}.")
+    if not (within := [site for site in chosen if site.layer in listed]):
+        present = ", ".join(dict.fromkeys(str(site.layer) for site in chosen))
+        raise UsageError(f"The LoRA targets match nothing in the layers {listed}. Choose from: {present}.")
+    return within
 
 
 def embedding_names(model: Decoder) -> list[str]:
