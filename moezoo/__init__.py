@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from moezoo.hf.peft_write import save_adapter as save_adapter
     from moezoo.hf.write import save_pretrained as save_pretrained
     from moezoo.inference.api import generate as generate
-    from moezoo.load.api import from_config as from_config
-    from moezoo.load.api import from_pretrained as from_pretrained
+    from moezoo.model import from_config as from_config
+    from moezoo.model import from_pretrained as from_pretrained
     from moezoo.nn.lora import add_lora as add_lora
     from moezoo.nn.lora import disable_adapter as disable_adapter
     from moezoo.recipe import Recipe as Recipe
-    from moezoo.tokenizer.tokenizer import load_tokenizer as load_tokenizer
+    from moezoo.tokenizer.api import load_tokenizer as load_tokenizer
     from moezoo.train.loop import finetune as finetune
 
 _HOMES = {
@@ -26,10 +26,10 @@ _HOMES = {
     "add_lora": "nn.lora",
     "disable_adapter": "nn.lora",
     "finetune": "train.loop",
-    "from_config": "load.api",
-    "from_pretrained": "load.api",
+    "from_config": "model",
+    "from_pretrained": "model",
     "generate": "inference.api",
-    "load_tokenizer": "tokenizer.tokenizer",
+    "load_tokenizer": "tokenizer.api",
     "merge_lora": "hf.peft_write",
     "save_adapter": "hf.peft_write",
     "save_pretrained": "hf.write",

@@ -1,9 +1,9 @@
-"""Loads a model: `from_pretrained` and `from_config`, and `build` for a recipe."""
+"""Loads a model: `load` for a caller in Python, and `build` for a recipe."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import get_args
+from typing import TypeVar, cast, get_args
 
 import torch
 import torch.distributed as dist
@@ -16,76 +16,38 @@ from moezoo.distributed.memory import check_memory
 from moezoo.distributed.sync import barrier, leaders_first, on_rank_zero, together
 from moezoo.distributed.world import World
 from moezoo.errors import ResourceError, UsageError, suggest
-from moezoo.hf.source import Name, Source
+from moezoo.hf.source import Source
 from moezoo.hf.tensors import DTYPES, dtype_name
 from moezoo.kernels.gemm import native_dtype
-from moezoo.load.meta_model import BaseWeights, MetaModel, RandomWeights, fetch_weights
+from moezoo.load.meta_model import BaseWeights, MetaModel, RandomWeights, StoredWeights, fetch_weights
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.transforms import set_recompute
-from moezoo.quant import DENSE
 from moezoo.recipe import Quantize, Recipe
-from moezoo.spec import Recompute
 from moezoo.stream.schedule import stream
 from moezoo.stream.weights import Streaming
 from moezoo.tokenizer.tokenizer import template_fault
 
-
-def from_pretrained(
-    source: Name,
-    *,
-    dtype: torch.dtype | str | None = None,
-    device: torch.device | str | int = "cpu",
-    revision: str | None = None,
-    token: str | bool | None = None,
-    adapter: Name | None = None,
-    quantize: str | None = None,
-    recompute: Recompute | str = "none",
-    mesh: DeviceMesh | None = None,
-) -> Decoder:
-    """Loads a model from a hub id or a folder, and returns it in eval mode.
-
-    `dtype` is the checkpoint's by default. On the "meta" device only the config is needed. `adapter` is a PEFT folder
-    or hub id; `source` may also be an adapter or a run's folder, which names its own base. `quantize` takes the values
-    of `model.quantize`, and freezes what it packs. With a `mesh` of one dimension, or of replicas by shards, every rank
-    calls this and gets the model sharded by FSDP2.
-    """
-    opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
-    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=None)
+Model = TypeVar("Model", bound=Decoder)
 
 
-def from_config(
-    source: Name,
-    *,
-    seed: int = 0,
-    dtype: torch.dtype | str | None = None,
-    device: torch.device | str | int = "cpu",
-    revision: str | None = None,
-    token: str | bool | None = None,
-    adapter: Name | None = None,
-    quantize: str | None = None,
-    recompute: Recompute | str = "none",
-    mesh: DeviceMesh | None = None,
-) -> Decoder:
-    """Builds a model as `from_pretrained` does, with random weights that the seed fixes on any device or mesh."""
-    opened = partial(Source, source, adapter=adapter, revision=revision, token=token)
-    return _load(opened, _dtype(dtype), _device(device, mesh), quantize or DENSE, recompute, mesh, seed=seed)
-
-
-def _load(
+def load(
+    kind: type[Model],
     open_source: Callable[[], Source],
-    dtype: torch.dtype | None,
-    device: torch.device,
+    dtype_choice: torch.dtype | str | None,
+    device_choice: torch.device | str | int,
     quantize: str,
     recompute: str,
     mesh: DeviceMesh | None,
     seed: int | None,
-) -> Decoder:
-    """Loads the source's weights, or random ones if there is a `seed`."""
+) -> Model:
+    """Loads the source's weights, or random ones if there is a `seed`. `kind` adds methods to the decoder, no state."""
+    dtype, device = _dtype(dtype_choice), _device(device_choice, mesh)
     if quantize not in (choices := get_args(Quantize)):
         raise UsageError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), choices)}")
 
     def fetch() -> BaseWeights | RandomWeights:
         meta_model = MetaModel(open_source(), device)
+        meta_model.model.__class__ = kind
         set_recompute(meta_model.model.blocks, recompute)
         if device.type != "meta":
             _check_weights_fit(meta_model, dtype, quantize, 1 if mesh is None else mesh.size(mesh.ndim - 1))
@@ -95,13 +57,13 @@ def _load(
         return RandomWeights(meta_model, meta_model.metadata(stored), seed or 0)
 
     if mesh is None:
-        return _materialize(fetch(), dtype, quantize)
+        return cast(Model, _materialize(fetch(), dtype, quantize))
     with together():
-        return _materialize(leaders_first(fetch), dtype, quantize, partial(shard_for_user, mesh=mesh))
+        return cast(Model, _materialize(leaders_first(fetch), dtype, quantize, partial(shard_for_user, mesh=mesh)))
 
 
 def build(
-    weights: BaseWeights,
+    weights: StoredWeights,
     recipe: Recipe,
     world: World,
     sharding: Sharding,
@@ -128,13 +90,13 @@ def build(
     _materialize(weights, frozen, recipe.model.quantize, shard, homes=homes, on_host=sharding.offload, fill=fill)
     pin_offloaded(model, sharding)
     if streaming:
-        stream(model, streaming, weights.files.copy_rows)
+        stream(model, streaming, weights.copy_rows)
     barrier()
     return model
 
 
 def _materialize(
-    weights: BaseWeights | RandomWeights,
+    weights: StoredWeights | RandomWeights,
     dtype: torch.dtype | None,
     quantize: str,
     shard: Callable[[Decoder], None] = lambda model: None,

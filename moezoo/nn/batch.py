@@ -47,6 +47,7 @@ class Batch:
     sharing: Sharing | None = None  # without it, the documents lie end to end
     experts_LTK: Tensor | None = None  # for each MoE layer, the experts to use in place of the router's, or -1
     predictors_on_host: Sequence[int] | np.ndarray = ()  # a copy that `to` leaves there
+    embeds_TD: Tensor | None = None  # a caller's, in place of the embedding's output
 
     @classmethod
     def pack(
@@ -112,35 +113,6 @@ class Batch:
 def _moved(holder: Any, device: torch.device) -> Any:
     tensors = {name: x.to(device, non_blocking=True) for name, x in vars(holder).items() if isinstance(x, Tensor)}
     return replace(holder, **tensors)
-
-
-def unpad(
-    vocab_size: int,
-    input_ids: Tensor,
-    attention_mask: Tensor | None = None,
-    labels: Tensor | None = None,
-    document_ids: Tensor | None = None,
-) -> tuple[Batch, Tensor]:
-    """Checks a caller's [B, L] tensors and drops their padding. Also returns the mask of the tokens that were kept."""
-    if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.is_floating_point():
-        raise UsageError("input_ids must be an integer tensor of shape [batch, tokens].")
-    for name, tensor in (("attention_mask", attention_mask), ("labels", labels), ("document_ids", document_ids)):
-        if tensor is not None and not (isinstance(tensor, Tensor) and tensor.shape == input_ids.shape):
-            raise UsageError(f"{name} must be a tensor with the shape of input_ids, {list(input_ids.shape)}.")
-    real_BL = torch.ones(input_ids.shape, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
-    run_BL = torch.zeros(input_ids.shape, dtype=torch.long)
-    if document_ids is not None:
-        run_BL[:, 1:] = (document_ids[:, 1:] != document_ids[:, :-1]).cumsum(dim=1)
-    run_BL += torch.arange(len(run_BL))[:, None] * run_BL.shape[1]
-    lengths = run_BL[real_BL].unique_consecutive(return_counts=True)[1].tolist()
-    batch = Batch.pack(input_ids.cpu()[real_BL], None if labels is None else labels.cpu()[real_BL], lengths)
-    for name, ids in (("input_ids", batch.input_ids_T), ("labels", batch.targets_N)):
-        if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
-            raise UsageError(
-                f"{name} holds token id {int(outside[0])}, outside the model's vocabulary of {vocab_size}. "
-                "Use this model's own tokenizer."
-            )
-    return batch, real_BL
 
 
 # What a block gives each of its sublayers: a mixer such as attention, an MLP, or a mixture of experts.

@@ -1,19 +1,21 @@
 """The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moezoo.arguments import refuse_others
 from moezoo.errors import UsageError
 from moezoo.kernels.compile import marked
 from moezoo.kernels.gemm import linear
 from moezoo.kernels.loss import Balance, Softmax, Summed, capped, cross_entropies, cross_entropy_sum, measure_balance
 from moezoo.nn.attention import GroupedQueryAttention
-from moezoo.nn.batch import Batch, Cache, CacheShape, Context, Decoding, Sublayer, unpad
+from moezoo.nn.batch import Batch, Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.nn.channel_delta import ChannelDeltaRule
 from moezoo.nn.compressed import CompressedAttention
 from moezoo.nn.delta_rule import DeltaRule
@@ -22,6 +24,7 @@ from moezoo.nn.linear import Embedding, Linear, Mlp, RMSNorm
 from moezoo.nn.mamba import Mamba
 from moezoo.nn.moe import Moe, MoeInputs, Routing, normed
 from moezoo.nn.ngrams import NGrams
+from moezoo.nn.padded import NEUTRAL, Output, Padding, stand_in_ids, unpad, without_packing_hints
 from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.nn.sparse import sparse_attention
 from moezoo.nn.streams import stream_mixer
@@ -124,24 +127,6 @@ class Block(nn.Module):
         return [sublayer.prepare(context) for sublayer in self.sublayers.values()]
 
 
-@dataclass
-class Output:
-    logits: Tensor | None  # [B, L, V], zero at padding; None when labels are given
-    loss: Tensor | None  # mean cross-entropy; None without labels
-    label_tokens: Tensor | None
-    aux_loss: Tensor  # the balance loss, unweighted
-    token_losses: Tensor | None = None  # [B, L]; this and the rest only if asked for, and zero at padding
-    hidden_states: tuple[Tensor, ...] | None = None  # [B, L, D]: each layer's input, then the normed output
-    router_logits: tuple[Tensor, ...] | None = None  # [B * L, E] for each MoE layer
-
-    def __getitem__(self, index: int | slice) -> Any:
-        """Indexes the loss or else the logits, as `transformers.Trainer` does."""
-        return (self.logits if self.loss is None else self.loss,)[index]
-
-
-torch.export.register_dataclass(Output)  # so that FSDP finds the tensors to hang its backward hooks on
-
-
 class Trace(NamedTuple):
     """Collects the hidden states and the routings of a forward pass."""
 
@@ -157,12 +142,12 @@ class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token)
+        self.embed_tokens = Embedding(spec, patches := nn.ModuleDict())
         self.layers = nn.ModuleList(Block(spec, layer) for layer in spec.layers)
         self.last_mixer = stream_mixer(spec, is_last=True)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, spec.norm_offset) if spec.final_norm else None
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, role=Role.EMBEDDING)
-        self.patches = nn.ModuleDict()  # of the embedding and the head
+        self.patches = patches  # of the embedding and the head
         # No run trains these: the indexers, which are built frozen, and the tables of n-grams and of integers.
         self.fixed = {name for name, each in self.named_parameters() if not each.requires_grad}
         self.fixed |= {
@@ -184,7 +169,7 @@ class Decoder(nn.Module):
 
         With a `part` it computes only those rows, and no sums.
         """
-        x_TD = self.embed(batch.input_ids_T if part is None else batch.input_ids_T[part.rows])
+        x_TD = self.embed(batch.input_ids_T if part is None else batch.input_ids_T[part.rows], batch.embeds_TD)
         if self.training and torch.is_grad_enabled():
             x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
         states, routings = trace or Trace(None, [])
@@ -202,15 +187,11 @@ class Decoder(nn.Module):
     def finish(self, x_TD: Tensor) -> Tensor:
         return normed(self.norm, x_TD if self.last_mixer is None else self.last_mixer(x_TD)[0])
 
-    def embed(self, input_ids_T: Tensor) -> Tensor:
-        x_TD = self.embed_tokens(input_ids_T).to(self.dtype_in_use())
-        if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
-            x_TD = patch.over_lookup(x_TD, input_ids_T)
-        if self.spec.streams:
-            x_TD = x_TD.repeat(1, self.spec.streams.count)
-        if self.spec.rounds_embedding_scale:
-            return x_TD * x_TD.new_full((), self.spec.embedding_scale)
-        return x_TD * self.spec.embedding_scale
+    def embed(self, input_ids_T: Tensor, embeds_TD: Tensor | None = None) -> Tensor:
+        """Returns the first block's input."""
+        x_TD = self.embed_tokens(input_ids_T, dtype=self.dtype_in_use()) if embeds_TD is None else embeds_TD
+        x_TD = x_TD.to(self.dtype_in_use()) * (1 if self.spec.rounds_embedding_scale else self.spec.embedding_scale)
+        return x_TD.repeat(1, self.spec.streams.count) if self.spec.streams else x_TD
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(
@@ -226,34 +207,39 @@ class Decoder(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         *,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         document_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         output_token_losses: bool = False,
         output_hidden_states: bool = False,
         output_router_logits: bool = False,
         num_items_in_batch: Tensor | int | None = None,
+        **others: Any,
     ) -> Output:
         """Returns the logits, or with `labels` the loss. All arguments are [batch, tokens].
 
-        Labels align with `input_ids`, and -100 is ignored. A run of equal `document_ids` is one document: attention,
-        positions and the label shift stop at its ends. Padding is dropped before the first layer. The loss is the
-        labels' mean, or their sum over `num_items_in_batch`.
+        Labels align with `input_ids`, and -100 is ignored. A document is a run of equal `document_ids`, or starts
+        where `position_ids` are 0. Attention, positions and the label shift stop at its ends. Padding is dropped
+        before the first layer. The loss is the labels' mean, or their sum over `num_items_in_batch`.
         """
         if output_token_losses and labels is None:
             raise UsageError("output_token_losses needs labels.")
-        batch, real_BL = unpad(self.spec.vocab_size, input_ids, attention_mask, labels, document_ids)
-        batch, trace = batch.to(self.device), Trace([] if output_hidden_states else None, [])
-
-        def padded(x_T: Tensor) -> Tensor:
-            x_T = x_T[: batch.tokens]
-            if not real_BL.all():
-                places_T = real_BL.flatten().nonzero().flatten().to(self.device)
-                x_T = x_T.new_zeros(real_BL.numel(), *x_T.shape[1:]).index_copy(0, places_T, x_T)
-            return x_T.unflatten(0, real_BL.shape)
-
+        if inputs_embeds is not None:
+            reads_ids = bool(self.spec.bodies(NGramSpec)) or any(moe.router.by_token for moe in self.spec.moes)
+            input_ids = stand_in_ids(input_ids, inputs_embeds, self.spec.hidden_size, reads_ids=reads_ids)
+        batch, real_BL = unpad(self.spec.vocab_size, input_ids, attention_mask, labels, document_ids, position_ids)
+        refuse_others("The model", without_packing_hints(others, position_ids), NEUTRAL)
+        if inputs_embeds is None:  # with the padding, so that a hook sees what it sees in `transformers`
+            ids_BL = cast(Tensor, input_ids).to(self.device, torch.long).clamp(0, self.spec.vocab_size - 1)
+            inputs_embeds = self.embed_tokens(ids_BL, dtype=self.dtype_in_use())
+        padding, trace = Padding(real_BL, self.device), Trace([] if output_hidden_states else None, [])
+        batch, padded = batch.to(self.device), padding.restore
+        embeds_TD = padding.drop(inputs_embeds.to(self.device))  # a batch with no real token still has one row
+        batch = replace(batch, embeds_TD=embeds_TD if batch.tokens else F.pad(embeds_TD, (0, 0, 0, 1)))
         hidden_TD, sums = self.hidden_states(batch, trace=trace)
         out = Output(None, None, None, self._aux(sums, batch))
         if labels is None:

@@ -3,8 +3,6 @@
 T tokens, D hidden size, I inputs, O outputs, A LoRA's rank.
 """
 
-from typing import ClassVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -113,7 +111,20 @@ def _activate(name: str, constants: tuple[float, ...], *projected: Tensor) -> Te
 
 
 class Embedding(nn.Embedding):
-    roles: ClassVar = {"weight": Role.EMBEDDING}
+    """Returns what `transformers` calls `inputs_embeds`. Those have Gemma's scale, but not yet Granite's."""
+
+    def __init__(self, model: ModelSpec, patches: nn.ModuleDict) -> None:
+        super().__init__(model.vocab_size, model.hidden_size, model.pad_token)
+        self.roles = {"weight": Role.EMBEDDING}
+        self.scale = model.embedding_scale if model.rounds_embedding_scale else 1
+        vars(self)["patches"] = patches  # and no child, as they are the decoder's
+
+    def forward(self, input_ids: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+        x_TD = super().forward(input_ids.flatten()).to(dtype or self.weight.dtype)
+        if (patch := getattr(self.patches, "embed_tokens", None)) is not None:
+            x_TD = patch.over_lookup(x_TD, input_ids.flatten())
+        x_TD = x_TD if self.scale == 1 else x_TD * x_TD.new_full((), self.scale)
+        return x_TD.view(*input_ids.shape, self.embedding_dim)
 
 
 class RMSNorm(nn.Module):

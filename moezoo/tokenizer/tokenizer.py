@@ -18,7 +18,7 @@ from tokenizers import AddedToken
 from moezoo.console import warn
 from moezoo.errors import ModelError, UsageError, some
 from moezoo.hf.hub import CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE, json_bytes, parse_object
-from moezoo.hf.source import Name, Source, generation_config, has_template, stop_tokens
+from moezoo.hf.source import Source, generation_config, has_template, stop_tokens
 from moezoo.hf.tokenizer_files import (
     TIKTOKEN_FILE,
     convert_sentencepiece,
@@ -42,12 +42,6 @@ _LONGEST_HEADER = 64  # characters
 _INERT = "\U0010fffd"  # a private character, which merges with no other
 
 _FORMATTED_BY_CODE = ("deepseek_v32", "deepseek_v4")
-
-
-def load_tokenizer(source: Name, *, revision: str | None = None, token: str | bool | None = None) -> "Tokenizer":
-    """Loads the tokenizer of a hub id, a model's folder, an adapter or a run."""
-    opened = Source(source, revision=revision, token=token)
-    return Tokenizer(opened.files, str(source), template_fault=template_fault(opened))
 
 
 def template_fault(source: Source) -> str:
