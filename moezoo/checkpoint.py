@@ -61,6 +61,7 @@ class Manifest(BaseModel):
     eval_digest: str | None = None
     split_digest: str | None = None  # of which examples train and which are held out; the first release had none
     base: Base
+    teacher: Base | None = None
     patches: dict[str, list[int]] = {}  # the rows that train, of parameters that are otherwise frozen
     rewards: list[RewardFile | None] | None = None  # for each reward, tool and environment; None if built in
     files: dict[str, Checksum] = {}

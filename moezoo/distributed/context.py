@@ -60,6 +60,8 @@ class Team:
 
     def sum(self, share: Tensor) -> Tensor:
         """Adds up the ranks' shares. All go on alike from the sum, so its gradient is already that of each share."""
+        if self.size == 1:
+            return share
 
         def summed(x: Tensor) -> Tensor:
             dist.all_reduce(x := x.clone(), group=self.group)
@@ -163,18 +165,18 @@ def _routings(model: Decoder, batch: Batch) -> list[Routing]:
 
 
 def _summed_loss(model: Decoder, batch: Batch, hidden_TD: Tensor) -> Tensor:
-    own, _ = _own_labels(batch, team_of(model).rows(batch))
+    own, _ = own_labels(batch, team_of(model).rows(batch))
     return team_of(model).sum(Decoder.summed_loss(model, own, hidden_TD))
 
 
 def _label_losses(model: Decoder, batch: Batch, hidden_TD: Tensor, temperature: float = 1.0) -> Tensor:
-    own, labels = _own_labels(batch, team_of(model).rows(batch))
+    own, labels = own_labels(batch, team_of(model).rows(batch))
     losses = Decoder.label_losses(model, replace(own, sharing=None), hidden_TD, temperature)
     losses_N = team_of(model).sum(F.pad(losses, (labels.start, len(batch.targets_N) - labels.stop)))
     return losses_N if batch.sharing is None else losses_N.index_select(0, batch.sharing.labels_M)
 
 
-def _own_labels(batch: Batch, rows: slice) -> tuple[Batch, slice]:
+def own_labels(batch: Batch, rows: slice) -> tuple[Batch, slice]:
     """Returns a batch with only the labels that these rows predict, and their place among all."""
     labels = slice(*np.searchsorted(batch.predictors_on_host, [rows.start, rows.stop]).tolist())
     sharing = None if batch.sharing is None else replace(batch.sharing, weights_N=batch.sharing.weights_N[labels])

@@ -4,7 +4,8 @@ N labels, C of them in a chunk, D hidden size, V vocab.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ GPU_SOFTMAX_LOGITS = 2**25
 
 # (logits, targets, vocabulary size, cap) -> each row's loss. It overwrites the logits with their gradient.
 Softmax = Callable[[Tensor, Tensor, int, float | None], Tensor]
+# (a chunk's logits, its rows among all) -> each row's loss. It too overwrites the logits with their gradient.
+ChunkLosses = Callable[[Tensor, slice], Tensor]
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -37,9 +40,15 @@ def cross_entropy_sum(
     weights_N: Tensor | None = None,
 ) -> Tensor:
     """Returns the summed cross-entropy of `hidden @ head.T`, in float32. The weights get no gradient."""
+    labels = _Labels(targets_N, softmax or softmax_in_pieces, len(head_VD), cap)
+    return sum_by_chunks(labels, hidden_ND, head_VD, weights_N)
+
+
+def sum_by_chunks(of_chunk: ChunkLosses, hidden_ND: Tensor, head_VD: Tensor, weights_N: Tensor | None) -> Tensor:
+    """Sums any loss of each row of `hidden @ head.T`, and holds only a chunk of those logits at a time."""
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
-    return _CrossEntropySum.apply(hidden_ND, head_VD, _Labels(targets_N, softmax or softmax_in_pieces, cap), weights_N)
+    return _CrossEntropySum.apply(hidden_ND, head_VD, of_chunk, weights_N)
 
 
 def cross_entropies(
@@ -48,7 +57,8 @@ def cross_entropies(
     """Returns each label's cross-entropy. Backward computes the logits again only if the head needs a gradient."""
     if not torch.is_grad_enabled():
         hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
-    return _CrossEntropies.apply(hidden_ND, head_VD, _Labels(targets_N, softmax or softmax_in_pieces, cap))
+    labels = _Labels(targets_N, softmax or softmax_in_pieces, len(head_VD), cap)
+    return _CrossEntropies.apply(hidden_ND, head_VD, labels)
 
 
 def head_padding(vocab: int, is_gpu: bool) -> int:
@@ -56,7 +66,9 @@ def head_padding(vocab: int, is_gpu: bool) -> int:
     return -vocab % 64 if is_gpu and vocab % 8 else 0
 
 
-def _aligned(head_VD: Tensor) -> Tensor:
+def ready_for_gemm(head_VD: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts a head for hidden states of this dtype, and pads it with rows of zeros where that is faster."""
+    head_VD = head_VD.to(gemm_dtype(dtype, head_VD.device.type))
     return F.pad(head_VD, (0, 0, 0, rows)) if (rows := head_padding(len(head_VD), head_VD.is_cuda)) else head_VD
 
 
@@ -91,37 +103,42 @@ def fused_softmax(logits_CV: Tensor, targets_C1: Tensor, vocab: int, cap: float 
     return -chosen_C
 
 
-class _Labels(NamedTuple):
+@dataclass(frozen=True)
+class _Labels:
     targets_N: Tensor
     softmax: Softmax
+    vocab: int
     cap: float | None
 
-    def losses_and_gradients(
-        self, hidden_ND: Tensor, head_VD: Tensor, wanted: Sequence[bool], weights_N: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Takes each chunk's gradients while its logits exist. Only the head's is weighted, and in float32."""
-        dtype, vocab = gemm_dtype(hidden_ND.dtype, hidden_ND.device.type), len(head_VD)
-        head_VD = _aligned(head_VD.to(dtype))
-        d_hidden_ND = torch.empty_like(hidden_ND) if wanted[0] else None
-        d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if wanted[1] else None
-        chunk = _chunk(hidden_ND, head_VD)
-        losses_N = torch.empty_like(self.targets_N, dtype=torch.float32)
-        for start in range(0, len(losses_N), chunk):
-            rows = slice(start, start + chunk)
-            hidden_CD = hidden_ND[rows].to(dtype)
-            logits_CV = hidden_CD @ head_VD.T
-            # Given a view of the targets, a compiled softmax would guard on the size of the whole.
-            losses_N[rows] = self.softmax(logits_CV, self.targets_N[rows, None].clone(), vocab, self.cap)
-            if d_hidden_ND is not None:
-                d_hidden_ND[rows] = logits_CV @ head_VD
-            if d_head_VD is not None and weights_N is not None:
-                hidden_CD = (hidden_CD * weights_N[rows, None]).to(dtype)
-            if d_head_VD is not None and dtype == torch.float32:
-                d_head_VD.addmm_(logits_CV.T, hidden_CD)
-            elif d_head_VD is not None:
-                d_head_VD += logits_CV.T @ hidden_CD
-            del logits_CV  # before the next chunk's are made
-        return losses_N, d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab]
+    def __call__(self, logits_CV: Tensor, rows: slice) -> Tensor:
+        # Given a view of the targets, a compiled softmax would guard on the size of the whole.
+        return self.softmax(logits_CV, self.targets_N[rows, None].clone(), self.vocab, self.cap)
+
+
+def _losses_and_gradients(
+    of_chunk: ChunkLosses, hidden_ND: Tensor, head_VD: Tensor, wanted: Sequence[bool], weights_N: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Takes each chunk's gradients while its logits exist. Only the head's is weighted, and in float32."""
+    vocab, head_VD = len(head_VD), ready_for_gemm(head_VD, hidden_ND.dtype)
+    d_hidden_ND = torch.empty_like(hidden_ND) if wanted[0] else None
+    d_head_VD = torch.zeros_like(head_VD, dtype=torch.float32) if wanted[1] else None
+    chunk, dtype = _chunk(hidden_ND, head_VD), head_VD.dtype
+    losses_N = hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32)
+    for start in range(0, len(losses_N), chunk):
+        rows = slice(start, start + chunk)
+        hidden_CD = hidden_ND[rows].to(dtype)
+        logits_CV = hidden_CD @ head_VD.T
+        losses_N[rows] = of_chunk(logits_CV, rows)
+        if d_hidden_ND is not None:
+            d_hidden_ND[rows] = logits_CV @ head_VD
+        if d_head_VD is not None and weights_N is not None:
+            hidden_CD = (hidden_CD * weights_N[rows, None]).to(dtype)
+        if d_head_VD is not None and dtype == torch.float32:
+            d_head_VD.addmm_(logits_CV.T, hidden_CD)
+        elif d_head_VD is not None:
+            d_head_VD += logits_CV.T @ hidden_CD
+        del logits_CV  # before the next chunk's are made
+    return losses_N, d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab]
 
 
 def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -133,8 +150,10 @@ def _scaled(gradient: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tens
 
 class _CrossEntropySum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels, weights_N: Tensor | None) -> Tensor:
-        losses_N, *gradients = labels.losses_and_gradients(hidden_ND, head_VD, ctx.needs_input_grad, weights_N)
+    def forward(
+        ctx: Any, hidden_ND: Tensor, head_VD: Tensor, of_chunk: ChunkLosses, weights_N: Tensor | None
+    ) -> Tensor:
+        losses_N, *gradients = _losses_and_gradients(of_chunk, hidden_ND, head_VD, ctx.needs_input_grad, weights_N)
         ctx.save_for_backward(*gradients, weights_N)
         ctx.dtypes = hidden_ND.dtype, head_VD.dtype
         return (losses_N if weights_N is None else losses_N * weights_N).sum()
@@ -151,7 +170,7 @@ class _CrossEntropies(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, labels: _Labels) -> Tensor:
-        losses_N, d_hidden_ND, _ = labels.losses_and_gradients(hidden_ND, head_VD, (ctx.needs_input_grad[0], False))
+        losses_N, d_hidden_ND, _ = _losses_and_gradients(labels, hidden_ND, head_VD, (ctx.needs_input_grad[0], False))
         ctx.save_for_backward(d_hidden_ND, *(hidden_ND, head_VD) * ctx.needs_input_grad[1])
         ctx.labels, ctx.dtype = labels, hidden_ND.dtype
         return losses_N
@@ -160,7 +179,9 @@ class _CrossEntropies(torch.autograd.Function):
     def backward(ctx: Any, grad_N: Tensor) -> tuple[Tensor | None, ...]:
         (d_hidden_ND, *inputs), d_head_VD = ctx.saved_tensors, None
         if inputs:
-            d_head_VD = ctx.labels.losses_and_gradients(*inputs, (False, True), grad_N)[2].to(inputs[1].dtype)
+            hidden_ND, head_VD = inputs
+            d_head_VD = _losses_and_gradients(ctx.labels, hidden_ND, head_VD, (False, True), grad_N)[2]
+            d_head_VD = cast(Tensor, d_head_VD).to(head_VD.dtype)
         return _scaled(d_hidden_ND, grad_N[:, None], ctx.dtype), d_head_VD, None
 
 

@@ -58,21 +58,31 @@ def waiting(plan: Plan) -> Iterator[str]:
         yield f"{' and '.join(on_host)} wait on the host"
 
 
+def on_teacher(plan: Plan) -> Iterator[str]:
+    if teacher := plan.teacher:
+        packed = ", kept packed" * (teacher.settings.quantize == STORED)
+        yield f"teacher   {teacher.problem.recipe.model.name}{packed}: {schedule(teacher)}"
+        layout = [teacher.settings.sharding] * teacher.settings.sharding.uses_fsdp
+        yield from (f"          {line}" for line in (*layout, *waiting(teacher)))
+
+
 def in_full(plan: Plan) -> Iterator[str]:
     cost, machine, output = plan.problem.cost, plan.problem.machine, plan.problem.recipe.output
     verdict, least = ("fits", "") if plan.fits else ("too large", ", at the least")
     yield f"{verdict:<10}{devices(plan)}: {usage(plan)}{least}"
     for part, count in plan.peak._asdict().items():
-        yield f"          {size(count):>11}  {part}"
+        if part != "teacher" or plan.teacher:
+            yield f"          {size(count):>11}  {part}"
     if machine.is_gpu:
         yield f"host      {size(plan.host_bytes)} a node"
     if cost.table_bytes:
         yield f"table     {size(cost.table_bytes)} of n-grams are read from the files, which the host should cache"
     saves, each = output.keep + output.best + 1, memory.checkpoint_bytes(cost.trained_values, plan.settings)
-    base, result = cost.base_bytes, cost.result_bytes
+    base, result = cost.base_bytes + (plan.teacher.problem.cost.base_bytes if plan.teacher else 0), cost.result_bytes
     yield (
-        f"disk      {size(base + saves * each + result)}: {size(base)} for the base, {saves} checkpoints of "
-        f"{size(each)}, and {size(result)} for the result"
+        f"disk      {size(base + saves * each + result)}: {size(base)} for the base"
+        f"{' and the teacher' * bool(plan.teacher)}, {saves} checkpoints of {size(each)}, and {size(result)} for the "
+        "result"
     )
     for number, (key, value) in enumerate(plan.settings.by_key().items()):
         yield f"{'settings' * (not number):<10}{key} = {json.dumps(value)}"
@@ -80,6 +90,7 @@ def in_full(plan: Plan) -> Iterator[str]:
     if plan.streamed:
         yield f"schedule  {schedule(plan)}"
         yield from (f"          {line}" for line in waiting(plan))
+    yield from on_teacher(plan)
     if plan.fits:
         yield f"speed     an estimated {1 / plan.seconds_a_token:,.0f} tokens a second"
     if plan.fits and plan.streamed and plan.streamed.copy_seconds:
@@ -144,6 +155,7 @@ def batch_advice(plan: Plan, most_tokens: float = math.inf) -> str | None:
 def refusal(plan: Plan) -> str:
     """Explains that a run's own settings do not fit, and what would."""
     name, solved = plan.problem.recipe.model.name, plan.problem.solve()
+    name = f"{name} with its teacher" if plan.teacher else name
     lines = [f"{name} does not fit. It would run out of memory on {devices(plan)}, as it needs at least {usage(plan)}."]
     if (problem := plan.problem).longest_record and (length := problem.longest_that_fits()):
         lines = [

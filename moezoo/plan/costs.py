@@ -33,7 +33,7 @@ from moezoo.plan.layers import (
 )
 from moezoo.plan.machine import Machine
 from moezoo.quant import FORMATS
-from moezoo.recipe import ParallelSettings, Recipe
+from moezoo.recipe import ModelSettings, ParallelSettings, Recipe
 from moezoo.spec import Recompute
 from moezoo.stream.weights import Streaming, can_stream
 
@@ -57,6 +57,14 @@ class Needs:
     rewards: tuple[str, ...] = ()  # the functions that score the answers
     starting_model: bool = False  # so that even a resumed full fine-tune must load its base
     copies_weights: bool = False  # it keeps a second copy of the trained weights
+    teacher: str | None = None  # the name of a frozen model that it runs beside the one that trains
+
+
+def teacher_recipe(recipe: Recipe, needs: Needs) -> Recipe:
+    """Returns the settings of a run's teacher: the student's dtype and limits on memory, and a layout of its own."""
+    model = ModelSettings(name=needs.teacher, dtype=recipe.model.dtype, stream=recipe.model.stream)
+    train = recipe.train.model_copy(update={"compile": False, "recompute": "auto"})
+    return Recipe(model=model, data=recipe.data, train=train, parallel=ParallelSettings(context_degree=1))
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Settings:
     precision: str
     quantize: str
     streaming: Streaming | None = None  # if it runs a block at a time
+    teacher: "Settings | None" = None
 
     @property
     def pass_limit(self) -> int:
@@ -290,15 +299,17 @@ def compute_time(
 
     `routed_passes` is how often each routed expert computes, if that is less.
     """
-    sweeps = (3 if cost.is_full else 2) + _REPEATED[settings.recompute]  # over the weights, in a micro-batch
-    flops = tokens * cost.flops_a_token * sweeps / (sweeps - _REPEATED[settings.recompute])
+    usual = 3 if cost.is_full else 2  # sweeps over the weights, in a micro-batch
+    sweeps = usual + _REPEATED[settings.recompute] if cost.trained_values else 1
+    flops = tokens * cost.flops_a_token * sweeps / usual
     read = sum(
         count * cost.moved_bytes(weight, settings) * (weight.routed * routed_passes or passes)
         for weight, count in cost.weights.items()
     )
     moved = sweeps * read + machine.is_gpu * _MOVED * flops / cost.spec.hidden_size
     compute = flops / (_EFFICIENCY[machine.is_gpu] * machine.flops) + moved / machine.bandwidth
-    host = passes * len(cost.spec.layers) * _HOST_SECONDS * (1 + _REPEATED[settings.recompute] / 2)
+    host = passes * len(cost.spec.layers) * _HOST_SECONDS
+    host *= 1 + _REPEATED[settings.recompute] / 2 if cost.trained_values else 0.5
     return StepTime(max(compute, host), host > compute) if machine.is_gpu else StepTime(compute + host, False)
 
 

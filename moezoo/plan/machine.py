@@ -57,6 +57,11 @@ class Machine:
             return self
         return replace(self, memory=min(self.memory, int(gib * 2**30) * (1 if self.is_gpu else self.local_size)))
 
+    def less(self, room: float, host: float = 0) -> Self:
+        """Returns what is left when each rank uses so many bytes of its device, and each node so many of its host."""
+        memory = max(1, self.memory - int(room) * (1 if self.is_gpu else self.local_size))
+        return replace(self, memory=memory, host_memory=self.host_memory and max(1, self.host_memory - int(host)))
+
     def sized(self, ranks: int, nodes: int | None = None) -> Self:
         """Returns a cluster of these devices, by default on the fewest equal nodes of up to eight GPUs."""
         fewest = -(-ranks // GPUS_A_NODE) if self.is_gpu else 1

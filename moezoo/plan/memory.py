@@ -26,6 +26,7 @@ class Peak(NamedTuple):
     activations: float
     buffers: float  # gathered weights, the loss's logits, and a layer's working space
     overhead: float  # the process or CUDA's context, and the allocator's waste
+    teacher: float = 0  # its weights that stay on the device, and what its passes take beyond the student's
 
     @property
     def total(self) -> float:
@@ -86,6 +87,22 @@ def with_sampling(
         caches += sum(size * count for size, count in copies) + max(copies)[0] - _gathered(cost, settings)
     beyond = max(0, caches + working - step.gradients - step.activations)
     return step._replace(buffers=step.buffers + beyond)
+
+
+def with_teacher(step: Peak, teacher: Peak, cost: ModelCost, settings: Settings, machine: Machine, tokens: int) -> Peak:
+    """Adds a teacher of this peak, cost and settings, for a student that takes so many tokens at once.
+
+    The teacher's passes come before the student's, and so take the room of its gradients and activations.
+    """
+    spec, size = cost.spec, cost.compute_bytes
+    is_copied = settings.sharding.uses_fsdp or cost.frozen_bytes != size or cost.trains_head
+    is_copied |= bool(head_padding(spec.vocab_size, machine.is_gpu))
+    held = teacher.weights + is_copied * spec.vocab_size * spec.hidden_size * size
+    in_loss = size * (_chunk_logits(cost, machine, tokens) + tokens * spec.hidden_size)
+    beyond = teacher.activations + teacher.buffers - step.gradients - step.activations - step.buffers
+    temporary = max(in_loss, beyond)
+    waste = overhead(cost, machine, 0, temporary) - overhead(cost, machine, 0, 0)
+    return step._replace(teacher=held + temporary, overhead=step.overhead + waste)
 
 
 def host_bytes(cost: ModelCost, settings: Settings, machine: Machine, on_device: Peak) -> float:
@@ -150,10 +167,14 @@ def of_weights_in_use(cost: ModelCost, unit: Unit, settings: Settings, machine: 
     return moving + 1.5 * cost.compute_bytes * max(converted, default=0)
 
 
+def _chunk_logits(cost: ModelCost, machine: Machine, tokens: int) -> int:
+    return min(tokens * cost.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
+
+
 def at_the_ends(cost: ModelCost, settings: Settings, machine: Machine, tokens: int) -> float:
     """Counts the loss's chunk of logits, and the gradients of the head and the embedding."""
     size, head = cost.compute_bytes, cost.spec.vocab_size * cost.spec.hidden_size
-    logits = min(tokens * cost.spec.vocab_size, GPU_CHUNK_LOGITS if machine.is_gpu else CPU_CHUNK_LOGITS)
+    logits = _chunk_logits(cost, machine, tokens)
     softmax = logits * size if cost.compiled else 8 * min(logits, GPU_SOFTMAX_LOGITS)
     is_cast = (state_bytes(settings) if cost.trains_head else cost.frozen_bytes) != size
     is_cast &= not (cost.is_full and settings.sharding.uses_fsdp)  # which gathers it in the compute dtype

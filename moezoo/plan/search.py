@@ -16,7 +16,7 @@ from moezoo.experts import decode
 from moezoo.hf.tensors import STORED
 from moezoo.plan import memory, streaming
 from moezoo.plan.context import allowed_degrees
-from moezoo.plan.costs import ModelCost, Settings, StepTime, gather_time, step_time
+from moezoo.plan.costs import ModelCost, Settings, StepTime, gather_time, step_time, teacher_recipe
 from moezoo.plan.machine import GPUS_A_NODE, Machine
 from moezoo.recipe import Auto, Recipe, changed
 from moezoo.recipe_file import as_toml
@@ -48,9 +48,13 @@ class Problem:
     is_alone: bool = False  # it cannot be sharded or offloaded, as when it generates
     step_examples: float | None = None  # their mean number, if the data is known
     degree: int = 1  # so many ranks count as one in its counts of tokens, as they divide each micro-batch
+    teacher: ModelCost | None = None  # of a frozen model that runs on the same devices
+    is_teacher: bool = False
 
     def fastest(self) -> "Plan":
         """Returns the fastest plan in the recipe's own precision. It goes a block at a time only where it must."""
+        if self.teacher:
+            return self._with_teacher()
         if self.must_sweep:
             return self._best(self._sweeps())
         usual = self._least_divided()
@@ -58,6 +62,44 @@ class Problem:
             return usual
         swept = self._best(self._sweeps())
         return min(usual, swept, key=lambda plan: (not plan.fits, not plan.has_room, plan.fits or plan.peak.total))
+
+    def _with_teacher(self) -> "Plan":
+        """Tries a few ways to divide the memory between the two models, unless each has room for its fastest plan."""
+        alone, room = replace(self, teacher=None), self.machine.room
+        usual = alone.fastest()
+        held, host = usual.peak.weights + usual.peak.optimizer, usual.host_bytes * self.machine.is_gpu
+
+        def beside(teacher: Plan) -> Iterator[Plan]:
+            """Yields the student's usual plan with this teacher, and then its fastest in the memory that is left."""
+            yield (plan := Plan(self, replace(usual.settings, teacher=teacher.settings)))
+            rest = self.machine.less((plan.peak.total - usual.peak.total) / COMFORTABLE, teacher.waiting_bytes)
+            yield Plan(self, replace(replace(alone, machine=rest).fastest().settings, teacher=teacher.settings))
+
+        def teacher_without(taken: float, stream: bool | Auto = self.recipe.model.stream) -> Plan:
+            problem = replace(self.of_teacher.given({"model.stream": stream}), machine=self.machine.less(taken, host))
+            plan, is_packed = problem.fastest(), STORED in problem.cost.smaller_formats
+            lacks_room = plan.streamed or not plan.has_room
+            return problem.given({"model.quantize": STORED}).fastest() if is_packed and lacks_room else plan
+
+        first = next(beside(largest := teacher_without(held)))
+        if first.fits and first.has_room and not largest.streamed:
+            return first
+        smallest = list(beside(teacher_without(room)))
+        teachers = [largest]
+        if min(plan.peak.total for plan in smallest) <= room:
+            may_stream = self.recipe.model.stream is not False
+            teachers += [teacher_without(usual.peak.total - usual.peak.overhead)]
+            teachers += [teacher_without(taken, may_stream) for taken in (held, 0.75 * room)]
+        distinct = {teacher.settings: teacher for teacher in teachers}.values()
+        return self._best(plan.settings for plans in (*map(beside, distinct), smallest) for plan in plans)
+
+    @cached_property
+    def of_teacher(self) -> "Problem":
+        """The problem of the teacher by itself, which takes the same tokens."""
+        assert self.teacher is not None
+        sizes = self.step_tokens, self.longest_example or self.longest
+        recipe = teacher_recipe(self.recipe, self.cost.objective)
+        return Problem(self.teacher, recipe, self.machine, *sizes, is_teacher=True)
 
     def _least_divided(self) -> "Plan":
         """Has more ranks divide a micro-batch only while the longest example does not fit, or others would be idle."""
@@ -272,7 +314,7 @@ class Problem:
         most = math.inf if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
         sizes = [int(min(size, most)) for size in (tiles if train.tile_tokens == "auto" else [train.tile_tokens])]
         tokens = self.most_tokens_a_rank
-        tokens = tokens if self.cost.trained_values else min(tokens, _MAX_SWEEP[machine.is_gpu])
+        tokens = tokens if self.cost.trained_values or self.is_teacher else min(tokens, _MAX_SWEEP[machine.is_gpu])
         sweep = max(tokens + -tokens % LENGTH_MULTIPLE, self.longest)
         how = Streaming(sweep, sizes[0], (DEVICE,) * len(self.cost.spec.layers))
         sharding = Sharding(machine.ranks, 1, 1, reshard=True, offload=False, is_whole=True)
@@ -312,7 +354,26 @@ class Plan:
         return streaming.Streamed(problem.cost, self.settings, problem.machine, tokens, problem.longest)
 
     @cached_property
+    def teacher(self) -> "Plan | None":
+        return Plan(self.problem.of_teacher, self.settings.teacher) if self.settings.teacher else None
+
+    @cached_property
     def _step_peak(self) -> memory.Peak:
+        if not (teacher := self.teacher):
+            return self._own_peak
+        cost, machine = teacher.problem.cost, self.problem.machine
+        tokens = min(self.settings.pass_limit, self._by_team.most_tokens_a_rank)
+        peak = memory.with_teacher(self._own_peak, teacher.peak, cost, teacher.settings, machine, tokens)
+        return peak if machine.is_gpu else peak._replace(teacher=peak.teacher + self._target_bytes)
+
+    @property
+    def _target_bytes(self) -> int:
+        """The teacher's hidden states for a step, which wait on the host, by example and by micro-batch."""
+        cost = self.problem.teacher
+        return 2 * self._by_team.most_tokens_a_rank * cost.spec.hidden_size * cost.compute_bytes if cost else 0
+
+    @property
+    def _own_peak(self) -> memory.Peak:
         if self.streamed:
             return self.streamed.peak
         problem, accumulates = self.problem, self.settings.micro_batch_tokens < self._by_team.most_tokens_a_rank
@@ -354,6 +415,11 @@ class Plan:
 
     @cached_property
     def time(self) -> StepTime:
+        own = self._own_time
+        return own._replace(total=own.total + self.teacher.time.total) if self.teacher else own
+
+    @property
+    def _own_time(self) -> StepTime:
         problem, passes = self._by_team, self.passes
         if self.streamed:
             time, rows = self.streamed.time(problem.tokens_a_rank, passes), self.decoding_rows
@@ -397,9 +463,14 @@ class Plan:
 
     @property
     def host_bytes(self) -> float:
-        machine = self.problem.machine
-        waiting = self.streamed.host_bytes * machine.local_size if self.streamed and machine.is_gpu else 0
-        return memory.host_bytes(self.problem.cost, self.settings, machine, self.peak) + waiting
+        return memory.host_bytes(self.problem.cost, self.settings, self.problem.machine, self.peak) + self.waiting_bytes
+
+    @property
+    def waiting_bytes(self) -> float:
+        """What the ranks of a node with GPUs keep on its host, to stream or to learn from."""
+        machine, streamed = self.problem.machine, self.streamed.host_bytes if self.streamed else 0
+        own = (streamed + self._target_bytes) * machine.local_size * machine.is_gpu
+        return own + (self.teacher.waiting_bytes if self.teacher else 0)
 
     @property
     def fits(self) -> bool:

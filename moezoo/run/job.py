@@ -97,6 +97,7 @@ class PlannedJob:
     recipe: Recipe  # the same, with the compute dtype, the balance weight, sharing and the batch resolved
     world: World
     meta_model: MetaModel
+    teacher: MetaModel | None
     compiles: bool
     started: datetime
     encoder: Encoder
@@ -168,7 +169,8 @@ class PlannedJob:
 @dataclass(frozen=True)
 class Job(PlannedJob):
     base: Base
-    kernels: dict[str, str]  # for "attention" and "experts"
+    teacher_base: Base | None
+    kernels: dict[str, str]  # for "attention", "experts" and "teacher_experts"
 
     @property
     def teams(self) -> World:
@@ -190,6 +192,7 @@ class Job(PlannedJob):
             "ranks": self.world.size,
             "reduce_once": self.plan.settings.reduce_once,
             "experts": self.kernels.get("experts", ""),
+            **({"teacher_experts": self.kernels["teacher_experts"]} if self.teacher else {}),
             **({} if self.loss is None else {"loss": getattr(self.loss, "__name__", type(self.loss).__name__)}),
         }
 
@@ -210,6 +213,7 @@ class Job(PlannedJob):
             eval_digest=self.eval_digest,
             split_digest=split_digest(self.examples),
             base=self.base,
+            teacher=self.teacher_base,
             patches={name: patch.ids for name, patch in patches(self.model).items()},
             rewards=self.reward_files,
         )

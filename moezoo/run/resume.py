@@ -24,7 +24,7 @@ from moezoo.run.job import PlannedJob, learning_rate, split_digest, warmup_steps
 from moezoo.run.metrics import read_metrics
 
 # Any other key alters the result, and so will a new one unless it is listed.
-_SOURCES = ("model.name", "model.revision", "data.train", *ENCODING_KEYS)  # a checkpoint knows their content
+_SOURCES = ("model.name", "model.revision", "distill.teacher", "data.train", *ENCODING_KEYS)  # known by content
 _FREE = (
     *(
         "model.device",
@@ -81,11 +81,12 @@ def with_same_packing(before: Recipe, now: Recipe) -> Recipe:
 
 def check_still_there(earlier: Manifest, now: Recipe) -> None:
     """Says how to go on when the model or the data has moved, or a relative path is read from another folder."""
-    before, name = earlier.recipe, now.model.name or ""
-    is_folder = earlier.base.revision is None and Path(name).name == Path(earlier.base.name).name
-    places = {"model.name": "--model", "data.train": "--data", "data.eval": "--set data.eval=FILE"}
-    for key, flag in list(places.items())[not is_folder :]:
-        value = value_of(now, key)
+    before, bases = earlier.recipe, {"model.name": earlier.base, "distill.teacher": earlier.teacher}
+    places = {"model.name": "--model", "distill.teacher": "--set distill.teacher=MODEL"}
+    for key, flag in (places | {"data.train": "--data", "data.eval": "--set data.eval=FILE"}).items():
+        value, base = value_of(now, key), bases.get(key)
+        if key in bases and not (base and base.revision is None and Path(value or "").name == Path(base.name).name):
+            continue  # it may be a hub id
         for each in (file.path for file in data_files(value)):
             is_plain = not re.search(r"://|[*?[]", each)
             if value == value_of(before, key) and is_plain and not Path(each).expanduser().exists():
@@ -125,6 +126,14 @@ def check_base(before: Base, now: Base) -> None:
         raise ModelError(
             f"Cannot resume: the weights or the config of model.name ({now.name}) are not those that the run began "
             f"from ({before.name}). Give that model, {START_AFRESH}."
+        )
+
+
+def check_teacher(before: Base | None, now: Base, name: str) -> None:
+    if before is None or (before.digest, before.adapter) != (now.digest, now.adapter):
+        raise ModelError(
+            f"Cannot resume: distill.teacher ({name}) is not the teacher that the run began with, as its weights, its "
+            f"config or its adapter differ. Give that teacher, {START_AFRESH}."
         )
 
 
@@ -198,7 +207,7 @@ def _value(recipe: Recipe, key: str) -> Any:
         return None
     if key in ("grpo.reward", "grpo.tools", "grpo.environment"):  # `check_rewards` compares the files
         return [Path(name).name for name in ([value] if isinstance(value, str) else value)]
-    if key in ("model.name", "data.train", "data.template"):
+    if key in ("model.name", "distill.teacher", "data.train", "data.template"):
         return [(Path(file.path).expanduser().resolve(), file.weight, file.limit) for file in data_files(value)]
     return method_for(recipe).comparable(key, value)
 

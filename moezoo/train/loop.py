@@ -23,7 +23,7 @@ from moezoo.run.saver import Checkpointer, check_room
 from moezoo.train.datasets import Records, with_records
 from moezoo.train.objectives import objective_table
 from moezoo.train.settings import check_together
-from moezoo.train.setup import announce, fetch_base, load, prepare
+from moezoo.train.setup import announce, fetch_base, fetch_teacher, load, prepare
 from moezoo.train.step import Trainer, check_finite
 
 
@@ -62,6 +62,7 @@ def finetune(
         if folder.is_finished(planned, earlier):
             if earlier:
                 fetch_base(planned, earlier)
+                fetch_teacher(planned, earlier)
             say("finished  already")
         else:
             check_loss(earlier, planned)

@@ -11,7 +11,6 @@ import torch
 from moezoo.console import say
 from moezoo.data.batching import Step, drawn, plan_steps, with_batch
 from moezoo.data.cache import Data
-from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.data.prompts import each_prompt
 from moezoo.distributed.sync import on_rank_zero
@@ -27,12 +26,13 @@ from moezoo.load.meta_model import MetaModel, Vocabulary
 from moezoo.methods import extended_vocabulary, method_for, trainable_meta_model
 from moezoo.nn.decoder import Decoder
 from moezoo.plan import machine as machines
-from moezoo.plan.costs import ModelCost
+from moezoo.plan.placement import on_machine
 from moezoo.plan.search import Problem
 from moezoo.recipe import BATCH_KEYS, Recipe, Share, changed, data_files, value_of
 from moezoo.tokenizer.tokenizer import chosen_template
 from moezoo.train.datasets import read_datasets
 from moezoo.train.objectives import objective_for
+from moezoo.train.teacher import open_teacher
 
 
 def resolved(recipe: Recipe, model: Decoder, device: torch.device, earlier: Recipe | None) -> Recipe:
@@ -116,7 +116,9 @@ def from_config_alone(
     vocabulary = Vocabulary(named=dict.fromkeys(tokens, 0))  # no tokenizer is read, and any row costs the same
     source = Source(recipe.model.name, revision=recipe.model.revision)
     meta_model, recipe = trainable_meta_model(source, torch.device("meta"), vocabulary, recipe)
-    return Problem(ModelCost(meta_model, recipe, objective_for(recipe).needs(recipe), machine), recipe, machine)
+    needs = objective_for(recipe).needs(recipe)
+    teacher = open_teacher(needs.teacher, meta_model) if needs.teacher else None
+    return on_machine(meta_model, recipe, machine, needs, teacher)
 
 
 def as_train_would(problem: Problem) -> Problem:
@@ -128,7 +130,11 @@ def as_train_would(problem: Problem) -> Problem:
     reward_files = [reward_path(name) for name in needs.rewards if name not in BUILT_IN]
     files = [*data_files(recipe.data.train), *data_files(recipe.data.eval)]
     if recipe.data.train and all(_is_here(file.path) for file in files):
-        data, examples, held_out, eval_data = read_datasets(recipe, _encoder(recipe))
+        source = Source(recipe.model.name or "", revision=recipe.model.revision)
+        meta_model = MetaModel(source, torch.device("cpu"), extended_vocabulary(source, recipe.model))
+        if needs.teacher:
+            open_teacher(needs.teacher, meta_model)
+        data, examples, held_out, eval_data = read_datasets(recipe, make_encoder(meta_model, recipe))
         examples, held_out = (
             each.for_model(problem.cost.spec, problem.machine.is_gpu) for each in (examples, held_out)
         )
@@ -149,11 +155,6 @@ def as_train_would(problem: Problem) -> Problem:
     if needs.batch_examples and recipe.train.has_default_batch:
         return problem.given({"train.batch_examples": needs.batch_examples})
     return problem
-
-
-def _encoder(recipe: Recipe) -> Encoder:
-    source = Source(recipe.model.name or "", revision=recipe.model.revision)
-    return make_encoder(MetaModel(source, torch.device("cpu"), extended_vocabulary(source, recipe.model)), recipe)
 
 
 def _is_here(name: str) -> bool:

@@ -37,7 +37,7 @@ from moezoo.nn.lora import add_patches, embedding_names, patches, tuned_experts
 from moezoo.nn.roles import Role, slots
 from moezoo.nn.transforms import compile_blocks, set_recompute
 from moezoo.plan import placement
-from moezoo.plan.advice import batch_advice, schedule, usage, waiting
+from moezoo.plan.advice import batch_advice, on_teacher, schedule, usage, waiting
 from moezoo.plan.costs import ModelCost
 from moezoo.recipe import Recipe, changed
 from moezoo.run import resume
@@ -47,6 +47,7 @@ from moezoo.train import settings
 from moezoo.train.datasets import read_datasets
 from moezoo.train.objectives import objective_for
 from moezoo.train.settings import with_data
+from moezoo.train.teacher import load_teacher, open_teacher
 
 _FAINT = 0.1  # of the median norm of a row
 _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took it from 1.000 to 0.991
@@ -73,7 +74,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         resume.check_rewards(earlier, reward_files)
         add_patches(meta_model.model, earlier.patches)
     compiles = all(exchange(settings.compiles(recipe, world.device)))
-    problem = placement.on_world(meta_model, recipe, world, needs)
+    teacher = leaders_first(partial(open_teacher, needs.teacher, meta_model, earlier)) if needs.teacher else None
+    problem = placement.on_world(meta_model, recipe, world, needs, teacher)
 
     started = earlier.started if earlier else on_rank_zero(datetime.now)
     encoder = make_encoder(meta_model, recipe, started)
@@ -96,6 +98,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
         recipe=recipe,
         world=world,
         meta_model=meta_model,
+        teacher=teacher,
         compiles=compiles,
         started=started,
         encoder=encoder,
@@ -118,6 +121,7 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
 def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
     """Gives the job's model its base weights, and chooses its kernels."""
     recipe, (weights, base) = job.recipe, fetch_base(job, earlier)
+    teacher_weights, teacher_base = fetch_teacher(job, earlier)
     if not earlier:
         job = _with_untrained_tokens(job, weights)
         probe = Probe(partial(_load_frozen_base, job), job.examples, job.world, job.micro_batch_tokens)
@@ -138,27 +142,42 @@ def load(job: PlannedJob, earlier: Manifest | None = None) -> Job:
         fill=not (earlier and job.model.trains_all and not job.model.fixed) or job.needs.starting_model,
     )
     kernels = _choose_kernels(model, job, earlier)
+    if teacher_weights:
+        kernels["teacher_experts"] = load_teacher(job, teacher_weights, earlier)
     model.train()
-    return Job(**vars(job), base=base, kernels=kernels)
+    return Job(**vars(job), base=base, teacher_base=teacher_base, kernels=kernels)
 
 
 def fetch_base(job: PlannedJob, earlier: Manifest | None) -> tuple[BaseWeights, Base]:
     """Downloads the base weights, and checks that they are those of the earlier run."""
-    weights, repository = leaders_first(partial(fetch_weights, job.meta_model)), job.meta_model.source.base
+    weights, base = _fetch(job.meta_model, job.adapter_digest)
+    if earlier:
+        resume.check_base(earlier.base, base)
+    return weights, base
+
+
+def fetch_teacher(job: PlannedJob, earlier: Manifest | None) -> tuple[BaseWeights, Base] | tuple[None, None]:
+    if (teacher := job.teacher) is None:
+        return None, None
+    weights, base = _fetch(teacher, on_rank_zero(partial(resume.adapter_digest, teacher.source.adapter)))
+    if earlier:
+        resume.check_teacher(earlier.teacher, base, job.needs.teacher or "")
+    return weights, base
+
+
+def _fetch(meta_model: MetaModel, adapter_digest: str) -> tuple[BaseWeights, Base]:
+    weights, repository = leaders_first(partial(fetch_weights, meta_model)), meta_model.source.base
     dtypes = {name: dtype_name(dtype) for name, dtype in weights.files.dtypes.items()}
     digest, weights_digest = on_rank_zero(lambda: (weights.files.digest(), weights.files.weights_digest()))
-    base = Base(
+    return weights, Base(
         name=repository.name,
         revision=repository.commit,
         digest=digest,
         weights_digest=weights_digest,
         dtypes=dtypes,
         carried=weights.files.carried.digest if weights.files.carried else None,
-        adapter=job.adapter_digest,
+        adapter=adapter_digest,
     )
-    if earlier:
-        resume.check_base(earlier.base, base)
-    return weights, base
 
 
 def _meta_model(recipe: Recipe, world: World, earlier: Manifest | None) -> tuple[MetaModel, Recipe]:
@@ -298,7 +317,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         f"batch     {sum(len(step.examples) for step in steps) / len(steps):,.1f} examples a step, {tokens:,.0f} tokens"
     )
     if (needs := job.needs).answer_tokens:
-        answers = f"{needs.answers} answers to each, of up to {needs.answer_tokens:,} tokens"
+        answers = f"{counted(needs.answers, 'answer')} to each, of up to {needs.answer_tokens:,} tokens"
         scoring = f"; scored by {' + '.join(job.rewards.labels)}" if job.rewards else ""
         say(f"sampling  {answers}, {job.plan.decoding_rows} at a time{scoring}")
     if job.tools:
@@ -309,6 +328,8 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
     say(f"plan      {schedule(job.plan)}, and a peak of {usage(job.plan)}")
     for line in waiting(job.plan):
         say(f"          {line}")
+    for line in on_teacher(job.plan):
+        say(line)
     share = job.recipe.train.share_prefixes
     sharing = on_sharing(steps, job.micro_batch_tokens, (teams := job.teams.size), share)
     sharing = "a group's prompt is computed once" if needs.answers > 1 and share else sharing

@@ -7,7 +7,7 @@ from moezoo.cli import commands
 from moezoo.families import FAMILIES
 from tests import tiny
 
-GENERAL = ("full", "lora", "esft", "dpo", "grpo")  # recipes that name no model
+GENERAL = ("full", "lora", "esft", "dpo", "grpo", "distill")  # recipes that name no model
 
 
 def test_every_family_has_a_tiny_model():

@@ -13,6 +13,7 @@ from moezoo.nn.batch import Batch
 from moezoo.plan.costs import Needs
 from moezoo.recipe import Recipe
 from moezoo.run.job import Job
+from moezoo.train.objectives.distill import Distill
 from moezoo.train.objectives.dpo import Dpo
 from moezoo.train.objectives.grpo import Grpo
 from moezoo.train.objectives.supervised import Supervised
@@ -48,7 +49,7 @@ class Objective(Protocol):
 
 
 # By the recipe's table that asks for each. Every recipe has [train], so it comes last.
-OBJECTIVES: dict[str, type[Objective]] = {"dpo": Dpo, "grpo": Grpo, "train": Supervised}
+OBJECTIVES: dict[str, type[Objective]] = {"dpo": Dpo, "distill": Distill, "grpo": Grpo, "train": Supervised}
 
 
 def objective_table(recipe: Recipe) -> str:
