@@ -10,14 +10,14 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 
 from moezoo.data.messages import Message, check_unicode, is_learned, reasoning_key, split_thought
 from moezoo.data.template_probe import OTHER_TEMPLATE, PROBE, TemplateProbe, inside_tags, think_block, without_reasoning
-from moezoo.errors import DataError
+from moezoo.errors import DataError, ModelError
 from moezoo.spec import IGNORE
 from moezoo.tokenizer.tokenizer import Tokenizer
 
@@ -29,6 +29,7 @@ Notes = dict[str, str]  # a record's fates in the report, each with a detail
 _CHARACTERS_A_TOKEN = 4  # a first guess, which only decides when a context's tokens are counted
 _EMPTY_THOUGHT = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
 _CONTENT = re.compile(rf"{PROBE}\d{{3}}")
+_BREAK = "BREAK5e1f0c"  # is plain ASCII, as a template may escape a result
 _MAX_FRAMED = 32  # messages in a chat that may be labelled by its frame
 
 
@@ -122,6 +123,33 @@ class Chat:
             notes["tools"] = ""
         text = probe.prompt(probe.prepare(messages), tools)
         return list(self._tokenizer._ids(check_unicode(text)))
+
+    def call_stops(self) -> list[int]:
+        """Returns the tokens that end a turn in a chat with tools, and refuses a template that cannot print one."""
+        if not ((probe := self._probe(True, "{}")).shows_tools and probe.shows_results):
+            raise ModelError(
+                "The chat template does not show the model its tools and their results. Take one that does, with "
+                "--set data.template=chatml, and first teach a model that does not know it by supervised tuning."
+            )
+        return probe.end_tokens
+
+    def after_calls(self, called: Sequence[Sequence[str]], results: Sequence[str], options: Any) -> list[int]:
+        """Returns the ids that give the model the results of its last turn's calls, and ask for its next turn.
+
+        Names and results stay text: a marker that they spell is encoded in two pieces, so it cannot open a turn.
+        """
+        broken = partial(self._markers.sub, lambda found: found[0][0] + _BREAK + found[0][1:])
+        probe, called = self._probe_for(True, options), [list(map(broken, names)) for names in called]
+        if (text := probe.after_calls(called, results := list(map(broken, results)))) is None:
+            # Some templates refuse a turn with several calls, though the model may write one.
+            text = probe.after_calls([names[:1] for names in called], ["\n".join(results)]) or ""
+        return [token for piece in text.split(_BREAK) for token in self._tokenizer._ids(piece)]
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        added, template = self._tokenizer._backend.get_added_tokens_decoder().values(), self._tokenizer._template
+        texts = [each.content for each in added if each.special or each.content in template]
+        return re.compile("|".join(re.escape(text) for text in (*texts, PROBE) if len(text.strip()) > 1))
 
     def _probe_for(self, tools: Any, options: Any) -> TemplateProbe:
         return self._probe(bool(tools), json.dumps(options, default=str) if options else "{}")

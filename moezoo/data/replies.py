@@ -86,13 +86,25 @@ def _python_value(text: str) -> Any:
     raise ValueError("it is no literal")
 
 
-def _tagged(name: str, body: str, argument: str, tools: Any) -> Call:
-    """Reads a call whose arguments each match a pattern, with a key and a value."""
-    schemas: Any = {}
+def _argument_schemas(name: str, tools: Any) -> dict[str, Any]:
     with suppress(AttributeError, LookupError, TypeError):
         functions = {each["name"]: each for each in (tool.get("function", tool) for tool in tools)}
-        schemas = {**functions[name]["parameters"]["properties"]}
-    written = _each(argument, body)
+        return {**functions[name]["parameters"]["properties"]}
+    return {}
+
+
+def unquoted(written: Call, tools: Any) -> Call:
+    """Reads a string as a value where the tool takes no string, so that "1" and "2" add up to 3."""
+    name, arguments = written["function"]["name"], dict(written["function"]["arguments"])
+    for key, schema in _argument_schemas(name, tools).items():
+        if isinstance(arguments.get(key), str) and "string" not in schema.get("type", "string"):
+            arguments[key] = _typed(arguments[key], schema)
+    return call(name, arguments)
+
+
+def _tagged(name: str, body: str, argument: str, tools: Any) -> Call:
+    """Reads a call whose arguments each match a pattern, with a key and a value."""
+    schemas, written = _argument_schemas(name, tools), _each(argument, body)
     return call(name, {key.replace(SPELLED, ""): _typed(text, schemas.get(key)) for key, text in written})
 
 
@@ -188,6 +200,11 @@ class CallReader:
             said.append(text[start:])
         return "\n".join(part.rstrip().lstrip("\n") for part in said if part.strip()) if called else said[0], called
 
+    def malformed(self, rest: str) -> int:
+        """Counts the calls that were begun in what `split` has left of a text."""
+        is_bare = self._has_bare_calls and rest.lstrip().startswith("{") and '"name"' in rest
+        return is_bare + sum(map(rest.count, {syntax.marker for syntax in self._syntaxes}))
+
 
 _MARKERS = (*_TAGS, "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<response>", "</response>", *CALL_MARKERS)
 
@@ -230,6 +247,12 @@ class Parser:
         An answer that ends inside its reasoning has no content, and a malformed call stays in the content.
         Unless `is_whole`, it leaves out an end that more tokens could make into something else.
         """
+        return self._read(prompt, ids, tools, is_whole)[0]
+
+    def malformed_calls(self, prompt: Sequence[int], ids: Sequence[int], tools: Any) -> int:
+        return self._read(prompt, ids, tools, True)[1]
+
+    def _read(self, prompt: Sequence[int], ids: Sequence[int], tools: Any, is_whole: bool) -> tuple[Reply, int]:
         before, text = self._marked(prompt[-_PROMPT_END:]), self._marked(self._without_stop(ids))
         if before.endswith(self._asking):
             text = text.removeprefix(self._lead).removesuffix(self._closing)
@@ -239,11 +262,12 @@ class Parser:
             text = text.removesuffix(max(filter(text.endswith, ends), key=len, default="")).rstrip()
         text = self._opening(before) + text
         if "<|message|>" in self._own and re.search(r"<\|(channel|message)\|>|\A to=", text):
-            content, reasoning, called = _channels(text, is_whole)
+            content, reasoning, called, malformed = _channels(text, is_whole)
         else:
             content, reasoning = self._split(text)
             content, called = self._calls.split(content, tools, is_whole)
-        return Reply(self._plain(content), self._plain(reasoning).strip(), called)
+            malformed = self._calls.malformed(content)
+        return Reply(self._plain(content), self._plain(reasoning).strip(), called), malformed
 
     def reference(self, text: str, tools: Any = None) -> Reply:
         """Parses the answer that a record gives as text."""
@@ -258,8 +282,12 @@ class Parser:
         text, opening = self._marked(self._without_stop(ids)), self._opening(self._marked(prompt[-_PROMPT_END:]))
         if not ((self._schema and is_chat) or self._unseen.search(opening + text)):
             reply = Reply(self._plain(text))
-        key = next((key for key in REASONING_KEYS if f'"{key}"' in json.dumps(self._schema)), REASONING_KEYS[0])
-        return [reply.message(key)] if is_chat else reply.content
+        return [self.message(reply)] if is_chat else reply.content
+
+    def message(self, reply: Reply) -> Message:
+        """Returns a reply as a turn, with its reasoning under the key that the tokenizer's schema has for it."""
+        keys = (key for key in REASONING_KEYS if f'"{key}"' in json.dumps(self._schema))
+        return reply.message(next(keys, REASONING_KEYS[0]))
 
     def _without_stop(self, ids: Sequence[int]) -> Sequence[int]:
         return ids[:-1] if ids and ids[-1] in self._stops else ids
@@ -302,9 +330,9 @@ class Parser:
         return text, "\n\n".join(filter(None, thoughts))
 
 
-def _channels(text: str, is_whole: bool) -> tuple[str, str, list[Call]]:
+def _channels(text: str, is_whole: bool) -> tuple[str, str, list[Call], int]:
     """Reads gpt-oss's messages. A header names a channel, and before or after that any function that is called."""
-    said, thoughts, called = list[str](), list[str](), list[Call]()
+    said, thoughts, called, malformed = list[str](), list[str](), list[Call](), 0
     for message in re.split(r"<\|(?:end|call|return|start)\|>", text):
         header, has_body, body = message.partition("<|message|>")
         if not has_body:
@@ -315,8 +343,9 @@ def _channels(text: str, is_whole: bool) -> tuple[str, str, list[Call]]:
                 continue
             if not is_whole:
                 break
+            malformed += 1
         (thoughts if "<|channel|>analysis" in header else said).append(body)
-    return "\n\n".join(said), "\n\n".join(thoughts), called
+    return "\n\n".join(said), "\n\n".join(thoughts), called, malformed
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import count, product
@@ -30,7 +30,11 @@ PROBE, _ASKED, _THOUGHT = "ANSWER5e1f0c", "QUESTION5e1f0c", "THOUGHT5e1f0c"
 _QUESTION = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": PROBE}
 _REPLY = {"role": "tool", "content": _ASKED, "tool_call_id": "call00001", "name": "probe"}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"x": PROBE}}}
+_CALL: dict[str, Any] = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "probe", "arguments": {"x": PROBE}},
+}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probe.", "parameters": _PARAMETERS}}]
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
@@ -134,6 +138,30 @@ class TemplateProbe:
             return without_reasoning(answer, "") | {key: f"{answer[key]}\n\n{answer['content']}"}
         return answer
 
+    def after_calls(self, called: Sequence[Sequence[str]], results: Sequence[str]) -> str | None:
+        """Returns what follows the token that ends a turn of calls: their results, and the next generation prompt.
+
+        `called` has the names in each turn so far, as a template may print a result's name or number. The rest of
+        the chat is a stand-in, because a template may rewrite earlier turns.
+        """
+        for content in ("", PROBE):  # Granite 3's template prints no calls, but only a turn's content
+            messages: list[Message] = [_QUESTION]
+            for turn, names in enumerate(called, 1):
+                texts = results if turn == len(called) else ["-"] * len(names)
+                calls = [{"type": "function", "function": _CALL["function"] | {"name": name}} for name in names]
+                messages.append({"role": "assistant", "content": content, "tool_calls": calls})
+                messages += [{"role": "tool", "name": n, "content": text} for n, text in zip(names, texts, strict=True)]
+            text = self.attempt(messages := self.prepare(messages), self._tools, prompt=True) or ""
+            if PROBE in text:
+                after, ending = text.rpartition(PROBE)[2], self._call_ending
+                closing = (self.attempt(messages[: -len(results)], self._tools) or "").rpartition(PROBE)[2]
+                return after.partition(ending.text)[2] if ending.replaces is None else after.removeprefix(closing)
+        return None
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return _THOUGHT in (self.after_calls([["probe"]], [_THOUGHT]) or "")
+
     def ending(self, answer: Message) -> Ending:
         return self._call_ending if "tool_calls" in answer else self._answer_ending
 
@@ -207,7 +235,7 @@ class TemplateProbe:
         """Tells whether the template knows a call by a content of None, and whether it wants the arguments as text."""
         for style in product((False, True), (False, True)):
             text = self._probe(_calling(1, style))
-            if PROBE in text and str(_CALL["function"]["arguments"]) not in text:  # type: ignore[index]
+            if PROBE in text and str(_CALL["function"]["arguments"]) not in text:
                 return style
         return False, False
 

@@ -162,12 +162,12 @@ def exchange(value: Value) -> list[Value]:
 
 
 @contextmanager
-def raising_together(kind: type[Exception]) -> Iterator[None]:
-    """Raises an error of this kind on all ranks if any meets one, so that they can still save together."""
+def raising_together(*kinds: type[BaseException]) -> Iterator[None]:
+    """Raises an error of these kinds on all ranks if any meets one, so that they can still save together."""
     error = None
     try:
         yield
-    except kind as met:
+    except kinds as met:
         error = met
     if error := next(filter(None, exchange(error)), None):
         raise error

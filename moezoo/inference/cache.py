@@ -99,6 +99,12 @@ class CachedModel:
             ranks = dist.get_world_size() if dist.is_initialized() else 1
             self._packer = Packer(model.parameters(), int(_PACKED_SHARE * spare_memory() / ranks))
 
+    def idle(self) -> None:
+        """Lets the other ranks of a sharded model take a pass, while this one has no row in use."""
+        if self._lockstep.is_sharded:
+            self._lockstep.before_pass()
+            self._lockstep.idle_pass()
+
     def finish(self) -> None:
         """Waits for the other ranks of a sharded model."""
         self._lockstep.finish()
@@ -116,6 +122,8 @@ class CachedModel:
         """Gives each prompt the next free row. A part is computed in one row, and copied to others that have it."""
         first = len(self.lengths)
         self.lengths += [parts[-1].start + len(parts[-1].ids) for parts in prompts]
+        while max(self.lengths) > self._length:
+            self._grow()
         for tensor in self._tensors():
             tensor[first : len(self.lengths)] = 0
         for level in zip_longest(*prompts):
@@ -128,6 +136,10 @@ class CachedModel:
                 self._prefill(*map(list, zip(*pieces, strict=True)))
             for part, rows in takers.items():
                 self._hand_out(part, rows)
+
+    def set_aside(self, row: int) -> Part:
+        """Copies a row to the host, as the first part of a prompt that `add` may be given later."""
+        return Part(0, (), 1, [tensor.to("cpu", copy=True) for tensor in self._row(row)])
 
     def remove(self, row: int) -> None:
         """Frees a row by moving the last one into its place."""
@@ -275,8 +287,11 @@ class Lockstep:
 
     def finish(self) -> None:
         while self._is_any_busy(False):
-            self._model.hidden_states(Batch.pack(torch.zeros(1), None, [1]).to(self._model.device))
+            self.idle_pass()
         reshard(self._model)
+
+    def idle_pass(self) -> None:
+        self._model.hidden_states(Batch.pack(torch.zeros(1), None, [1]).to(self._model.device))
 
     def _is_any_busy(self, is_busy: bool) -> bool:
         if not self.is_sharded:

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moezoo.errors import UsageError
 from moezoo.experts.decode import MAX_ON_GPU
-from moezoo.inference.cache import CachedModel, split_in_order, split_shared
+from moezoo.inference.cache import CachedModel, Part, split_in_order, split_shared
 from moezoo.nn.decoder import Decoder
 
 FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
@@ -22,7 +22,8 @@ class Token(NamedTuple):
     prompt: int  # the number of the prompt that it continues
     id: int
     log_probability: float = math.nan  # at the temperature, and known only with `draws`
-    experts: Tensor | None = None  # if kept, with an MoE's last token: [tokens before it, layers, experts per token]
+    ends_turn: bool = False  # as a stop token, or the last that there is room for
+    experts: Tensor | None = None  # if kept, with a turn's last token: [tokens before it, layers, experts per token]
 
 
 @dataclass(frozen=True)
@@ -63,55 +64,119 @@ class Sampling:
         return ids_R1.flatten(), probs_RV.gather(1, ids_R1).log().flatten()
 
 
-@torch.no_grad()
-def decode(
-    model: Decoder,
-    prompts: Sequence[list[int]],
-    sampling: Sampling,
-    *,
-    max_new_tokens: int,
-    stops: Collection[int],
-    rows: int = MAX_ON_GPU,
-    draws: Tensor | None = None,
-    keeps_experts: bool = False,
-    in_order: bool = False,
-    adjust: Callable[[Tensor, list[int]], Tensor] = lambda logits_RV, numbers: logits_RV,
-) -> Iterator[Token]:
-    """Yields each new token as it is chosen. At most `rows` prompts grow at once, and others follow as those end.
+@dataclass(eq=False)
+class Continuations:
+    """Continues prompts a step at a time. At most `rows` grow at once, and others follow as those end.
 
-    `draws`, [prompts, max_new_tokens], are uniform numbers that decide the tokens in place of a generator, so that an
-    answer does not depend on the prompts beside it. Unless `in_order`, prompts that start alike go together.
-    `adjust` may change the logits, given the number of each row's prompt, once all earlier tokens have been yielded.
-    Every rank of a sharded model takes this to its end.
+    Every rank of a sharded model steps until it is done, and then calls `finish`.
     """
-    generator = None if sampling.seed is None else torch.Generator(model.device).manual_seed(sampling.seed)
-    rows, parts = min(rows, len(prompts), MAX_ON_GPU), (split_in_order if in_order else split_shared)(prompts)
-    longest = max(map(len, prompts), default=1)
-    first_length, max_length = longest + min(max_new_tokens, FIRST_ROOM), longest + max_new_tokens
-    cached = CachedModel(model, rows, first_length, max_length, keeps_experts=keeps_experts)
-    waiting = list(range(len(prompts))) if max_new_tokens else []
-    if not in_order:
-        waiting.sort(key=prompts.__getitem__)  # so that a shared part is not kept for long
-    growing: list[int] = []  # the prompt in each row
-    while waiting or growing:
-        if waiting and (free := rows - len(growing)) * _REFILL_SHARE >= rows:
-            cached.add([parts[prompt] for prompt in waiting[:free]])
-            growing, waiting = growing + waiting[:free], waiting[free:]
-        by_prompt = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
-        logits_RV = adjust(cached.logits(by_prompt), numbers := sorted(growing))
-        if draws is None:
-            columns = [sampling.choose(logits_RV, generator).tolist()]
-        else:
-            places = [cached.lengths[row] - len(prompts[growing[row]]) for row in by_prompt]
-            columns = [each.tolist() for each in sampling.at(logits_RV, draws[numbers, places])]
-        tokens = {values[0]: Token(*values) for values in zip(numbers, *columns, strict=True)}
+
+    model: Decoder
+    prompts: Sequence[list[int]]
+    sampling: Sampling
+    _: KW_ONLY
+    max_new_tokens: int
+    stops: Collection[int]
+    rows: int = MAX_ON_GPU
+    # Uniform numbers, [prompts, max_new_tokens], that decide the tokens in place of a generator. An answer then does
+    # not depend on the prompts beside it.
+    draws: Tensor | None = None
+    keeps_experts: bool = False
+    in_order: bool = False  # or else prompts that start alike go together
+    adjust: Callable[[Tensor, list[int]], Tensor] | None = None  # changes the logits, given each row's prompt number
+
+    @torch.no_grad()
+    def __post_init__(self) -> None:
+        prompts, limit, seed = self.prompts, self.max_new_tokens, self.sampling.seed
+        self._generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
+        self.rows, longest = min(self.rows, len(prompts), MAX_ON_GPU), max(map(len, prompts), default=1)
+        lengths = longest + min(limit, FIRST_ROOM), longest + limit
+        self._cached = CachedModel(self.model, self.rows, *lengths, keeps_experts=self.keeps_experts)
+        self._parts = (split_in_order if self.in_order else split_shared)(prompts)
+        self._waiting = list(range(len(prompts))) if limit else []
+        if not self.in_order:
+            self._waiting.sort(key=prompts.__getitem__)  # so that a shared part is not kept for long
+        self._growing: list[int] = []  # the prompt in each row
+        self._last: dict[int, Token] = {}  # of each prompt. The model is given it in the next step
+        self._lengths = list(map(len, prompts))  # with that token
+        self._paused: dict[int, Part] = {}  # with a copy of each one's row
+        self._resumed: list[int] = []
+
+    @property
+    def is_done(self) -> bool:
+        is_growing = any(not self._last[prompt].ends_turn for prompt in self._growing)
+        return not (is_growing or self._waiting or self._paused or self._resumed)
+
+    def room(self, prompt: int) -> int:
+        """Returns how many more tokens may follow a prompt."""
+        return len(self.prompts[prompt]) + self.max_new_tokens - self._lengths[prompt]
+
+    def pause(self, prompt: int) -> None:
+        """Keeps the cache of a prompt whose turn the last step has ended, until `resume` or `drop`."""
+        self._paused[prompt] = self._cached.set_aside(self._growing.index(prompt))
+
+    def resume(self, prompt: int, ids: Sequence[int]) -> None:
+        """Has a paused prompt go on after these tokens."""
+        self._parts[prompt] = [
+            self._paused.pop(prompt),
+            Part(self._lengths[prompt] - 1, [self._last[prompt].id, *ids], 1),
+        ]
+        self._lengths[prompt] += len(ids)
+        self._resumed.append(prompt)
+
+    def drop(self, prompt: int) -> None:
+        del self._paused[prompt]
+
+    @torch.no_grad()
+    def step(self) -> list[Token]:
+        """Returns the next token of each growing prompt, which is none while all are paused."""
+        cached, growing = self._cached, self._growing
         for row, prompt in reversed(list(enumerate(growing))):
-            if tokens[prompt].id in stops or cached.lengths[row] + 1 == len(prompts[prompt]) + max_new_tokens:
-                tokens[prompt] = tokens[prompt]._replace(experts=cached.experts(row))
+            if self._last[prompt].ends_turn:
                 cached.remove(row)
                 growing[row] = growing[-1]
                 growing.pop()
-        yield from tokens.values()
         if growing:
-            cached.append([tokens[prompt].id for prompt in growing])
-    cached.finish()
+            cached.append([self._last[prompt].id for prompt in growing])
+        self._refill()
+        if not growing:
+            cached.idle()
+            return []
+        by_prompt = sorted(range(len(growing)), key=growing.__getitem__)  # a draw must not depend on a prompt's row
+        for row, (prompt, *chosen) in zip(
+            by_prompt, self._choose(cached.logits(by_prompt), sorted(growing)), strict=True
+        ):
+            self._lengths[prompt] += 1
+            token = Token(prompt, *chosen)
+            is_last = token.id in self.stops or not self.room(prompt)
+            self._last[prompt] = token._replace(ends_turn=True, experts=cached.experts(row)) if is_last else token
+        return [self._last[prompt] for prompt in sorted(growing)]
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self._cached.finish()
+
+    def _refill(self) -> None:
+        """Gives rows to the prompts that wait or have resumed. A paused one keeps its claim to a row."""
+        growing = len(self._growing)
+        new = self._waiting[: (free := self.rows - growing - len(self._paused) - len(self._resumed))]
+        is_due = (new and free * _REFILL_SHARE >= self.rows) or len(self._resumed) * _REFILL_SHARE >= growing
+        if is_due and (entering := self._resumed + new):
+            self._cached.add([self._parts[prompt] for prompt in entering])
+            self._growing += entering
+            self._resumed, self._waiting = [], self._waiting[len(new) :]
+
+    def _choose(self, logits_RV: Tensor, numbers: list[int]) -> Iterator[tuple[Any, ...]]:
+        logits_RV = self.adjust(logits_RV, numbers) if self.adjust else logits_RV
+        if self.draws is None:
+            return zip(numbers, self.sampling.choose(logits_RV, self._generator).tolist(), strict=True)
+        draws_R = self.draws[numbers, [self.max_new_tokens - self.room(prompt) for prompt in numbers]]
+        return zip(numbers, *(each.tolist() for each in self.sampling.at(logits_RV, draws_R)), strict=True)
+
+
+def decode(model: Decoder, prompts: Sequence[list[int]], sampling: Sampling, **settings: Any) -> Iterator[Token]:
+    """Yields each new token as it is chosen, with the settings of `Continuations`. Every rank takes this to its end."""
+    continuations = Continuations(model, prompts, sampling, **settings)
+    while not continuations.is_done:
+        yield from continuations.step()
+    continuations.finish()

@@ -19,7 +19,7 @@ from moezoo.data.encoder import Encoder
 from moezoo.data.prompts import Prompt, TaskEncoder
 from moezoo.errors import RewardError, UsageError
 from moezoo.inference.rewards import Rewards
-from moezoo.inference.user_code import Outcome, UserCode, attempt, finished, start
+from moezoo.inference.user_code import Outcome, Overdue, UserCode, attempt, finished, start
 from moezoo.recipe import GrpoSettings, Recipe, changed
 from moezoo.signals import interruptible
 
@@ -52,6 +52,7 @@ class Tools:
     def shown_by(self, encoder: Encoder) -> Encoder:
         """Returns an encoder whose prompts list these tools."""
         assert isinstance(encoder, TaskEncoder)
+        encoder.chat.call_stops()
         return replace(encoder, schemas=self.schemas, has_environment=bool(self._factories))
 
     def environments(self, prompts: Sequence[Prompt]) -> list[Any]:
@@ -123,9 +124,11 @@ def load_user_code(recipe: Recipe) -> tuple[Recipe, Rewards | None, Tools | None
     return changed(recipe, {"grpo.reward": names}), Rewards(names, grpo.reward_weights, code, scoring), tools
 
 
-def result_text(outcome: Outcome) -> tuple[str, bool]:
+def result_text(outcome: Outcome, timeout: float) -> tuple[str, bool]:
     """Returns what the model is told of a call, and whether the call failed."""
     result, error = outcome
+    if isinstance(error, Overdue):
+        error = TimeoutError(f"The tool gave no result in {timeout:g} seconds.")
     if error is None and (text := _text_in(result)) is None:
         text, error = attempt(partial(str, result))
     return _as_unicode(str({"error": str(error)}) if error is not None else text or ""), error is not None

@@ -108,8 +108,9 @@ def _alarm_after(seconds: float | None) -> Iterator[None]:
         yield
         return
 
-    def ring(*_: object) -> None:
-        raise Overdue
+    def ring(number: int, frame: Any) -> None:
+        if any(each.f_code is attempt.__code__ for each, _ in traceback.walk_stack(frame)):  # and not just after it
+            raise Overdue
 
     before = signal.signal(signal.SIGALRM, ring)
     timer = signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # it rings again if a bare `except` swallows it

@@ -31,6 +31,8 @@ from moezoo.run.job import Job
 
 METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
 _COLLAPSED_STEPS = 3  # in a row, before a warning. One step's data may be odd
+_OF_ANSWERS = {"tokens_per_answer": "length {:.0f}", "cut_share": "cut {:.0%}"}
+_OF_ANSWERS |= {"tool_calls": "calls {:.2g}", "tool_failures": "failed {:.0%}"}
 
 Log = Callable[[dict[str, Any]], None]
 
@@ -47,10 +49,11 @@ def read_metrics(run: Path, name: str = METRICS_FILE) -> list[dict[str, Any]]:
 
 def describe_step(metrics: dict[str, Any], total: int, others: Iterable[str]) -> tuple[str, str]:
     """Returns a step's status for the progress bar, and the details for which only a log has room."""
-    figure = "reward {reward:.4f}" if "reward" in metrics else "loss {loss:.4f}"
-    status = "step {step}/{total}  " + figure + "  {tokens_per_second:,.0f} tokens/s"
-    details = "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics) + _listed(metrics, others)
-    return status.format(total=total, **metrics), details
+    figure = ("reward {reward:.4f}" if "reward" in metrics else "loss {loss:.4f}").format(**metrics)
+    figure += _listed(metrics, [key for key in metrics if key.startswith("reward/")])
+    figure += "".join(f"  {text.format(metrics[key])}" for key, text in _OF_ANSWERS.items() if key in metrics)
+    status = f"step {metrics['step']}/{total}  {figure}  {metrics['tokens_per_second']:,.0f} tokens/s"
+    return status, "lr {lr:.3g}  grad norm {grad_norm:.3g}".format(**metrics) + _listed(metrics, others)
 
 
 def describe_evaluation(line: dict[str, Any], total: int) -> str:
@@ -60,7 +63,8 @@ def describe_evaluation(line: dict[str, Any], total: int) -> str:
 
 
 def _listed(line: dict[str, Any], keys: Iterable[str]) -> str:
-    return "".join(f"  {key.removeprefix('eval_').replace('_', ' ')} {line[key]:.3g}" for key in keys)
+    names = {key: key.partition("reward/")[2] or key.removeprefix("eval_").replace("_", " ") for key in keys}
+    return "".join(f"  {name} {line[key]:.3g}" for key, name in names.items())
 
 
 class History(dict[int, float]):

@@ -3,6 +3,7 @@
 Positions in a chart are percentages of the plot, so that it stretches and its text does not.
 """
 
+import json
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined, Template
 
 from moezoo.console import printable, size
+from moezoo.data.messages import REASONING_KEYS
 
 # The metrics that only some objectives have, each with its title and its note.
 _OF_OBJECTIVES = {
@@ -23,6 +25,13 @@ _OF_OBJECTIVES = {
     "reward_margin": ("Reward margin", "of the chosen answer over the rejected one"),
     "reward_accuracy": ("Reward accuracy", "share of pairs with a margin above zero"),
 }
+_OF_ANSWERS = {
+    "tokens_per_answer": ("Length", "tokens that the model wrote, for each answer"),
+    "cut_share": ("Cut answers", "share that reached a limit"),
+    "tool_calls": ("Tool calls", "for each episode"),
+    "tool_failures": ("Failed calls", "share of the calls"),
+}
+_SIDES = ("chosen", "rejected")
 _SAMPLED_STEPS, _SAMPLE_CHARACTERS = 4, 4000  # that the page shows
 _MAX_POINTS = 500
 _MAX_DOTS = 30
@@ -149,10 +158,14 @@ def _charts(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
         name: [(line["step"], 100 * pick(line["balance"])) for line in metrics if line.get("balance")]
         for name, pick in (("mean", fmean), ("worst layer", min))
     }
+    rewards = dict.fromkeys(key for line in metrics for key in line if key.startswith("reward/"))
     last_step = max((line["step"] for line in metrics), default=0)
     charts: tuple[tuple[str, str, Mapping[str, Points]], ...] = (
         ("Loss", "", both("loss")),
         *((title, note, both(key)) for key, (title, note) in _OF_OBJECTIVES.items()),
+        *((f"Reward: {key.removeprefix('reward/')}", "before its weight", both(key)) for key in rewards),
+        ("Rewards of the answers", "in training", {side: _series(metrics, f"{side}_reward") for side in _SIDES}),
+        *((title, note, {key: _series(metrics, key)}) for key, (title, note) in _OF_ANSWERS.items()),
         ("Speed", "tokens a second" + ", after the first step" * (last_step > 1), {"speed": _speed(metrics)}),
         ("Memory", "peak so far, GiB", {"memory": _series(metrics, "peak_gib")}),
         ("Learning rate", "", {"rate": _series(metrics, "lr")}),
@@ -161,7 +174,7 @@ def _charts(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
     )
     for title, note, series in charts:
         if any(series.values()):
-            yield chart(title, note, series, last_step, from_zero=title not in ("Loss", "Reward"))
+            yield chart(title, note, series, last_step, from_zero=title.partition(":")[0] not in ("Loss", "Reward"))
 
 
 def _samples(samples: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -170,7 +183,21 @@ def _samples(samples: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
     shown = {steps[(len(steps) - 1) * n // (_SAMPLED_STEPS - 1)] for n in range(_SAMPLED_STEPS) if steps}
     for sample in (sample for sample in samples if sample["step"] in shown):
         prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
-        yield {**sample, "prompt": _shortened(prompt), "completion": _shortened(sample["completion"])}
+        last = {"role": "assistant", "content": sample["completion"], "tool_calls": sample.get("tool_calls", ())}
+        rewards = {key.removeprefix("reward/"): each for key, each in sample.items() if key.startswith("reward/")}
+        turns = [turn for message in sample.get("messages", [last]) for turn in _turns(message)]
+        yield {**sample, "prompt": _shortened(prompt), "turns": turns, "rewards": rewards}
+
+
+def _turns(message: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Gives the parts of a message, each with a heading unless it is what the model says."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    if thought := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        yield "reasoning", _shortened(thought)
+    if message["content"] or not calls:
+        yield f"result of {message['name']}" if message["role"] == "tool" else "", _shortened(message["content"])
+    for call in calls:
+        yield f"call of {call['name']}", _shortened(json.dumps(call["arguments"], ensure_ascii=False))
 
 
 def _shortened(text: str) -> str:

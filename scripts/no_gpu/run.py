@@ -23,7 +23,9 @@ from moezoo.distributed.experts import AllToAllDispatcher
 from moezoo.distributed.world import World
 from moezoo.errors import UsageError
 from moezoo.inference.cache import CachedModel
+from moezoo.inference.episodes import Episode
 from moezoo.inference.generate import Sampling
+from moezoo.inference.rewards import Rewards
 from moezoo.nn import experts as tuned
 from moezoo.nn.attention import Attention
 from moezoo.nn.decoder import Decoder
@@ -35,7 +37,6 @@ from moezoo.recipe import Recipe, changed
 from moezoo.run.job import PlannedJob
 from moezoo.stream.schedule import _Stage
 from moezoo.train.objectives.dpo import References
-from moezoo.train.objectives.grpo import Sampler
 from moezoo.train.optimizer import Optimizer
 from moezoo.train.setup import load, prepare
 from moezoo.train.step import Trainer
@@ -78,7 +79,8 @@ class Run:
         look_up = HashedEmbedding._look_up
         patch.object(HashedEmbedding, "_look_up", lambda table, rows: look_up(table, rows.zero_())).start()
         patch.object(References, "of", lambda _, pairs: torch.zeros(len(pairs), 2).double()).start()
-        patch.object(Sampler, "_scored", lambda _, own: [(each.ids, place) for place, each in enumerate(own)]).start()
+        patch.object(Episode, "answer", lambda *_: None).start()
+        patch.object(Rewards, "score", lambda _, answers, scoring: list(range(len(answers)))).start()
         patch.object(CachedModel, "_replay", lambda cached, rows: cached._step(rows, cached._length)).start()
         job = prepare(recipe, World(torch.device("cuda", 0), 0, machine.ranks, machine.local_size))
         self._ranks //= job.sharding.context_degree  # those that divide a micro-batch count as one

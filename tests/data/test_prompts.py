@@ -47,8 +47,8 @@ def test_records_keep_their_order_their_form_and_their_other_keys(read):
         {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]},
     ]
     first, second, third = read(*records)
-    assert first[1:] == ("Qé", None, {"tests": [1, {"a": None}]}, 1)
-    assert second[1:] == (chat("Q"), "0", {"answer": 0}, 2)
+    assert first[1:] == ("Qé", None, {"tests": [1, {"a": None}]}, 1, None)
+    assert second[1:] == (chat("Q"), "0", {"answer": 0}, 2, None)
     assert (third.ids, third.line) == ([5, 6], 3)
 
 

@@ -2,6 +2,7 @@
 
 With the override "from", a run goes on from a copy of that run, taken back to step 2.
 With "gathers", the model must be whole while it samples, or has no room to be.
+With "scripted", the model writes the turns of tests/agents.py.
 With "loss", that function of torch is the caller's loss.
 """
 
@@ -19,6 +20,7 @@ from moezoo.distributed.sync import on_rank_zero
 from moezoo.distributed.world import joined
 from moezoo.inference.cache import Lockstep
 from moezoo.plan.search import Plan
+from tests.agents import scripted
 from tests.runs import rewind
 
 
@@ -35,5 +37,6 @@ for recipe, overrides in json.loads(sys.argv[1]):
         with joined("cpu"):
             on_rank_zero(partial(rewind, Path(earlier), 2, Path(overrides["output.dir"])))
     loss = getattr(torch, overrides.pop("loss", ""), None)
-    with nullcontext() if (gathers := overrides.pop("gathers", None)) is None else sampling(gathers):
+    turns = scripted(overrides["model.name"]) if overrides.pop("scripted", False) else nullcontext()
+    with turns, nullcontext() if (gathers := overrides.pop("gathers", None)) is None else sampling(gathers):
         moezoo.finetune(moezoo.Recipe.load(recipe, overrides=overrides), resume=True, loss=loss)

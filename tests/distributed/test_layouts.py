@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moezoo
-from tests import plain_loop, tiny
+from tests import agents, plain_loop, tiny
 from tests.runs import rewind
 
 RUN_RECIPES = Path(__file__).with_name("run_recipes.py")
@@ -217,6 +217,22 @@ def test_dpo_with_each_method_on_four_ranks_and_resumed_on_another_layout(runs, 
         "esft": ("esft", "qwen2_moe", dpo | {"esft.gate_mass": 0.4}),
     }
     assert_same_on_four_ranks(runs, methods, OBJECTIVE_LAYOUTS)
+
+
+def test_episodes_on_two_ranks_that_stay_sharded_while_they_wait_for_tools(runs, own_checkpoint, data):
+    tiny.write_lines(data, [{"prompt": "Add.", "start": n} for n in range(2)])
+    own = {"grpo.tools": f"{agents.__file__}:add", "grpo.environment": f"{agents.__file__}:Counter", "grpo.group": 3}
+    own |= {"grpo.reward": f"{agents.__file__}:turns", "grpo.max_new_tokens": 90, "train.micro_batch_tokens": 200}
+    own |= {
+        "model.name": str(agents.as_agent(own_checkpoint(num_hidden_layers=1))),
+        "train.steps": 1,
+        "data.eval": None,
+    }
+    runs({"sharded": ("lora", "qwen2_moe", own | layout(1, 2) | {"scripted": True, "gathers": False})}, ranks=2)
+    with agents.scripted(own["model.name"]):
+        runs({"alone": ("lora", "qwen2_moe", own)})
+    assert_same("sharded", "alone")
+    assert tiny.read_lines(Path("alone/metrics.jsonl"))[0]["tool_calls"]
 
 
 @pytest.mark.full

@@ -9,6 +9,7 @@ import json
 import math
 import signal
 import subprocess
+import shutil
 import sys
 import time
 from dataclasses import replace
@@ -19,7 +20,7 @@ import torch
 
 from moezoo.nn.backends import backends
 from moezoo.plan.search import Problem
-from tests import quantized, tiny
+from tests import agents, quantized, tiny
 
 pytestmark = pytest.mark.full
 
@@ -308,6 +309,17 @@ def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_mod
     assert max(metrics("run", "log_prob_gap")) < (EXACT if settings else ROUNDING)
     if settings:  # in bfloat16, rounding may move a draw to the next token
         assert_alike(("loss", "kl", "grad_norm", "reward", "eval_reward", "completion_tokens", "cut_answers"), EXACT)
+
+
+def test_grpo_with_a_slow_tool(train_on_both, model, digits):
+    folder = agents.as_agent(Path(shutil.copytree(model(), "agent")))
+    own = (f"grpo.tools={agents.__file__}:run", f"grpo.reward={agents.__file__}:turns", "grpo.max_new_tokens=120")
+    sizes = ("grpo.group=3", "train.batch_examples=1", "train.steps=1", FLOAT32, EAGER)
+    scripts = [[agents.call("run", code=code), "Done"] for code in ("time.sleep(0.3)", "1")] + [["a" * 60]]
+    with agents.scripted(folder, scripts, in_order=True):
+        train_on_both("grpo", folder, digits, *own, *sizes)
+    assert_alike(("loss", "grad_norm", "reward", "tool_calls"), EXACT)
+    assert max(metrics("run", "log_prob_gap")) < EXACT
 
 
 @pytest.mark.parametrize(

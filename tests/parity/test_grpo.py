@@ -12,7 +12,8 @@ from moezoo.nn.decoder import Decoder
 from moezoo.nn.moe import Router
 from moezoo.run.metrics import Utilization
 from moezoo.train.objectives.grpo import Grpo
-from tests import tiny
+from tests import agents, tiny
+from tests.data.test_the_rule import SHIPPED
 from tests.runs import rewind
 
 GROUP, LR, EPS = 4, 3e-3, 1e-4
@@ -113,6 +114,66 @@ def test_losses_and_weights_are_trls(train, stopping, steps, family, beta, tempe
         assert 0 < sum(line[key] for line in lines) < 3 * 3 * GROUP
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_episodes_and_their_gradients_are_those_of_trls_tool_loop(train, own_checkpoint, data, steps):
+    """Both sides are given the same turns to write. Each makes the prompt, the calls and the results by itself."""
+    import datasets
+    import transformers
+    import trl
+
+    folder = agents.as_agent(own_checkpoint(), (SHIPPED / "qwen2_5.jinja").read_text())
+    rows = [{"prompt": [{"role": "user", "content": "Add."}]}] * GROUP
+    own = {
+        "grpo__tools": f"{agents.__file__}:add",
+        "grpo__reward": f"{agents.__file__}:turns",
+        "data__max_length": 2000,
+    }
+    own |= {"grpo__max_new_tokens": 400, "train__batch_examples": 1, "train__steps": 1, "model__name": folder}
+    with agents.scripted(folder, in_order=True):
+        run = train("full", data__train=tiny.write_lines(data, rows[:1]), **SETTINGS | own)
+
+    model, tokenizer = tiny.peer(folder).train(), transformers.AutoTokenizer.from_pretrained(folder)
+    model.config.max_position_embeddings = 2000
+    options = {"num_generations": GROUP, "per_device_train_batch_size": GROUP, "router_aux_loss_coef": 0}
+    config = trl.GRPOConfig(
+        "trl", use_cpu=True, bf16=False, gradient_checkpointing=False, max_completion_length=400, **options
+    )
+    dataset = datasets.Dataset.from_list(rows)
+    reward = lambda completions, **_: agents.turns(completions)  # noqa: E731
+    trainer = trl.GRPOTrainer(model, reward, config, dataset, processing_class=tokenizer, tools=[agents.add])
+    left = [[f"{turn}<|im_end|>" for turn in script] for script in agents.ADDING]
+
+    def generate(*_, **__):
+        return [tokenizer.encode(each.pop(0), add_special_tokens=False) for each in left if each], None, None
+
+    trainer._generate_single_turn, trainer.current_gradient_accumulation_steps = generate, 1
+    inputs = trainer._generate_and_score_completions(rows)
+    for episode, *theirs in zip(steps[0].rollouts, inputs["prompt_ids"], inputs["completion_ids"], strict=True):
+        assert episode.prompt.ids + episode.ids == [
+            n for n in torch.cat(theirs).tolist() if n != tokenizer.pad_token_id
+        ]
+    (loss := trainer.compute_loss(model, inputs)).backward()
+    expected = {"loss": loss.item(), "grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()}
+    names = {"reward": "reward", "tool_calls": "tools/call_frequency", "tool_failures": "tools/failure_frequency"}
+    expected |= {key: trainer._metrics["train"][name][-1] for key, name in names.items()}
+    (line,) = tiny.read_lines(run / "metrics.jsonl")
+    tiny.assert_close({key: line[key] for key in expected}, expected)
+    torch.optim.AdamW(model.parameters(), LR, eps=EPS, weight_decay=0).step()
+    tiny.assert_close(tiny.peer(run / "final").state_dict(), model.state_dict())
+
+
+def test_each_reward_is_reported_before_its_weight(train, capsys):
+    own = {"grpo__reward": ["rewards.py:even", "rewards.py:constant"], "grpo__reward_weights": [2, -3]}
+    run = train("grpo", **SETTINGS | own | {"train__steps": 1})
+    (line,), samples = (tiny.read_lines(run / name) for name in ("metrics.jsonl", "samples.jsonl"))
+    assert line["reward/constant"] == pytest.approx(0.1) and 0 < line["reward/even"] < 1
+    assert [each["reward"] for each in samples] == pytest.approx(
+        [2 * (each["reward/even"] or 0) - 0.3 for each in samples]
+    )
+    shown = f"even {line['reward/even']:.3g}  constant 0.1  length {line['tokens_per_answer']:.0f}  cut "
+    assert shown in capsys.readouterr().err and "Reward: constant" in (run / "report.html").read_text()
+
+
 @pytest.mark.parametrize("family", ["deepseek_v2", "gemma4"])
 def test_neither_micro_batches_nor_sharing_change_the_result(train, stopping, steps, family):
     settings = SETTINGS | {"model__name": stopping(family), "train__balance_weight": 1, "grpo__temperature": 2.0}
@@ -163,7 +224,9 @@ def test_a_failing_reward_stops_the_run_after_a_save(train):
     with pytest.raises(RewardError, match=r"third_fails returned nan for the record on line \d.* Step 2 is saved"):
         train("grpo", **settings)
     assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
-    tiny.assert_close(tiny.outcome(train("grpo", resume=True, **settings)), tiny.outcome(train("grpo", **SETTINGS)))
+    resumed = tiny.outcome(train("grpo", resume=True, **settings))
+    Path("rewards.py").write_text(REWARDS + "third_fails = even")
+    tiny.assert_close(resumed, tiny.outcome(train("grpo", **settings | {"output__dir": "whole"})))
 
 
 def test_a_reward_that_exits_stops_the_run_after_a_save(train, monkeypatch):

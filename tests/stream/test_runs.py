@@ -10,7 +10,7 @@ import torch
 
 import moezoo
 from moezoo.stream.schedule import Schedule
-from tests import plain_loop, quantized, tiny
+from tests import agents, plain_loop, quantized, tiny
 from tests.runs import rewind
 
 SETTINGS = plain_loop.SETTINGS | {"train.batch_examples": 5, "train.steps": 3, "output.save_every": 2}
@@ -56,6 +56,14 @@ def test_grpo_gives_the_same_run(both_ways):
     )
     settings = {"grpo.reward": "rewards.py:evens", "grpo.group": 4, "grpo.max_new_tokens": 3, "grpo.beta": 0.1}
     both_ways("grpo", [{"prompt": f"What is {n}?"} for n in range(5)], **settings)
+
+
+@pytest.mark.full
+def test_episodes_give_the_same_run(both_ways, own_checkpoint):
+    own = {"grpo.tools": f"{agents.__file__}:add", "grpo.reward": f"{agents.__file__}:turns", "grpo.group": 3}
+    own |= {"model.name": agents.as_agent(own_checkpoint()), "grpo.max_new_tokens": 90, "train.steps": 1}
+    with agents.scripted(own["model.name"]):
+        both_ways("grpo", [{"prompt": "Add."}], **own | {"train.micro_batch_tokens": 200, "data.eval": None})
 
 
 @pytest.mark.parametrize("quantize", ["nf4", "int8", "fp8"])

@@ -13,8 +13,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any, TypeVar
+from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,9 +33,10 @@ from moezoo.distributed.fsdp import gathered_whole
 from moezoo.distributed.sync import exchange, local, raising_together, reshard
 from moezoo.errors import ChangedFileError, RewardError
 from moezoo.hf.source import generation_config, stop_tokens
+from moezoo.inference.episodes import Episode, Player, begin
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
-from moezoo.inference.generate import Sampling, decode
-from moezoo.inference.rewards import Answer, Scoring
+from moezoo.inference.generate import Continuations, Sampling
+from moezoo.inference.rewards import Scoring
 from moezoo.nn.batch import Batch
 from moezoo.plan.costs import Needs
 from moezoo.recipe import Recipe
@@ -44,8 +45,6 @@ from moezoo.run.metrics import read_metrics
 from moezoo.signals import Signalled, interruptible
 from moezoo.spec import IGNORE
 
-_Result = TypeVar("_Result")
-
 _SAMPLES = 2  # prompts of a step whose best and worst answers are kept
 _FUTILE_STEPS = 5  # in a row with nothing to learn from, after which there is a warning
 # Keys of metrics.jsonl, beside those of `Grpo.sample`, that a reward's `log_metric` must not replace.
@@ -53,15 +52,14 @@ _TAKEN = {"step", "loss", "aux_loss", "kl", "log_prob_gap", "reward", "reward_st
 _TAKEN |= {"tokens", "label_tokens", "computed_tokens", "tokens_per_second", "peak_gib", "balance"}
 
 
-@dataclass
-class Rollout:
-    prompt: Prompt
-    ids: list[int] = field(default_factory=list)
+@dataclass(eq=False)
+class Rollout(Episode):
+    """A scored episode. Only the rank that sampled it has its log-probabilities and its experts."""
+
+    rank: int = 0
     reward: float | None = None  # None if no function applies
+    rewards: dict[str, float | None] = field(default_factory=dict)  # of each function, by its key in the metrics
     extras: dict[str, Any] = field(default_factory=dict)  # that the functions logged for it
-    rank: int = 0  # that sampled it. Only there does it have the rest
-    log_probabilities: list[float] = field(default_factory=list)
-    experts: Tensor | None = None  # of all its tokens but the last, the prompt's included
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +72,7 @@ class SampledStep(Step):
 
     @property
     def tokens(self) -> int:
-        return sum(len(each.prompt.ids) for each in self.rollouts) + self.label_tokens
+        return sum(len(each.prompt.ids) + len(each.ids) for each in self.rollouts)
 
     @property
     def label_tokens(self) -> int:
@@ -122,18 +120,10 @@ class Grpo:
         rewards_N = np.array([each.reward for each in rollouts], np.float64)
         advantages_PG = advantages(rewards_N.reshape(-1, group))
         trained_N = (advantages_PG.any(axis=1) | bool(self._settings.beta)).repeat(group)
-        scored = rewards_N[~np.isnan(rewards_N)]
-        metrics = {
-            **({"reward": scored.mean().item()} if len(scored) else {}),
-            **({"reward_std": scored.std(ddof=1).item()} if len(scored) > 1 else {}),
-            "completion_tokens": sum(len(each.ids) for each in rollouts),
-            "cut_answers": sum(map(self._sampler.is_cut, rollouts)),
-            "unscored_answers": len(rollouts) - len(scored),
-            "equal_groups": int((~advantages_PG.any(axis=1)).sum()),
-        }
+        metrics = _metrics(rollouts) | {"equal_groups": int((~advantages_PG.any(axis=1)).sum())}
         for name, values in self._sampler.logged.items():
             if finite := list(filter(math.isfinite, values)):
-                is_taken = name in _TAKEN or name in metrics or name.startswith("eval_")
+                is_taken = name in _TAKEN or name in metrics or name.startswith(("eval_", "reward/"))
                 metrics["logged/" * is_taken + name] = fmean(finite)
         self._futile = 0 if advantages_PG.any() else self._futile + 1
         if self._futile == _FUTILE_STEPS:
@@ -161,6 +151,7 @@ class Grpo:
         rollouts = [versions[versions[0].rank % team.size] for versions in zip(*known, strict=True)]
         examples = _examples(rollouts).for_model(job.model.spec, self._world.device.type != "cpu")
         share = job.recipe.train.share_prefixes
+        limit = max(limit, examples.longest() if rollouts else 0)  # the plan cannot know what an environment will say
         groups, shares = batching.divided(examples, limit, 1, share) if rollouts else ([], False)
         groups += [[]] * (max(exchange(len(groups))) - len(groups))
         batches = [
@@ -189,17 +180,18 @@ class Grpo:
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         """Scores greedy answers. The loss is minus their mean reward, so that lower is better."""
-        rewards, size = list[float](), 4 * self._job.plan.decoding_rows * self._world.size
+        found, size = defaultdict[str, list[float]](list), 4 * self._job.plan.decoding_rows * self._world.size
         done = self._last or max((line["step"] for line in read_metrics(self._folder)), default=0)
         with progress("evaluating", len(examples)) as advance:
             for start in range(0, len(examples), size):
                 stop_if_wanted(wants_to_stop, self._world)
                 rollouts = self._sampler.greedy(prompts_in(examples[start : start + size]), done)
-                rewards += [each.reward for each in rollouts if each.reward is not None]
+                for key, values in _rewards(rollouts).items():
+                    found[key] += values
                 advance(len(rollouts))
-        if not rewards:
+        if not (rewards := found["reward"]):
             raise RewardError(f"No reward applies to any of {len(examples):,} held-out records. Change data.eval.")
-        return Means({"loss": -fmean(rewards), "reward": fmean(rewards)}, len(rewards))
+        return Means({"loss": -fmean(rewards), **{key: fmean(each) for key, each in found.items()}}, len(rewards))
 
     def _log_probabilities(self, batch: AnswerBatch, hidden_TD: Tensor) -> Tensor:
         return -self._job.model.label_losses(batch, hidden_TD, self._settings.temperature)
@@ -228,7 +220,8 @@ class Grpo:
                 rollout = rollouts[group * self._settings.group + place]
                 reply = self._sampler.reply(rollout)
                 line = {"prompt": rollout.prompt.prompt, "completion": reply.content, **reply.beside_content()}
-                line |= {"reward": rollout.reward, "cut": self._sampler.is_cut(rollout)}
+                line |= {"messages": rollout.messages} if rollout.messages else {}
+                line |= {"reward": rollout.reward, **rollout.rewards, "cut": rollout.is_cut}
                 yield line | {"logged/" * (key in (*line, "step")) + key: each for key, each in rollout.extras.items()}
 
 
@@ -241,8 +234,31 @@ def advantages(rewards_PG: NDArray[np.float64]) -> NDArray[np.float64]:
     return advantages_PG
 
 
+def _rewards(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
+    """Lists the sums and each function's own values, wherever they apply."""
+    each_values = [{"reward": each.reward, **each.rewards} for each in rollouts]
+    found = {key: [value for each in each_values if (value := each[key]) is not None] for key in each_values[0]}
+    return defaultdict(list, {key: values for key, values in found.items() if values})
+
+
+def _metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    rewards, count = _rewards(rollouts), len(rollouts)
+    tokens, cut = sum(each.sampled_tokens for each in rollouts), sum(each.is_cut for each in rollouts)
+    metrics: dict[str, Any] = {key: fmean(values) for key, values in rewards.items()}
+    metrics |= {"reward_std": stdev(rewards["reward"])} if len(rewards["reward"]) > 1 else {}
+    metrics |= {"completion_tokens": tokens, "tokens_per_answer": tokens / count}
+    metrics |= {"cut_answers": cut, "cut_share": cut / count, "unscored_answers": count - len(rewards["reward"])}
+    if rollouts[0].messages:
+        calls = sum(len(names) for each in rollouts for names in each.called)
+        metrics |= {
+            "tool_calls": calls / count,
+            "tool_failures": sum(each.failures for each in rollouts) / (calls or 1),
+        }
+    return metrics
+
+
 def _examples(rollouts: Sequence[Rollout]) -> Examples:
-    return Examples.of((each.prompt.ids + each.ids, [IGNORE] * len(each.prompt.ids) + each.ids) for each in rollouts)
+    return Examples.of((each.prompt.ids + each.ids, [IGNORE] * len(each.prompt.ids) + each.labels) for each in rollouts)
 
 
 def _with_answers(batch: Batch, rollouts: list[Rollout], advantages_N: NDArray[np.float64]) -> AnswerBatch:
@@ -257,7 +273,7 @@ def _with_answers(batch: Batch, rollouts: list[Rollout], advantages_N: NDArray[n
         batch = replace(batch, experts_LTK=F.pad(torch.cat(experts, dim=1), (0, 0, 0, padding), value=-1))
     return AnswerBatch(
         **vars(batch),
-        advantages_M=torch.from_numpy(advantages_N.repeat([len(each.ids) for each in rollouts])).float(),
+        advantages_M=torch.from_numpy(advantages_N.repeat([each.sampled_tokens for each in rollouts])).float(),
         sampled_M=torch.tensor([value for each in rollouts for value in each.log_probabilities]),
     )
 
@@ -269,80 +285,82 @@ class Sampler:
         assert job.recipe.grpo is not None and job.rewards is not None
         self._job, self._settings, self._rewards = job, job.recipe.grpo, job.rewards
         self._stops = stop_tokens(generation_config(job.model.metadata.files, job.model.metadata.config))
-        self._parser, self._scoring = Parser(job.encoder.tokenizer, job.encoder.files, self._stops), Scoring()
+        self._stops += job.encoder.chat.call_stops() if job.tools else []
+        self._parser = Parser(job.encoder.tokenizer, job.encoder.files, self._stops)
         self.logged: dict[str, list[float]] = {}  # by the functions of all ranks, for the last answers
 
     def groups(self, prompts: Sequence[Prompt], number: int) -> list[Rollout]:
         """Samples a group for each prompt. The draws depend on the seed and the step's number alone."""
-        settings, ranks = self._settings, self._job.world.size
+        settings, ranks, seed = self._settings, self._job.world.size, self._job.recipe.train.seed
         size = settings.group if len(prompts) >= ranks else 1  # a group is divided only so that no rank is idle
         repeated = [prompt for prompt in prompts for _ in range(settings.group)]
-        rollouts = [Rollout(prompt, rank=index // size % ranks) for index, prompt in enumerate(repeated)]
-        random = np.random.RandomState(np.array([self._job.recipe.train.seed, number], np.uint64).view(np.uint32))
-        draws_NC = random.random_sample((len(rollouts), settings.max_new_tokens))
-        return self._answer(rollouts, number - 1, Sampling(settings.temperature), draws_NC)
+        random = np.random.RandomState(np.array([seed, number], np.uint64).view(np.uint32))
+        draws_NC = random.random_sample((len(repeated), settings.max_new_tokens))
+        seeds = [f"{seed} {number} {place}" for place in range(len(repeated))]
+        return self._answer(repeated, seeds, size, number - 1, draws_NC)
 
     def greedy(self, prompts: Sequence[Prompt], done: int) -> list[Rollout]:
-        ranks = self._job.world.size
-        return self._answer([Rollout(prompt, rank=n % ranks) for n, prompt in enumerate(prompts)], done, Sampling())
+        return self._answer(prompts, [f"{self._job.recipe.train.seed} {each.line}" for each in prompts], 1, done)
 
     def reply(self, rollout: Rollout) -> Reply:
-        return self._parser.parse(rollout.prompt.ids, rollout.ids, rollout.prompt.tools)
-
-    def is_cut(self, rollout: Rollout) -> bool:
-        return rollout.ids[-1] not in self._stops
+        return rollout.reply(self._parser)
 
     def _answer(
-        self, rollouts: list[Rollout], done: int, sampling: Sampling, draws_NC: NDArray[np.float64] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        seeds: list[str],
+        size: int,
+        done: int,
+        draws_NC: NDArray[np.float64] | None = None,
     ) -> list[Rollout]:
-        job, places = self._job, [n for n, each in enumerate(rollouts) if each.rank == self._job.world.rank]
-        own = [rollouts[place] for place in places]
-        gathered = gathered_whole(job.model) if job.plan.gathers_once else nullcontext()
-        with raising_together(ChangedFileError), evaluating(job.model), gathered:
-            for token in decode(
-                job.model,
-                [each.prompt.ids for each in own],
-                sampling,
-                max_new_tokens=self._settings.max_new_tokens,
-                stops=self._stops,
-                rows=job.plan.decoding_rows,
-                draws=None if draws_NC is None else torch.from_numpy(draws_NC[places]),
-                keeps_experts=draws_NC is not None,
-            ):
-                rollout = own[token.prompt]
-                rollout.ids.append(token.id)
-                rollout.log_probabilities.append(token.log_probability)
-                rollout.experts = token.experts
-        self._scoring, self.logged = Scoring(done, len(job.steps)), defaultdict(list)
-        for rank, (scored, metrics, columns) in enumerate(_on_all_ranks(lambda: (self._scored(own), *self._logs()))):
-            for place, rollout in enumerate(each for each in rollouts if each.rank == rank):
-                rollout.ids, rollout.reward = scored[place]
-                rollout.extras = {name: values[place] for name, values in columns.items() if place < len(values)}
+        """Deals the prompts to the ranks, `size` at a time. If users' code fails on one, all raise, and can save."""
+        job, scoring = self._job, Scoring(done, len(self._job.steps))
+        ranks = [place // size % job.world.size for place in range(len(prompts))]
+        places = [place for place, rank in enumerate(ranks) if rank == job.world.rank]
+        with raising_together(RewardError, Signalled):
+            episodes = begin([prompts[n] for n in places], [seeds[n] for n in places], job.tools, job.encoder)
+        self._play(episodes, None if draws_NC is None else torch.from_numpy(draws_NC[places]))
+        with raising_together(RewardError, Signalled):
+            own = interruptible(partial(self._scored, episodes, scoring))
+        light = [replace(each, log_probabilities=[], experts=None) for each in own]
+        by_rank, self.logged = [], defaultdict(list)
+        for rank, (rollouts, metrics) in enumerate(exchange((light, scoring.metrics))):
+            by_rank.append(iter(own if rank == job.world.rank else rollouts))
             for name, values in metrics.items():
                 self.logged[name] += values
-        return rollouts
+        return [next(by_rank[rank]) for rank in ranks]
 
-    def _scored(self, own: list[Rollout]) -> list[tuple[list[int], float | None]]:
-        rewards = self._rewards.score([Answer.of(each.prompt, each.ids, self._parser) for each in own], self._scoring)
-        return [(each.ids, reward) for each, reward in zip(own, rewards, strict=True)]
+    def _play(self, episodes: list[Episode], draws_NC: Tensor | None) -> None:
+        job, settings = self._job, self._settings
+        gathered = gathered_whole(job.model) if job.plan.gathers_once else nullcontext()
+        with raising_together(ChangedFileError, Signalled), evaluating(job.model), gathered:
+            rows = Continuations(
+                job.model,
+                [each.prompt.ids for each in episodes],
+                Sampling(0.0 if draws_NC is None else settings.temperature),
+                max_new_tokens=settings.max_new_tokens,
+                stops=self._stops,
+                rows=job.plan.decoding_rows,
+                draws=draws_NC,
+                keeps_experts=draws_NC is not None,
+            )
+            Player(episodes, rows, job.encoder, self._parser, job.tools, settings.max_turns).play()
 
-    def _logs(self) -> tuple[dict[str, list[float]], dict[str, list[Any]]]:
-        """Returns what the functions logged, as values that other ranks and samples.jsonl can take."""
-        text = json.dumps(self._scoring.columns, skipkeys=True, default=_plain)
-        return self._scoring.metrics, json.loads(text, parse_constant=str)
+    def _scored(self, episodes: list[Episode], scoring: Scoring) -> list[Rollout]:
+        """Scores episodes. What the functions log becomes values that other ranks and samples.jsonl can take."""
+        sums = self._rewards.score([each.answer(self._parser) for each in episodes], scoring)
+        columns = json.loads(json.dumps(scoring.columns, skipkeys=True, default=_plain), parse_constant=str)
+        return [
+            Rollout(
+                **vars(replace(episode, environment=None)),
+                rank=self._job.world.rank,
+                reward=sums[place],
+                rewards={f"reward/{name}": values[place] for name, values in scoring.rewards.items()},
+                extras={name: values[place] for name, values in columns.items() if place < len(values)},
+            )
+            for place, episode in enumerate(episodes)
+        ]
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _on_all_ranks(score: Callable[[], _Result]) -> list[_Result]:
-    """Gathers the ranks' results. If a reward fails on one, all raise that error, and so can still save together."""
-    try:
-        results = exchange(interruptible(score))
-    except (RewardError, Signalled) as error:
-        results = exchange(error)  # type: ignore[arg-type]
-    for result in results:
-        if isinstance(result, RewardError | Signalled):
-            raise result
-    return results
