@@ -16,8 +16,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 import moezoo
 from moezoo.cli.overrides import TOKEN_KEYS, read_overrides, settings
 from moezoo.console import is_first_rank, printable, say
-from moezoo.errors import counted
-from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe, changed
+from moezoo.recipe import ENCODING_KEYS, KEYS, Recipe
 from moezoo.recipe_file import bundled, presets
 
 _LOADING_KEYS = [
@@ -90,58 +89,55 @@ def train_command(
 
 
 @program.command("eval")
-@click.argument("model")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--data", metavar="FILE", required=True, multiple=True, help=DATA_HELP)
-@click.option("--metric", metavar="NAME", help="Also score greedy answers: exact, number or FILE.py:FUNCTION.")
+@click.option("--metric", metavar="NAME", help="Also score greedy answers: exact, number, calls or FILE.py:FUNCTION.")
+@click.option(
+    "--output", metavar="FILE", help="A new file of JSON Lines, for each answer, its reference and its score."
+)
 @click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), help="Of each answer.  [default: 256]")
 @batch_option
 @adapter_option
 @json_option
 @set_option
 def eval_command(
-    model: str,
+    sources: tuple[str, ...],
     data: tuple[str, ...],
     metric: str | None,
+    output: str | None,
     max_new_tokens: int | None,
     batch: int | None,
     adapter: str | None,
     as_json: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Measure the loss on a file, and score answers to it.
+    """Measure models on a file, and compare them.
 
-    MODEL is a hub id, a model's folder, an adapter or a run's folder.
+    SOURCE is a hub id, a model's folder, an adapter, a run's folder or one of its checkpoints. Each later one is
+    compared with the first. For preference pairs, it also tells how often the chosen answer is the likelier.
     """
-    if metric is None and (max_new_tokens or batch):
-        raise click.UsageError("--max-new-tokens and --batch are for answers to score. Give --metric too.")
+    if metric is None and (max_new_tokens or batch or output is not None):
+        raise click.UsageError("--output, --max-new-tokens and --batch are for answers to score. Give --metric too.")
+    if adapter and len(sources) > 1:
+        raise click.UsageError("--adapter is for one SOURCE. To compare an adapter, give it as a SOURCE of its own.")
     recipe = settings(overrides, *_MEASURING_KEYS)
-    from moezoo.cli.batch import Request, score_answers
-    from moezoo.cli.evaluate import evaluate_file
-    from moezoo.cli.run_settings import LOSS_KEYS, MODEL_KEYS, as_in_run
+    from moezoo.cli.evaluate import evaluate_sources
+    from moezoo.cli.results import figures, in_words, table
 
-    as_trained = as_in_run(recipe, adapter or model, data, (*LOSS_KEYS, *MODEL_KEYS))
-    # The run's limits on length are for its loss. They would leave prompts out of the score.
-    asking = changed(as_trained, {"data.max_length": recipe.data.max_length, "data.on_long": recipe.data.on_long})
-    request = Request(model, adapter, data, asking, max_new_tokens or 256, batch)
-    score = None if metric is None else score_answers(request, metric, as_trained)
-    evaluation = score.evaluation if score else evaluate_file(model, adapter, data, as_trained)
-    figures: dict[str, float | None] = {"loss": None, "perplexity": None, "label_tokens": 0}
-    lines = []
-    if evaluation:
-        loss, label_tokens = evaluation
-        perplexity = math.exp(min(loss, 700))  # beyond that, it is no float
-        figures = {"loss": loss, "perplexity": perplexity, "label_tokens": label_tokens}
-        lines.append(f"loss {loss:.4f}  perplexity {perplexity:,.3f}  over {label_tokens:,} label tokens")
-    if score:
-        figures["score"] = score.mean
-        lines.append(f"score {score.mean:.4f}  over {counted(score.records, 'record')}")
+    path = None if output is None else Path(output).expanduser()
+    results = evaluate_sources(sources, adapter, data, recipe, metric, max_new_tokens or 256, batch, path)
     if is_first_rank():
-        click.echo(json.dumps(figures) if as_json else "\n".join(lines))
+        text = table(results) if len(results) > 1 else in_words(results[0])
+        click.echo("\n".join(map(json.dumps, figures(results)) if as_json else text))
 
 
 _PROMPT_KEYS = [*_LOADING_KEYS, "data.template", "data.template_options", "train.compile", "train.check_memory"]
 # The options that each way of asking has no use for.
-_REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--chat": ("--output", "--batch", "--raw")}
+_REFUSED = {
+    "--prompt": ("--output", "--batch"),
+    "--data": ("--system", "--tools"),
+    "--chat": ("--output", "--batch", "--raw"),
+}
 
 
 @program.command("generate")
@@ -149,6 +145,7 @@ _REFUSED = {"--prompt": ("--output", "--batch"), "--data": ("--system",), "--cha
 @click.option("--prompt", metavar="TEXT", help="The user's turn.")
 @click.option("--chat", is_flag=True, help="Hold a conversation, one line a turn.")
 @click.option("--system", metavar="TEXT", help="The system prompt, for --prompt or --chat.")
+@click.option("--tools", metavar="FILE.json", help="The schemas of tools that it may call, for --prompt or --chat.")
 @click.option("--data", metavar="FILE", multiple=True, help=f"Answer each record. {DATA_HELP}")
 @click.option("--output", metavar="FILE", help="JSON Lines, for the answers to --data. If stopped, run it again.")
 @batch_option
@@ -164,6 +161,7 @@ def generate_command(
     prompt: str | None,
     chat: bool,
     system: str | None,
+    tools: str | None,
     data: tuple[str, ...],
     output: str | None,
     batch: int | None,
@@ -175,25 +173,25 @@ def generate_command(
 ) -> None:
     """Answer a prompt or a file of them, or chat.
 
-    MODEL is a hub id, a model's folder, an adapter or a run's folder.
+    MODEL is a hub id, a model's folder, an adapter, a run's folder or one of its checkpoints.
     """
     flags: dict[str, object] = {"--prompt": prompt, "--data": data or None, "--chat": chat or None}
-    flags |= {"--raw": raw or None, "--system": system, "--output": output, "--batch": batch}
+    flags |= {"--raw": raw or None, "--system": system, "--tools": tools, "--output": output, "--batch": batch}
     _check_flags([flag for flag, value in flags.items() if value is not None])
     if data and raw:
         overrides |= {"data.template": "none"}
     recipe = settings(overrides, *(_MEASURING_KEYS if data else _PROMPT_KEYS))
     from moezoo.cli.batch import Request, write_answers
     from moezoo.cli.generate import Responder, read_questions, show
-    from moezoo.cli.run_settings import as_in_run
+    from moezoo.data.calls import read_tools_file
     from moezoo.inference.generate import Sampling
 
-    recipe = as_in_run(recipe, adapter or model, data)
     sampling = Sampling(**drawing)
     if output is not None:
         write_answers(Request(model, adapter, data, recipe, max_new_tokens, batch), sampling, Path(output).expanduser())
     else:
-        responder = Responder(model, adapter, recipe, sampling, max_new_tokens, is_chat=not raw)
+        schemas = None if tools is None else read_tools_file(Path(tools).expanduser())
+        responder = Responder(model, adapter, recipe, sampling, max_new_tokens, is_chat=not raw, tools=schemas)
         show(responder.converse(read_questions(), system) if prompt is None else responder.answer(prompt, system))
 
 
@@ -201,10 +199,10 @@ def _check_flags(given: list[str]) -> None:
     if len(ways := [flag for flag in _REFUSED if flag in given]) != 1:
         raise click.UsageError("Give one of --prompt TEXT, --data FILE and --chat.")
     if idle := [flag for flag in _REFUSED[ways[0]] if flag in given]:
-        fix = 'Give the records a "system" key.' if idle[0] == "--system" else "Leave it out."
+        fix = f'Give the records a "{idle[0][2:]}" key.' if ways == ["--data"] else "Leave it out."
         raise click.UsageError(f"{idle[0]} does not go with {ways[0]}. {fix}")
-    if "--raw" in given and "--system" in given:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out. Give only one of them.")
+    if "--raw" in given and (idle := [flag for flag in ("--system", "--tools") if flag in given]):
+        raise click.UsageError(f"{idle[0]} needs the chat template, which --raw leaves out. Give only one of them.")
     if "--data" in given and "--output" not in given:
         raise click.UsageError("--data needs --output, a new file for the answers.")
 
@@ -376,9 +374,7 @@ def routing_command(
     """
     recipe = settings(overrides, *_MEASURING_KEYS)
     from moezoo.cli.routing import route_file, routing_table
-    from moezoo.cli.run_settings import LOSS_KEYS, as_in_run
 
-    recipe = as_in_run(recipe, adapter or model, data, LOSS_KEYS)
     layers = route_file(model, adapter, compare, data, recipe)
     if not is_first_rank():
         return

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import torch
 
-from moezoo.cli.sources import load, open_model, plan_for
+from moezoo.cli.sources import load, open_stored, plan_for
 from moezoo.console import printable, say, warn
+from moezoo.data.calls import check_shows_tools
 from moezoo.data.chat import shows
 from moezoo.data.encoder import Encoder
 from moezoo.data.messages import Message
@@ -32,8 +33,10 @@ _CHAT_TOKENS = 2048  # that memory is planned for. A conversation or an answer m
 
 def stops_of(meta_model: MetaModel, encoder: Encoder, *, is_chat: bool) -> list[int]:
     stops = stop_tokens(generation_config(meta_model.files, meta_model.source.base.json(CONFIG)))
-    if is_chat and GENERATION_CONFIG not in meta_model.files and (end := encoder.chat.end_of_turn) is not None:
-        stops.append(end)  # config.json often names only the end of a document, or no token at all
+    # config.json often names only the end of a document, and no file knows how another template ends a turn.
+    may_lack_end = GENERATION_CONFIG not in meta_model.files or encoder.settings.template != "auto"
+    if is_chat and may_lack_end and (end := encoder.chat.end_of_turn) is not None:
+        stops.append(end)
     return stops
 
 
@@ -48,12 +51,23 @@ class Responder:
     """Answers prompts with a stored model. It checks the first prompt before it loads the weights."""
 
     def __init__(
-        self, name: str, adapter: str | None, recipe: Recipe, sampling: Sampling, max_new_tokens: int, *, is_chat: bool
+        self,
+        name: str,
+        adapter: str | None,
+        recipe: Recipe,
+        sampling: Sampling,
+        max_new_tokens: int,
+        *,
+        is_chat: bool,
+        tools: list[dict[str, Any]] | None = None,
     ) -> None:
         self._world = World(pick_device(recipe.model.device))
-        self._recipe = recipe.model_copy(update={"parallel": ParallelSettings()})
-        self._meta_model = open_model(name, adapter, self._recipe, self._world)
+        self._stored = open_stored(name, adapter, recipe, self._world)
+        self._recipe = self._stored.recipe.model_copy(update={"parallel": ParallelSettings()})
+        self._meta_model, self._tools = self._stored.meta_model, tools
         self._encoder = make_encoder(self._meta_model, self._recipe)
+        if tools:
+            check_shows_tools(self._encoder, tools)
         self._sampling, self._max_new_tokens, self._is_chat = sampling, max_new_tokens, is_chat
         self._tokenizer = self._encoder.tokenizer
         self._stops = stops_of(self._meta_model, self._encoder, is_chat=is_chat)
@@ -69,9 +83,15 @@ class Responder:
         """Yields each answer a piece at a time. It takes a question only when it is ready for one."""
         turns = self._opening(system)
         model = self._load(max(_CHAT_TOKENS, len(self._checked(self._ask(turns, "Hello")))))
-        for question in questions:
-            reply = yield from self._stream(model, self._checked(self._ask(turns, question)))
-            turns += [{"role": "user", "content": question}, reply.message()]
+        waiting = 0  # calls, whose replies are the next lines
+        for line in questions:
+            role, waiting = "tool" if waiting else "user", max(0, waiting - 1)
+            if waiting:
+                turns.append({"role": role, "content": line})
+                continue
+            reply = yield from self._stream(model, self._checked(self._ask(turns, line, role)))
+            turns += [{"role": role, "content": line}, reply.message()]
+            waiting = len(reply.tool_calls) if self._tools else 0
 
     def _opening(self, system: str | None) -> list[Message]:
         if system is None:
@@ -81,10 +101,10 @@ class Responder:
             warn("The chat template leaves out or changes the system prompt. Put it in your first message instead.")
         return turns
 
-    def _ask(self, turns: Sequence[Message], question: str) -> list[int]:
+    def _ask(self, turns: Sequence[Message], question: str, role: str = "user") -> list[int]:
         """Returns the prompt that training would put before the answer."""
         self._tokenizer.encode(question)  # which refuses an argument that is not Unicode
-        return self._encoder.chat.prompt([*turns, {"role": "user", "content": question}], None, None, {})
+        return self._encoder.chat.prompt([*turns, {"role": role, "content": question}], self._tools, None, {})
 
     def _checked(self, ids: list[int]) -> list[int]:
         if len(ids) > self._encoder.context:
@@ -95,7 +115,7 @@ class Responder:
         place, room = (self._meta_model, self._recipe, self._world), min(self._max_new_tokens, _CHAT_TOKENS)
         plan = plan_for(*place, tokens, tokens, answer_tokens=room, is_alone=True)
         with _explaining():
-            return load(self._meta_model, self._recipe, self._world, plan)
+            return load(self._meta_model, self._recipe, self._world, plan, self._stored.fetch())
 
     def _stream(self, model: Decoder, prompt: list[int]) -> Generator[Piece, None, Reply]:
         ids, shown, limit = list[int](), Reply(""), self._max_new_tokens
@@ -116,7 +136,7 @@ class Responder:
 
     def _read(self, prompt: list[int], ids: list[int], is_whole: bool) -> Reply:
         if self._is_chat:
-            return self._parser.parse(prompt, ids, is_whole=is_whole)
+            return self._parser.parse(prompt, ids, self._tools, is_whole=is_whole)
         text = self._tokenizer.decode((token for token in ids if token not in self._stops), skip_special_tokens=True)
         return Reply(text if is_whole else text.rstrip("\ufffd"))  # a character may take several tokens
 

@@ -2,16 +2,18 @@
 
 import gc
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from moezoo.cli.sources import load, open_frozen, open_model, plan_for, read_examples
+from moezoo.cli.run_settings import LOSS_KEYS
+from moezoo.cli.sources import Stored, load, open_frozen, open_stored, plan_for, read_examples
 from moezoo.distributed.memory import explain_out_of_memory
-from moezoo.distributed.world import joined_for
+from moezoo.distributed.world import World, joined_for
 from moezoo.errors import UsageError
-from moezoo.hf.source import Source
 from moezoo.inference.evaluate import measure_routing, routing_drift, routing_entries
 from moezoo.load.meta_model import MetaModel, Vocabulary
+from moezoo.nn.lora import adapted
 from moezoo.plan.advice import after_running_out
 from moezoo.recipe import Recipe
 from moezoo.tokenizer.tokenizer import tokens_beyond
@@ -26,34 +28,50 @@ def route_file(
 ) -> list[dict[str, Any]]:
     """Returns routing statistics for each MoE layer. Drift is against `other`, or else an adapter's base."""
     with joined_for(recipe) as world:
-        meta_models = [open_model(name, adapter, recipe, world)]
-        source = meta_models[0].source
-        if not meta_models[0].model.moes:
+        models = [open_stored(name, adapter, recipe, world, files, LOSS_KEYS)]
+        recipe = models[0].recipe
+        if not models[0].meta_model.model.moes:
             raise UsageError(f"{name} is a dense model, so it has no routing to show. See moezoo models for MoEs.")
-        if compares := bool(other or source.adapter):
-            open_other = partial(Source, other) if other else source.without_adapter
-            meta_models.append(_comparable(meta_models[0], open_frozen(open_other, world)))
-        examples, usages = read_examples(meta_models[0], files, recipe), []
-        plan = plan_for(meta_models[0], recipe, world, examples.tokens, examples.longest())
+        if compares := bool(other or adapted(models[0].meta_model.model)):
+            models.append(_to_compare(models[0], other, world))
+        examples, usages = read_examples(models[0].meta_model, files, recipe, models[0].started), []
+        plan = plan_for(models[0].meta_model, recipe, world, examples.tokens, examples.longest())
         tokens, share = plan.settings.pass_limit, recipe.train.share_prefixes
         with explain_out_of_memory(partial(after_running_out, plan)):
-            while meta_models:
-                model = load(meta_models.pop(0), recipe, world, plan)
+            while models:
+                stored = models.pop(0)
+                model = load(stored.meta_model, recipe, world, plan, stored.fetch())
                 usages.append(measure_routing(model, examples, world, tokens, choices=compares, share=share))
-                del model  # one is in memory at a time
+                if models and not other:
+                    models[0].meta_model.inherit(stored.meta_model)
+                del model, stored  # one is in memory at a time
                 gc.collect()
         return routing_entries(usages[0], routing_drift(usages[0], usages[1], world) if compares else None)
 
 
-def _comparable(one: MetaModel, other: MetaModel) -> MetaModel:
-    """Returns `other` with rows for the tokens that only `one` has, as the tokenizer of `one` serves both."""
+def _to_compare(stored: Stored, name: str | None, world: World) -> Stored:
+    """Opens `name` or else the adapter's base, with rows for all the tokens of `stored`, which reads the files."""
+    one = stored.meta_model
+    if name:
+        other = open_stored(name, None, Recipe.load("full"), world)
+    else:
+        other = Stored(
+            one.source.base.name, open_frozen(one.source.without_adapter, world), stored.recipe, stored.started
+        )
     routers = [
-        {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in m.model.moes.items()} for m in (one, other)
+        {n: (moe.router.spec.experts, moe.router.spec.top_k) for n, moe in each.model.moes.items()}
+        for each in (one, other.meta_model)
     ]
     if routers[0] != routers[1]:
-        raise UsageError(f"{other.source.base.name} does not have the same layers of experts, so nothing compares.")
-    new = tokens_beyond(one.files, other.files, other.source.base.name)
-    return MetaModel(other.source, other.device, Vocabulary(new=new, size=one.model.spec.vocab_size), frozen=True)
+        raise UsageError(f"{other.name} does not have the same layers of experts, so nothing compares.")
+    vocabulary = Vocabulary(
+        new=tokens_beyond(one.files, other.meta_model.files, other.name), size=one.model.spec.vocab_size
+    )
+    if not other.checkpoint:
+        return replace(other, meta_model=MetaModel(other.meta_model.source, world.device, vocabulary, frozen=True))
+    if vocabulary.new or vocabulary.size > other.meta_model.model.spec.vocab_size:
+        raise UsageError(f"{other.name} lacks tokens that {stored.name} has. Give it first, and --compare the other.")
+    return other
 
 
 def routing_table(layers: list[dict[str, Any]]) -> Iterator[str]:

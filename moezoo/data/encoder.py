@@ -57,7 +57,8 @@ FATES = {
     "reasoning": "have reasoning that is not learned, as the chat template prompts for an answer without any. To learn "
     "it, switch thinking on in data.template_options",
     "beside": "have text beside a tool call, which the chat template cannot print, so it is not learned",
-    "tools": "have tools that the chat template does not show to the model",
+    "tools": "have tools that the chat template does not show to the model, as data.template=chatml would",
+    "no_calls": "left out, as they have no call of a tool to score",
 }
 _MAX_KEYS = 20  # of the unused ones that a report names
 
@@ -140,6 +141,10 @@ class Encoder:
     context: int = sys.maxsize  # the positions that the model was made for
     template_fault: str = ""  # why a missing chat template is an error
 
+    @classmethod
+    def like(cls, other: "Encoder") -> Self:
+        return cls(**{field.name: getattr(other, field.name) for field in fields(Encoder)})
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
@@ -200,7 +205,7 @@ class Encoder:
                 if isinstance(raw, DataError):
                     raise raw
                 shape, record, unused = self.shapes.parse(parse_json(raw) if isinstance(raw, str) else raw)
-                examples = self._examples(record, fates, unused)
+                examples = self._with_attachments(record, line, fates, unused)
             except DataError as error:
                 if self.settings.on_error != "skip":
                     raise type(error)(
@@ -214,8 +219,8 @@ class Encoder:
             report.has_chats |= self._is_chat(record)
             for fate, detail in fates.items():
                 report.note(fate, chunk.file, line, detail)
-            for piece, documents in enumerate(examples):
-                tokens += self._stored(documents) + self._attached(record, line)
+            for piece, (documents, attached) in enumerate(examples):
+                tokens += self._stored(documents) + attached
                 hashed, length, labelled = hashlib.sha1(usedforsecurity=False), 0, 0
                 for ids, _, count in documents:
                     hashed.update(ids)
@@ -228,6 +233,11 @@ class Encoder:
 
     def _is_chat(self, record: Record) -> bool:
         return isinstance(record, Conversation)
+
+    def _with_attachments(
+        self, record: Any, line: int, fates: dict[str, str], unused: list[str]
+    ) -> list[tuple[list[Fitted], "array[int]"]]:
+        return [(documents, self._attached(record, line)) for documents in self._examples(record, fates, unused)]
 
     def _examples(self, record: Record, fates: dict[str, str], unused: list[str]) -> list[list[Fitted]]:
         """Returns a record's examples, each as a list of its documents."""

@@ -40,11 +40,16 @@ def locate(names: str | Sequence[str], scratch: Path) -> list[File]:
     return files
 
 
+def is_pipe(name: str) -> bool:
+    """Tells whether a file can be read only once."""
+    return (path := Path(name).expanduser()).exists() and not (path.is_file() or path.is_dir())
+
+
 def _local(name: str, scratch: Path) -> list[File]:
     path = Path(name).expanduser()
     if path.is_dir():
         raise DataError(f"{name} is a folder. Name its files, or give a glob in quotes, as in '{path / '*.jsonl'}'.")
-    if path.exists() and not path.is_file():  # a pipe can be read only once
+    if is_pipe(name):
         copy = Path(tempfile.mkdtemp(dir=scratch), path.name)  # two pipes may have the same name
         with path.open("rb") as pipe, copy.open("wb") as kept:
             shutil.copyfileobj(pipe, kept)

@@ -24,19 +24,19 @@ from moezoo.hf.source import generation_config, stop_tokens
 from moezoo.tokenizer.templates import as_defaults
 from moezoo.tokenizer.tokenizer import Tokenizer
 
-OTHER_TEMPLATE = "Choose another with --set data.template=FILE"
+OTHER_TEMPLATE = "Choose another with --set data.template=chatml (or a Jinja file)"
 PROBE, _ASKED, _THOUGHT = "ANSWER5e1f0c", "QUESTION5e1f0c", "THOUGHT5e1f0c"
 
 _QUESTION = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": PROBE}
 _REPLY = {"role": "tool", "content": _ASKED, "tool_call_id": "call00001", "name": "probe"}
-_CALL: dict[str, Any] = {
+PROBE_CALL: dict[str, Any] = {
     "id": "call00001",
     "type": "function",
     "function": {"name": "probe", "arguments": {"x": PROBE}},
 }
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
-_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probe.", "parameters": _PARAMETERS}}]
+PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probe.", "parameters": _PARAMETERS}}]
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
 _THINK_TAGS_AT_END = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 
@@ -52,14 +52,19 @@ class TemplateProbe:
     """Renders chats with one template and one set of options, either with tools or without."""
 
     def __init__(self, tokenizer: Tokenizer, has_tools: bool, options: Mapping[str, Any]) -> None:
-        self._tokenizer, self._tools, self._options = tokenizer, _TOOLS if has_tools else None, options
+        self._tokenizer, self._tools, self._options = tokenizer, PROBE_TOOLS if has_tools else None, options
         self._wants_parts = False  # as templates for images do
         if PROBE not in self._probe(_ANSWER):
             self._wants_parts = True
             self._wants_parts = PROBE in self._probe(_ANSWER)
 
     def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
-        return self._apply(map(self._spell, messages), tools, prompt)
+        try:
+            return self._apply(map(self._spell, messages), tools, prompt)
+        except DataError as error:
+            if not (tools or any("tool_calls" in each or each["role"] == "tool" for each in messages)):
+                raise
+            raise DataError(f"{error} It may not know tools. {OTHER_TEMPLATE}.") from error
 
     def _apply(self, given: Iterable[Message], tools: Any, prompt: bool = False) -> str:
         messages = list(given)
@@ -148,7 +153,7 @@ class TemplateProbe:
             messages: list[Message] = [_QUESTION]
             for turn, names in enumerate(called, 1):
                 texts = results if turn == len(called) else ["-"] * len(names)
-                calls = [{"type": "function", "function": _CALL["function"] | {"name": name}} for name in names]
+                calls = [{"type": "function", "function": PROBE_CALL["function"] | {"name": name}} for name in names]
                 messages.append({"role": "assistant", "content": content, "tool_calls": calls})
                 messages += [{"role": "tool", "name": n, "content": text} for n, text in zip(names, texts, strict=True)]
             text = self.attempt(messages := self.prepare(messages), self._tools, prompt=True) or ""
@@ -212,7 +217,9 @@ class TemplateProbe:
 
     @cached_property
     def prints_text_beside_call(self) -> bool:
-        return _THOUGHT in self._probe(self._spell({"role": "assistant", "content": _THOUGHT, "tool_calls": [_CALL]}))
+        return _THOUGHT in self._probe(
+            self._spell({"role": "assistant", "content": _THOUGHT, "tool_calls": [PROBE_CALL]})
+        )
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -235,7 +242,7 @@ class TemplateProbe:
         """Tells whether the template knows a call by a content of None, and whether it wants the arguments as text."""
         for style in product((False, True), (False, True)):
             text = self._probe(_calling(1, style))
-            if PROBE in text and str(_CALL["function"]["arguments"]) not in text:
+            if PROBE in text and str(PROBE_CALL["function"]["arguments"]) not in text:
                 return style
         return False, False
 
@@ -351,7 +358,7 @@ def _own_or_made_id(place: tuple[int, int], call: dict[str, Any]) -> str:
 
 
 def _calling(calls: int, style: tuple[bool, bool]) -> Message:
-    return _with_calls({"role": "assistant", "content": "", "tool_calls": [_CALL] * calls}, *style)
+    return _with_calls({"role": "assistant", "content": "", "tool_calls": [PROBE_CALL] * calls}, *style)
 
 
 def _with_calls(message: Message, no_content: bool, as_text: bool) -> Message:

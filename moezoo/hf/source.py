@@ -91,6 +91,11 @@ class Source:
             vars(bare).pop(cached, None)
         return bare
 
+    def with_files_of(self, other: "Source") -> "Source":
+        changed = copy(self)
+        changed.files = other.files
+        return changed
+
     @cached_property
     def files(self) -> dict[str, bytes]:
         """Returns the tokenizer and generation files, with the adapter's in place of the base's."""
@@ -145,8 +150,8 @@ def _open(name: Name, revision: str | None, token: str | bool | None) -> Reposit
             raise ModelError(f"{name} is a run's checkpoint. Convert it with: {command}")
         elif (folder / RECIPE_FILE).exists():
             raise ModelError(
-                f"The run in {name} has no final/ folder: it is still training, or it stopped early. Give moezoo "
-                f"export one of the folders in {folder / 'checkpoints'}, or finish it with: {resume_command(folder)}"
+                f"The run in {name} has no final/ folder: it is still training, or it stopped early. Give moezoo eval "
+                f"or moezoo export a folder in {folder / 'checkpoints'}, or finish it with: {resume_command(folder)}"
             )
     is_final = folder.name == "final" and folder.is_dir() and (folder.parent / RECIPE_FILE).exists()
     if is_final and (fault := fault_in_result(folder)):

@@ -1,17 +1,20 @@
 """Measures a model on some examples: its loss, and the experts that it chooses.
 
-L MoE layers, T tokens, E experts, K experts per token.
+L MoE layers, T tokens, E experts, K experts per token, N examples, M labels.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.data.batching import in_passes
-from moezoo.data.examples import Examples
+from moezoo.data.batching import divided, in_passes, in_rounds, pack
+from moezoo.data.examples import Examples, tree_order
 from moezoo.distributed.context import team_of, teams
 from moezoo.distributed.sync import reshard, whole
 from moezoo.distributed.world import World
@@ -68,6 +71,23 @@ def evaluate(
             stop_if_wanted(wants_to_stop, world)
             total += model.loss_sums(batch.to(world.device))[0]
     return Evaluation(world.sum(total).item() / examples.label_tokens, examples.label_tokens)
+
+
+def log_probabilities(
+    model: Decoder, examples: Examples, world: World, micro_batch_tokens: int, share: Share
+) -> Tensor:
+    """Returns the summed log-probability of each example's labels."""
+    found_N, world = torch.zeros(len(examples), dtype=torch.float64, device=world.device), teams(model, world)
+    with evaluating(model):
+        for rows in in_rounds(examples, micro_batch_tokens, world.size, "evaluating"):
+            groups, shares = divided(examples[rows], micro_batch_tokens, world.size, share)
+            for group in groups[world.rank :: world.size]:
+                places = [rows.start + group[index] for index in tree_order(examples[rows][group])]
+                batch = pack(examples[places], micro_batch_tokens, shares).to(world.device)
+                losses_M = model.apply_loss(batch, partial(model.label_losses, batch))[0]
+                bounds = np.cumsum([0, *examples[places].labelled_N]).tolist()
+                found_N[places] = -F.pad(losses_M.double().cumsum(dim=0), (1, 0))[bounds].diff()
+    return world.sum(found_N).cpu()
 
 
 class Usage(NamedTuple):

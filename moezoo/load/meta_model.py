@@ -3,7 +3,8 @@
 Those are read from its files or drawn from a seed. Each rank fills only its own rows.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Final, Protocol
@@ -24,6 +25,7 @@ from moezoo.hf.quantization import read_quantization, unquantized
 from moezoo.hf.read import WeightFiles
 from moezoo.hf.source import BASE_DIGEST_FILE, PACKED_BASE_FILE, Source, edited_config
 from moezoo.hf.tensors import DTYPES, STORED, dtype_name
+from moezoo.load.spare import SpareWeights
 from moezoo.nn.decoder import Decoder
 from moezoo.nn.experts import TrainableRows
 from moezoo.nn.linear import Lora
@@ -46,8 +48,15 @@ class MetaModel:
     """A source's model and adapter on the meta device, with all that its config says of the base's weights."""
 
     def __init__(
-        self, source: Source, device: torch.device, vocabulary: Vocabulary | None = None, *, frozen: bool = False
+        self,
+        source: Source,
+        device: torch.device,
+        vocabulary: Vocabulary | None = None,
+        *,
+        frozen: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        """`dtype` is that of the stored weights, where the config has another."""
         self.source: Final = source
         self.device: Final = device
         self.vocabulary: Final = vocabulary or Vocabulary()
@@ -55,7 +64,7 @@ class MetaModel:
         self.config: Final = read_config(self._raw_config, source.base.name)
         self._quantization = read_quantization(source.base)
         usual = "bfloat16" if self._quantization else "float32"
-        self.stored_dtype: Final = DTYPES[self.config.torch_dtype or usual]  # as the config has it
+        self.stored_dtype: Final = dtype or DTYPES[self.config.torch_dtype or usual]
         self.files: Final = {} if device.type == "meta" else {**source.files, **self.vocabulary.files}
         self._passed_on = {} if device.type == "meta" else source.licence | source.processor
         if device.type != "meta" and source.base.has(PACKED_BASE_FILE):
@@ -74,6 +83,13 @@ class MetaModel:
         self._is_resized = self.model.spec.vocab_size != self.base_model.spec.vocab_size
         resized = embedding_names(self.model) if self.vocabulary.new or self._is_resized else ()
         self.edited: Final = sorted({*self._edits, *resized})  # the base's tensors that `edit` changes
+        self.spare: Final = SpareWeights()
+
+    def inherit(self, loaded: "MetaModel") -> None:
+        """Takes the base's weights from a model that holds them as this one will. Drop that one before loading this."""
+        self.spare.take(
+            loaded.model, {name for each in (self, loaded) for name in (*each.edited, *each.model.trained_whole)}
+        )
 
     @cached_property
     def packed(self) -> dict[str, str]:
@@ -195,12 +211,17 @@ class MetaModel:
         waiting = {slots[name]: (slots[name].tensor, home) for name, home in (homes or {}).items()}
         for slot in waiting:  # set aside, so that they never take room on the device
             setattr(slot.module, slot.attribute, None)
+        owned = defaultdict(list)
+        for slot in (slot for slot in slots.values() if slot not in waiting):
+            owned[slot.module].append(slot)
         for module in reversed(list(model.modules())):  # FSDP takes note of new storage when it reaches a parent
             if not isinstance(module, Lora):
                 module.to_empty(device="cpu" if on_host or module in tables else self.device, recurse=False)
+                self.spare.move_into(owned[module])
         for slot, (weight, home) in waiting.items():
             held = torch.empty_like(weight, device=home) if weight.is_meta else weight
             setattr(slot.module, slot.attribute, nn.Parameter(held, weight.requires_grad))
+            self.spare.move_into([slot])
         for module in model.modules():  # FSDP neither shards nor offloads a buffer
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device=self.device))
@@ -239,10 +260,10 @@ class BaseWeights:
     def copy_rows(self, name: str, rows: slice, storage: QuantFormat, target: Tensor) -> None:
         self.files.copy_rows(name, rows, storage, target)
 
-    def fill(self, model: Decoder) -> None:
+    def fill(self, model: Decoder, skip: Collection[str] = ()) -> None:
         """Copies tensors from the files to their places in slices. One that is edited is read whole first."""
         in_files = [name for name, weight in model.named_parameters() if weight.is_meta]  # as they stream from there
-        self.files.load(model, skip={*self.meta_model.edited, *in_files})
+        self.files.load(model, skip={*self.meta_model.edited, *self.meta_model.spare.moved, *in_files, *skip})
         _fill_edited(model, self.meta_model, partial(self.files.read, widened=torch.float32))
         for name, patch in patches(model).items():
             if name not in self.meta_model.edited:

@@ -120,7 +120,8 @@ def test_an_exported_checkpoint_equals_the_result(train, command, own_checkpoint
     base.rename("moved")
     command("export", "run/checkpoints/step-5", "--output", "out")
     assert files("out") == files("run/final")
-    assert "moezoo export" in command("eval", "run/checkpoints/step-5", "--data", chats, status=2).err
+    ran = command("eval", "run/checkpoints/step-5", "--data", chats, status=2 * (recipe == "lora"))
+    assert "model.name=BASE" in ran.err if recipe == "lora" else "loss" in ran.out
     if recipe == "lora":
         merge = ("export", "run/checkpoints/step-5", "--merge", "--output", "merged")
         assert "model.name=BASE" in command(*merge, status=2).err

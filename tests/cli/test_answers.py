@@ -12,7 +12,7 @@ import moezoo
 from moezoo import cli
 from moezoo.cli import batch as answering
 from moezoo.cli import generate
-from moezoo.cli.batch import AnswerFile
+from moezoo.cli.answer_file import AnswerFile
 from moezoo.inference.generate import Sampling
 from tests import tiny
 from tests.data.test_replies import files_of
@@ -252,7 +252,9 @@ def test_a_metric_adds_a_score_to_the_loss(command, checkpoint, says, metric, sc
     scoring = ("eval", checkpoint(), "--data", data, "--json")
     expected = json.loads(command(*scoring).out) | {"score": score}
     says(" 4\n", "1000.0", "3 + 4 = 7.", "2")
-    assert json.loads(command(*scoring, "--metric", metric, "--batch=1").out) == expected
+    printed = json.loads(command(*scoring, "--metric", metric, "--batch=1").out)
+    low, high = printed.pop("interval")
+    assert printed == expected and 0 < low < score < high < 1
 
 
 def test_a_metric_of_ones_own_gets_the_columns_and_needs_no_answers(command, checkpoint, says):
@@ -264,7 +266,8 @@ def test_a_metric_of_ones_own_gets_the_columns_and_needs_no_answers(command, che
     scoring = ("eval", checkpoint(), "--data", tiny.write_lines(Path("in.jsonl"), records), "--batch=1", "--json")
     says("x", "y", "abcd")
     ran = command(*scoring, "--metric=own.py:long")
-    assert json.loads(ran.out) == {"loss": None, "perplexity": None, "label_tokens": 0, "score": 0.75}
+    expected = {"source": str(checkpoint()), "loss": None, "perplexity": None, "label_tokens": 0, "score": 0.75}
+    assert json.loads(ran.out) == expected | {"interval": pytest.approx([0.75 - 3.1766, 0.75 + 3.1766], abs=1e-4)}
     assert "None for 1 of 3 records" in ran.err and "No loss is measured" in ran.err
     assert "needs an answer to compare with" in command(*scoring, "--metric=exact", status=2).err
 
@@ -280,6 +283,11 @@ def test_a_metric_of_ones_own_gets_the_columns_and_needs_no_answers(command, che
         ("generate m --prompt=hi --raw --system=c", "--raw leaves out"),
         ("eval m --data=a --max-new-tokens=4", "Give --metric too"),
         ("eval m --data=a --metric=exakt", "exact"),
+        ("eval m --data=a --metric=call", "Did you mean calls?"),
+        ("eval m --data=a --output=b", "Give --metric too"),
+        ("eval m n --data=a --adapter=b", "as a SOURCE of its own"),
+        ("generate m --data=a --output=b --tools=c", 'a "tools" key'),
+        ("generate m --prompt=hi --raw --tools=c", "--tools needs the chat template"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(command, arguments, message):

@@ -155,7 +155,7 @@ def test_an_adapter_is_read_as_other_trainers_leave_it(checkpoint, command, form
 
 def test_a_printed_command_quotes_its_path(train, command, data):
     path = train(output__dir="it's a run") / "checkpoints/step-1"
-    printed = command("eval", path, "--data", data, status=2).err.partition("with: moezoo")[2]
+    printed = command("train", "full", "--model", path, "--data", data, status=2).err.partition("with: moezoo")[2]
     command(*shlex.split(printed))
     assert Path("DIR/model.safetensors").exists()
 

@@ -74,4 +74,4 @@ def test_eval_and_routing_on_two_ranks(forked, command, checkpoint, data, name):
     arguments = (name, checkpoint(), "--data", data, "--json", "--set=model.dtype=float32")
     arguments += ("--compare", checkpoint(rope_theta=50)) * (name == "routing")
     divided = forked("-m", "moezoo", *arguments, "--set=parallel.context_degree=2")
-    tiny.assert_close(json.loads(divided.stdout), json.loads(command(*arguments).out))
+    tiny.assert_close(*(json.loads(out) | {"source": 0} for out in (divided.stdout, command(*arguments).out)))

@@ -49,6 +49,7 @@ def trl_steps(folder, records, sft_weight):
         optimizer.step()
         optimizer.zero_grad()
         rewards = {"reward_margin": logged["rewards/margins"][-1], "reward_accuracy": logged["rewards/accuracies"][-1]}
+        rewards |= {f"{side}_reward": logged[f"rewards/{side}"][-1] for side in ("chosen", "rejected")}
         lines.append({"loss": loss.item(), "grad_norm": norm.item(), **rewards})
     return model, lines
 
@@ -164,6 +165,14 @@ def test_the_starting_model_includes_an_adapter_that_the_run_goes_on_from(train)
     first = train("dpo", **SETTINGS)
     lines = [tiny.read_lines(run / "metrics.jsonl") for run in (first, train("dpo", model__name=first, **SETTINGS))]
     assert lines[0][-1]["reward_margin"] > 0.1 and lines[1][0]["reward_margin"] == pytest.approx(0, abs=1e-5)
+
+
+def test_the_starting_model_ties_with_itself_in_16_bits_too(train, data):
+    noisy = {"model__dtype": "bfloat16", "data__eval": data, "train__eval_at_start": True, "lora__dropout": 0.5}
+    run = train("dpo", model__name=train("dpo", **SETTINGS), **SETTINGS | noisy)
+    start, first, *_, last = tiny.read_lines(run / "metrics.jsonl")
+    assert first["reward_margin"] != 0 == first["reward_accuracy"] == start["eval_reward_accuracy"]
+    assert last["eval_reward_accuracy"] > 0.5
 
 
 def test_a_pair_is_never_split(train):

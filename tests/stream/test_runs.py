@@ -120,7 +120,7 @@ def test_the_commands_give_the_same_results(command, train, data, streams):
     run, exact = train("lora", **SETTINGS), "--set=model.dtype=float32"
     for name in ("eval", "routing"):
         outs = (command(name, run, "--data", data, "--json", exact, *flags).out for flags in ([], FLAGS))
-        tiny.assert_close(*map(json.loads, outs))
+        tiny.assert_close(*(json.loads(out) | {"source": 0} for out in outs))
     outs = {
         command("generate", run, "--prompt=Hi", "--max-new-tokens=6", exact, *flags).out for flags in ([], FLAGS[:1])
     }

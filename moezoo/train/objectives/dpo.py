@@ -37,7 +37,7 @@ from moezoo.run.job import Job
 FILE = "references.npz"
 _PASSES = 8  # micro-batches of each rank, between two reports of progress
 _WRITING = 0.02  # the largest share of the time that goes to keeping the file up to date
-_ROUNDING = 2e-6  # of a summed log-probability. A margin within it, as all are at the first step, is a tie
+_ROUNDING = 2e-6  # of a summed log-probability. A margin within it is a tie
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +49,20 @@ class PairBatch(Batch):
 
 
 class Dpo:
-    METRICS: tuple[str, ...] = ("loss", "reward_margin", "reward_accuracy")
+    METRICS: tuple[str, ...] = ("loss", "reward_margin", "reward_accuracy", "chosen_reward", "rejected_reward")
 
     def __init__(self, job: Job) -> None:
         assert job.recipe.dpo is not None
         self._job, self._world, self._settings = job, job.teams, job.recipe.dpo
         self.references = References(job)
+        self._has_stepped = False
 
     @staticmethod
     def needs(recipe: Recipe) -> Needs:
         return Needs(documents=2, starting_model=True)
 
     def begin(self, folder: Path, resumes: bool) -> None:
-        job = self._job
+        job, self._has_stepped = self._job, resumes
         pairs = job.data.examples.for_model(job.model.spec, job.world.device.type != "cpu")
         starts_N = np.concatenate([step.examples.starts_N for step in job.steps])
         planned = pairs[np.isin(pairs.starts_N, starts_N)]
@@ -75,14 +76,15 @@ class Dpo:
         return [batch for _, batch in self._batches(step.examples, reference_N2, self._job.recipe.train.share_prefixes)]
 
     def loss(self, step: Step, batch: PairBatch, hidden_TD: Tensor) -> list[Tensor]:
-        return self._shares(len(step.examples), batch, hidden_TD)
+        self._has_stepped = True
+        return self._shares(len(step.examples), step is self._job.steps[0], batch, hidden_TD)
 
     def evaluate(self, pairs: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         totals = torch.zeros(len(self.METRICS), dtype=torch.float64, device=self._world.device)
         with evaluating(self._job.model):
             for batch in self._passes(pairs):
                 stop_if_wanted(wants_to_stop, self._world)
-                totals += torch.stack(self._run(batch, partial(self._shares, len(pairs))))
+                totals += torch.stack(self._run(batch, partial(self._shares, len(pairs), not self._has_stepped)))
         return Means(dict(zip(self.METRICS, self._world.sum(totals).tolist(), strict=True)), len(pairs))
 
     def log_probabilities(self, pairs: Examples) -> Tensor:
@@ -107,14 +109,16 @@ class Dpo:
         scores = before_D2.new_zeros(batch.reference_P2.numel())
         return scores.index_add(0, batch.sides_D, before_D2[:, 0] - before_D2[:, 1]).view(-1, 2)
 
-    def _shares(self, pairs: int, batch: PairBatch, hidden_TD: Tensor) -> list[Tensor]:
+    def _shares(self, pairs: int, is_starting_model: bool, batch: PairBatch, hidden_TD: Tensor) -> list[Tensor]:
         scores_P2 = self._scores(batch, hidden_TD)
         chosen_P, rejected_P = (scores_P2 - batch.reference_P2).unbind(dim=1)
         margins_P = self._settings.beta * (chosen_P - rejected_P)
         wins_P = chosen_P - rejected_P > -_ROUNDING * batch.reference_P2.sum(dim=1)
+        wins_P &= not is_starting_model  # which ties with itself, though in 16 bits its margins are far from zero
         loss = -F.logsigmoid(margins_P).sum() / pairs
         loss = loss - self._settings.sft_weight * batch.chosen_share * scores_P2[:, 0].sum()
-        return [each.float() for each in (loss, margins_P.sum() / pairs, wins_P.sum() / pairs)]
+        others = margins_P, wins_P, self._settings.beta * chosen_P, self._settings.beta * rejected_P
+        return [loss.float(), *((each_P.sum() / pairs).float() for each_P in others)]
 
     def _passes(self, pairs: Examples) -> Iterator[PairBatch]:
         share, chosen_labels = self._job.requested.train.share_prefixes, _chosen_labels(pairs)
