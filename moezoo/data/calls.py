@@ -119,7 +119,7 @@ def read_tools_file(path: Path) -> list[dict[str, Any]]:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError, DataError) as error:
-        raise DataError(f"{path} must be JSON in UTF-8, with a list of tools as in {example}: {error}") from None
+        raise DataError(f"{path}: {str(error).rstrip('.')}. Give plain JSON in UTF-8, as in {example}.") from None
     if not tools:
         raise DataError(f"{path} has no tools. List them as in {example}.")
     for number, tool in enumerate(tools, 1):

@@ -90,7 +90,7 @@ class Examples:
         if answer and isinstance(tokens, int) and (longest := self.longest() + answer) > tokens:
             raise UsageError(
                 f"{key} is {tokens}, but the longest prompt and its answer can have {longest} tokens. "
-                f"Raise it to {longest}, or lower grpo.max_new_tokens."
+                f"Raise it to {longest}, or lower the recipe's max_new_tokens."
             )
         if isinstance(tokens, int) and (longest := self.longest(shares)) > tokens:
             raise UsageError(

@@ -338,9 +338,11 @@ class RandomWeights:
 def _fill_edited(model: Decoder, meta_model: MetaModel, read_base: Callable[[str], Tensor]) -> None:
     tensors, patched = model.state_dict(keep_vars=True), patches(model)
     for name in meta_model.edited:
-        tensor = meta_model.edit(name, read_base(name))
-        local, rows = local_rows(tensors[name])
-        local.copy_(tensor[rows])
+        tensor = meta_model.edit(name, base := read_base(name))
         if patch := patched.get(name):
             local, rows = local_rows(patch.values)
             local.copy_(tensor[patch.ids[rows]])
+            known = [row for row in patch.ids if row < len(base) and row not in meta_model.vocabulary.new]
+            tensor[known] = base[known].to(tensor.dtype)  # for `disable_adapter`
+        local, rows = local_rows(tensors[name])
+        local.copy_(tensor[rows])

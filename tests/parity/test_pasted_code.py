@@ -97,6 +97,8 @@ def test_the_embedding_and_the_head_have_an_adapters_trained_rows(checkpoint, fa
     tiny.assert_close(embeds, expected)
     tiny.assert_close(*(model.get_output_embeddings()(embeds) for model in (ours, theirs)))
     tiny.assert_close(ours(inputs_embeds=embeds).logits, theirs(IDS).logits)
+    with moezoo.disable_adapter(ours):
+        tiny.assert_close(ours(IDS).logits, tiny.peer(checkpoint(family))(IDS).logits)
 
 
 @FAMILIES
