@@ -350,6 +350,17 @@ def test_routing(on_cpu, on_device, teach, model, documents):
     assert any(layer["drift"] for layer in found)
 
 
+@pytest.mark.parametrize(
+    "settings", [[FLOAT32], ["model.stream=true", "train.tile_tokens=128"]], ids=["held", "streamed"]
+)
+def test_pruning(on_cpu, on_device, model, documents, settings):
+    prune = ("prune", model("sinks"), "--data", documents, "--keep=3", "--json")
+    expected = json.loads(on_cpu(*prune, "--output=expected").out)
+    found = json.loads(on_device(*prune, "--output=found", settings=settings).out)
+    assert found == pytest.approx(expected, rel=EXACT if FLOAT32 in settings else ROUNDING)
+    tiny.assert_close(tiny.tensors_in(Path("found")), tiny.tensors_in(Path("expected")), 0)
+
+
 def test_doctor(command, device, monkeypatch):
     monkeypatch.setattr("moezoo.doctor.checks.DEADLINE", 600)
     report = command("doctor", *flags(f"model.device={device.type}")).out
