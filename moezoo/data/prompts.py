@@ -277,4 +277,6 @@ ENCODERS: dict[str, type[Encoder]] = {"dpo": PairEncoder, "grpo": PromptEncoder}
 def encoder_for(recipe: Recipe) -> type[Encoder]:
     if recipe.grpo and recipe.grpo.has_tools:
         return TaskEncoder
+    if recipe.distill and recipe.distill.on_policy == 1:  # the student writes every answer
+        return PromptEncoder
     return next((encoder for table, encoder in ENCODERS.items() if getattr(recipe, table)), Encoder)

@@ -24,6 +24,7 @@ _OF_OBJECTIVES = {
     "reward": ("Reward", "of sampled answers in training, and of greedy ones in evaluation"),
     "reward_margin": ("Reward margin", "of the chosen answer over the rejected one"),
     "reward_accuracy": ("Reward accuracy", "share of pairs with a margin above zero"),
+    "teacher_agreement": ("Teacher agreement", "share of label tokens with the teacher's top token"),
 }
 _OF_ANSWERS = {
     "tokens_per_answer": ("Length", "tokens that the model wrote, for each answer"),

@@ -157,3 +157,10 @@ def test_the_plan_counts_the_teacher_and_streams_one_that_does_not_fit():
     assert small.fits and not small.teacher.streamed and 14 < (small.peak.total - alone.peak.total) / 2**30 < 16
     assert large.fits and large.teacher.streamed and large.teacher.passes == 1 and not large.streamed
     assert large.host_bytes > 700 * 2**30 and alone.time.total < small.time.total < large.time.total
+
+
+def test_prompts_need_no_answers_if_the_student_writes_them_all(distil):
+    data = tiny.write_lines(Path("prompts.jsonl"), [{"prompt": f"{n}+1"} for n in range(3)])
+    settings = {"distill__on_policy": 1, "distill__max_new_tokens": 3, "train__eval_at_start": True, "optimizer__lr": 0}
+    start, step, end = tiny.read_lines(distil(data__train=data, data__eval=data, **settings) / "metrics.jsonl")
+    assert step["label_tokens"] == step["completion_tokens"] >= 3 and start["eval_loss"] == end["eval_loss"] > 0
