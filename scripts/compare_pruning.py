@@ -7,7 +7,7 @@ is not done again.  L MoE layers, E experts, N labels, D hidden size, V vocab.
 import argparse
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from moezoo.nn.batch import Batch
 from moezoo.nn.decoder import Decoder
 
 _CPU, _AT_ONCE = torch.device("cpu"), 2048  # tokens
-HEALING = {"train.batch_examples": 4, "optimizer.lr": 1e-3, "lora.also_train": ["routers"], "train.compile": False}
+HEALING = {"train.batch_examples": 3, "optimizer.lr": 6e-4, "lora.also_train": ["routers"], "train.compile": False}
 
 
 def loaded(name: str | Path) -> Decoder:
@@ -72,9 +72,10 @@ def main() -> None:
     add("--train", type=Path, required=True, help="JSON Lines")
     add("--test", type=Path, required=True)
     add("--scoring-examples", type=int, default=128, help="from the start of the file, as are the next two")
-    add("--healing-examples", type=int, default=400)
+    add("--healing-examples", type=int, default=240)
     add("--test-examples", type=int, default=32)
     add("--keep", type=int, nargs="+", default=[24, 16])
+    add("--others", nargs="*", choices=("frequency", "random"), default=["frequency", "random"], help="beside REAP")
     add("--heal", type=int, nargs="*", help="some of the counts to keep; all by default")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for the healing's recipe")
     add("--output", type=Path, default=Path("runs/pruning"))
@@ -118,8 +119,8 @@ def main() -> None:
 
     scores, whole_ND = kept("scores", score), kept("hidden", lambda: predictions(whole(), batches))
     table = {"whole": kept("whole", lambda: judged(whole_ND, whole_ND, whole().head_VD, targets_N))}
-    for name, *how in ((f"{method} {count}", method, count) for count in options.keep for method in scores):
-        table[name] = kept(name.replace(" ", "-"), partial(pruned, *how))
+    for count, method in product(options.keep, ("REAP", *options.others)):
+        table[f"{method} {count}"] = kept(f"{method}-{count}", partial(pruned, method, count))
     for count in options.keep if options.heal is None else options.heal:
         table[f"REAP {count}, healed"] = kept(f"healed-{count}", partial(healed, count))
 
