@@ -6,9 +6,10 @@ To the caller it is one autograd function, so the trainer, the objectives and ev
 T tokens in the micro-batch or in a tile, D hidden size, L MoE layers, E experts, K experts per token.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -69,11 +70,12 @@ class Schedule:
     def __init__(self, model: Decoder, settings: Streaming, read: Read) -> None:
         self.settings, self.weights = settings, Weights(model, read)
         self.link = Link(model.device) if settings.inputs_on_host else None
-        everything = model.slots().values()
+        by_module = defaultdict[nn.Module, list[ParamRef]](list)
+        for slot in model.slots().values():
+            by_module[slot.module].append(slot)
 
         def within(*modules: nn.Module | None) -> list[ParamRef]:
-            owners = {each for module in modules if module for each in module.modules()}
-            return [slot for slot in everything if slot.module in owners]
+            return [slot for module in modules if module for each in module.modules() for slot in by_module[each]]
 
         def away(*modules: nn.Module | None, but: Sequence[ParamRef] = ()) -> Unit:
             return Unit([slot for slot in within(*modules) if self.weights.is_away(slot) and slot not in but])
@@ -102,20 +104,20 @@ class Schedule:
         self, model: Decoder, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None
     ) -> tuple[Tensor, Balance | None]:
         """Stands in for the decoder's own. A trace gets the routings alone."""
-        x_TD, routings, balance = model.embed(batch.input_ids_T), trace.routings if trace else None, None
+
+        def finish(part_TD: Tensor) -> Tensor:
+            return model.finish(part_TD) * model.spec.logit_scale
+
+        x_TD, routings = model.embed(batch.input_ids_T), trace.routings if trace else None
         with no_autocast(model.device):
             context = model.context(batch, x_TD.dtype, decoding)
             if decoding:
-                return model.finish(self._decode(x_TD, context, routings)) * model.spec.logit_scale, None
+                return finish(self._decode(x_TD, context, routings)), None
             sweep = _Sweep(self, model, context, routings)
             x_TD, *sums = _AllBlocks.apply(sweep, x_TD.requires_grad_() if sweep.trains else x_TD)
-            balance = Balance(*sums) if sums else None
-
-            def finish(part_TD: Tensor) -> Tensor:
-                return model.finish(part_TD) * model.spec.logit_scale
-
             finished = partial(checkpoint, finish, use_reentrant=False) if sweep.trains else finish
-            return torch.cat([finished(part) for part in x_TD.split(self.settings.tile_tokens)]), balance
+            hidden_TD = torch.cat([finished(part) for part in x_TD.split(self.settings.tile_tokens)])
+            return hidden_TD, Balance(*sums) if sums else None
 
     def new_caches(self, model: Decoder, rows: int, length: int, within: Block | None = None) -> dict[Sublayer, Cache]:
         """Stands in for the decoder's own, as a cache may be made from weights."""
@@ -145,14 +147,13 @@ class Schedule:
         return x_TD
 
 
-@dataclass
-class _Kept:
+class _Kept(NamedTuple):
     """Says what one stage has parked, beside the input of each tile."""
 
-    carried: list[Any] = field(default_factory=list)  # the keys of its `Carry`
-    dispatchers: list[Any] = field(default_factory=list)  # one for each MoE, with whose choices of experts it is parked
-    first_moe: int = 0
-    choosers: list[int] = field(default_factory=list)  # the layers whose indexers' choices follow each tile's input
+    carried: list[Any]  # the keys of its `Carry`
+    dispatchers: list[Any]  # one for each MoE, with whose choices of experts it is parked
+    first_moe: int
+    choosers: list[int]  # the layers whose indexers' choices follow each tile's input
 
 
 class _Sweep:

@@ -47,7 +47,7 @@ from moezoo.train import settings
 from moezoo.train.datasets import read_datasets
 from moezoo.train.objectives import objective_for
 from moezoo.train.settings import with_data
-from moezoo.train.teacher import load_teacher, open_teacher
+from moezoo.train.teacher import load_teacher, open_teacher, warn_past_context
 
 _FAINT = 0.1  # of the median norm of a row
 _ALIKE = 0.999  # the cosine of two rows. For SmolLM2's end of turn, tuning took it from 1.000 to 0.991
@@ -90,6 +90,8 @@ def prepare(recipe: Recipe, world: World, earlier: Manifest | None = None) -> Pl
     draw = partial(drawn, data, examples, recipe.train.seed)
     sets = [(data, examples), (eval_data or data, held_out)]
     problem, steps = with_data(problem, sets, examples := draw(0), draw, is_resumed=earlier is not None)
+    if teacher:
+        warn_past_context(teacher, problem.longest_example or 0)
     problem = problem.kept_packed() or problem
     recipe, requested = problem.recipe, changed(requested, {"model.quantize": problem.recipe.model.quantize})
 

@@ -3,6 +3,9 @@
 import torch
 
 from moezoo.checkpoint import Manifest
+from moezoo.console import warn
+from moezoo.data.encoder import context_length
+from moezoo.data.examples import without_longer
 from moezoo.distributed.sync import on_rank_zero
 from moezoo.errors import ModelError, counted
 from moezoo.hf.source import Source
@@ -50,6 +53,14 @@ def _check_vocabulary(student: MetaModel, teacher: MetaModel) -> None:
         f"distill.teacher ({names[1]}) does not have the vocabulary of the student ({names[0]}): {cause}. "
         f"Choose a teacher with the same tokenizer{', or add its tokens with model.add_tokens' * lacks_some}."
     )
+
+
+def warn_past_context(teacher: MetaModel, longest: int) -> None:
+    if longest > (context := context_length(teacher.config)):
+        warn(
+            f"An example can have {longest:,} tokens, which is past the teacher's context of {context:,}, so its "
+            f"targets there may be poor. To avoid that, {without_longer(context)}."
+        )
 
 
 def load_teacher(job: PlannedJob, weights: BaseWeights, earlier: Manifest | None) -> str:

@@ -132,6 +132,12 @@ def test_a_missing_teacher_or_another_vocabulary_is_refused_with_no_weights_read
         distil(distill__teacher=other)
 
 
+def test_examples_past_the_teachers_context_get_a_warning(distil, own_checkpoint, capsys):
+    tiny.edit_json((teacher := own_checkpoint()) / "config.json", max_position_embeddings=16)
+    distil(distill__teacher=teacher)
+    assert "30 tokens, which is past the teacher's context of 16" in capsys.readouterr().err
+
+
 def test_a_resumed_run_takes_a_moved_teacher_and_refuses_another(distil, teacher):
     own = shutil.copytree(teacher, Path("teacher"))
     run = distil(**STEPS, distill__teacher=own)
