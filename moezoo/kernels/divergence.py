@@ -11,7 +11,8 @@ from torch import Tensor
 
 from moezoo.kernels.loss import CPU_CACHED_LOGITS, GPU_SOFTMAX_LOGITS, capped, sum_by_chunks
 
-_PIECES = 4  # to each of the cross-entropy's, as this holds that many times more in float32
+# To each of the cross-entropy's chunks or pieces. Even compiled, the divergence keeps up to two copies in float32.
+_PIECES = 4
 
 
 class Divergence(NamedTuple):
@@ -65,9 +66,17 @@ def _reverse_kl(s_CV: Tensor, log_ratios_CV: Tensor) -> tuple[Tensor, Tensor]:
 
 def compare_in_pieces(student_CV: Tensor, teacher_CV: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor]:
     rows = max(1, (CPU_CACHED_LOGITS if student_CV.is_cpu else GPU_SOFTMAX_LOGITS) // (_PIECES * divergence.vocab))
+    return _by_rows(fused_compare, rows, student_CV, teacher_CV, divergence)
+
+
+def _by_rows(
+    compare: Compare, rows: int, student_CV: Tensor, teacher_CV: Tensor, divergence: Divergence
+) -> tuple[Tensor, Tensor]:
     pieces = zip(student_CV.split(rows), teacher_CV.split(rows), strict=True)
-    losses, agreements = zip(*(fused_compare(*piece, divergence) for piece in pieces), strict=True)
-    return torch.cat(losses), torch.cat(agreements)
+    # Detached, or a compiled function would guard on the tensors that these are views of.
+    results = [compare(student.detach(), teacher.detach(), divergence) for student, teacher in pieces]
+    losses, agreements = map(torch.cat, zip(*results, strict=True))
+    return losses, agreements
 
 
 def divergence_sum(
@@ -86,8 +95,8 @@ def divergence_sum(
     def of_chunk(logits_CV: Tensor, rows: slice) -> Tensor:
         teacher_CV = teacher_NH[rows].to(teacher_head_VH.dtype) @ teacher_head_VH.T
         logits_CV[:, vocab:] = 0
-        # Detached, or a compiled function would guard on the tensors that these are views of.
-        losses_C, agrees_N[rows] = compare(logits_CV[:, :vocab].detach(), teacher_CV[:, :vocab].detach(), divergence)
+        size = -(-len(logits_CV) // _PIECES)
+        losses_C, agrees_N[rows] = _by_rows(compare, size, logits_CV[:, :vocab], teacher_CV[:, :vocab], divergence)
         return losses_C
 
     summed = sum_by_chunks(of_chunk, hidden_ND, head_VD, weights_N)
