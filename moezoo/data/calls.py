@@ -11,7 +11,7 @@ from typing import Any
 
 from moezoo.data.encoder import Encoder, Fitted
 from moezoo.data.messages import check_unicode, is_learned, read_tools, shown
-from moezoo.data.prompts import PromptEncoder, _Asked
+from moezoo.data.prompts import Asked, PromptEncoder
 from moezoo.data.records import Conversation, Shapes
 from moezoo.data.replies import Call, call
 from moezoo.data.template_probe import OTHER_TEMPLATE, PROBE_CALL, PROBE_TOOLS
@@ -44,7 +44,7 @@ class CallEncoder(PromptEncoder):
             raise _hides_tools(self)
         return examples
 
-    def _turns_with_calls(self, chat: Conversation) -> list[_Asked]:
+    def _turns_with_calls(self, chat: Conversation) -> list[Asked]:
         asked = []
         for number, turn in enumerate(chat.messages):
             if "tool_calls" in turn and not self._carries_calls:
@@ -57,7 +57,7 @@ class CallEncoder(PromptEncoder):
             ):
                 history = chat.messages[:number]
                 columns = {"tools": chat.tools, "tool_calls": list(map(_plain, calls))}
-                asked.append(_Asked(chat._replace(messages=history), history, None, columns))
+                asked.append(Asked(chat._replace(messages=history), history, None, columns))
         return asked
 
     @cached_property

@@ -4,7 +4,7 @@ import json
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -103,7 +103,7 @@ def each_prompt(*examples: Examples) -> Iterator[Prompt]:
             yield Prompt(ids.tolist(), prompt, answer, columns, line, Task(*task) if task else None)
 
 
-class _Asked(NamedTuple):
+class Asked(NamedTuple):
     context: Conversation | Document | Tokens
     prompt: str | list[Message] | None  # None for tokens
     answer: str | list[int] | None
@@ -123,7 +123,7 @@ class PromptShapes(Shapes):
 
     def parse(self, value: Any) -> tuple[Shape, Any, list[str]]:
         if isinstance(value, Document):
-            return Shape("text", ("text",)), _Asked(value, value.text, None, {}), []
+            return Shape("text", ("text",)), Asked(value, value.text, None, {}), []
         shape, rest = self._shape_of(value)
         key, given = shape.keys[0], value.items() if isinstance(value, dict) else ()
         columns = {str(name): item for name, item in given if fold(name) != key}
@@ -138,16 +138,16 @@ class PromptShapes(Shapes):
                     columns.setdefault("tool_calls", last["tool_calls"])
                 if not (self._is_answer_named or is_bad):
                     answer = _reference(last) or answer
-            return shape, _Asked(self._chat(turns, rest, key), turns, answer, columns), []
+            return shape, Asked(self._chat(turns, rest, key), turns, answer, columns), []
         if shape.kind == "pair":
             turns = read_pair(rest | {"": ""}, key, "")[:-1]
-            return shape, _Asked(self._chat(turns, rest, key), turns[-1]["content"], answer, columns), []
+            return shape, Asked(self._chat(turns, rest, key), turns[-1]["content"], answer, columns), []
         has_labels, record = rest.get("labels") is not None, self._record(shape, rest)
         if isinstance(record, Document):
-            return shape, _Asked(record, record.text, answer, columns), []
+            return shape, Asked(record, record.text, answer, columns), []
         assert isinstance(record, Tokens)
         context, held_back = _without_last_answer(record) if has_labels else (record, [])
-        return shape, _Asked(context, None, held_back or answer, columns), []
+        return shape, Asked(context, None, held_back or answer, columns), []
 
     def _chat(self, turns: list[Message], rest: dict[str, Any], key: str) -> Conversation:
         if not turns or turns[-1]["role"] not in ("user", "tool"):
@@ -188,10 +188,6 @@ def _without_last_answer(tokens: Tokens) -> tuple[Tokens, list[int]]:
 
 class PromptEncoder(Encoder):
     EXAMPLES = Prompts
-
-    @classmethod
-    def like(cls, other: Encoder) -> Self:
-        return cls(**{each.name: getattr(other, each.name) for each in fields(Encoder)})
 
     @cached_property
     def shapes(self) -> Shapes:

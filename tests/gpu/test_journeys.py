@@ -7,9 +7,9 @@ real one. The device keeps its defaults, so it is compiled and in bfloat16 unles
 import io
 import json
 import math
+import shutil
 import signal
 import subprocess
-import shutil
 import sys
 import time
 from dataclasses import replace
@@ -283,6 +283,33 @@ def test_dpo(train_on_both, device, model, tmp_path):
     assert_tuned_path(train_on_both("dpo", model(), pairs, f"data.eval={pairs}", "optimizer.lr=0.0003"), device)
     assert_alike(("loss", "eval_loss"), ROUNDING)
     assert metrics("run", "loss")[0] == pytest.approx(math.log(2), abs=0.01)
+
+
+@pytest.fixture
+def teacher(model):
+    """It has another hidden size, and spare rows that leave its logits unaligned."""
+    return f"distill.teacher={model('latent', hidden_size=128, vocab_size=tiny.VOCAB + 3)}"
+
+
+ON_POLICY = ("distill.on_policy=0.5", "distill.max_new_tokens=3")
+
+
+@pytest.mark.parametrize(
+    "settings", [("distill.beta=0.5",), (FLOAT32, EAGER, "model.stream=true", *ON_POLICY)], ids=["tuned", "streamed"]
+)
+def test_distillation(train_on_both, model, teacher, documents, settings):
+    printed = train_on_both("distill", model(), documents, teacher, f"data.eval={documents}", *settings)
+    assert "runs eagerly" not in printed
+    assert_alike(("loss", "eval_loss", "label_tokens"), tolerance := EXACT if FLOAT32 in settings else ROUNDING)
+    assert metrics("run", "grad_norm")[0] == pytest.approx(metrics("expected", "grad_norm")[0], rel=3 * tolerance)
+
+
+def test_distillation_on_two_ranks(on_cpu, two_ranks, model, teacher, documents):
+    train = ("train", "distill", "--model", str(model()), "--data", str(documents))
+    settings = (teacher, "train.steps=2", "train.batch_examples=6", FLOAT32, EAGER, *ON_POLICY)
+    on_cpu(*train, "--output=expected", settings=settings)
+    two_ranks(*train, "--output=run", settings=settings)
+    assert_alike(("loss", "grad_norm", "label_tokens"), EXACT)
 
 
 REWARD = """
