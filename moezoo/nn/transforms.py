@@ -131,9 +131,11 @@ class _RecomputedBranch:
         return x_TD, routing
 
 
-def _recomputed_block(block: Block, x_TD: Tensor, inputs: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
+def _recomputed_block(
+    block: Block, x_TD: Tensor, inputs: Sequence[Any] | None = None, *rest: Any
+) -> tuple[Tensor, list[Routing]]:
     given = list(inputs or block.prepare(Context.of_one_document(x_TD)))
-    x_TD, routings = _checkpoint(lambda x: Block.forward(block, x, given), x_TD, may_skip_output(block))
+    x_TD, routings = _checkpoint(lambda x: Block.forward(block, x, given, *rest), x_TD, may_skip_output(block))
     _replay(given, routings)
     return x_TD, routings
 
