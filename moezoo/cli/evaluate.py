@@ -87,7 +87,7 @@ def evaluate_sources(
         if file := output and AnswerFile(output, resumes=False):
             on_rank_zero(lambda: stack.enter_context(file.claimed()))
         stack.enter_context(_printing_to_stderr() if metric else nullcontext())
-        scoring = Metric.named(metric, max_new_tokens, batch) if metric else None
+        scoring = None if metric is None else Metric.named(metric, max_new_tokens, batch)
         scratch, are_many = Path(stack.enter_context(TemporaryDirectory())), len(names) > 1
         files = [str(locate(name, scratch)[0].path) if is_pipe(name) else name for name in files]  # to be read again
         trials = {}

@@ -15,7 +15,7 @@ from moezoo.inference.evaluate import measure_routing, routing_drift, routing_en
 from moezoo.load.meta_model import MetaModel, Vocabulary
 from moezoo.nn.lora import adapted
 from moezoo.plan.advice import after_running_out
-from moezoo.recipe import Recipe
+from moezoo.recipe import Recipe, changed, value_of
 from moezoo.tokenizer.tokenizer import tokens_beyond
 
 _IDLE = 0.1  # of an even load
@@ -53,7 +53,10 @@ def _to_compare(stored: Stored, name: str | None, world: World) -> Stored:
     """Opens `name` or else the adapter's base, with rows for all the tokens of `stored`, which reads the files."""
     one = stored.meta_model
     if name:
-        other = open_stored(name, None, Recipe.load("full"), world)
+        kept = {key: value_of(stored.recipe, key) for key in ("data.template", "model.dtype")}  # whatever its run had
+        other = open_stored(
+            name, None, changed(stored.recipe, kept | {"model.name": None, "model.revision": None}), world
+        )
     else:
         other = Stored(
             one.source.base.name, open_frozen(one.source.without_adapter, world), stored.recipe, stored.started
