@@ -39,9 +39,17 @@ def difference_of(scores_N: Values, first_N: Values, count: float) -> Estimate:
     changes_N = scores_N - first_N
     if not (_is_binary(scores_N) and _is_binary(first_N)):
         return _students(changes_N, count)
-    gained, lost = ((count * float(np.mean(changes_N == change)) + 1) / (count + 2) for change in (1, -1))
-    reach = _Z * math.sqrt((gained + lost - (gained - lost) ** 2) / (count + 2))
-    return Estimate(float(changes_N.mean()), (max(-1.0, gained - lost - reach), min(1.0, gained - lost + reach)))
+    gains, losses = (count * float(np.mean(changes_N == change)) for change in (1, -1))
+    centre = (gains - losses) / (count + 2)
+    reach = _Z * math.sqrt(((gains + losses + 2) / (count + 2) - centre**2) / (count + 2))
+    ends = [max(-1.0, centre - reach), min(1.0, centre + reach), *[0.0] * _may_be_chance(round(gains), round(losses))]
+    return Estimate(float(changes_N.mean()), (min(ends), max(ends)))
+
+
+def _may_be_chance(gains: int, losses: int) -> bool:
+    """Applies the exact sign test to a few changes, where the normal approximation would take luck for a gain."""
+    tails = (2 * math.comb(gains + losses, fewer) for fewer in range(min(gains, losses) + 1))
+    return gains + losses < 100 and sum(tails) / 2 ** (gains + losses) > 1 - _LEVEL
 
 
 def _is_binary(scores_N: Values) -> bool:

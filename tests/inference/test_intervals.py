@@ -35,7 +35,9 @@ def test_other_scores_have_students(count, t):
     assert mean_of(scores[:1], 1) == (-1, None)
 
 
-@pytest.mark.parametrize(("count", "gain", "loss"), [(5, 0.1, 0.1), (20, 0.02, 0), (20, 0.3, 0.1), (40, 0.9, 0.02)])
+@pytest.mark.parametrize(
+    ("count", "gain", "loss"), [(4, 0.5, 0.5), (5, 0.1, 0.1), (20, 0.02, 0), (20, 0.3, 0.1), (40, 0.9, 0.02)]
+)
 def test_a_paired_interval_holds_the_true_difference(count, gain, loss):
     covered = 0
     for gained, lost in product(range(count + 1), repeat=2):
@@ -49,6 +51,7 @@ def test_a_paired_interval_holds_the_true_difference(count, gain, loss):
 
 def test_a_few_gains_may_be_noise_and_many_are_not():
     assert change(4, 0, 200)[0] < 0 < change(9, 0, 200)[0]
+    assert change(5, 0, 5)[0] == 0 < change(6, 0, 6)[0]
 
 
 def test_the_turns_of_a_chat_count_as_one():
