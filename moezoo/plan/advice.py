@@ -91,6 +91,9 @@ def in_full(plan: Plan) -> Iterator[str]:
         yield f"schedule  {schedule(plan)}"
         yield from (f"          {line}" for line in waiting(plan))
     yield from on_teacher(plan)
+    teacher = plan.teacher
+    if plan.fits and teacher and teacher.streamed and teacher.waits_for_weights and teacher.passes == 1:
+        yield f"          its copies take {teacher.streamed.copy_seconds:.1f} s a sweep, so a larger batch is faster"
     if plan.fits:
         yield f"speed     an estimated {1 / plan.seconds_a_token:,.0f} tokens a second"
     if plan.fits and plan.streamed and plan.streamed.copy_seconds:

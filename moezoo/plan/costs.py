@@ -87,8 +87,9 @@ class Settings:
 
     def by_key(self) -> dict[str, int | str | bool]:
         tile = self.streaming.tile_tokens if self.streaming else 0
+        streams = {bool(each.streaming and each.streaming.moves_weights) for each in (self, self.teacher or self)}
         return {
-            "model.stream": bool(self.streaming and self.streaming.moves_weights),
+            "model.stream": streams.pop() if len(streams) == 1 else "auto",  # true or false would hold for both models
             **({"train.tile_tokens": tile} if tile else {}),
             "train.micro_batch_tokens": max(self.micro_batch_tokens, tile),  # which bounds a tile too
             "train.recompute": self.recompute,

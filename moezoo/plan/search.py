@@ -501,7 +501,7 @@ class Plan:
             if not (smaller := replace(problem.with_autos(), machine=machine).solve()).fits:
                 break
             values: dict[str, Any] = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
-            if smaller.streamed:  # how many blocks stay on the device has no key of its own
+            if smaller.streamed or smaller.teacher:  # no key says how many blocks stay, or how a teacher runs
                 values = {key: each for key, each in values.items() if key in smaller.needs}
                 values |= {"train.max_memory_gib": math.floor(10 * limit / 2**30) / 10} if limit >= 2**30 else {}
             else:

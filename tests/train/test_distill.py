@@ -12,7 +12,7 @@ import moezoo
 from moezoo.errors import ModelError, UsageError
 from moezoo.train.objectives.distill import Distill, is_on_policy
 from moezoo.train.settings import from_config_alone
-from tests import tiny
+from tests import quantized, tiny
 from tests.runs import rewind
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -74,7 +74,7 @@ def test_a_step_equals_a_plain_one(distil, checkpoint, student, teacher, beta, t
 @pytest.mark.full
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_any_family_teaches(distil, checkpoint, family):
-    assert_plain_step(distil, checkpoint("mixtral"), checkpoint(family), 0.5)
+    assert_plain_step(distil, checkpoint("mixtral", hidden_size=32), checkpoint(family), 0.5)
 
 
 def test_a_run_teaches_as_its_adapter_does_and_a_model_agrees_with_itself(distil, train):
@@ -83,6 +83,12 @@ def test_a_run_teaches_as_its_adapter_does_and_a_model_agrees_with_itself(distil
     assert line["loss"] == pytest.approx(0, abs=1e-6) and line["teacher_agreement"] == pytest.approx(1)
     (line,) = tiny.read_lines(distil(distill__teacher=taught) / "metrics.jsonl")
     assert line["loss"] > 0.01 and line["teacher_agreement"] < 1
+
+
+def test_a_quantized_teacher_streams_packed_and_teaches_as_if_widened(distil, checkpoint, tmp_path, capsys):
+    teachers = quantized.write(checkpoint(hidden_size=64, intermediate_size=32), tmp_path)
+    tiny.assert_close(*(tiny.outcome(distil(distill__teacher=each, model__stream=True)) for each in teachers))
+    assert capsys.readouterr().err.count("kept packed") == 1
 
 
 def test_a_mixed_run_resumes_exactly_and_streams_to_the_same_result(distil, data, capsys):
@@ -162,6 +168,7 @@ def test_the_plan_counts_the_teacher_and_streams_one_that_does_not_fit():
     alone, small, large = (plan(each) for each in (None, "qwen2-7b", "qwen3-coder-480b-a35b"))
     assert small.fits and not small.teacher.streamed and 14 < (small.peak.total - alone.peak.total) / 2**30 < 16
     assert large.fits and large.teacher.streamed and large.teacher.passes == 1 and not large.streamed
+    assert large.problem.given(large.settings.by_key()).fastest().fits
     assert large.host_bytes > 700 * 2**30 and alone.time.total < small.time.total < large.time.total
 
 
