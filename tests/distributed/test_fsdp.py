@@ -100,9 +100,8 @@ def test_eval_prints_the_one_process_result_once(forked, command, checkpoint, da
     moezoo.add_lora(model)
     moezoo.save_adapter(tiny.randomize_lora(model), "adapter")
     arguments = ("eval", "adapter", "--data", data, "--json", "--set", "model.dtype=float32")
-    assert json.loads(forked("-m", "moezoo", *arguments).stdout) == pytest.approx(
-        json.loads(command(*arguments).out), rel=1e-5
-    )
+    sharded, alone = map(json.loads, (forked("-m", "moezoo", *arguments).stdout, command(*arguments).out))
+    assert sharded.pop("source") == alone.pop("source") == "adapter" and sharded == pytest.approx(alone, rel=1e-5)
 
 
 def test_eval_scores_prompts_that_have_no_loss(forked, checkpoint):

@@ -72,6 +72,7 @@ def test_a_runs_folder(train, command, data, capsys):
     assert (step, last_step) == (3, 6)
     evaluated = json.loads(command("eval", run, "--data", data, "--json", "--set", "model.dtype=float32").out)
     labels = sum(count for (count,) in metrics(run, "label_tokens")) // 2
+    assert evaluated.pop("source") == str(run)
     assert evaluated == pytest.approx({"loss": last_loss, "perplexity": math.exp(last_loss), "label_tokens": labels})
 
     assert tomllib.loads((run / "recipe.toml").read_text())["train"]["balance_weight"] == "auto"
