@@ -21,6 +21,8 @@ from moezoo.spec import IGNORE
 
 Value = TypeVar("Value")
 
+_MOST_READ = 0.75  # of a row. For more, leaving the other tokens out would hardly repay routing twice
+
 
 @dataclass(frozen=True)
 class Sharing:
@@ -48,6 +50,7 @@ class Batch:
     experts_LTK: Tensor | None = None  # for each MoE layer, the experts to use in place of the router's, or -1
     predictors_on_host: Sequence[int] | np.ndarray = ()  # a copy that `to` leaves there
     embeds_TD: Tensor | None = None  # a caller's, in place of the embedding's output
+    read_N: Tensor | None = None  # the only tokens whose final states are right, if not all
 
     @classmethod
     def pack(
@@ -87,6 +90,11 @@ class Batch:
     @property
     def spans(self) -> tuple[int, ...]:
         return self.tree.spans
+
+    def for_labels(self) -> Self:
+        """Lets the last block's feed-forward half leave out the tokens that predict no label."""
+        read_N = torch.from_numpy(np.unique(self.predictors_on_host))
+        return replace(self, read_N=read_N) if 1 < len(read_N) <= _MOST_READ * len(self.input_ids_T) else self
 
     def to(self, device: torch.device) -> Self:
         return replace(_moved(self, device), sharing=None if self.sharing is None else _moved(self.sharing, device))

@@ -1,4 +1,7 @@
-"""The one decoder that every family is built on.  B rows, L their length, T tokens, D hidden size, V vocab."""
+"""The one decoder that every family is built on.
+
+B rows, L their length, T tokens, N those that predict a label, D hidden size, K experts per token, V vocab.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -79,13 +82,34 @@ class Block(nn.Module):
         self.stream_names = tuple(each.streams for each in spec.sublayers)
         self.residual_scale = model.residual_scale
 
-    def forward(self, x_TD: Tensor, inputs: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
-        """Returns the residual stream, and the routing of each MoE."""
+    def forward(
+        self, x_TD: Tensor, inputs: Sequence[Any] | None = None, read_N: Tensor | None = None
+    ) -> tuple[Tensor, list[Routing]]:
+        """Returns the residual stream, and the routing of each MoE. With `read_N`, only those rows need be right."""
         routings = []
         for index, own in enumerate(inputs or self.prepare(Context.of_one_document(x_TD))):
-            x_TD, routing = self.residual(x_TD, own, index)
+            if read_N is not None and index == len(self.names) - 1 and self.ends_token_wise:
+                x_TD, routing = self._residual_of_rows(x_TD, own, index, read_N)
+            else:
+                x_TD, routing = self.residual(x_TD, own, index)
             routings += [] if routing is None else [routing]
         return self.scaled(x_TD), routings
+
+    @property
+    def ends_token_wise(self) -> bool:
+        """Whether the last sublayer takes each token by itself, on this rank. Ranks must recompute in step."""
+        last = self.branch_modules(-1)[1]
+        return isinstance(last, Mlp) or (isinstance(last, Moe) and last.make_dispatcher is None)
+
+    def _residual_of_rows(self, x_TD: Tensor, inputs: Any, index: int, rows_N: Tensor) -> tuple[Tensor, Routing | None]:
+        """Takes some rows past an MLP or an MoE. All are still routed, for the balance loss and the experts' load."""
+        (norm, layer, _), routing = self.branch_modules(index), None
+        if isinstance(inputs, MoeInputs):
+            read_TD = x_TD if (streams := self.mixer_at(index)) is None else streams(x_TD)[0]
+            routing = layer.router(normed(norm, read_TD), inputs.replay_TK)[1]
+            inputs = inputs._replace(replay_TK=routing.experts_TK.index_select(0, rows_N))
+        y_ND = self.residual(x_TD.index_select(0, rows_N), inputs, index)[0]
+        return x_TD.index_copy(0, rows_N, y_ND), routing
 
     def scaled(self, x_TD: Tensor) -> Tensor:
         return x_TD if self.layer_scalar is None else x_TD * self.layer_scalar.to(x_TD.dtype)
@@ -170,14 +194,17 @@ class Decoder(nn.Module):
         With a `part` it computes only those rows, and no sums.
         """
         x_TD = self.embed(batch.input_ids_T if part is None else batch.input_ids_T[part.rows], batch.embeds_TD)
-        if self.training and torch.is_grad_enabled():
-            x_TD.requires_grad_()  # or, under a frozen embedding, the first layer would compile apart from the rest
+        lowest = self.frozen_blocks if self.training and torch.is_grad_enabled() else None
+        read_N = None if part else batch.read_N
         states, routings = trace or Trace(None, [])
         with no_autocast(self.device):
-            for block, inputs in zip(self.layers, self._prepare(batch, x_TD.dtype, decoding, part), strict=True):
+            for number, inputs in enumerate(self._prepare(batch, x_TD.dtype, decoding, part)):
+                if number == lowest:
+                    x_TD.requires_grad_()  # or the lowest block that trains would compile apart from the rest
                 if states is not None:
                     states.append(x_TD)
-                x_TD, routed = block(x_TD, inputs)
+                block, narrows = self.layers[number], read_N is not None and number == len(self.layers) - 1
+                x_TD, routed = block(x_TD, inputs, read_N) if narrows else block(x_TD, inputs)
                 routings += routed
             x_TD = self.finish(x_TD)
             if states is not None:
@@ -374,6 +401,18 @@ class Decoder(nn.Module):
 
     def quantizable(self) -> list[ParamRef]:
         return [slot for slot in slots(self) if slot.role.is_quantizable and slot.name not in self.trained_whole]
+
+    @property
+    def frozen_blocks(self) -> int:
+        """Counts the blocks below the lowest trained weight, which need no backward pass. It is 0 if none trains."""
+        if self.embed_tokens.weight.requires_grad or "embed_tokens" in self.patches:
+            return 0
+        trained = (n for n, block in enumerate(self.layers) if any(each.requires_grad for each in block.parameters()))
+        return next(trained, 0)
+
+    @property
+    def frozen_sublayers(self) -> list[Sublayer]:
+        return [each for block in self.blocks[: self.frozen_blocks] for each in block.sublayers.values()]
 
     @property
     def trains_all(self) -> bool:

@@ -56,6 +56,7 @@ class Needs:
     batch_examples: int | None = None  # to plan for, if neither the recipe nor the data gives a batch
     rewards: tuple[str, ...] = ()  # the functions that score the answers
     starting_model: bool = False  # so that even a resumed full fine-tune must load its base
+    all_states: bool = False  # its loss reads the final states of tokens that predict no label
     copies_weights: bool = False  # it keeps a second copy of the trained weights
     teacher: str | None = None  # the name of a frozen model that it runs beside the one that trains
 
@@ -162,10 +163,15 @@ class ModelCost:
         kinds, self.blocks = dict(zip(units, model.blocks, strict=True)), Counter(units)  # most blocks are alike
         # The blocks are asked now, for every way to run them, because a plan must not keep its model in memory.
         ways = [Conditions(self.compute_bytes, *flags) for flags in product((False, True), repeat=3)]
+        below = model.frozen_blocks
+        placed = Counter((unit, number >= below) for number, unit in enumerate(units))
+
+        def memory(unit: Unit, has_backward: bool, way: Conditions, recompute: str) -> Memory:
+            own = block_memory(kinds[unit], self.spec.hidden_size, way, recompute)
+            return own if has_backward else Memory(0, own.working + own.saved, own.held)
+
         self._memory = {
-            (way, recompute): [
-                (block_memory(kinds[unit], self.spec.hidden_size, way, recompute), n) for unit, n in self.blocks.items()
-            ]
+            (way, recompute): [(memory(*kind, way, recompute), n) for kind, n in placed.items()]
             for way, recompute in product(ways, get_args(Recompute))
         }
         layers = [each for block in kinds.values() for each in block.sublayers.values()]
@@ -193,7 +199,10 @@ class ModelCost:
             weight_flops(each) + mixing_flops(each, lengths_N) / recipe.data.planned_length
             for each in model.sublayers.values()
         )
-        routed = sum(routed_flops(moe) for moe in model.moes.values())
+        for each in model.frozen_sublayers:  # which have no backward pass
+            mixing = mixing_flops(each, lengths_N) / recipe.data.planned_length
+            self.flops_a_token -= weight_flops(each) / 2 + mixing * 2 / 3
+        routed = sum(routed_flops(moe) / (2 if n < below else 1) for n, moe in model.moes.items())
         self.routed_share = routed / self.flops_a_token
         self.root: Unit = weights([slot for slot in slots(model) if slot.module not in in_blocks])
         self.weights: Counter[Weight] = Counter(weight for unit in (self.root, *units) for weight in unit)

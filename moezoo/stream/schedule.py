@@ -108,7 +108,7 @@ class Schedule:
         def finish(part_TD: Tensor) -> Tensor:
             return model.finish(part_TD) * model.spec.logit_scale
 
-        x_TD, routings = model.embed(batch.input_ids_T), trace.routings if trace else None
+        x_TD, routings = model.embed(batch.input_ids_T, batch.embeds_TD), trace.routings if trace else None
         with no_autocast(model.device):
             context = model.context(batch, x_TD.dtype, decoding)
             if decoding:
@@ -162,6 +162,8 @@ class _Sweep:
     def __init__(self, schedule: Schedule, model: Decoder, context: Context, routings: list[Routing] | None) -> None:
         self._schedule, self._model, self._context, self._routings = schedule, model, context, routings
         self.trains, self._parking = torch.is_grad_enabled(), Parking(schedule.link)
+        frozen = model.blocks[: model.frozen_blocks if self.trains else None]
+        self._lowest = sum(stage.block in frozen for stage in schedule.stages)  # the first with a backward pass
         batch, size = context.batch, schedule.settings.tile_tokens
         self._tiles = Tiles(batch.tree, size, context.device)
         self._caches: list[dict[Any, Any]] | None = None
@@ -182,22 +184,23 @@ class _Sweep:
         counts, scores, by_document = zip(*balances, strict=True)
         return x_TD, torch.cat(counts), torch.cat(scores), torch.stack(by_document).sum()
 
-    def backward(self, dx_TD: Tensor, *d_sums: Tensor | None) -> Tensor:
+    def backward(self, dx_TD: Tensor, *d_sums: Tensor | None) -> Tensor | None:
         dx_TD, stages = dx_TD.clone(memory_format=torch.contiguous_format), self._schedule.stages
         with self._sweeping(backward=True), no_autocast(dx_TD.device):
-            units = [each.unit for each in reversed(stages)]
+            units = [each.unit for each in reversed(stages[self._lowest :])]
             self._schedule.weights.each(units, lambda n: self._backward(dx_TD, d_sums[1:], len(stages) - 1 - n))
-        return dx_TD
+        return None if self._lowest else dx_TD
 
     def _forward(self, x_TD: Tensor, balances: list[Balance], number: int) -> None:
         stage, carry, by_tile = self._schedule.stages[number], Carry(), []
+        keeps = number >= self._lowest
         self._expect(stage, number + 1)
-        with self._keeping_output(stage):
+        with self._keeping_output(stage) if keeps else nullcontext():
             for index, rows in enumerate(self._rows(stage)):
                 own_TD = x_TD[rows].clone()
                 # With a graph, though it is dropped, so that both passes run the same code and draw the same dropout.
                 with torch.set_grad_enabled(self.trains):
-                    y_TD, routings = stage(own_TD.requires_grad_(self.trains), self._prepare(number, index, carry)[1])
+                    y_TD, routings = stage(own_TD.requires_grad_(keeps), self._prepare(number, index, carry)[1])
                 x_TD[rows] = y_TD
                 by_tile.append(
                     [each._replace(logits_TE=each[0].detach(), scores_TE=each[1].detach()) for each in routings]
@@ -206,19 +209,20 @@ class _Sweep:
                 choices = self._choices[index]
                 if choosers := [each.chooser for each in stage.sublayers if each.chooser in choices]:
                     choices = self._choices[index] = {layer: choices[layer] for layer in choosers}
-                for tensor in (own_TD.detach(), *(choices[layer] for layer in choosers)) if self.trains else ():
+                for tensor in (own_TD.detach(), *(choices[layer] for layer in choosers)) if keeps else ():
                     self._parking.push(tensor)
         whole = [_joined(parts) for parts in zip(*by_tile, strict=True)]
         self._kept.append(_Kept(list(carry.values), [each.dispatcher for each in whole], len(balances), choosers))
         balances += filter(None, (self._model.balance([each], self._context.batch) for each in whole))
         if self._routings is not None:
             self._routings += whole
-        for tensor in (*carry.values.values(), *(each.experts_TK for each in whole)) if self.trains else ():
+        for tensor in (*carry.values.values(), *(each.experts_TK for each in whole)) if keeps else ():
             self._parking.push(tensor)
 
     def _backward(self, dx_TD: Tensor, d_sums: Sequence[Tensor | None], number: int) -> None:
         stage, kept = self._schedule.stages[number], self._kept.pop()
-        self._expect(stage, number - 1)
+        if number > self._lowest:
+            self._expect(stage, number - 1)
         choices = [self._parking.pop() for _ in kept.dispatchers][::-1]
         carry = Carry({key: self._parking.pop() for key in reversed(kept.carried)})
         for index, rows in reversed(list(enumerate(self._rows(stage)))):
@@ -272,7 +276,7 @@ class _Sweep:
 
     def _keeping_output(self, stage: _Stage) -> Any:
         """Has experts that come in groups park their output, if recomputation would otherwise fetch them for it."""
-        if not (self.trains and stage.has_groups) or may_skip_output(stage.block, stage.branch):
+        if not stage.has_groups or may_skip_output(stage.block, stage.branch):
             return nullcontext()
         moe: Any = stage.sublayers[0]
         return _dispatching(moe, replace(self._schedule.groups[moe], parking=self._parking))
@@ -294,7 +298,7 @@ class _AllBlocks(torch.autograd.Function):
         return sweep.forward(x_TD)
 
     @staticmethod
-    def backward(ctx: Any, dx_TD: Tensor, *d_sums: Tensor | None) -> tuple[None, Tensor]:
+    def backward(ctx: Any, dx_TD: Tensor, *d_sums: Tensor | None) -> tuple[None, Tensor | None]:
         return None, ctx.sweep.backward(dx_TD, *d_sums)
 
 

@@ -30,6 +30,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.objective, self._compiler = job, objective_for(job.recipe)(job), compile_model(job)
         self.must_stop = self.must_save = False  # whether any rank wanted to, by the end of the last step
+        self._reads_all = self.objective.needs(job.recipe).all_states
         self.updated = 0  # the last step whose update has begun
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
         self.utilization = Utilization(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
@@ -115,7 +116,7 @@ class Trainer:
         tokens, documents = step.examples.tokens, len(step.examples.documents)
         for index, batch in enumerate(batches, 1):
             before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
-            on_device = batch.to(job.world.device)
+            on_device = (batch if self._reads_all else batch.for_labels()).to(job.world.device)
             (loss, *others), routed = model.apply_loss(on_device, partial(self.objective.loss, step, on_device))
             aux_loss = torch.zeros_like(loss)
             if routed is not None:

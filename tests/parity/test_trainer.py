@@ -15,7 +15,7 @@ def collate(records):
     return {"input_ids": pad(ids, True), "labels": pad(labels, True, -100), "attention_mask": mask}
 
 
-def history(model, accumulation):
+def history(model, accumulation, tokenizer=None):
     arguments = transformers.TrainingArguments(
         f"out-{accumulation}",
         per_device_train_batch_size=6 // accumulation,
@@ -29,7 +29,7 @@ def history(model, accumulation):
         disable_tqdm=True,
     )
     records = list(tiny.tokenized_records(6))
-    trainer = transformers.Trainer(model, arguments, collate, train_dataset=records, eval_dataset=records)
+    trainer = transformers.Trainer(model, arguments, collate, records, records, processing_class=tokenizer)
     trainer.train()
     return [
         line[key] for line in trainer.state.log_history for key in ("loss", "grad_norm", "eval_loss") if key in line
@@ -39,4 +39,5 @@ def history(model, accumulation):
 def test_accumulation_gives_the_losses_and_gradients_of_one_batch(checkpoint):
     expected = history(tiny.peer(checkpoint()), 1)
     assert len(expected) == 6
-    assert history(moezoo.from_pretrained(checkpoint()), 3) == pytest.approx(expected, rel=1e-4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint())  # whose ids it writes to the config
+    assert history(moezoo.from_pretrained(checkpoint()), 3, tokenizer) == pytest.approx(expected, rel=1e-4)

@@ -104,6 +104,17 @@ def test_each_weight_is_read_twice_however_many_tiles_there_are(checkpoint, fami
     assert reads == {(slot.name, row): 2 for slot in away for row in range(slot.shape[0])}
 
 
+@pytest.mark.parametrize("family", ["deepseek_v2", "glm_moe_dsa"])  # whose second layer takes the first one's keys
+@pytest.mark.parametrize("group", [0, 2])
+def test_blocks_below_the_lowest_trained_weight_are_read_once(checkpoint, family, group):
+    lowest = 1 if family == "glm_moe_dsa" else 2
+    moezoo.add_lora(model := moezoo.from_pretrained(checkpoint(family)), rank=4, layers=[lowest])
+    copy, reads = streamed(tiny.randomize_lora(model), 20, group)
+    tiny.assert_close(results(copy, batches()), results(model, batches()))
+    counts = {(int(name.split(".")[1]), count) for (name, _), count in reads.items()}
+    assert counts == {(number, 1 if number < lowest else 2) for number in range(3)}
+
+
 @pytest.mark.parametrize("group", [0, 2])
 def test_backward_draws_the_dropout_of_forward(checkpoint, group):
     """The loss then changes along the gradient as the gradient says. No choice of experts follows the weights moved."""

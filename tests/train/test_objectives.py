@@ -28,6 +28,10 @@ def test_an_objectives_loss_is_trained_on_and_its_metrics_are_summed_over_micro_
 
 
 class Shrinking(Supervised):
+    @staticmethod
+    def needs(recipe):
+        return Needs(all_states=True)
+
     def loss(self, step, batch, hidden_TD):
         return [hidden_TD[: batch.computed_tokens, 0].square().sum() / step.tokens]
 

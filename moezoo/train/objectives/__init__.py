@@ -42,6 +42,7 @@ class Objective(Protocol):
 
         The shares are added up over micro-batches and `job.teams`, so each is divided by a count of the whole step.
         Where a team divides the tokens, the states are this rank's, and the model's losses are still of all labels.
+        Only the states that predict a label are right, unless `needs` asks for `all_states`.
         """
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool], /) -> Means:
