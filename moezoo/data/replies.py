@@ -230,6 +230,7 @@ class Parser:
         self._tokenizer, self._stops = tokenizer, stops
         added = tokenizer._backend.get_added_tokens_decoder()
         self._own = tokenizer._added() | set(filter(_templates(tokenizer).__contains__, (*_MARKERS, *_CHANNELS)))
+        self._own |= {"<tool_call>"} if "<|tool_call|>" in self._own else set()  # which Granite 3.1 spells in its place
         markers = {*_MARKERS, *(_CHANNELS if "<|message|>" in self._own else ())} & {*self._own, *_TAGS}
         self._markers = {number: token.content for number, token in added.items() if token.content in markers}
         self._spelled = _any_of(self._markers.values())

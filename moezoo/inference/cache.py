@@ -4,12 +4,13 @@ R rows, C tokens in each, T tokens in a pass, D hidden size, V vocab, L MoE laye
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import zip_longest
 from os.path import commonprefix
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -24,10 +25,12 @@ from moezoo.kernels.gemm import Packer, linear
 from moezoo.kernels.loss import capped
 from moezoo.nn.batch import Batch, Cache, Decoding, Sublayer
 from moezoo.nn.decoder import Decoder, Trace
+from moezoo.nn.linear import Lora
 from moezoo.quant.format import IS_DEQUANTIZE_COMPILED
 
 PASS_TOKENS = 4096  # of prompts in one forward pass, unless one alone has more
 _LENGTH_MULTIPLE = 16  # of a row's capacity and of the keys that a step reads, so that there are few shapes
+_GRAPH_LENGTH_MULTIPLE = 128  # of a row's capacity on a GPU, so that a later sampling is likely to want the same
 _PACKED_SHARE = 0.25  # of a host's free memory, for packed copies of the weights
 MIN_SHARED = 16  # tokens. Each level of sharing is one more pass over the weights, which fewer would not pay for
 _MAX_SPREAD = 4  # prompts from the first that has a part to the last, for each that has it
@@ -74,14 +77,25 @@ def split_in_order(prompts: Sequence[list[int]]) -> list[list[Part]]:
     return paths
 
 
+class Capacity(NamedTuple):
+    rows: int
+    length: int  # the tokens that a row has room for at first
+    limit: int  # and the most that it may need
+    keeps_experts: bool = False
+
+    def rounded(self, device: torch.device) -> Self:
+        multiple = _GRAPH_LENGTH_MULTIPLE if device.type == "cuda" else _LENGTH_MULTIPLE
+        return self._replace(length=_rounded(self.length, multiple), limit=_rounded(self.limit, multiple))
+
+
 class CachedModel:
     """Holds the caches of some rows. Those in use come first, and there is one of `lengths` for each."""
 
-    def __init__(self, model: Decoder, rows: int, length: int, limit: int, *, keeps_experts: bool = False) -> None:
-        """The rows start with room for `length` tokens, and get more when they need it, up to `limit`."""
+    def __init__(self, model: Decoder, capacity: Capacity) -> None:
         self.model, self.lengths, self._lockstep = model, list[int](), Lockstep(model)
+        rows, length, limit, keeps_experts = self._capacity = capacity.rounded(model.device)
         # Making a cache may read weights, which the ranks of a sharded model can do only together.
-        self._length = _rounded(limit if self._lockstep.is_sharded else length)
+        self._length = limit if self._lockstep.is_sharded else length
         self._head_VD = whole(model.patched_head())
         self._caches: dict[Sublayer, Cache] = {}
         for block in model.layers:
@@ -94,10 +108,30 @@ class CachedModel:
         self._takes_graphs = model.device.type == "cuda" and model.stays_on_device and not self._lockstep.is_sharded
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the number of rows
         self._compiles = model.device.type == "cuda" and model.may_compile and not missing_compiler("cuda")
-        self._packer = Packer((), 0)
-        if model.device.type == "cpu" and not (self._lockstep.is_sharded or model.streams):
+        is_resident = not (self._lockstep.is_sharded or model.streams)
+        self._factors, self._packer = (
+            _Factors(model.modules() if is_resident else (), self._hidden_RD.dtype),
+            Packer((), 0),
+        )
+        if model.device.type == "cpu" and is_resident:
             ranks = dist.get_world_size() if dist.is_initialized() else 1
             self._packer = Packer(model.parameters(), int(_PACKED_SHARE * spare_memory() / ranks))
+
+    def renew(self, capacity: Capacity) -> bool:
+        """Makes this as a new one would be after an update of the weights in place, and keeps its CUDA graphs.
+
+        Returns False if a new one would have other shapes, and so might round another way.
+        """
+        if not self._graphs or capacity.rounded(self.model.device) != self._capacity._replace(length=self._length):
+            return False
+        for tensor in (self._inputs_2R, *self._tensors()):
+            tensor.zero_()
+        for block in self.model.layers:
+            for sublayer, fresh in self.model.new_caches(0, self._length, block).items():
+                _copy(fresh.fixed, self._caches[sublayer].fixed)
+        self._factors.refresh()
+        self.lengths = []
+        return True
 
     def idle(self) -> None:
         """Lets the other ranks of a sharded model take a pass, while this one has no row in use."""
@@ -166,7 +200,7 @@ class CachedModel:
         ids_T, positions_T = self._inputs_2R[:, :rows]
         batch = Batch(ids_T, positions_T, ids_T[:0], ids_T[:0], (1,) * rows)
         rows_T = torch.arange(rows, device=ids_T.device)
-        with set_within(IS_DEQUANTIZE_COMPILED, self._compiles):
+        with set_within(IS_DEQUANTIZE_COMPILED, self._compiles), self._factors.in_use():
             self._hidden_RD[:rows] = self._forward(batch, Decoding(self._caches, max_position=max_position), rows_T)
 
     def _forward(self, batch: Batch, decoding: Decoding, rows_T: Tensor) -> Tensor:
@@ -229,8 +263,39 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _rounded(length: int) -> int:
-    return length + -length % _LENGTH_MULTIPLE
+class _Factors:
+    """Holds LoRA's factors in the compute dtype, with the scale in B, so that a step need not cast them."""
+
+    def __init__(self, modules: Iterable[nn.Module], dtype: torch.dtype) -> None:
+        self._copies = {
+            lora: {name: torch.empty_like(factor, dtype=dtype) for name, factor in lora.named_parameters()}
+            for lora in modules
+            if isinstance(lora, Lora)
+        }
+        self.refresh()
+
+    def refresh(self) -> None:
+        for lora, copies in self._copies.items():
+            for name, copy in copies.items():
+                copy.copy_(lora.b * lora.scale if name == "b" else getattr(lora, name))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Hides each module's own values behind plain attributes of the same names."""
+        scales = [lora.scale for lora in self._copies]
+        for lora, copies in self._copies.items():
+            vars(lora).update(copies, scale=1.0)
+        try:
+            yield
+        finally:
+            for (lora, copies), scale in zip(self._copies.items(), scales, strict=True):
+                lora.scale = scale
+                for name in copies:
+                    del vars(lora)[name]
+
+
+def _rounded(length: int, multiple: int = _LENGTH_MULTIPLE) -> int:
+    return length + -length % multiple
 
 
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moezoo.errors import UsageError
 from moezoo.experts.decode import MAX_ON_GPU
-from moezoo.inference.cache import CachedModel, Part, split_in_order, split_shared
+from moezoo.inference.cache import CachedModel, Capacity, Part, split_in_order, split_shared
 from moezoo.nn.decoder import Decoder
 
 FIRST_ROOM = 256  # new tokens in each row, after which the caches grow
@@ -84,14 +84,19 @@ class Continuations:
     keeps_experts: bool = False
     in_order: bool = False  # or else prompts that start alike go together
     adjust: Callable[[Tensor, list[int]], Tensor] | None = None  # changes the logits, given each row's prompt number
+    # Give each sampling of a run the same list, and it holds the caches and their CUDA graphs from one to the next.
+    kept: list[CachedModel] = field(default_factory=list)
 
     @torch.no_grad()
     def __post_init__(self) -> None:
         prompts, limit, seed = self.prompts, self.max_new_tokens, self.sampling.seed
         self._generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
         self.rows, longest = min(self.rows, len(prompts), MAX_ON_GPU), max(map(len, prompts), default=1)
-        lengths = longest + min(limit, FIRST_ROOM), longest + limit
-        self._cached = CachedModel(self.model, self.rows, *lengths, keeps_experts=self.keeps_experts)
+        capacity = Capacity(self.rows, longest + min(limit, FIRST_ROOM), longest + limit, self.keeps_experts)
+        if not (self.kept and self.kept[0].renew(capacity)):
+            self.kept.clear()  # first, so that two never take memory at once
+            self.kept.append(CachedModel(self.model, capacity))
+        self._cached = self.kept[0]
         self._parts = (split_in_order if self.in_order else split_shared)(prompts)
         self._waiting = list(range(len(prompts))) if limit else []
         if not self.in_order:

@@ -73,9 +73,16 @@ def overhead(cost: ModelCost, machine: Machine, gradients: float, temporary: flo
 
 
 def with_sampling(
-    step: Peak, cost: ModelCost, settings: Settings, machine: Machine, rows: int, length: int, gathers_once: bool
+    step: Peak,
+    cost: ModelCost,
+    settings: Settings,
+    machine: Machine,
+    rows: int,
+    length: int,
+    gathers_once: bool,
+    stays: bool,
 ) -> Peak:
-    """Adds what sampling takes beyond a step's peak. It runs while there are no gradients and no activations."""
+    """Adds what sampling takes beyond a step's peak. Unless it `stays`, it has the room of the passes."""
     in_layer = max(block.working + block.saved for block, _ in cost.memory_of_blocks(settings, machine.is_gpu))
     grows = cost.objective.answer_tokens > FIRST_ROOM
     # A cache that grows is held twice for a moment. A draw has a row's logits three times, and their float64 sums.
@@ -85,7 +92,13 @@ def with_sampling(
     if gathers_once:  # the whole model takes the place of FSDP's buffers, and gathering copies one weight
         copies = [(cost.whole_bytes(weight, settings), count) for weight, count in cost.weights.items()]
         caches += sum(size * count for size, count in copies) + max(copies)[0] - _gathered(cost, settings)
-    beyond = max(0, caches + working - step.gradients - step.activations)
+    is_resident = not (
+        settings.streaming or (settings.sharding.uses_fsdp and not gathers_once)
+    )  # then LoRA is cast once
+    caches += cost.compute_bytes * sum(
+        each.values * n for each, n in cost.weights.items() if each.added and is_resident
+    )
+    beyond = caches + working if stays else max(0, caches + working - step.gradients - step.activations)
     return step._replace(buffers=step.buffers + beyond)
 
 

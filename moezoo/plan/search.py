@@ -383,7 +383,18 @@ class Plan:
     def peak(self) -> memory.Peak:
         if not self.problem.answer_tokens:
             return self._step_peak
-        return self._decoding_peak(self.decoding_rows, self._decoded_length, self.gathers_once)
+        return self._decoding_peak(self.decoding_rows, self._decoded_length, self.gathers_once, self.keeps_graphs)
+
+    @cached_property
+    def keeps_graphs(self) -> bool:
+        """Whether sampling's caches and CUDA graphs stay on the device through training, as there is room for both."""
+        machine, is_resident = self.problem.machine, not (self.settings.sharding.uses_fsdp or self.settings.streaming)
+        if not (machine.is_gpu and is_resident and self.problem.cost.objective.answers > 1):
+            return False
+        return (
+            self._decoding_peak(self.decoding_rows, self._decoded_length, False, True).total
+            <= COMFORTABLE * machine.room
+        )
 
     @cached_property
     def gathers_once(self) -> bool:
@@ -395,9 +406,9 @@ class Plan:
         is_sharded, room = self.settings.sharding.uses_fsdp, COMFORTABLE * self.problem.machine.room
         return is_sharded and self._decoding_peak(rows, length, True).total <= max(room, self._step_peak.total)
 
-    def _decoding_peak(self, rows: int, length: int, gathers_once: bool) -> memory.Peak:
+    def _decoding_peak(self, rows: int, length: int, gathers_once: bool, stays: bool = False) -> memory.Peak:
         cost, machine = self.problem.cost, self.problem.machine
-        return memory.with_sampling(self._step_peak, cost, self.settings, machine, rows, length, gathers_once)
+        return memory.with_sampling(self._step_peak, cost, self.settings, machine, rows, length, gathers_once, stays)
 
     @property
     def _decoded_length(self) -> int:

@@ -134,6 +134,7 @@ GLM = "<tool_call>find<arg_key>n</arg_key><arg_value>1</arg_value>"
         ("qwen3", "", "In <tool_call>tags</tool_call>.", Reply("In <tool_call>tags</tool_call>.")),
         ("glm4_7", "</think>", GLM, Reply(GLM)),
         ("granite_3", "", f"<|tool_call|>[{JSON}]", CALLED),
+        ("granite_3", "", f"<tool_call>[{JSON}]", CALLED),
         ("granite_3", "", "<think>Maybe 5.</think><response>4</response>", FOUR),
         ("granite_4", "", f"<tool_call>[{JSON}]", CALLED),
         ("nemotron_2", "", f"<TOOLCALL>[{JSON}]</TOOLCALL>", CALLED),

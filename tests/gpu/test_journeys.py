@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from moezoo.inference.cache import CachedModel
 from moezoo.nn.backends import backends
 from moezoo.plan.search import Problem
 from tests import agents, quantized, tiny
@@ -336,6 +337,21 @@ def test_grpo_with_equal_rewards_and_cut_answers(train_on_both, device, grpo_mod
     assert max(metrics("run", "log_prob_gap")) < (EXACT if settings else ROUNDING)
     if settings:  # in bfloat16, rounding may move a draw to the next token
         assert_alike(("loss", "kl", "grad_norm", "reward", "eval_reward", "completion_tokens", "cut_answers"), EXACT)
+
+
+def test_grpo_records_its_graphs_once_and_replays_them_on_new_weights(
+    train_on_both, device, model, digits, monkeypatch
+):
+    made, make = [], CachedModel.__init__
+    monkeypatch.setattr(
+        CachedModel, "__init__", lambda own, *given: made.append(given[0].device.type) or make(own, *given)
+    )
+    Path("reward.py").write_text("def odd(completion_ids): return [sum(ids) % 5 for ids in completion_ids]")
+    train_on_both(
+        "grpo", model("latent"), digits, *GRPO, "grpo.reward=reward.py:odd", "train.batch_examples=5", FLOAT32, EAGER
+    )
+    assert made.count("cuda") == (device.type == "cuda")
+    assert max(metrics("run", "log_prob_gap")) < EXACT
 
 
 def test_grpo_with_a_slow_tool(train_on_both, model, digits):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import moezoo
 from moezoo.experts import decode as few
 from moezoo.inference import cache, generate
-from moezoo.inference.cache import CachedModel, split_in_order, split_shared
+from moezoo.inference.cache import CachedModel, Capacity, split_in_order, split_shared
 from moezoo.inference.generate import Sampling, decode
 from moezoo.kernels import gemm
 from moezoo.kernels.gemm import cpu_has_native
@@ -149,7 +149,7 @@ def test_a_step_needs_no_values_and_its_operators_do_not_grow_with_the_rows(chec
     folder = checkpoint(family, **{"ple_layer_ids": []} if family == "qwen4_exp" else {})  # which the host looks up
     model, counts = moezoo.from_config(folder, device="meta"), []
     with torch.no_grad():
-        rows = CachedModel(model, 32, 64, 64, keeps_experts=True)
+        rows = CachedModel(model, Capacity(32, 64, 64, keeps_experts=True))
         for size in (8, 16):
             with Operators() as operators:
                 rows._step(size, 64)

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import moezoo
-from moezoo.inference.cache import CachedModel, split_shared
+from moezoo.inference.cache import CachedModel, Capacity, split_shared
 from moezoo.kernels import sparse
 from moezoo.nn.batch import Batch, Context
 from moezoo.nn.indexer import Indexer
@@ -72,7 +72,7 @@ def test_tiles_of_a_tree_equal_the_whole_row(checkpoint, family, size):
 @torch.no_grad()
 def test_decoding_gives_the_uncached_logits_as_its_cache_grows(checkpoint, family):
     model, ids = moezoo.from_pretrained(checkpoint(family)), tiny.token_ids(2, 24)
-    expected, cached = model(ids).logits, CachedModel(model, 2, 16, 32)
+    expected, cached = model(ids).logits, CachedModel(model, Capacity(2, 16, 32))
     cached.add(split_shared([ids[0, :1].tolist(), ids[1, :8].tolist()]))
     for step in range(12):
         tiny.assert_close(cached.logits([0, 1]), expected[[0, 1], [step, 7 + step]])

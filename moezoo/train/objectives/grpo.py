@@ -33,6 +33,7 @@ from moezoo.distributed.fsdp import gathered_whole
 from moezoo.distributed.sync import exchange, local, raising_together, reshard
 from moezoo.errors import ChangedFileError, RewardError
 from moezoo.hf.source import generation_config, stop_tokens
+from moezoo.inference.cache import CachedModel
 from moezoo.inference.episodes import Episode, Player, begin
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
 from moezoo.inference.generate import Continuations, Sampling
@@ -287,6 +288,7 @@ class Sampler:
         self._stops = stop_tokens(generation_config(job.model.metadata.files, job.model.metadata.config))
         self._stops += job.encoder.chat.call_stops() if job.tools else []
         self._parser = Parser(job.encoder.tokenizer, job.encoder.files, self._stops)
+        self._kept: list[CachedModel] = []
         self.logged: dict[str, list[float]] = {}  # by the functions of all ranks, for the last answers
 
     def groups(self, prompts: Sequence[Prompt], number: int) -> list[Rollout]:
@@ -343,6 +345,7 @@ class Sampler:
                 rows=job.plan.decoding_rows,
                 draws=draws_NC,
                 keeps_experts=draws_NC is not None,
+                kept=self._kept if job.plan.keeps_graphs else [],
             )
             Player(episodes, rows, job.encoder, self._parser, job.tools, settings.max_turns).play()
 
