@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmark import distill, dpo, grpo, worker
+from benchmark import agent, distill, dpo, grpo, worker
 from benchmark.cases import CASES
 from benchmark.objectives import Race, Run, Setup
 
-RACES = {"dpo": dpo.RACE, "grpo": grpo.RACE, "distill": distill.RACE}
+RACES = {"dpo": dpo.RACE, "grpo": grpo.RACE, "agent": agent.RACE, "distill": distill.RACE}
 TOLERANCE = 0.02  # relative. A trained model amplifies rounding
 
 

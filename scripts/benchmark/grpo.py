@@ -31,7 +31,9 @@ def write_inputs(setup: Setup) -> None:
     problems = [json.loads(line) for line in setup.data.read_text(encoding="utf-8").splitlines()[:count]]
     if len(problems) < count:
         raise ValueError(f"{setup.data} has {len(problems)} problems, and these steps need {count}.")
-    prompts = [{"prompt": [{"role": "user", "content": problem["question"]}]} for problem in problems]
+    prompts = [
+        {"prompt": [{"role": "user", "content": each["question"]}], "answer": each["answer"]} for each in problems
+    ]
     (setup.folder / "prompts.json").write_text(json.dumps(prompts))
 
 
@@ -39,7 +41,7 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
     from moezoo.data.batching import Step
 
     own = {"grpo.reward": f"{__file__}:by_place", "grpo.group": GROUP, "grpo.max_new_tokens": NEW_TOKENS}
-    trainer = our_trainer("grpo", setup, overrides | own | {"data.train": setup.folder / "prompts.json"})
+    trainer = our_trainer("grpo", setup, own | overrides | {"data.train": setup.folder / "prompts.json"})
     job, grpo, size = trainer.job, trainer.objective, setup.records
     worker._reset_peak(setup.device)
     rows = []
@@ -53,7 +55,7 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
     return Run(seconds, peak, job.trained_values, computed, our_settings(job), {CHECK: tokens})
 
 
-def peer(setup: Setup, variant: str) -> Run:
+def peer(setup: Setup, variant: str, reward: Any = by_place, limits: Any = None, **more: Any) -> Run:
     """`GRPOTrainer`. A variant may add the answers in a micro-batch, "recompute", "flex" and "compile"."""
     import datasets
     import torch
@@ -63,28 +65,29 @@ def peer(setup: Setup, variant: str) -> Run:
     size = next((int(part) for part in variant.split("+") if part.isdigit()), answers)
     if answers % size:
         raise ValueError(f"{variant} does not divide a step of {answers} answers.")
-    rows = []
+    rows, limits = [], limits or {"max_completion_length": NEW_TOKENS}
 
     class Trainer(trl.GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             with torch.autocast(setup.device, torch.bfloat16, enabled=setup.dtype == "bfloat16"):  # as in training
                 started, found = now(setup.device), super()._generate_and_score_completions(inputs)
             computed = found["prompt_ids"].numel() + found["completion_ids"].numel()
-            rows.append((now(setup.device) - started, computed, int(found["completion_mask"].sum())))
+            sampled = int((found["completion_mask"] * found.get("tool_mask", 1)).sum())
+            rows.append((now(setup.device) - started, computed, sampled))
             return found
 
     config = trl.GRPOConfig(
         **peer_settings(setup, variant),
+        **limits,
         per_device_train_batch_size=size,
         gradient_accumulation_steps=answers // size,
         num_generations=GROUP,
-        max_completion_length=NEW_TOKENS,
         shuffle_dataset=False,
     )
     model, lora = peer_model(setup, variant)
     prompts = datasets.Dataset.from_list(json.loads((setup.folder / "prompts.json").read_text()))
     worker._reset_peak(setup.device)
-    trainer: Any = Trainer(model, by_place, config, prompts, peft_config=lora)
+    trainer: Any = Trainer(model, reward, config, prompts, peft_config=lora, **more)
     total = train_peer(trainer, setup.device)
     sampling, computed, tokens = map(sum, zip(*rows[1:], strict=True))
     seconds, peak = {SAMPLING: sampling, TRAINING: total - sampling}, worker.peak_memory(setup.device)

@@ -90,7 +90,8 @@ def peer_model(setup: Setup, variant: str) -> tuple[Any, Any]:
         parameter.data = parameter.data.to(setup.device, copy=True)
     for layer in model.model.layers if "compile" in extras else ():
         layer.compile()
-    linears = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and "_proj" in name]
+    linears = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    linears = [name for name in linears if name.endswith(("_proj", "put_linear"))]
     stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts" in name]
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=linears, target_parameters=stacks)
     return model.to(setup.device), config
