@@ -26,7 +26,8 @@ from moezoo.distributed.experts import LinearMap
 from moezoo.distributed.world import World, own_process_group
 from moezoo.kernels.attention import Attend
 from moezoo.kernels.loss import Balance
-from moezoo.kernels.scan import Chunks, Inputs, Kernels, Recur, cut_into_chunks, recur
+from moezoo.kernels.recurrence import Inputs
+from moezoo.kernels.scan import Chunks, Kernels, Recur, cut_into_chunks, recur
 from moezoo.kernels.tree import Tokens
 from moezoo.nn.attention import Attention, AttentionInputs, GroupedQueryAttention
 from moezoo.nn.batch import Batch, Context

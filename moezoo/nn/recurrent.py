@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.kernels.compile import ATTENTION
-from moezoo.kernels.scan import EAGER, FORGOTTEN, Chunks, Inputs, Recur, cut_into_chunks, recur, step
+from moezoo.kernels.recurrence import FORGOTTEN, Inputs, step
+from moezoo.kernels.scan import EAGER, Chunks, Recur, cut_into_chunks, recur
 from moezoo.kernels.tree import Tokens, Tree
 from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.nn.linear import Linear
