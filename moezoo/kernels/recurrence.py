@@ -45,7 +45,7 @@ class Maths:
         self.between = _exp(decay - decay.mT, visible)
         self.since = _exp(decay, index_C <= positions)
         self.until = _exp(decay[..., -1:] - decay, visible[..., -1:].mT)
-        self.scores = self._pairs(self.q) * self.between
+        self.scores = (self._pairs(self.q) * self.between).to(self.dtype)
         self.inverse = self._invert() if is_delta and inverse is None else inverse
 
     def forward(self, state_NGRVK: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,8 +59,8 @@ class Maths:
         """Returns the gradients of the first five inputs, and that of the first state."""
         d_last, residual = d_last_NGRVK.to(self.dtype), self._residual(state)
         u = self._solve(self.beta * residual)
-        d_kept = self.until * self._shared(d_last, self.k.mT)
-        d_written = self._solve(self._mm(dy, self.scores.mT) + d_kept, transposed=True)
+        d_kept = self._shared(d_last, self.k.mT)
+        d_written = self._solve(self._mm(dy, self.scores.mT) + self.until * d_kept, transposed=True)
         dv, d_beta = self.beta * d_written, (d_written * residual.float()).sum(dim=-2)
 
         d_read, d_scores = (self.since * dy).to(self.dtype), self._mm(u.mT, dy)
@@ -69,9 +69,9 @@ class Maths:
         dk = self._summed(u * self.until, d_last).float() + self._mm(d_pairs, self.q)
         d_first = self.since[..., -1:] * d_last_NGRVK + self._shared(d_read, self.q)
         # These three are gradients of the logs of the decays.
-        d_between = d_scores * self.scores
-        d_since = (self.since * dy * self._shared(state, self.q.mT)).sum(dim=-2)
-        d_until = (d_kept * u).sum(dim=-2)
+        d_between = d_scores.float() * self.scores
+        d_since = self.since[..., 0, :] * (dy.float() * self._shared(state, self.q.mT)).sum(dim=-2)
+        d_until = self.until[..., 0, :] * (d_kept.float() * u).sum(dim=-2)
 
         if self.inverse is not None:
             d_erased = (-self.since * dv).to(self.dtype)
@@ -93,14 +93,15 @@ class Maths:
         """Returns the matrix that multiplies the first state in the last, which for Mamba-2 is one number."""
         if self.inverse is None:
             return self.since[..., -1:].contiguous()
-        erased = self._mm((self.k[:, :, None] * (self.since * self.beta).mT).mT, self._spread(self.inverse))
+        erased = self._mm((self.k[:, :, None] * self.since.mT).mT, self._spread(self.inverse))
         return self.since[..., -1:] * torch.eye(self.k.shape[-1], device=self.k.device) - erased
 
     def last_from_values(self) -> Tensor:
         """Returns the last state if the first is zero."""
         if self.inverse is None:
-            return self._shared(self.v * self.beta * self.until, self.k).float()
-        return self._mm(self.v * self.beta, self._spread(self.inverse)).float()
+            kept = (self.v * self.beta * self.until).to(self.dtype)
+            return wide_matmul(kept.flatten(2, 3), self.k.to(self.dtype)).unflatten(2, kept.shape[2:4])
+        return wide_matmul(self.v.to(self.dtype), self._spread(self.inverse))
 
     def first_from_outputs(self, dy: Tensor) -> Tensor:
         """Returns the gradient of the first state if that of the last is zero."""
@@ -121,8 +122,8 @@ class Maths:
         return x if self.inverse is None else self._mm(x, self.inverse.mT if transposed else self.inverse)
 
     def _spread(self, inverse: Tensor) -> Tensor:
-        """Returns the key under which what each token writes ends up in the last state."""
-        return self._shared(self.until * inverse, self.k)
+        """Returns the key under which each token's residual ends up in the last state."""
+        return self._shared(self.beta.mT * self.until * inverse, self.k)
 
     def _pairs(self, x_NGCK: Tensor) -> Tensor:
         return self._mm(self.k, x_NGCK.mT)[:, :, None]

@@ -4,7 +4,7 @@ A chunk starts from one state and leaves one. Documents follow each other inside
 from the state that its parent left.
 
 T tokens, N chunks, C tokens in a chunk, U those with the ones before them that a convolution sees, G key heads,
-R value heads for each, K key size, V value size, X states that are given or left.
+R value heads for each, K key size, V value size, W channels, X states that are given or left.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.kernels.recurrence import RUN as RUN
+from moezoo.kernels.compile import force_save, not_before
 from moezoo.kernels.recurrence import Inputs, maths_of
 from moezoo.kernels.tree import ROOT, Tokens
 from moezoo.spec import chunk_size
@@ -36,7 +35,7 @@ class Chunks(NamedTuple):
     places_T: Tensor  # among the N * C
     parents: list[int]  # the chunk whose state each one starts from, or ROOT
     parents_N: Tensor
-    runs: list[Run] | None  # None if the chunks are taken one at a time, in the order of their tokens
+    runs_N3: Tensor | None  # on the host, and then empty ones. None if the chunks are taken one at a time, in order
     given: list[int]  # the chunks whose last state comes from earlier tokens
     left: list[int]  # and those whose last state is returned
     starts_N: np.ndarray  # each one's first token
@@ -70,9 +69,9 @@ def cut_into_chunks(row: Tokens, kernel_size: int, device: torch.device, leaves:
     for _ in range(kernel_size - 1):
         tokens_NU = np.hstack([before_T[tokens_NU[:, :1]].clip(min=0), tokens_NU])
 
-    order_N, runs = np.arange(len(starts_N)), None
+    order_N, runs_N3 = np.arange(len(starts_N)), None
     if at_once:  # the state that a chunk leaves owes nothing to its parent's if a document starts inside it
-        order_N, runs = _in_runs(np.where(positions_NC[:, -1] >= size, parents_N, ROOT).tolist())
+        order_N, runs_N3 = _in_runs(np.where(positions_NC[:, -1] >= size, parents_N, ROOT).tolist())
     rank_N = order_N.argsort()
     places_T = rank_N[chunk_T[earlier:]] * size + own_T - starts_N[chunk_T[earlier:]]
     parents_N = np.where(parents_N == ROOT, ROOT, rank_N[parents_N])[order_N]
@@ -83,11 +82,11 @@ def cut_into_chunks(row: Tokens, kernel_size: int, device: torch.device, leaves:
     tokens, positions = sent(tokens_NU[order_N]), sent(positions_NC[order_N])
     given, left = (rank_N[chunk_T[each]].tolist() for each in (given_X, leaving_X))
     return Chunks(
-        tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs, given, left, starts_N[order_N]
+        tokens, positions, sent(places_T), parents_N.tolist(), sent(parents_N), runs_N3, given, left, starts_N[order_N]
     )
 
 
-def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
+def _in_runs(parents: list[int]) -> tuple[np.ndarray, Tensor]:
     """Orders chunks by depth, and then the longest documents first, so that each depth of them is a single run."""
     depths, heights = [0] * len(parents), [0] * len(parents)
     children = [(child, parent) for child, parent in enumerate(parents) if parent != ROOT]
@@ -103,7 +102,63 @@ def _in_runs(parents: list[int]) -> tuple[np.ndarray, list[Run]]:
             runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
         else:
             runs.append(Run(start, parent, 1))
-    return order_N, runs
+    return order_N, torch.from_numpy(np.array(runs + [Run(0, 0, 0)] * (len(parents) - len(runs))))
+
+
+def into_chunks(x_TW: Tensor, chunks: Chunks) -> Tensor:
+    """Returns each chunk's tokens, after those that its convolution looks back on."""
+    if torch.compiler.is_compiling():
+        return _IntoChunks.apply(x_TW, chunks.tokens_NU, chunks.places_T, chunks.positions_NC.shape[1])
+    return x_TW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
+
+
+def out_of_chunks(y: Tensor, chunks: Chunks) -> Tensor:
+    """Returns the tokens' rows, from those of all the places in the chunks."""
+    if torch.compiler.is_compiling():
+        return _OutOfChunks.apply(force_save(y), chunks.places_T)
+    return y.index_select(0, chunks.places_T)
+
+
+# Compiled, autograd's backward of these two would fill, copy and scatter. Gathers fuse into the kernels around them.
+
+
+class _IntoChunks(torch.autograd.Function):
+    """Takes a row with no earlier tokens, and padding with no gradient. B places come before the chunks' own."""
+
+    @staticmethod
+    def forward(ctx: Any, x_TW: Tensor, tokens_NU: Tensor, places_T: Tensor, size: int) -> Tensor:
+        ctx.save_for_backward(tokens_NU, places_T)
+        ctx.size = size
+        return x_TW[tokens_NU]
+
+    @staticmethod
+    def backward(ctx: Any, d_NUW: Tensor) -> tuple[Tensor | None, ...]:
+        (tokens_NU, places_T), before = ctx.saved_tensors, d_NUW.shape[1] - ctx.size
+        tokens_B, d_BW = tokens_NU[:, :before].flatten(), d_NUW[:, :before].flatten(0, 1).float()
+        slots_T = _places_of(tokens_B, places_T.shape[0]) + 1  # any one of a token's, or 0
+        sums_BW = d_BW.new_zeros(d_BW.shape[0] + 1, d_BW.shape[1]).index_add(0, slots_T[tokens_B], d_BW)
+        d_TW = d_NUW[places_T // ctx.size, before + places_T % ctx.size] + sums_BW[slots_T]
+        return d_TW.to(d_NUW.dtype), None, None, None
+
+
+class _OutOfChunks(torch.autograd.Function):
+    """Writes out the side that the scan transposes, as a kernel that did both would read scattered values."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, places_T: Tensor) -> Tensor:
+        ctx.save_for_backward(places_T, y)
+        return y[places_T]
+
+    @staticmethod
+    def backward(ctx: Any, dy_THV: Tensor) -> tuple[Tensor, None]:
+        places_T, y = ctx.saved_tensors
+        tokens = _places_of(places_T, y.shape[0])
+        return force_save(dy_THV[tokens].masked_fill(tokens[:, None, None] < 0, 0)), None
+
+
+def _places_of(index: Tensor, count: int) -> Tensor:
+    """Returns where in `index` each number below `count` stands, or -1."""
+    return index.new_full((count,), -1).index_put((index,), torch.arange(index.shape[0], device=index.device))
 
 
 # The state is carried from chunk to chunk, forward and backward.
@@ -135,6 +190,8 @@ def recur(
     x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, given_XGRVK: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns the outputs, shaped like the values, and the states that are left. A document starts from zeros."""
+    if torch.compiler.is_compiling() and given_XGRVK is None and not chunks.left:
+        return _InOneGraph.apply(is_delta, chunks.parents_N, chunks.runs_N3, *x), _zero_state(x, 0)
     return _Recurrence.apply(is_delta, chunks, kernels, given_XGRVK, *x)
 
 
@@ -145,7 +202,7 @@ class _Recurrence(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         x = Inputs(*(each.detach() for each in tensors))
         given = _by_chunk(chunks.given, given_XGRVK)
-        y, left, kept = (_in_turn if chunks.runs is None else _at_once)(x, is_delta, chunks, kernels, given)
+        y, left, kept = (_in_turn if chunks.runs_N3 is None else _at_once)(x, is_delta, chunks, kernels, given)
         ctx.save_for_backward(*x, *kept)
         ctx.settings = is_delta, chunks, kernels
         return y, torch.cat([left[n] for n in chunks.left]) if chunks.left else _zero_state(x, 0)
@@ -154,10 +211,37 @@ class _Recurrence(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor, d_left_XGRVK: Tensor) -> tuple[Tensor | None, ...]:
         saved, count, (is_delta, chunks, kernels) = ctx.saved_tensors, len(Inputs._fields), ctx.settings
-        back, d_states = _back_in_turn if chunks.runs is None else _back_at_once, _by_chunk(chunks.left, d_left_XGRVK)
+        back = _back_in_turn if chunks.runs_N3 is None else _back_at_once
+        d_states = _by_chunk(chunks.left, d_left_XGRVK)
         gradients = back(Inputs(*saved[:count]), is_delta, chunks, kernels, saved[count:], dy.contiguous(), d_states)
         d_given = torch.cat([d_states[n] for n in chunks.given]) if chunks.given else None
         return None, None, None, d_given, *gradients, None
+
+
+class _InOneGraph(torch.autograd.Function):
+    """Takes all chunks at once inside a larger graph, where the passes before and after the carry share their work."""
+
+    @staticmethod
+    def forward(ctx: Any, is_delta: bool, parents_N: Tensor, runs_N3: Tensor, *tensors: Tensor) -> Tensor:
+        inverse, transitions, states = _forward_links(x := Inputs(*tensors), is_delta)
+        _carry(states, transitions, runs_N3, False)
+        y, firsts = _forward_all(x, is_delta, inverse, states, parents_N)
+        ctx.save_for_backward(parents_N, runs_N3, firsts, inverse, transitions, *tensors)
+        ctx.is_delta = is_delta
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        """Writes out all that it takes or gives transposed, so that its many kernels do not each transpose it again."""
+        parents_N, runs_N3, firsts, inverse, transitions, *qkv, decay, beta, positions = ctx.saved_tensors
+        dy = force_save(dy.contiguous())
+        zero = not_before(dy.new_zeros(1), dy)  # or the products that forward has too would all be saved
+        q, k, v = (force_save(each + zero) for each in qkv)
+        x = Inputs(q, k, v, not_before(decay, dy), beta, positions)
+        _, d_lasts = _backward_links(x, ctx.is_delta, inverse, dy, parents_N)
+        _carry(d_lasts, transitions, runs_N3, True)
+        dq, dk, dv, d_decay, d_beta = _backward_all(x, ctx.is_delta, inverse, firsts, dy, d_lasts[:-1])
+        return None, None, None, force_save(dq), force_save(dk), force_save(dv), d_decay, d_beta, None
 
 
 def _by_chunk(chunks: list[int], states_XGRVK: Tensor | None) -> States:
@@ -199,9 +283,7 @@ def _at_once(x: Inputs, is_delta: bool, chunks: Chunks, kernels: Kernels, given:
     inverse, transitions, states = kernels.forward_links(x, is_delta)
     for n, state in given.items():
         states[n] = state[0]
-    for start, parent, length in chunks.runs or ():
-        run = slice(start, start + length)
-        _carry(states[run], states[parent : parent + length], transitions[run])
+    _carry(states, transitions, chunks.runs_N3, False)
     y, firsts = kernels.forward_all(x, is_delta, inverse, states, chunks.parents_N)
     return y, {n: states[n, None] for n in chunks.left}, (firsts, inverse)
 
@@ -213,18 +295,24 @@ def _back_at_once(
     transitions, d_lasts = kernels.backward_links(x, is_delta, inverse, dy, chunks.parents_N)
     for n, d_state in d_states.items():
         d_lasts[n] += d_state[0]
-    for start, parent, length in reversed(chunks.runs or ()):
-        run = slice(start, start + length)
-        _carry(d_lasts[parent : parent + length], d_lasts[run], transitions[run].mT)
+    _carry(d_lasts, transitions, chunks.runs_N3, True)
     d_states |= {n: d_lasts[n, None] for n in chunks.given}
     return kernels.backward_all(x, is_delta, inverse, firsts, dy, d_lasts[:-1])
 
 
-def _carry(onto_NGRVK: Tensor, state_NGRVK: Tensor, transition: Tensor) -> None:
-    if transition.shape[-1] == 1:
-        onto_NGRVK.addcmul_(state_NGRVK, transition)
-    else:
-        onto_NGRVK.view(-1, *onto_NGRVK.shape[3:]).baddbmm_(state_NGRVK.flatten(0, 2), transition.flatten(0, 2))
+@torch.library.custom_op("moezoo::carry_states", mutates_args=["states_NGRVK"])
+def _carry(states_NGRVK: Tensor, transitions: Tensor, runs_N3: Tensor, is_backward: bool) -> None:
+    """Adds to each chunk's last state what is left of its parent's, or to a parent's gradient that of its children."""
+    runs = [each for each in map(Run._make, runs_N3.tolist()) if each.length]
+    for start, parent, length in reversed(runs) if is_backward else runs:
+        onto, source = states_NGRVK[start : start + length], states_NGRVK[parent : parent + length]
+        transition = transitions[start : start + length]
+        if is_backward:
+            onto, source, transition = source, onto, transition.mT
+        if transition.shape[-1] == 1:
+            onto.addcmul_(source, transition)
+        else:
+            onto.view(-1, *onto.shape[3:]).baddbmm_(source.flatten(0, 2), transition.flatten(0, 2))
 
 
 def _zero_state(x: Inputs, count: int = 1) -> Tensor:
@@ -242,14 +330,13 @@ def _backward_one(tensors: list[Tensor], is_delta: bool) -> tuple[Gradients, Ten
     return maths_of(Inputs(*x), is_delta, inverse).backward(state, dy, d_last)
 
 
-def _forward_links(x: Inputs, is_delta: bool) -> tuple[Tensor | None, ...]:
-    """Returns the inverses, the transitions and the last states, with one of zeros added for chunks with no parent."""
+def _forward_links(x: Inputs, is_delta: bool) -> tuple[Tensor | None, Tensor, Tensor]:
     maths = maths_of(x, is_delta)
-    return maths.inverse, maths.transition(), F.pad(maths.last_from_values(), (0, 0) * 4 + (0, 1))
+    return maths.inverse, maths.transition(), maths.last_from_values()
 
 
-def _forward_all(x: Inputs, is_delta: bool, inverse: Tensor, states: Tensor, parents_N: Tensor) -> Gradients:
-    firsts = states[parents_N].to(x.q_NGCK.dtype)
+def _forward_all(x: Inputs, is_delta: bool, inverse: Tensor | None, states: Tensor, parents_N: Tensor) -> Gradients:
+    firsts = states[parents_N].to(x.q_NGCK.dtype).masked_fill_(parents_N.view(-1, 1, 1, 1, 1) == ROOT, 0)
     return maths_of(x, is_delta, inverse).forward(firsts)[0], firsts
 
 

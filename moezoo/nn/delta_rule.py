@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.nn.linear import Linear, RMSNorm
+from moezoo.nn.linear import Linear, RMSNorm, project_all
 from moezoo.nn.recurrent import Recurrent
 from moezoo.spec import DeltaRuleSpec, ModelSpec
 
@@ -46,11 +46,12 @@ class DeltaRule(Recurrent):
     def _project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
         spec = self.spec
         if not spec.joined:
-            return self.in_proj_qkv(x_TD), self.in_proj_z(x_TD), self.in_proj_b(x_TD), self.in_proj_a(x_TD)
+            return tuple(project_all(x_TD, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a))
         widths = 2 * [spec.key_size] + 2 * [self.values // spec.key_heads]
-        by_head = self.in_proj_qkvz(x_TD).unflatten(1, (spec.key_heads, -1))
+        qkvz, ba = project_all(x_TD, self.in_proj_qkvz, self.in_proj_ba)
+        by_head = qkvz.unflatten(1, (spec.key_heads, -1))
         q, k, v, z = (x.flatten(1) for x in by_head.split(widths, dim=2))
-        b, a = self.in_proj_ba(x_TD).unflatten(1, (spec.key_heads, 2, -1)).unbind(2)
+        b, a = ba.unflatten(1, (spec.key_heads, 2, -1)).unbind(2)
         return torch.cat([q, k, v], dim=1), z, b.flatten(1), a.flatten(1)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moezoo.kernels.compile import force_save
 from moezoo.nn.linear import Linear, RMSNorm
 from moezoo.nn.recurrent import Recurrent
 from moezoo.nn.roles import Role
@@ -29,8 +30,8 @@ class Mamba(Recurrent):
 
     def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
         z, x_TW, step_TH = self.in_proj(x_TD).split(self.widths, dim=1)
-        step_TH = F.softplus(step_TH.float() + self.dt_bias.float()).clamp(*self.spec.step_limits)
-        # Backward keeps z, and a view would keep the whole projection.
+        # Backward keeps the steps and z, and a view of either would keep the whole projection.
+        step_TH = F.softplus(force_save(step_TH.float() + self.dt_bias.float())).clamp(*self.spec.step_limits)
         return x_TW, torch.stack([-self.A_log.float().exp() * step_TH, step_TH], dim=1), z.contiguous()
 
     def heads(self, x_NCW: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moezoo.kernels.compile import ATTENTION
+from moezoo.kernels import scan
+from moezoo.kernels.compile import ATTENTION, force_save
 from moezoo.kernels.recurrence import FORGOTTEN, Inputs, step
-from moezoo.kernels.scan import EAGER, Chunks, Recur, cut_into_chunks, recur
+from moezoo.kernels.scan import EAGER, Chunks, Recur, cut_into_chunks, into_chunks, out_of_chunks, recur
 from moezoo.kernels.tree import Tokens, Tree
 from moezoo.nn.batch import Cache, CacheShape, Context, Decoding, Sublayer
 from moezoo.nn.linear import Linear
@@ -60,10 +61,14 @@ class Recurrent(Sublayer):
         self.initial = {"A_log": math.log(4), "dt_bias": math.log(0.01)}  # so a state loses about 4% at each token
         self.kernels = EAGER
 
-    def forward(self, x_TD: Tensor, inputs: Context | None = None) -> Tensor:
+    def prepare(self, context: Context) -> Context | Chunks:
+        return self._row_in_chunks(context) if is_traceable(context) else context
+
+    def forward(self, x_TD: Tensor, inputs: Context | Chunks | None = None) -> Tensor:
         x_TW, gates_T2H, z = self.project(x_TD)
-        y_THV = self._scan(x_TW, gates_T2H, inputs or Context.of_one_document(x_TD))
-        return self.output(y_THV, z)
+        if isinstance(inputs, Chunks):
+            return self.output(self._recur(inputs, x_TW, gates_T2H)[0], z)
+        return self.output(self._scan(x_TW, gates_T2H, inputs or Context.of_one_document(x_TD)), z)
 
     def project(self, x_TD: Tensor) -> tuple[Tensor, ...]:
         """Returns the convolution's input, each head's log decay and beta, and the gate of the output."""
@@ -91,7 +96,10 @@ class Recurrent(Sublayer):
 
     def split_heads(self, x_NCW: Tensor) -> tuple[Tensor, ...]:
         """Returns the queries, keys and values, laid out as the recurrence takes them."""
-        q, k, v = (x.to(x_NCW.dtype) for x in recomputed(self.heads, x_NCW))
+        return recomputed(self._laid_out, x_NCW)
+
+    def _laid_out(self, x_NCW: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = (x.to(x_NCW.dtype) for x in self.heads(x_NCW))
         v_NGRVC = v.mT.contiguous().unflatten(1, self.state_shape[:3])
         return q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous(), v_NGRVC
 
@@ -113,11 +121,10 @@ class Recurrent(Sublayer):
             return self._over_prompts(context, decoding, x_TW, gates_T2H)
         kernel_size, tile = self.conv1d.kernel_size, context.tile
         if tile is None:
-            chunks = context.cached((Chunks, kernel_size), lambda: self._chunks(context.batch.tree.tokens(), context))
-            return self._recur(chunks, x_TW, gates_T2H)[0]
+            return self._recur(self._row_in_chunks(context), x_TW, gates_T2H)[0]
         if not isinstance(tile, Tile):
-            chunks, scan = context.cached((Chunks, kernel_size), partial(tile.scan, kernel_size))
-            return self._recur(chunks, tile.with_earlier(self, kernel_size, x_TW)[0], gates_T2H, scan=scan)[0]
+            chunks, over_ranks = context.cached((Chunks, kernel_size), partial(tile.scan, kernel_size))
+            return self._recur(chunks, tile.with_earlier(self, kernel_size, x_TW)[0], gates_T2H, run=over_ranks)[0]
         window = max(kernel_size, PARENTS)
         chunks = self._chunks(tile.tokens(window), context, tile.kept(PARENTS))
         given = tile.take((self, "state"), PARENTS, gates_T2H[:0].reshape(0, *self.state_shape))
@@ -145,28 +152,38 @@ class Recurrent(Sublayer):
         x = self._inputs(x_TPW, gates_T2H[:, None], positions_T1)
         return self._by_token(step(x, self.IS_DELTA, states), x)
 
+    def _row_in_chunks(self, context: Context) -> Chunks:
+        key = Chunks, self.conv1d.kernel_size
+        return context.cached(key, lambda: self._chunks(context.batch.tree.tokens(), context))
+
     def _chunks(self, tokens: Tokens, context: Context, leaves: Iterable[int] = ()) -> Chunks:
         return cut_into_chunks(tokens, self.conv1d.kernel_size, context.device, leaves)
 
     def _recur(
-        self, chunks: Chunks, x_UW: Tensor, gates_T2H: Tensor, given: Tensor | None = None, scan: Recur = recur
+        self, chunks: Chunks, x_UW: Tensor, gates_T2H: Tensor, given: Tensor | None = None, run: Recur = recur
     ) -> tuple[Tensor, Tensor]:
         """Returns the outputs and the states that are left. `x` starts with the earlier tokens."""
-        x_NUW = x_UW.index_select(0, chunks.tokens_NU.flatten()).unflatten(0, chunks.tokens_NU.shape)
+        x_NUW = into_chunks(x_UW, chunks)
         padded = gates_T2H.new_zeros(chunks.positions_NC.numel(), *gates_T2H.shape[1:])
         gates_NC2H = padded.index_copy(0, chunks.places_T, gates_T2H).unflatten(0, chunks.positions_NC.shape)
         x = self._inputs(x_NUW, gates_NC2H, chunks.positions_NC)
         del x_NUW
-        y_NGRVC, left = scan(x, self.IS_DELTA, chunks, self.kernels if torch.is_grad_enabled() else EAGER, given)
-        return self._by_token(y_NGRVC, x).index_select(0, chunks.places_T), left
+        y_NGRVC, left = run(x, self.IS_DELTA, chunks, self.kernels if torch.is_grad_enabled() else EAGER, given)
+        return out_of_chunks(self._by_token(y_NGRVC, x), chunks), left
 
     def _inputs(self, x_NUW: Tensor, gates_NC2H: Tensor, positions_NC: Tensor) -> Inputs:
-        q, k, v = self.split_heads(self.conv1d(x_NUW, positions_NC, self.conv1d.by_lag()))
+        # Saved, so that no kernel both gathers and transposes, which would scatter its reads.
+        q, k, v = self.split_heads(force_save(self.conv1d(x_NUW, positions_NC, self.conv1d.by_lag())))
         decay, beta = self.decay_and_beta(gates_NC2H)
         return Inputs(q, k, v, decay.contiguous(), beta.contiguous(), positions_NC)
 
     def _by_token(self, y_NGRVC: Tensor, x: Inputs) -> Tensor:
         return self.join_heads(y_NGRVC, x.v_NGRVC).flatten(0, 1)
+
+
+def is_traceable(context: Context) -> bool:
+    """Tells whether a recurrent mixer compiles whole: if it takes all chunks at once, and is given no state."""
+    return context.may_compile and scan.takes_all_at_once(context.device) and not (context.decoding or context.tile)
 
 
 def recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:

@@ -21,7 +21,7 @@ from moezoo.nn.decoder import Block
 from moezoo.nn.experts import run_experts
 from moezoo.nn.linear import Mlp
 from moezoo.nn.moe import Moe, MoeInputs, Routing
-from moezoo.nn.recurrent import Recurrent
+from moezoo.nn.recurrent import Recurrent, is_traceable
 from moezoo.nn.sparse import SparseAttention
 from moezoo.spec import Recompute
 
@@ -67,6 +67,8 @@ def _branch_of(block: Block) -> Callable[..., Any]:
 def _is_traceable(layer: Sublayer, context: Context | None) -> bool:
     if isinstance(layer, Attention) and not isinstance(layer, Gathering):
         return context is not None and layer.paths(context)["attention"] == FLEX
+    if isinstance(layer, Recurrent):
+        return context is not None and is_traceable(context)
     return isinstance(layer, Mlp) or (isinstance(layer, Moe) and not layer.waits_for_sizes)
 
 

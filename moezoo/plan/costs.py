@@ -162,7 +162,7 @@ class ModelCost:
         units = [weights(slots(block, f"layers.{index}")) for index, block in enumerate(model.blocks)]
         kinds, self.blocks = dict(zip(units, model.blocks, strict=True)), Counter(units)  # most blocks are alike
         # The blocks are asked now, for every way to run them, because a plan must not keep its model in memory.
-        ways = [Conditions(self.compute_bytes, *flags) for flags in product((False, True), repeat=3)]
+        ways = [Conditions(self.compute_bytes, *flags) for flags in product((False, True), repeat=4)]
         below = model.frozen_blocks
         placed = Counter((unit, number >= below) for number, unit in enumerate(units))
 
@@ -234,12 +234,13 @@ class ModelCost:
 
     def memory_of_blocks(self, settings: Settings, is_gpu: bool) -> list[tuple[Memory, int]]:
         """Returns the activations that each kind of block declares, with the number of such blocks."""
-        conditions = Conditions(self.compute_bytes, is_gpu, self.compiled, settings.sharding.expert_degree > 1)
+        is_cut = settings.streaming is not None or settings.sharding.context_degree > 1
+        conditions = Conditions(self.compute_bytes, is_gpu, self.compiled, settings.sharding.expert_degree > 1, is_cut)
         return self._memory[conditions, settings.recompute]
 
     def branch_bytes(self, is_gpu: bool, *, of_moe: bool) -> float:
         """Returns a token's activations in the largest MoE, or in the largest of the other sublayers."""
-        return self._branches[Conditions(self.compute_bytes, is_gpu, self.compiled), of_moe]
+        return self._branches[Conditions(self.compute_bytes, is_gpu, self.compiled, is_cut=True), of_moe]
 
     def cache_bytes(self, length: int) -> float:
         """Returns what sampling keeps for one row of this many tokens."""

@@ -12,7 +12,7 @@ from torch import nn
 from moezoo.experts import by_token
 from moezoo.kernels.activations import ACTIVATIONS
 from moezoo.kernels.attention import suits_flex
-from moezoo.kernels.scan import RUN
+from moezoo.kernels.recurrence import RUN
 from moezoo.nn.attention import Attention, GroupedQueryAttention
 from moezoo.nn.batch import CacheShape, Sublayer
 from moezoo.nn.channel_delta import ChannelDeltaRule
@@ -44,6 +44,7 @@ class Conditions(NamedTuple):
     is_gpu: bool
     compiled: bool
     all_to_all: bool = False
+    is_cut: bool = False  # into tiles or ranks' parts
 
 
 class Memory(NamedTuple):
@@ -90,6 +91,8 @@ def _in_streams(mixer: GatedStreams | MixedStreams | None, residual: int, condit
 def _is_one_graph(layer: Sublayer, conditions: Conditions) -> bool:
     if isinstance(layer, Attention):
         return _uses_flex(layer, conditions) and not isinstance(layer, SparseAttention)
+    if isinstance(layer, Recurrent):
+        return conditions.compiled and conditions.is_gpu and not conditions.is_cut
     waits = isinstance(layer, Moe) and (conditions.all_to_all or layer.tuned is not None)
     return conditions.compiled and isinstance(layer, Mlp | Moe) and not waits
 
@@ -209,6 +212,9 @@ def _recurrent(layer: Recurrent, conditions: Conditions) -> Memory:
     heads, state = len(layer.A_log), math.prod(layer.state_shape)
     convolution = conv.channels * (2 + layer.A_log.requires_grad * (1 + (conv.kernel_size - 1) / chunk))
     in_chunks = state / chunk + layer.IS_DELTA * heads * chunk
+    if _is_one_graph(layer, conditions):  # it lays the heads out again, and keeps the delta rule's transitions
+        convolution -= conv.channels
+        in_chunks += layer.IS_DELTA * heads * layer.state_shape[-1] ** 2 / chunk * _FLOAT / size
     saved = size * (convolution + in_chunks + layer.values * (2 if conditions.compiled else 3)) + 6 * _FLOAT * heads
     at_once = _FLOAT * 2 * state / chunk + size * (8 * layer.values + 4 * heads * chunk)
     in_convolution = conv.channels * (3 * size + _FLOAT * (0 if conditions.compiled else 3))

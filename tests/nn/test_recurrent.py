@@ -62,7 +62,7 @@ def build(spec, hidden=HIDDEN):
 
 def run(block, x, lengths, shared=(), decoding=None):
     batch = Batch.pack(torch.zeros(sum(lengths)), None, lengths, len(x), shared)
-    return block(x, block.prepare(Context(batch, CPU, x.dtype, decoding=decoding)))[0]
+    return block(x, block.prepare(Context(batch, CPU, x.dtype, may_compile=True, decoding=decoding)))[0]
 
 
 def slowly(block, x):
@@ -158,8 +158,8 @@ def test_decoding_continues_each_document(small_chunks, kind):
 
 
 def test_a_gpu_takes_one_product_for_each_chunk_of_the_longest_document():
-    runs = scan.cut_into_chunks(Tree.flat((256, 1024, 512, 384) * 8).tokens(), 4, torch.device("meta")).runs
-    assert len(runs) == 1024 // scan.chunk_size(is_gpu=True) - 1
+    runs = scan.cut_into_chunks(Tree.flat((256, 1024, 512, 384) * 8).tokens(), 4, torch.device("meta")).runs_N3
+    assert runs[:, -1].count_nonzero() == 1024 // scan.chunk_size(is_gpu=True) - 1
 
 
 @KINDS
@@ -169,6 +169,20 @@ def test_compiled_equals_eager_with_no_new_graphs_at_new_lengths(small_chunks, m
     assert_near(*both_ways(block, [12, 14], [0, 0]), 2e-5)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_near(*both_ways(block, [30, 21, 3], [0, 11, 0]), 2e-5)
+
+
+@pytest.mark.full
+@KINDS
+def test_one_graph_serves_a_whole_branch_if_it_takes_all_chunks_at_once(monkeypatch, kind):
+    monkeypatch.setattr(scan, "takes_all_at_once", lambda device: True)
+    monkeypatch.setattr(scan, "chunk_size", lambda at_once: 8)
+    tiny.compile_with(monkeypatch, "aot_eager_decomp_partition")
+    compile_blocks([block := build(SPECS[kind])], context=Context(None, CPU, torch.float32, may_compile=True))
+    assert "project" not in vars(block.mixer)
+    assert_near(*both_ways(block, [12, 14], [0, 0]), 2e-5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for row in [*ROWS.values(), ([2], [0])]:
+            assert_near(*both_ways(block, *row), 2e-5)
 
 
 @pytest.mark.parametrize("kind", ["delta", "mamba"])
