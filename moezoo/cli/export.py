@@ -39,6 +39,7 @@ from moezoo.hf.source import (
 from moezoo.hf.tensors import DTYPES
 from moezoo.hf.tokenizer_files import portable_tokenizer
 from moezoo.hf.write import ExportOptions, write_model
+from moezoo.load.from_checkpoint import fetch_base, open_base
 from moezoo.load.meta_model import BaseWeights, MetaModel, Vocabulary, fetch_weights
 from moezoo.methods import method_for
 from moezoo.methods.method import Trained
@@ -198,19 +199,7 @@ def _export_checkpoint(checkpoint: Checkpoint, options: ExportOptions, base: str
 
 
 def _fetch_base(checkpoint: Checkpoint, name: str | None, vocab_size: int) -> BaseWeights:
-    """Opens the base that a checkpoint was trained on, and checks that its weights have not changed."""
-    began_from, hint = checkpoint.manifest.base, "Name its base with --set model.name=BASE."
-    try:
-        source = Source(name) if name else Source(began_from.name, revision=began_from.revision)
-    except ModelError as error:
-        raise ModelError(f"The base of {checkpoint.path} cannot be opened. {hint}\n{error}") from error
-    weights = fetch_weights(MetaModel(source, _META, Vocabulary(size=vocab_size)))
-    if weights.files.digest() != began_from.digest:
-        raise ModelError(
-            f"The weights or the config of {source.base.name} are not those that {checkpoint.path} was trained on. "
-            + hint
-        )
-    return weights
+    return fetch_base(checkpoint, MetaModel(open_base(checkpoint, name), _META, Vocabulary(size=vocab_size)))
 
 
 # The command that serves an export with vLLM, from a reading of the loader in vLLM 0.35.
