@@ -14,7 +14,7 @@ from moezoo.experts import by_token, on_rows, over_stacks, routed_experts
 from moezoo.experts.rows import ALIGNMENT, Projection, Stack, with_room
 from moezoo.kernels.activations import inputs_of
 from moezoo.kernels.gemm import matmul
-from moezoo.nn.linear import Lora
+from moezoo.nn.linear import Lora, scaled
 from moezoo.nn.roles import Role
 from moezoo.quant import DENSE
 from moezoo.spec import MoeSpec
@@ -51,7 +51,7 @@ def make_stack(options: Options, parameters: Sequence[Any], dtype: torch.dtype) 
 
     def cast(a: Tensor | None, b: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         scale = options.lora_scale / (1 - options.lora_dropout)
-        return None if a is None else a.to(dtype), None if b is None else (b * scale).to(dtype)
+        return None if a is None else a.to(dtype), None if b is None else scaled(b, scale).to(dtype)
 
     # Cast before they are joined, so that each gets a gradient of its own and not a slice, which autograd would copy.
     gate, up, down = cast(*parameters[4:6]), cast(*parameters[6:8]), cast(*parameters[8:])

@@ -43,7 +43,11 @@ class Lora(nn.Module):
         assert self.a is not None
         if lora_hidden_TA is None:
             lora_hidden_TA = linear(F.dropout(x_TI, self.dropout, self.training) if self.dropout else x_TI, self.a)
-        return linear(lora_hidden_TA, self.b * self.scale)  # compiled, the scale joins the cast of B
+        return linear(lora_hidden_TA, scaled(self.b, self.scale))  # compiled, the scale joins the cast of B
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 class Linear(nn.Module):
