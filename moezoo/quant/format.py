@@ -42,6 +42,7 @@ class QuantFormat(ABC):
     is_packed = True
     has_own_gemm = False  # whether it rounds the activations too, and multiplies the codes themselves
     is_fallback = False  # whether it stands in for a format whose GEMMs the device lacks
+    word: torch.dtype | None = None  # a wider dtype in which `dequantize` reads the whole packed tensor, and accepts it
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -156,6 +157,7 @@ def dequantize_compiled(
 def _dequantize_chosen(
     storage: QuantFormat, packed: Tensor, chosen_N: Tensor | None, inputs: int, dtype: torch.dtype
 ) -> Tensor:
+    packed = packed.view(storage.word or packed.dtype)  # after the gather, this would have it written out
     return storage.dequantize(packed if chosen_N is None else packed[chosen_N], inputs, dtype)
 
 

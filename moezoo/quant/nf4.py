@@ -20,7 +20,7 @@ _GRID = 2**12  # steps from 0 to 1. Looking up the level nearest to a step is se
 
 
 class Nf4(QuantFormat):
-    summary = "4-bit weights"
+    summary, word = "4-bit weights", torch.int16
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(*shape[:-1], -(-shape[-1] // BLOCK) * 2 * (_WORDS + 1), dtype=torch.uint8, device="meta")
