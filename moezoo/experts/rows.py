@@ -102,6 +102,8 @@ def traced(gemm: Callable[[Tensor, bool], Gemm], *, reads_counts: bool, arrange:
     ) -> list[Tensor]:
         # The copies make the compiler recompute the gather and the activation, instead of saving them.
         rows = Rows(not_before(rows.token_R, dy_TD), not_before(rows.weight_R1, dy_TD), *rows[2:])
+        if stack.format.has_own_gemm:  # and the weights' scales for every row
+            counts_E = not_before(counts_E, dy_TD)
         dy_RD = dy_TD.index_select(0, rows.token_R)
         return backward(gemm(counts_E, False), x_TD, dy_RD, rows, stack, *rest)
 

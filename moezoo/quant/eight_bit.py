@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.kernels.compile import IS_OUTPUT_WANTED, not_before
+from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import card_of, matmul, padded_count
 from moezoo.quant.format import Matmul, QuantFormat, decode_fp8, read_after
 
@@ -71,12 +71,11 @@ class EightBit(QuantFormat):
     def input_grad(self, gemm: Matmul, dy_RO: Tensor, packed: Tensor, inputs: int) -> Tensor:
         if not self._multiplies_codes(gemm, packed):
             return super().input_grad(gemm, dy_RO, packed, inputs)
-        # Without `not_before`, the compiler would save forward's scales of every row, in float32.
-        scales_EO = _scales(packed) if gemm.counts_E is None else not_before(_scales(packed), dy_RO)
-        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * _by_row(scales_EO, gemm.counts_E, dy_RO), ALIGNMENT))
+        scales_RO = _by_row(_scales(packed), gemm.counts_E, dy_RO)
+        codes_RO, scales_R1 = self._rounded(_padded(dy_RO * scales_RO, ALIGNMENT))
         codes_EOI = _padded(packed[..., :-ALIGNMENT], ALIGNMENT, dim=-2)
         if not packed.is_cpu:  # a GPU's kernels need both operands to be contiguous along the sum
-            codes_EOI = read_after(codes_EOI, dy_RO).mT.contiguous().mT
+            codes_EOI = read_after(codes_EOI, scales_R1).mT.contiguous().mT  # to wait for `dy` would write it out
         rotated_RI = matmul8(codes_RO, codes_EOI, gemm.counts_E, False).float().mul_(scales_R1).to(dy_RO.dtype)
         return self._rotated(rotated_RI)[:, :inputs]
 
@@ -109,7 +108,17 @@ _cached_hadamard = cache(_hadamard)
 
 
 def _scales(packed: Tensor) -> Tensor:
+    is_saved = packed.is_cuda and packed.ndim == 3 and torch.compiler.is_compiling()
+    return (_copy_scales_once if is_saved else _copy_scales)(packed)
+
+
+def _copy_scales(packed: Tensor) -> Tensor:
     return packed[..., -ALIGNMENT : 4 - ALIGNMENT].contiguous().view(torch.float32)[..., 0]
+
+
+# The compiler saves an operator's result, where it would have backward pick a stack's scales out again.
+_copy_scales_once = torch.library.custom_op("moezoo::copy_scales", _copy_scales, mutates_args=())
+_copy_scales_once.register_fake(lambda packed: packed.new_empty(packed.shape[:-1], dtype=torch.float32))
 
 
 def _by_row(scales_EO: Tensor, counts_E: Tensor | None, rows: Tensor) -> Tensor:
