@@ -22,6 +22,7 @@ _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": 
 _TAGS = ("<think>", "</think>")
 _CHANNELS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 _PROMPT_END = 32  # tokens, which hold any marker that a prompt ends with
+_MAX_DEPTH = 64  # of a call's JSON. Copying or pickling a value takes a few of Python's frames for each level
 _GAP = re.compile(r"\A(\s*\n| (?! ))")  # after reasoning. An answer keeps the indent of its first line
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
@@ -36,12 +37,18 @@ def call(name: Any, arguments: Any) -> Call:
 
 
 def json_value(text: str) -> Any:
-    """Parses JSON, and raises ValueError if it is not valid or cannot be written again."""
-    try:
-        json.dumps(value := json.loads(text.replace(SPELLED, ""), strict=False), allow_nan=False)
-    except RecursionError as error:
-        raise ValueError("it is nested too deeply") from error
-    return value
+    """Parses JSON, and raises ValueError if it is not valid or cannot be written again as UTF-8."""
+    with suppress(RecursionError):
+        if _depth(value := json.loads(text.replace(SPELLED, ""), strict=False)) <= _MAX_DEPTH:
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            return value
+    raise ValueError("it is nested too deeply")
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _objects(body: str, tools: Any) -> list[Call]:
