@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import gettempdir
 
 from moezoo.checkpoint import Manifest, listed
-from moezoo.console import say
+from moezoo.console import say, warn
 from moezoo.data.files import is_pipe, locate, parse_json
 from moezoo.data.messages import fold
 from moezoo.data.prompts import PromptShapes
@@ -52,6 +52,11 @@ def _as_in(run: Recipe, recipe: Recipe, files: Sequence[str], more: Sequence[str
     values["data.template_options"] = run.data.template_options | recipe.data.template_options
     if values := {key: value for key, value in values.items() if value != value_of(recipe, key)}:
         say("As in the run: " + ", ".join(f"{key} = {as_toml(value)}" for key, value in values.items()))
+    if run.grpo and run.grpo.has_tools:
+        warn(
+            "The run trained with tools, and this command does not run them. To score whole episodes, give moezoo "
+            "train a data.eval, and read eval_reward."
+        )
     return changed(recipe, values)
 
 

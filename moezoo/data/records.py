@@ -129,8 +129,8 @@ class Shapes:
         if not (fitting := self.fit(tuple(value))):
             if keys := next(filter(set(map(fold, value)).issuperset, SIDES), None):
                 raise PairsError(
-                    f'"{keys[0]}" and "{keys[1]}" make a preference pair, which only the recipe dpo reads. '
-                    "Use moezoo train dpo, with the file as --data, or as data.eval to score it."
+                    f'"{keys[0]}" and "{keys[1]}" make a preference pair, which only the recipe dpo trains on. '
+                    "Use moezoo train dpo, or to score pairs, moezoo eval with no other kind of record."
                 )
             raise DataError(f"the keys {shown(list(value))} fit no known shape. {self.advice}")
         rest = {fold(key): item for key, item in value.items()}
