@@ -25,6 +25,7 @@ class UsersCall:
 
     since: float | None = None
     gate = threading.Lock()
+    is_unwanted = False  # as a run is holding a signal back until it has saved
 
 
 def interruptible(function: Callable[[], Value]) -> Value:

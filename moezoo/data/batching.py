@@ -49,9 +49,13 @@ class Step:
         return self.examples.label_tokens
 
 
+def seeded(*seeds: int) -> np.random.RandomState:
+    # RandomState's stream is frozen, so a seed means the same draws under every version of NumPy.
+    return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32))
+
+
 def shuffled(length: int, *seeds: int) -> NDArray[np.int64]:
-    # RandomState's stream is frozen, so a seed means the same order under every version of NumPy.
-    return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32)).permutation(length)
+    return seeded(*seeds).permutation(length)
 
 
 def held_out_mask(groups_N: NDArray[np.int64], fraction: float, seed: int) -> NDArray[np.bool_]:

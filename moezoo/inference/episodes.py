@@ -25,7 +25,7 @@ from moezoo.inference.generate import Continuations
 from moezoo.inference.rewards import Answer
 from moezoo.inference.tools import Tools, result_text
 from moezoo.inference.user_code import Outcome, Overdue, finished
-from moezoo.signals import Signalled
+from moezoo.signals import Signalled, UsersCall
 from moezoo.spec import IGNORE
 
 # Decoding waits this long for calls. So with quick tools, which rows share a step does not depend on the clock.
@@ -69,25 +69,24 @@ class Episode:
 
 def begin(prompts: Sequence[Prompt], seeds: Sequence[str], tools: Tools | None, encoder: Encoder) -> list[Episode]:
     """Resets an environment for each prompt, if the recipe has any, and adds what it says to the last message."""
-    episodes = list(map(Episode, prompts, tools.environments(prompts) if tools else [None] * len(prompts)))
-    for episode, seed in zip(episodes, seeds, strict=True):
-        prompt, task = episode.prompt, episode.prompt.task
-        if (
-            tools
-            and task
-            and episode.environment is not None
-            and (said := tools.reset(episode.environment, prompt, seed))
-        ):
-            turns = [*task.turns[:-1], task.turns[-1] | {"content": task.turns[-1]["content"] + said}]
-            if len(ids := encoder.chat.prompt(turns, task.tools, task.options, {})) > encoder.limit:
-                raise RewardError(
-                    f"With what reset returned, the prompt of {prompt} has {len(ids):,} tokens, over the limit of "
-                    f"{encoder.limit:,}. Shorten it, or raise data.max_length."
-                )
-            episode.prompt = prompt._replace(
-                ids=ids, prompt=prompt.prompt + said if isinstance(prompt.prompt, str) else turns
-            )
-    return episodes
+    if not (tools and tools.has_environment):
+        return list(map(Episode, prompts))
+    return [
+        Episode(_with_observation(prompt, tools.reset(environment, prompt, seed), encoder), environment)
+        for prompt, environment, seed in zip(prompts, tools.environments(prompts), seeds, strict=True)
+    ]
+
+
+def _with_observation(prompt: Prompt, said: str, encoder: Encoder) -> Prompt:
+    if not (said and (task := prompt.task)):
+        return prompt
+    turns = [*task.turns[:-1], task.turns[-1] | {"content": task.turns[-1]["content"] + said}]
+    if len(ids := encoder.chat.prompt(turns, task.tools, task.options, {})) > encoder.limit:
+        raise RewardError(
+            f"With what reset returned, the prompt of {prompt} has {len(ids):,} tokens, over the limit of "
+            f"{encoder.limit:,}. Shorten it, or raise data.max_length."
+        )
+    return prompt._replace(ids=ids, prompt=prompt.prompt + said if isinstance(prompt.prompt, str) else turns)
 
 
 class _Call(NamedTuple):
@@ -121,6 +120,8 @@ class Player:
         try:
             while not self._rows.is_done:
                 self._advance()
+                if UsersCall.is_unwanted and (self._to_call or self._waiting):
+                    raise Signalled  # calls can take minutes, and a scheduler soon kills
                 if self._to_call:
                     with _meanwhile(self._advance, self._rows.model.device):
                         started = [self._call(*self._to_call.popleft()) for _ in range(len(self._to_call))]

@@ -40,6 +40,7 @@ class Tools:
         if name := settings.environment:
             found = code.find(name, "environment", lambda each: callable(each) or isinstance(each, Mapping))
             self._factories = found if isinstance(found, Mapping) else {"": found}
+        self.has_environment = bool(self._factories)
         self._pools = {key: [self._make(key)] for key in self._factories}
         firsts = {key: pool[0] for key, pool in self._pools.items()} or {"": None}
         self.schemas = {key: list(map(schema_of, self._of(each).values())) for key, each in firsts.items()}
@@ -53,17 +54,17 @@ class Tools:
         """Returns an encoder whose prompts list these tools."""
         assert isinstance(encoder, TaskEncoder)
         encoder.chat.call_stops()
-        return replace(encoder, schemas=self.schemas, has_environment=bool(self._factories))
+        return replace(encoder, schemas=self.schemas, has_environment=self.has_environment)
 
     def environments(self, prompts: Sequence[Prompt]) -> list[Any]:
-        """Returns an environment for each episode, or None if the recipe has none. Later steps use them again."""
+        """Returns an environment for each episode. Later steps use them again."""
         taken, found = defaultdict[str, int](int), list[Any]()
-        for key in (prompt.task.environment for prompt in prompts if prompt.task) if self._factories else ():
+        for key in (prompt.task.environment for prompt in prompts if prompt.task):
             if taken[key] == len(self._pools[key]):
                 self._pools[key].append(self._make(key))
             found.append(self._pools[key][taken[key]])
             taken[key] += 1
-        return found or [None] * len(prompts)
+        return found
 
     def reset(self, environment: Any, prompt: Prompt, seed: str) -> str:
         """Starts an episode, and returns its first observation. Seeding `random` lets a resumed run repeat that."""

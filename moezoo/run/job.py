@@ -5,7 +5,8 @@ A run is a `PlannedJob` before its weights load, and a `Job` after.
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,11 +22,12 @@ from moezoo.data.cache import Data
 from moezoo.data.encoder import Encoder
 from moezoo.data.examples import Examples
 from moezoo.distributed.context import teams
-from moezoo.distributed.fsdp import Sharding
-from moezoo.distributed.sync import barrier, exchange
+from moezoo.distributed.fsdp import Sharding, gathered_whole
+from moezoo.distributed.sync import barrier, exchange, raising_together
 from moezoo.distributed.world import World
-from moezoo.errors import UsageError
-from moezoo.inference.evaluate import StoppedError
+from moezoo.errors import ChangedFileError, UsageError
+from moezoo.hf.source import generation_config, stop_tokens
+from moezoo.inference.evaluate import StoppedError, evaluating
 from moezoo.inference.rewards import Rewards
 from moezoo.inference.tools import Tools
 from moezoo.load.meta_model import MetaModel
@@ -176,6 +178,18 @@ class Job(PlannedJob):
     def teams(self) -> World:
         """The ranks as they take micro-batches: those that divide one count as one."""
         return teams(self.model, self.world)
+
+    @property
+    def stops(self) -> list[int]:
+        """Returns the tokens that end an answer."""
+        return stop_tokens(generation_config(self.model.metadata.files, self.model.metadata.config))
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Readies the model to write answers, whole on each rank if the plan has room. Every rank enters this."""
+        gathered = gathered_whole(self.model) if self.plan.gathers_once else nullcontext()
+        with raising_together(ChangedFileError, Signalled), evaluating(self.model), gathered:
+            yield
 
     @property
     def chosen(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from moezoo.checkpoint import Base, Manifest, RewardFile
 from moezoo.console import say, warn
+from moezoo.data.batching import shuffled
 from moezoo.data.cache import Data
 from moezoo.data.examples import Examples
 from moezoo.errors import DataError, ModelError, UsageError
@@ -224,8 +225,7 @@ def original_split(earlier: Manifest, data: Data) -> tuple[Examples, Examples] |
     fraction, seed, count = earlier.recipe.data.eval_fraction, earlier.recipe.train.seed, len(data.examples)
     if not fraction or data.digest != earlier.data_digest:
         return None
-    order_N = np.random.RandomState(np.array([seed], np.uint64).view(np.uint32)).permutation(count)
-    held_N = np.isin(np.arange(count), order_N[: max(1, round(fraction * count))])
+    held_N = np.isin(np.arange(count), shuffled(count, seed)[: max(1, round(fraction * count))])
     split = data.examples[~held_N], data.examples[held_N]
     return split if earlier.split_digest in (None, split_digest(split[0])) else None
 

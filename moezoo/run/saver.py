@@ -325,6 +325,7 @@ class Interrupts:
     def __exit__(self, *_: object) -> None:
         self._over.set()
         self._stack.close()
+        UsersCall.is_unwanted = False
 
     def received(self) -> bool:
         return bool(self._received)
@@ -341,6 +342,7 @@ class Interrupts:
         # A second Ctrl-C means now. SIGTERM often comes twice, from the scheduler and from torchrun.
         is_urgent = number == signal.SIGINT and number in self._received
         self._received.append(number)
+        UsersCall.is_unwanted = True
         if is_urgent:
             self.deliver()
         if UsersCall.since is not None:

@@ -322,7 +322,7 @@ def announce(job: Job, checkpoint: Checkpoint | None, resume: bool) -> None:
         answers = f"{counted(needs.answers, 'answer')} to each, of up to {needs.answer_tokens:,} tokens"
         scoring = f"; scored by {' + '.join(job.rewards.labels)}" if job.rewards else ""
         say(f"sampling  {answers}, {job.plan.decoding_rows} at a time{scoring}")
-    if job.tools:
+    if job.tools and job.tools.names:
         say(f"tools     {some(job.tools.names)}")
     epoch = epoch_steps(job.examples, job.recipe.train, 0)
     say(f"length    {counted(len(steps), 'step')}, at {counted(len(epoch), 'step')} an epoch")

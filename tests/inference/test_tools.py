@@ -1,6 +1,8 @@
 """Episodes with tools: what is called, what the model is told, and what trains."""
 
 import re
+import signal
+import sys
 import threading
 from enum import Enum
 from pathlib import Path
@@ -12,8 +14,10 @@ from transformers.utils import get_json_schema
 import moezoo
 from moezoo.data.chat import Chat
 from moezoo.inference.cache import CachedModel
+from moezoo.inference.episodes import Player
 from moezoo.inference.generate import Continuations, Sampling, decode
 from moezoo.inference.tools import Tools, schema_of
+from moezoo.signals import UsersCall
 from moezoo.train.objectives.grpo import Grpo
 from tests import agents, tiny
 from tests.agents import call
@@ -68,9 +72,11 @@ def test_only_sampled_tokens_train_and_each_token_is_computed_once(play, monkeyp
 
 def test_a_failure_is_told_to_the_model_and_counted(play):
     wrong = [call("run", code="1/0"), call("run", code="exit(3)"), call("add", c=1), call("turns"), call("__import__")]
-    wrong += ['<tool_call>\n{"name": "add", "arguments": {"a": }\n</tool_call>']
+    wrong += ['<tool_call>\n{"name": "add", "arguments": {"a": }\n</tool_call>', call("\ud800")]
+    wrong += [call("add", a=0).replace("0", "[" * 65 + "]" * 65)]
     episodes, line = play(*([turn, "Oh"] for turn in wrong))
-    expected = ["division by zero", "3", "unexpected keyword argument 'c'", "turns not found", "not found", "malformed"]
+    expected = ["division by zero", "3", "unexpected keyword argument 'c'", "turns not found", "not found"]
+    expected += ["malformed"] * 3
     for episode, text in zip(episodes, expected, strict=True):
         assert re.fullmatch(rf"{{'error': .*{text}.*}}", *results(episode))
     assert line["tool_calls"] == line["tool_failures"] == 1
@@ -83,6 +89,19 @@ def test_a_call_that_hangs_is_timed_out(play):
     episodes, line = play(*([turn, "Oh"] for turn in hanging), grpo__tool_timeout=0.15)
     assert [results(each) for each in episodes] == [["{'error': 'The tool gave no result in 0.15 seconds.'}"]] * 3
     assert line["tool_failures"] == 1
+
+
+def test_a_signal_does_not_wait_for_calls(play, monkeypatch):
+    called, answered = Player._call, []
+    monkeypatch.setattr(Player, "_call", lambda *given: (called(*given), signal.raise_signal(signal.SIGTERM))[0])
+    monkeypatch.setattr(Player, "_add_results", lambda *given: answered.append(given) or sys.exit(1))
+    inherited = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            play([call("echo", text="", seconds=999), "Oh"], grpo__tool_timeout=9)
+    finally:
+        signal.signal(signal.SIGTERM, inherited)
+    assert not answered and not UsersCall.is_unwanted
 
 
 def test_others_decode_while_a_tool_runs_on_the_main_thread(play, monkeypatch):
@@ -128,6 +147,14 @@ def test_each_episode_has_its_own_environment_whose_reward_replaces_the_default(
     assert [each.reward for each in episodes] == [start + 5, start] and line["reward/Counter"] == line["reward"]
     assert f"Add {start}. From {start}, or" in play.tokenizer.decode(episodes[0].prompt.ids)
     assert all("not found" in text for text in results(episodes[1])) and "reward/number" not in line
+
+
+def test_a_group_draws_one_task_and_eval_says_that_it_runs_no_tools(play, data, command):
+    tiny.write_lines(data, [{"question": "Add.", "answer": "1", "start": 0}] * 3)
+    episodes, _ = play(["."], ["!"], grpo__environment=f"{FILE}:Counter", train__batch_examples=3)
+    asked = [each.prompt.prompt for each in episodes]
+    assert asked[::2] == asked[1::2] and len(set(asked)) == 3
+    assert "trained with tools" in command("eval", play.folder, "--data", data).err
 
 
 def test_records_choose_among_environments_and_need_no_prompt(play, data):

@@ -7,7 +7,6 @@ V vocab, P prompts, C tokens of an answer.
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +18,11 @@ from torch import Tensor
 
 from moezoo.console import progress, warn
 from moezoo.data import batching
-from moezoo.data.batching import Step
+from moezoo.data.batching import Step, seeded
 from moezoo.data.examples import Example, Examples
 from moezoo.distributed.context import own_labels, team_of
-from moezoo.distributed.fsdp import gathered_whole
-from moezoo.distributed.sync import exchange, raising_together
-from moezoo.errors import ChangedFileError, UsageError
-from moezoo.hf.source import generation_config, stop_tokens
+from moezoo.distributed.sync import exchange
+from moezoo.errors import UsageError
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
 from moezoo.inference.generate import Sampling, decode
 from moezoo.kernels.compile import Compiler, cause_of
@@ -59,7 +56,7 @@ class Distill:
         student, teacher = job.model.spec, self._teacher.model.spec
         vocab, caps = min(student.vocab_size, teacher.vocab_size), (student.logit_cap, teacher.logit_cap)
         self._divergence = Divergence(self._settings.beta, self._settings.temperature, vocab, *caps)
-        self._stops = stop_tokens(generation_config(job.model.metadata.files, job.model.metadata.config))
+        self._stops = job.stops
         self._compare: Compare = compare_in_pieces
         if job.model.may_compile and job.world.device.type == "cuda":
             compiler = Compiler(lambda error: warn(f"The divergence runs eagerly ({cause_of(error)}).", any_rank=True))
@@ -83,7 +80,7 @@ class Distill:
     def sample(self, number: int, step: Step) -> TaughtStep:
         started, train = time.perf_counter(), self._job.recipe.train
         if is_on_policy(self._settings.on_policy, train.seed, number):
-            examples = self._answered(step.examples, _random(train.seed, number))
+            examples = self._answered(step.examples, seeded(train.seed, number))
             cut = sum(int(ids[-1]) not in self._stops for ids, _ in examples)
             metrics = {"completion_tokens": examples.label_tokens, "cut_answers": cut}
             step = Step(examples, step.ends_epoch, metrics, self._samples(examples[:_SAMPLES]))
@@ -98,7 +95,7 @@ class Distill:
 
     def evaluate(self, examples: Examples, wants_to_stop: Callable[[], bool]) -> Means:
         """Measures on the data's answers. Prompts that have none get the student's, with the same draws each time."""
-        job, random, labels = self._job, _random(self._job.recipe.train.seed, 0), 0
+        job, random, labels = self._job, seeded(self._job.recipe.train.seed, 0), 0
         totals = torch.zeros(len(self.METRICS), dtype=torch.float64, device=job.world.device)
         with evaluating(job.model), progress("evaluating", len(examples)) as advance:
             for some in self._in_rounds(examples):
@@ -150,8 +147,7 @@ class Distill:
         prompts = list(map(_prompt, examples))
         draws_PC = random.random_sample((len(prompts), settings.max_new_tokens))
         answers = [list[int]() for _ in prompts[own]]
-        gathered = gathered_whole(job.model) if job.plan.gathers_once else nullcontext()
-        with raising_together(ChangedFileError), evaluating(job.model), gathered:
+        with job.sampling():
             for token in decode(
                 job.model,
                 prompts[own],
@@ -210,12 +206,8 @@ class Teacher:
 
 def is_on_policy(share: float, seed: int, number: int) -> bool:
     """Spreads this share of the steps evenly over a run, from an offset that the seed gives."""
-    offset = _random(seed).random_sample()
+    offset = seeded(seed).random_sample()
     return math.floor(number * share + offset) > math.floor((number - 1) * share + offset)
-
-
-def _random(*seeds: int) -> np.random.RandomState:
-    return np.random.RandomState(np.array(seeds, np.uint64).view(np.uint32))
 
 
 def _prompt(example: Example) -> list[int]:

@@ -9,7 +9,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -29,10 +29,8 @@ from moezoo.data.examples import Examples
 from moezoo.data.prompts import Prompt, prompts_in
 from moezoo.data.replies import Parser, Reply
 from moezoo.distributed.context import team_of
-from moezoo.distributed.fsdp import gathered_whole
 from moezoo.distributed.sync import exchange, local, raising_together, reshard
-from moezoo.errors import ChangedFileError, RewardError
-from moezoo.hf.source import generation_config, stop_tokens
+from moezoo.errors import RewardError
 from moezoo.inference.cache import CachedModel
 from moezoo.inference.episodes import Episode, Player, begin
 from moezoo.inference.evaluate import Means, evaluating, stop_if_wanted
@@ -285,8 +283,7 @@ class Sampler:
     def __init__(self, job: Job) -> None:
         assert job.recipe.grpo is not None and job.rewards is not None
         self._job, self._settings, self._rewards = job, job.recipe.grpo, job.rewards
-        self._stops = stop_tokens(generation_config(job.model.metadata.files, job.model.metadata.config))
-        self._stops += job.encoder.chat.call_stops() if job.tools else []
+        self._stops = job.stops + (job.encoder.chat.call_stops() if job.tools else [])
         self._parser = Parser(job.encoder.tokenizer, job.encoder.files, self._stops)
         self._kept: list[CachedModel] = []
         self.logged: dict[str, list[float]] = {}  # by the functions of all ranks, for the last answers
@@ -296,9 +293,9 @@ class Sampler:
         settings, ranks, seed = self._settings, self._job.world.size, self._job.recipe.train.seed
         size = settings.group if len(prompts) >= ranks else 1  # a group is divided only so that no rank is idle
         repeated = [prompt for prompt in prompts for _ in range(settings.group)]
-        random = np.random.RandomState(np.array([seed, number], np.uint64).view(np.uint32))
-        draws_NC = random.random_sample((len(repeated), settings.max_new_tokens))
-        seeds = [f"{seed} {number} {place}" for place in range(len(repeated))]
+        draws_NC = batching.seeded(seed, number).random_sample((len(repeated), settings.max_new_tokens))
+        # A group's environments draw the same task, or its advantages would compare tasks and not answers.
+        seeds = [f"{seed} {number} {place // settings.group}" for place in range(len(repeated))]
         return self._answer(repeated, seeds, size, number - 1, draws_NC)
 
     def greedy(self, prompts: Sequence[Prompt], done: int) -> list[Rollout]:
@@ -334,8 +331,7 @@ class Sampler:
 
     def _play(self, episodes: list[Episode], draws_NC: Tensor | None) -> None:
         job, settings = self._job, self._settings
-        gathered = gathered_whole(job.model) if job.plan.gathers_once else nullcontext()
-        with raising_together(ChangedFileError, Signalled), evaluating(job.model), gathered:
+        with job.sampling():
             rows = Continuations(
                 job.model,
                 [each.prompt.ids for each in episodes],
