@@ -196,7 +196,8 @@ class Grpo:
         return -self._job.model.label_losses(batch, hidden_TD, self._settings.temperature)
 
     def _reference(self, batch: AnswerBatch) -> Tensor:
-        batch = replace(batch, experts_LTK=None).to(self._world.device)  # the starting model chooses its own experts
+        """Runs the starting model, which chooses its own experts, on the rows of the training pass, to round alike."""
+        batch = replace(batch, experts_LTK=None).for_labels().to(self._world.device)
         return self._job.model.apply_loss(batch, partial(self._log_probabilities, batch))[0]
 
     @contextmanager
