@@ -10,6 +10,7 @@ from moezoo.arguments import refuse_others
 from moezoo.errors import UsageError
 from moezoo.hf.hub import TOKENIZER_CONFIG, parse_object
 from moezoo.hf.source import Name, Source
+from moezoo.tokenizer.schemas import schema_of
 from moezoo.tokenizer.tokenizer import Messages, Tokenizer, template_fault
 
 _SIDES = ("left", "right")
@@ -160,6 +161,8 @@ class BatchTokenizer(Tokenizer):
     def decode(self, ids: Any, *, skip_special_tokens: bool = False, **others: Any) -> Any:
         """Returns the text of one id or a row of them, or a list of texts for a batch."""
         refuse_others("decode", others, {"clean_up_tokenization_spaces": False})
+        if isinstance(ids, str):
+            raise UsageError("decode takes token ids, not text.")
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         ids = [ids] if isinstance(ids, int) else list(ids)
         if ids and (isinstance(ids[0], Sequence) or getattr(ids[0], "ndim", 0)):
@@ -192,6 +195,9 @@ class BatchTokenizer(Tokenizer):
             raise UsageError(f"apply_chat_template does not take {min(unread)}, nor does this template. Leave it out.")
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         chats: Any = messages if is_batch else [messages]
+        if not all(isinstance(message, Mapping) for chat in chats for message in chat):
+            raise UsageError('A chat is a list of messages, as in [{"role": "user", "content": "Hello"}].')
+        tools = tools and [schema_of(each) if callable(each) else each for each in tools]
         texts = [self._apply(chat, tools, add_generation_prompt, options) for chat in chats]
         if not (bool(encoding or return_dict) if tokenize is None else tokenize):
             refuse_others("With tokenize=False, apply_chat_template", encoding, dict.fromkeys(keys, False))

@@ -16,8 +16,9 @@ from moezoo.data.chat import Chat
 from moezoo.inference.cache import CachedModel
 from moezoo.inference.episodes import Player
 from moezoo.inference.generate import Continuations, Sampling, decode
-from moezoo.inference.tools import Tools, schema_of
+from moezoo.inference.tools import Tools
 from moezoo.signals import UsersCall
+from moezoo.tokenizer.schemas import schema_of
 from moezoo.train.objectives.grpo import Grpo
 from tests import agents, tiny
 from tests.agents import call

@@ -13,7 +13,7 @@ import transformers
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import moezoo
-from tests import tiny
+from tests import agents, tiny
 
 ROOT = Path(__file__).parents[2]
 IDS = tiny.token_ids(2, 9)
@@ -162,6 +162,15 @@ def test_generate_takes_its_arguments_over_the_checkpoints_defaults(own_checkpoi
     assert results[0] == results[1]
 
 
+def test_a_function_among_the_tools_gives_the_same_prompt(own_checkpoint):
+    folder, chat = agents.as_agent(own_checkpoint(), "{{ tools | tojson }}"), [{"role": "user", "content": "Add."}]
+    ours, theirs = (
+        load(folder).apply_chat_template(chat, tools=[agents.add], tokenize=False)
+        for load in (moezoo.load_tokenizer, transformers.AutoTokenizer.from_pretrained)
+    )
+    assert ours == theirs
+
+
 def test_a_checkpoints_default_that_is_not_implemented_is_refused(own_checkpoint):
     tiny.edit_json((folder := own_checkpoint("llama")) / "generation_config.json", num_beams=4)
     with pytest.raises(moezoo.MoezooError, match=r"sets num_beams = 4.*Pass num_beams=None"):
@@ -219,6 +228,8 @@ def test_the_tokenizer_gives_the_same_batches(own_checkpoint, side):
         (lambda m, t: t(TEXTS, padding="max_length"), "needs max_length"),
         (lambda m, t: t([["a", "b"]]), "not a list"),
         (lambda m, t: t.decode([4, -100]), "-100 is no token id"),
+        (lambda m, t: t.apply_chat_template("Hello"), "list of messages"),
+        (lambda m, t: t.decode("Hello"), "not text"),
         (lambda m, t: t.apply_chat_template([], enable_thinking=False), "does not take enable_thinking"),
         (lambda m, t: setattr(t, "chat_template", ""), "chat_template cannot be set"),
         (lambda m, t: setattr(t, "padding_side", "top"), '"left" or "right"'),
