@@ -111,7 +111,12 @@ def load_user_code(recipe: Recipe) -> tuple[Recipe, Rewards | None, Tools | None
     code = UserCode()
     tools = Tools(grpo, code) if grpo.has_tools else None
     scoring = tools.scoring if tools else []
-    names = () if scoring and grpo.model_fields_set.isdisjoint({"reward", "reward_weights"}) else grpo.reward
+    names = () if scoring and "reward" not in grpo.model_fields_set else grpo.reward
+    if grpo.reward_weights and not names:
+        raise UsageError(
+            "grpo.reward_weights are for grpo.reward, which names none. An environment's own reward has a weight of 1, "
+            "so scale it in get_reward."
+        )
     if not (names or scoring):
         raise UsageError(f"grpo.reward is empty, and {grpo.environment} has no get_reward. Give the run one of them.")
     return changed(recipe, {"grpo.reward": names}), Rewards(names, grpo.reward_weights, code, scoring), tools

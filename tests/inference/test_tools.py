@@ -199,6 +199,7 @@ def test_a_run_resumes_with_the_same_episodes(train, own_checkpoint, data):
             "no get_reward",
         ),
         ("", {"grpo__environment": f"{FILE}:BOTH"}, 'line 1: "environment" is null'),
+        ("", {"grpo__environment": f"{FILE}:Counter", "grpo__reward": None, "grpo__reward_weights": 2}, "names none"),
         ("", {"grpo__reward_weights": [1, 2]}, "2 weights for 1 reward"),
     ],
 )
