@@ -24,7 +24,7 @@ from moezoo.errors import RewardError
 from moezoo.inference.generate import Continuations
 from moezoo.inference.rewards import Answer
 from moezoo.inference.tools import Tools, result_text
-from moezoo.inference.user_code import Outcome, Overdue, finished
+from moezoo.inference.user_code import Outcome, finished, outcome_by_now
 from moezoo.signals import Signalled, UsersCall
 from moezoo.spec import IGNORE
 
@@ -172,7 +172,7 @@ class Player:
     def _add_results(self, number: int, calls: list[_Call]) -> None:
         episode, room = self._episodes[number], self._rows.room(number)
         assert self._tools is not None and episode.prompt.task is not None
-        outcomes = [(None, Overdue()) if call.outcome.cancel() else call.outcome.result() for call in calls]
+        outcomes = [outcome_by_now(call.outcome) for call in calls]
         texts, failed = zip(*(result_text(outcome, self._tools.timeout) for outcome in outcomes), strict=True)
         episode.called.append(names := [call.name for call in calls])
         episode.failures += sum(failed)

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import chdir, contextmanager, suppress
 from functools import cache, partial
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from moezoo.errors import UsageError, suggest
+
+_STUCK_SECONDS = 5  # for which the loop has run nothing else
 
 Outcome = tuple[Any, BaseException | None]  # what the user's code returned, or what it raised
 
@@ -95,6 +97,15 @@ def start(action: Callable[[], Any], seconds: float | None = None) -> Future[Out
 def finished(result: Any, error: BaseException | None = None) -> Future[Outcome]:
     (outcome := Future[Outcome]()).set_result((result, error))
     return outcome
+
+
+def outcome_by_now(started: Future[Outcome]) -> Outcome:
+    """Gives up an async call that has not ended. If it holds the loop by blocking, later calls get a new loop."""
+    if not started.cancel():
+        return started.result()
+    if wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop())], _STUCK_SECONDS).not_done:
+        _event_loop.cache_clear()
+    return None, Overdue()
 
 
 class Overdue(BaseException):

@@ -102,8 +102,8 @@ class Utilization:
         self._device, self._harmless = device, Harmless("measure the speed and the memory")
         if device.type == "cuda" and dtype == "bfloat16" and (peak := peak_flops(torch.cuda.get_device_name(device))):
             self.peak_flops = peak * ranks
-        self._sublayers = list(model.sublayers.values())
-        self._flops_a_token = sum(weight_flops(sublayer) for sublayer in self._sublayers)
+        self._sublayers, self._frozen = list(model.sublayers.values()), set(model.frozen_sublayers)  # with no backward
+        self._flops_a_token = sum(weight_flops(each) / (2 if each in self._frozen else 1) for each in self._sublayers)
         self._flops_a_label = model.head_VD.numel() * (6 if model.head_VD.requires_grad else 4)
 
     def read(self, step: Step, seconds: float, saved_flops: float = 0) -> dict[str, float]:
@@ -127,7 +127,7 @@ class Utilization:
         return 0
 
     def _flops(self, lengths_N: NDArray[np.int64], labels: int) -> float:
-        mixing = sum(mixing_flops(sublayer, lengths_N) for sublayer in self._sublayers)
+        mixing = sum(mixing_flops(each, lengths_N) // (3 if each in self._frozen else 1) for each in self._sublayers)
         return float(int(lengths_N.sum()) * self._flops_a_token + labels * self._flops_a_label + mixing)
 
 

@@ -51,7 +51,7 @@ class Encodings(dict[str, Any]):
 class BatchTokenizer(Tokenizer):
     def __init__(self, files: Mapping[str, bytes], name: str, fault: str) -> None:
         super().__init__(files, name, template_fault=fault)
-        self._file = files.get("tokenizer.json", b"{}")
+        self._source, self._file = (dict(files), name, fault), files.get("tokenizer.json", b"{}")
         self._config = parse_object(files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
         self.truncation_side = self._config.get("truncation_side") or "right"
         self.model_max_length = self._config.get("model_max_length") or int(1e30)
@@ -62,6 +62,10 @@ class BatchTokenizer(Tokenizer):
         if not (name.startswith("_") or name in (*_SETTABLE, "pad_token")):
             raise UsageError(f"The tokenizer's {name} cannot be set. Edit its files in a copy of the model's folder.")
         super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a `DataLoader` send it to spawned workers, with what the caller has set."""
+        return type(self), self._source, {name: getattr(self, name) for name in _SETTABLE}
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()

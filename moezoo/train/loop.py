@@ -141,6 +141,10 @@ def _check_request(recipe: Recipe, resume: bool, on_step: object, loss: object) 
             raise UsageError(f"{name} must be a function, not a {type(function).__name__}.")
     if loss is not None and (table := objective_table(recipe)) != "train":
         raise UsageError(f"loss is for supervised tuning, and [{table}] has a loss of its own. Remove one of them.")
+    if recipe.grpo and recipe.grpo.environment and recipe.data.train is None:
+        raise UsageError(
+            "Training needs data.train. If the environment makes its own tasks, give a line of {} for each."
+        )
     for key, flag, value in (("model.name", "--model", recipe.model.name), ("data.train", "--data", recipe.data.train)):
         if value is None:
             raise UsageError(f"Training needs {key}. Set it in the recipe, or give {flag}.")

@@ -13,6 +13,7 @@ from transformers.utils import get_json_schema
 
 import moezoo
 from moezoo.data.chat import Chat
+from moezoo.inference import user_code
 from moezoo.inference.cache import CachedModel
 from moezoo.inference.episodes import Player
 from moezoo.inference.generate import Continuations, Sampling, decode
@@ -103,6 +104,20 @@ def test_a_signal_does_not_wait_for_calls(play, monkeypatch):
     finally:
         signal.signal(signal.SIGTERM, inherited)
     assert not answered and not UsersCall.is_unwanted
+
+
+def test_an_async_tool_that_blocks_its_loop_holds_up_no_later_call(monkeypatch):
+    async def stuck():
+        has_begun.set()
+        is_over.wait()
+
+    monkeypatch.setattr(user_code, "_STUCK_SECONDS", 0.01)
+    has_begun, is_over = threading.Event(), threading.Event()
+    started = user_code.start(stuck)
+    has_begun.wait()
+    assert isinstance(user_code.outcome_by_now(started)[1], user_code.Overdue)
+    assert user_code.start(lambda: agents.echo("next")).result(60) == ("next", None)
+    is_over.set()
 
 
 def test_others_decode_while_a_tool_runs_on_the_main_thread(play, monkeypatch):

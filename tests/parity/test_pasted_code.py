@@ -271,3 +271,10 @@ def test_the_example_in_the_readme_saves_an_adapter(checkpoint):
     model = run_example("README.md", "add_lora", checkpoint("granitemoe"))["model"]
     assert any(each.grad.any() for each in tiny.trained(model))
     tiny.assert_close(moezoo.from_pretrained("adapter")(IDS).logits, model(IDS).logits)
+
+
+def test_a_tokenizer_is_pickled_with_its_settings(checkpoint):
+    tokenizer = moezoo.load_tokenizer(checkpoint(), padding_side="left")
+    tokenizer.pad_token = "<s>"
+    texts = ["a", "yes or no"]
+    assert pickle.loads(pickle.dumps(tokenizer))(texts, padding=True) == tokenizer(texts, padding=True)
