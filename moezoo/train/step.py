@@ -67,7 +67,7 @@ class Trainer:
         self._seed("dropout", number, job.world.rank)
         losses, load_LE = self._accumulate(step, batches)
         totals, balances = self._read(losses, load_LE, batches, stops=wants_to_stop(), saves=wants_to_save())
-        if totals.pop("callers_failures"):
+        if totals.pop("callers_failures") >= 1:
             raise StoppedError
         saved_tokens, saved_flops = round(totals.pop("saved_tokens")), totals.pop("saved_flops")
         self.must_stop, self.must_save = totals.pop("stops") > 0, totals.pop("saves") > 0

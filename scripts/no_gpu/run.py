@@ -17,6 +17,7 @@ from torch import Tensor
 
 import moezoo
 from benchmark.random_model import write_empty_tokenizer
+from moezoo.checkpoint import Base
 from moezoo.data.batching import Step
 from moezoo.data.cache import load_data
 from moezoo.distributed.experts import AllToAllDispatcher
@@ -195,10 +196,11 @@ def _no_experts(cached: Any, row: int) -> Tensor | None:
     return None if kept is None else torch.zeros(cached.lengths[row], *kept.shape[2:], dtype=kept.dtype)
 
 
-def _no_weights(job: PlannedJob, earlier: None) -> tuple[Any, None]:
+def _no_weights(job: PlannedJob, earlier: None) -> tuple[Any, Base]:
     metadata = job.meta_model.metadata(job.meta_model.stored_dtype)
-    files = SimpleNamespace(copy_rows=lambda *_: None)
-    return SimpleNamespace(meta_model=job.meta_model, metadata=metadata, files=files, fill=lambda model: None), None
+    nothing = dict.fromkeys(("copy_rows", "fill"), lambda *_: None)
+    weights = SimpleNamespace(meta_model=job.meta_model, metadata=metadata, **nothing)
+    return weights, Base(name="", revision=None, digest="", dtypes={})
 
 
 def _spread_tuned_experts(method: Any, model: Decoder, probe: Any) -> None:

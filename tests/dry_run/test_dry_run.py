@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -85,7 +86,9 @@ def test_a_step_at_true_size_fits_as_planned(model, ranks, flags, least, most):
 @pytest.mark.parametrize("passes", [1, 4])
 def test_a_streamed_step_copies_each_weight_twice_however_large_it_is(passes):
     flags = "--gpu=rtx4090-24g", "--length=4096", "--no-times", "--layers=8", "--set=train.max_memory_gib=21"
-    found, weights_gib = dry_run("qwen2-57b-a14b", *flags, f"--passes={passes}"), 8 * 2 * 2_011_168_768 / 2**30
+    found = dry_run("qwen2-57b-a14b", *flags, f"--passes={passes}")
+    blocks = int(re.search(r"(\d+) streamed", str(found["settings"]))[1])  # the others have room to stay
+    weights_gib = blocks * 2 * 2_011_168_768 / 2**30
     assert found["copied_gib"] == pytest.approx(2 * weights_gib, rel=0.05)
     assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.1)
 
