@@ -61,5 +61,5 @@ RACE = grpo.RACE._replace(
     ours=ours,
     overrides={"moezoo": {}, "moezoo, every group trains": {"grpo.reward": f"{grpo.__file__}:by_place"}},
     peer=peer,
-    peers=("eager+8",),
+    peers=("eager+16", "eager+8"),
 )

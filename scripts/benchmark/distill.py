@@ -126,5 +126,5 @@ RACE = Race(
     ours=ours,
     overrides={"moezoo": {}},
     peer=peer,
-    peers=("grouped_mm+4", "grouped_mm+8+recompute"),
+    peers=("grouped_mm+2", "grouped_mm+4"),
 )
