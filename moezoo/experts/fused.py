@@ -16,7 +16,7 @@ from torch import Tensor
 from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Backend, Pass, Rows, Stack, stack_of
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
-from moezoo.kernels.gemm import gemm_dtype, matmul, padded_count
+from moezoo.kernels.gemm import MIN_VALUES, avoids_mkl, gemm_dtype, matmul, mkl_is_slow, padded_count
 from moezoo.quant.format import OneMatrix
 
 Task = TypeVar("Task")
@@ -34,7 +34,8 @@ class _OneExpert(OneMatrix):
 
     def outer(self, dy_RO: Tensor, x_RI: Tensor) -> Tensor:
         grad_OI = next(self._grads)
-        if grad_OI.dtype == x_RI.dtype == gemm_dtype(x_RI.dtype, x_RI.device.type):
+        is_native = grad_OI.dtype == x_RI.dtype == gemm_dtype(x_RI.dtype, x_RI.device.type)
+        if is_native and not avoids_mkl(dy_RO.T, x_RI):
             return torch.mm(dy_RO.T, x_RI, out=grad_OI)
         return grad_OI.copy_(matmul(dy_RO.T, x_RI))
 
@@ -49,7 +50,10 @@ class _Group(NamedTuple):
 def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack, counts_E: Tensor) -> None:
     """Calls `function` for every expert that has rows."""
     counts, groups = counts_E.tolist(), []
-    pads = x_TD.is_cpu and (gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16 or stack.format.has_own_gemm)
+    # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
+    row_cost = stack.gate_up.weight_EOI[0].numel() * x_TD.is_cpu
+    is_narrow = gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16 or stack.format.has_own_gemm
+    pads = x_TD.is_cpu and (is_narrow or (row_cost >= MIN_VALUES and mkl_is_slow()))  # wherever oneDNN multiplies
     start, total = 0, sum(counts)
     for expert, count in enumerate(counts):
         if count:
@@ -57,8 +61,6 @@ def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack,
             computed = slice(start, stop) if stop <= total else torch.arange(start, stop) % total
             groups.append(_Group(expert, count, slice(start, start + count), computed))
         start += count
-    # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
-    row_cost = stack.gate_up.weight_EOI[0].numel() * x_TD.is_cpu
     run_all(function, groups, [group.size * row_cost for group in groups])
 
 

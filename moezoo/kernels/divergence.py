@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moezoo.kernels.gemm import matmul
 from moezoo.kernels.loss import CPU_CACHED_LOGITS, GPU_SOFTMAX_LOGITS, capped, sum_by_chunks
 
 # To each of the cross-entropy's chunks or pieces. Even compiled, the divergence keeps up to two copies in float32.
@@ -93,7 +94,7 @@ def divergence_sum(
     agrees_N, vocab = hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32), divergence.vocab
 
     def of_chunk(logits_CV: Tensor, rows: slice) -> Tensor:
-        teacher_CV = teacher_NH[rows].to(teacher_head_VH.dtype) @ teacher_head_VH.T
+        teacher_CV = matmul(teacher_NH[rows].to(teacher_head_VH.dtype), teacher_head_VH.T)
         logits_CV[:, vocab:] = 0
         size = -(-len(logits_CV) // _PIECES)
         losses_C, agrees_N[rows] = _by_rows(compare, size, logits_CV[:, :vocab], teacher_CV[:, :vocab], divergence)

@@ -19,6 +19,7 @@ from moezoo.kernels.compile import set_within
 
 FEW_ROWS_STEP, _MAX_FEW_ROWS = 8, 32
 IS_MEMORY_SHORT = ContextVar("is_memory_short", default=False)  # then half as many shapes keep 250 MB less of kernels
+MIN_ONEDNN_COST = 2**22  # multiply-adds in a float32 product that repay oneDNN's longer call
 _SMALL_SHARED = 100 * 2**10  # bytes a multiprocessor, on every card since Ampere but those built for data centres
 
 
@@ -79,6 +80,19 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
     return in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+@cache
+def _has_slow_mkl() -> bool:
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
+    return has_both and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def mkl_is_slow() -> bool:
+    """Tells whether this CPU is one of AMD's with AVX-512, where oneDNN's float32 GEMMs beat torch's own."""
+    return _has_slow_mkl()
+
+
 def native_dtype(device: torch.device) -> torch.dtype:
     """Returns bfloat16 where the hardware has it, or else float32."""
     is_native = card.has_bfloat16 if (card := card_of(device)) else cpu_has_native(torch.bfloat16)
@@ -101,9 +115,21 @@ def padded_count(count: int) -> int:
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiplies in the dtype of `left`. It is for hand-written passes, as autograd would save the converted copies."""
     dtype = gemm_dtype(left.dtype, left.device.type)
+    if avoids_mkl(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left.float(), right.float().T, None, "none", [], "").to(left.dtype)
     if left.dtype == right.dtype == dtype:
         return left @ right
     return (left.to(dtype) @ right.to(dtype)).to(left.dtype)
+
+
+def avoids_mkl(left: Tensor, right: Tensor) -> bool:
+    """Tells whether `matmul` gives a float32 product to oneDNN, whose operator has no gradient and no `out`."""
+    if not (left.is_cpu and mkl_is_slow()) or torch.compiler.is_compiling() or not left.ndim == right.ndim == 2:
+        return False
+    is_large = len(left) > _MAX_FEW_ROWS and len(left) * right.numel() >= MIN_ONEDNN_COST
+    is_tracked = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    is_dense = right.is_contiguous() or right.T.is_contiguous()  # or oneDNN takes a kernel 1,000 times slower
+    return is_large and is_dense and not is_tracked and gemm_dtype(left.dtype, "cpu") == torch.float32
 
 
 def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -133,7 +159,9 @@ def linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
     is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
     if is_eager_inference and x_TI.is_cpu and x_TI.ndim == 2 and 0 < len(x_TI) <= _MAX_FEW_ROWS:
         return few_rows(F.pad(x_TI, (0, 0, 0, -len(x_TI) % FEW_ROWS_STEP)), len(x_TI), weight_OI).contiguous()
-    if x_TI.device.type == "cpu" and not x_TI.dtype == weight_OI.dtype == gemm_dtype(x_TI.dtype, "cpu"):
+    converts = not x_TI.dtype == weight_OI.dtype == gemm_dtype(x_TI.dtype, "cpu")
+    is_wide = x_TI.dtype == torch.float32 and x_TI.ndim == 2
+    if x_TI.is_cpu and (converts or (is_wide and weight_OI.numel() >= MIN_VALUES and mkl_is_slow())):
         return _converting_matmul(x_TI, weight_OI.T)
     return F.linear(x_TI, weight_OI.to(x_TI.dtype))
 
@@ -187,7 +215,7 @@ class _WideLinear(torch.autograd.Function):
 
 
 USES_BEFORE_PACKING = 8  # packing costs about what it saves in this many
-MIN_VALUES = 2**17  # of a matrix that is worth packing
+MIN_VALUES = 2**17  # of a matrix that is worth packing, or keeping from MKL
 
 
 class Packer:

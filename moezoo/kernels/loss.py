@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.kernels.gemm import gemm_dtype
+from moezoo.kernels.gemm import avoids_mkl, gemm_dtype, matmul
 from moezoo.spec import BalanceSpec
 
 CPU_CHUNK_LOGITS = 2**25
@@ -127,16 +127,16 @@ def _losses_and_gradients(
     for start in range(0, len(losses_N), chunk):
         rows = slice(start, start + chunk)
         hidden_CD = hidden_ND[rows].to(dtype)
-        logits_CV = hidden_CD @ head_VD.T
+        logits_CV = matmul(hidden_CD, head_VD.T)
         losses_N[rows] = of_chunk(logits_CV, rows)
         if d_hidden_ND is not None:
-            d_hidden_ND[rows] = logits_CV @ head_VD
+            d_hidden_ND[rows] = matmul(logits_CV, head_VD)
         if d_head_VD is not None and weights_N is not None:
             hidden_CD = (hidden_CD * weights_N[rows, None]).to(dtype)
-        if d_head_VD is not None and dtype == torch.float32:
+        if d_head_VD is not None and dtype == torch.float32 and not avoids_mkl(logits_CV.T, hidden_CD):
             d_head_VD.addmm_(logits_CV.T, hidden_CD)
         elif d_head_VD is not None:
-            d_head_VD += logits_CV.T @ hidden_CD
+            d_head_VD += matmul(logits_CV.T, hidden_CD)
         del logits_CV  # before the next chunk's are made
     return losses_N, d_hidden_ND, None if d_head_VD is None else d_head_VD[:vocab]
 
