@@ -31,7 +31,7 @@ from moezoo.nn.padded import NEUTRAL, Output, Padding, stand_in_ids, unpad, with
 from moezoo.nn.roles import ParamRef, Role, slots
 from moezoo.nn.sparse import sparse_attention
 from moezoo.nn.streams import stream_mixer
-from moezoo.nn.tiles import Part
+from moezoo.nn.tiles import Part, Tile
 from moezoo.spec import (
     ChannelDeltaSpec,
     CompressedSpec,
@@ -187,7 +187,11 @@ class Decoder(nn.Module):
         self.fused_softmax: Softmax | None = None  # for the loss, if a trainer has compiled one
 
     def hidden_states(
-        self, batch: Batch, decoding: Decoding | None = None, trace: Trace | None = None, part: Part | None = None
+        self,
+        batch: Batch,
+        decoding: Decoding | None = None,
+        trace: Trace | None = None,
+        part: Part | Tile | None = None,
     ) -> tuple[Tensor, Balance | None]:
         """Returns the final hidden states, before the output projection, and the sums of the balance loss.
 
@@ -222,7 +226,7 @@ class Decoder(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(
-        self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None, part: Part | None
+        self, batch: Batch, dtype: torch.dtype, decoding: Decoding | None, part: Part | Tile | None
     ) -> list[list[Any]]:
         context = self.context(batch, dtype, decoding)
         context = context if part is None else context.of_tile(part, {})

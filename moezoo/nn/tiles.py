@@ -9,6 +9,7 @@ T tokens in a tile, X earlier tokens that it looks back on, U = X + T, N tokens 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise, starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -39,9 +40,10 @@ class Part(Protocol):
 
 
 class Tiles:
-    def __init__(self, tree: Tree, size: int, device: torch.device) -> None:
+    def __init__(self, tree: Tree, size: int, device: torch.device, most: int | None = None) -> None:
+        """With `most` tiles, the last takes the rest of the row."""
         self.tokens, self.device, length = tree.tokens(), device, sum(tree.spans)
-        self.rows = rows = [slice(start, min(start + size, length)) for start in range(0, length, size)]
+        self.rows = rows = list(starmap(slice, pairwise([*range(0, length, size)[:most], length])))
         tokens = self.tokens
 
         @cache
@@ -109,14 +111,14 @@ class Tile:
         """Keeps a row for each token of `kept`. It must follow the `take` of its key."""
         given = self._reach(window).given
         self._carry.values[key][given] = x_NS.detach()
-        if len(x_NS) and key in self._carry.gradients:
+        if len(x_NS) and x_NS.requires_grad:
             self._given.append((key, given, x_NS))
 
     def backward(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
         """Runs the tile's backward pass, with the gradients of what it gave. It adds to those of what it took."""
         sums = self._carry.gradients
-        later = [sums[key][given].to(x_NS.dtype) for key, given, x_NS in self._given]
-        torch.autograd.backward([*outputs, *(x_NS for _, _, x_NS in self._given)], [*gradients, *later])
+        later = {x_NS: sums[key][given].to(x_NS.dtype) for key, given, x_NS in self._given if key in sums}
+        torch.autograd.backward([*outputs, *later], [*gradients, *later.values()])
         for key, taken_X, x_XS in self._taken:
             if x_XS.grad is not None:
                 if key not in sums:

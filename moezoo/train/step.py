@@ -24,6 +24,7 @@ from moezoo.train.datasets import by_name
 from moezoo.train.objectives import objective_for
 from moezoo.train.optimizer import Optimizer
 from moezoo.train.setup import compile_model, stop_compiling
+from moezoo.train.trunks import Group, Trunk, by_trunk
 
 
 class Trainer:
@@ -65,7 +66,8 @@ class Trainer:
         """
         started, job = time.perf_counter() - step.seconds, self.job
         self._seed("dropout", number, job.world.rank)
-        losses, load_LE = self._accumulate(step, batches)
+        groups = by_trunk(batches) if self._keeps_trunks else [Group(list(batches))]
+        losses, load_LE = self._accumulate(step, groups)
         totals, balances = self._read(losses, load_LE, batches, stops=wants_to_stop(), saves=wants_to_save())
         if totals.pop("callers_failures") >= 1:
             raise StoppedError
@@ -89,7 +91,7 @@ class Trainer:
             "seconds": (seconds := time.perf_counter() - started),
             "tokens": step.tokens,
             "label_tokens": step.label_tokens,
-            "computed_tokens": step.examples.tokens - saved_tokens,
+            "computed_tokens": step.examples.tokens - saved_tokens - sum(each.saved_tokens for each in groups),
             **self.utilization.read(step, seconds, saved_flops),
             **({"balance": [round(each, 4) for each in balances]} if balances and batches else {}),
         }
@@ -109,21 +111,36 @@ class Trainer:
             "eval_losses": {name: result.by_name["loss"] for name, result in results.items()},
         }
 
-    def _accumulate(self, step: Step, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], Tensor]:
+    @property
+    def _keeps_trunks(self) -> bool:
+        """Whether micro-batches may share a start. A GPU's blocks compile whole, and take no keys from another pass."""
+        job, settings = self.job, self.job.plan.settings
+        has_room = settings.recompute == "none" and not settings.streaming
+        is_plain = job.world.device.type == "cpu" and job.world.size == 1 and not job.sharding.uses_fsdp
+        return bool(job.recipe.train.share_prefixes) and has_room and is_plain
+
+    def _accumulate(self, step: Step, groups: Sequence[Group]) -> tuple[dict[str, Tensor], Tensor]:
         """Leaves the step's gradients on the model. Returns this rank's share of its losses, and the experts' load."""
         job, model, names = self.job, self.job.model, (*self.objective.METRICS, "aux_loss")
         totals, counts_LE = torch.zeros(len(names), device=job.world.device), torch.zeros_like(self.load_LE)
         tokens, documents = step.examples.tokens, len(step.examples.documents)
-        for index, batch in enumerate(batches, 1):
-            before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
-            on_device = (batch if self._reads_all else batch.for_labels()).to(job.world.device)
-            (loss, *others), routed = model.apply_loss(on_device, partial(self.objective.loss, step, on_device))
-            aux_loss = torch.zeros_like(loss)
-            if routed is not None:
-                aux_loss = routed.loss(model.spec.balance, self.load_LE, tokens, documents)
-                counts_LE += routed.counts_LE
-            (loss + job.balance_weight * aux_loss if job.balance_weight else loss).backward()
-            totals += torch.stack([loss, *others, aux_loss]).detach()
+        batches = [batch for group in groups for batch in group.batches]
+        for group in groups:
+            trunk = Trunk(model, group) if group.trunk_tokens else None
+            for index, batch in enumerate(group.batches, 1):
+                before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
+                on_device = (batch if self._reads_all else batch.for_labels()).to(job.world.device)
+                loss_of = partial(self.objective.loss, step, on_device)
+                (loss, *others), routed = (trunk or model).apply_loss(on_device, loss_of)
+                aux_loss = torch.zeros_like(loss)
+                if routed is not None:
+                    aux_loss = routed.loss(model.spec.balance, self.load_LE, tokens, documents)
+                    counts_LE += routed.counts_LE
+                backward = trunk.backward if trunk else Tensor.backward
+                backward(loss + job.balance_weight * aux_loss if job.balance_weight else loss)
+                totals += torch.stack([loss, *others, aux_loss]).detach()
+            if trunk:
+                trunk.finish()
         if not batches:  # the gradient is zero, and the moments still take their step
             for weight in self.optimizer.weights.values():
                 weight.grad = torch.zeros_like(weight)

@@ -58,7 +58,9 @@ class Track:
                 raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
         fastest = _fastest(trials)
         entrants = {"moezoo": ("moezoo", case, inputs), "peer": (fastest, case, inputs)}
-        entrants |= {name: ("moezoo", case.other(name), inputs) for name in case.others}
+        for name in case.others:
+            is_as_long = (other := case.other(name)).micro_batches == case.micro_batches
+            entrants[name] = "moezoo", other, inputs if is_as_long else self._inputs(other, scratch / name)
         if with_twin and case.has_twin and case.lora and case.experts_key:
             entrants["twin"] = self._twin(case, scratch, inputs)
         return {
