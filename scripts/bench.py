@@ -19,15 +19,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="real data for the real checkpoints; by default, random tokens")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="by default, the device's own")
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each side")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each process")
+    parser.add_argument("--rounds", type=int, default=3, help="processes for each side")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in each process")
     parser.add_argument("--peers", nargs="+", default=(), help="variants such as grouped_mm+compile, not a search")
+    parser.add_argument("--unsloth", type=Path, help="a folder with Unsloth's packages, to race it too on Granite")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="earlier results there are kept")
     options = parser.parse_args()
 
     machine = worker.apart(worker.describe, options.device)
     machine["dtype"] = options.dtype or machine["dtype"]
-    track = Track(options.device, machine["dtype"], options.rounds, options.steps, options.data, options.peers)
+    sizes = options.rounds, options.steps
+    track = Track(options.device, machine["dtype"], *sizes, options.data, options.peers, options.unsloth)
     options.output.mkdir(parents=True, exist_ok=True)
     stored = options.output / "results.json"
     results: report.Results = {"machine": machine, "cases": {}}

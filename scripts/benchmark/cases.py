@@ -73,7 +73,8 @@ class Case:
             return replace(self, changes=self.changes | {key: experts}, cuts=(*self.cuts, f"{experts} experts"))
         if self.tokens <= 128:
             raise MemoryError(f"{self.title} does not fit in this machine's memory")
-        return replace(self, tokens=self.tokens // 2, cuts=(*self.cuts, f"micro-batches of {self.tokens // 2}"))
+        smaller = replace(self, tokens=self.tokens // 2, cuts=(*self.cuts, f"micro-batches of {self.tokens // 2}"))
+        return replace(smaller, micro_batches=2 * self.micro_batches) if self.own_tokens else smaller
 
     def other(self, name: str) -> "Case":
         return replace(self, **self.others[name])
@@ -104,13 +105,9 @@ CASES = {
         tokens=1024,
         micro_batches=2,
         own_tokens=2048,
-        speed_target=2.0,
+        speed_target=2.1,
         memory_target=0.4,
-        others={
-            "sharing": {"shares": True, "speed_target": 2.4},
-            "int8": {"quantize": "int8", "speed_target": None},
-            "int8, sharing": {"quantize": "int8", "shares": True, "speed_target": 3.5},
-        },
+        others={"int8": {"quantize": "int8", "speed_target": 3.0}},
     ),
     "granite-prompt": Case(
         "Granite 1B-A400M, LoRA, a long system prompt",
@@ -119,16 +116,18 @@ CASES = {
         micro_batches=5,
         prefix=768,
         has_twin=False,
-        others={"sharing": {"shares": True, "own_tokens": 2048, "speed_target": 5.0, "memory_target": 0.4}},
+        # What sharing saves grows with the step, so that side takes one of the usual size.
+        others={"sharing": {"shares": True, "own_tokens": 2048, "micro_batches": 16, "speed_target": 5.0}},
+        memory_target=0.4,
     ),
-    "qwen": Case("Qwen2-57B-A14B, 1 layer, LoRA", QWEN, layers=1, speed_target=1.6, memory_target=0.6),
-    "deepseek": Case("DeepSeek-V2-Lite, 3 layers, LoRA", DEEPSEEK, layers=3, speed_target=2.0, memory_target=0.6),
+    "qwen": Case("Qwen2-57B-A14B, 1 layer, LoRA", QWEN, layers=1, speed_target=1.6, memory_target=0.4),
+    "deepseek": Case("DeepSeek-V2-Lite, 3 layers, LoRA", DEEPSEEK, layers=3, speed_target=2.0, memory_target=0.4),
     "qwen3.5": Case(
         "Qwen3.5-35B-A3B, 4 layers, LoRA",
         "qwen3.5-35b-a3b",
         layers=4,
         speed_target=2.0,
-        memory_target=0.6,
+        memory_target=0.4,
         peer_rows=("halves", "padded", "alone"),
         has_twin=False,
     ),
@@ -137,7 +136,7 @@ CASES = {
         "gpt-oss-20b",
         layers=2,
         speed_target=1.5,
-        memory_target=0.6,
+        memory_target=0.4,
         peer_rows=("halves", "packed", "alone"),
         has_twin=False,
     ),

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from benchmark import worker
 from benchmark.cases import CASES, GRANITE, Case
@@ -28,6 +29,7 @@ class Track:
     steps: int  # timed in each round
     data: Path | None = None
     peers: Sequence[str] = ()  # the variants to try, instead of a search
+    unsloth: Path | None = None  # a folder with Unsloth, and the older libraries that it needs
 
     def against_peer(self, case: Case, *, with_twin: bool = True) -> dict[str, Any]:
         """Times moezoo, the peer's fastest variant, and for an MoE under LoRA its dense twin."""
@@ -51,13 +53,19 @@ class Track:
     def _against_peer(self, case: Case, scratch: Path, with_twin: bool) -> dict[str, Any]:
         inputs = self._inputs(case, scratch / "case")
         trials = self._try_peers(case, inputs)  # first, as it is the peer that may not fit
-        ours = self._run(("moezoo", case, inputs), profile=True)
-        for run in (trial for trial in trials.values() if isinstance(trial, Run)):
+        ours, unsloth = self._run(("moezoo", case, inputs), profile=True), {}
+        if self.unsloth and case.has_twin and case.lora and not case.layers:
+            unsloth = replace(self, peers=("unsloth", "unsloth+compile"))._try_peers(case, inputs)
+        for run in (trial for trial in (trials | unsloth).values() if isinstance(trial, Run)):
             gap = abs(run.first_loss / ours.first_loss - 1)
             if run.trained != ours.trained or not gap <= LOSS_TOLERANCE["random" if case.layers else "real"]:
                 raise RuntimeError(f"{case.title}: the sides differ in their weights or their loss.\n{ours}\n{run}")
         fastest = _fastest(trials)
         entrants = {"moezoo": ("moezoo", case, inputs), "peer": (fastest, case, inputs)}
+        done = {"moezoo": [ours], "peer": [trials[fastest]]}
+        if unsloth:
+            entrants["unsloth"], done["unsloth"] = (_fastest(unsloth), case, inputs), [unsloth[_fastest(unsloth)]]
+        trials |= unsloth
         for name in case.others:
             is_as_long = (other := case.other(name)).micro_batches == case.micro_batches
             entrants[name] = "moezoo", other, inputs if is_as_long else self._inputs(other, scratch / name)
@@ -70,7 +78,7 @@ class Track:
             "rows_an_expert": case.experts_key and case.rows_an_expert,
             "peer_variant": fastest,
             "peer_trials": {name: median(t.seconds) if isinstance(t, Run) else t for name, t in trials.items()},
-            **self._in_turns(entrants, {"moezoo": [ours], "peer": [trials[fastest]]}),
+            **self._in_turns(entrants, done),
         }
 
     def _try_peers(self, case: Case, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -140,7 +148,8 @@ class Track:
         return inputs | ({"folder": tokens_of["folder"]} if tokens_of else {})
 
     def _run(self, entrant: Entrant, profile: bool = False, patience: float | None = None) -> Run:
-        run = apart(worker.run, *entrant, self.device, self.dtype, self.steps, profile, patience)
+        with patch.object(sys, "path", [str(self.unsloth)] * entrant[0].startswith("unsloth") + sys.path):
+            run = apart(worker.run, *entrant, self.device, self.dtype, self.steps, profile, patience)
         seconds = " ".join(f"{each:.2f}" for each in run.seconds)
         print(f"{entrant[1].title} | {entrant[0]}: {seconds} s, {run.peak / 2**30:.2f} GiB", file=sys.stderr)
         return run

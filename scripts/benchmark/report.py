@@ -61,7 +61,7 @@ def _ratios(cases: list[dict[str, Any]], twin_target: float) -> str:
 def _figures(cases: list[dict[str, Any]]) -> str:
     rows = []
     for result in cases:
-        for name in ("moezoo", *result["case"]["others"], "peer", "twin"):
+        for name in ("moezoo", *result["case"]["others"], "peer", "unsloth", "twin"):
             if side := result.get(name):
                 measured = [_speed(side), f"{side['peak_gib']:.1f}", "{:.0f} to {:.0f}".format(*side["warm_up"])]
                 rows.append([_title(result) * (name == "moezoo"), name, *measured, f"{side['first_loss']:.4f}"])

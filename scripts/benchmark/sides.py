@@ -1,7 +1,9 @@
 """The two trainers."""
 
+import os
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -68,18 +70,23 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
 
 
 def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: str) -> Side:
-    """`transformers` with PEFT. A variant is an experts implementation, plus one of `_ROWS`, "flex" or "compile"."""
+    """A variant is "unsloth" or the experts of `transformers`, plus one of `_ROWS`, "flex" or "compile"."""
+    compute, (experts, *extras) = getattr(torch, dtype), variant.split("+")
+    stored = compute if case.lora or case.narrow_state else torch.float32
+    if experts == "unsloth":  # which must be imported before the libraries that it patches
+        os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_CPU_COMPILE=str(int("compile" in extras)))
+        unsloth = import_module("unsloth").FastLanguageModel
+        model = unsloth.from_pretrained(inputs["model"], dtype=stored, load_in_4bit=False)[0]
     import peft.helpers
     import transformers
 
-    compute = getattr(torch, dtype)
-    experts, *extras = variant.split("+")
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        inputs["model"],
-        dtype=compute if case.lora or case.narrow_state else torch.float32,
-        attn_implementation="flex_attention" if "flex" in extras else None,
-        **({"experts_implementation": experts} if case.experts_key else {}),
-    )
+    if experts != "unsloth":
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            inputs["model"],
+            dtype=stored,
+            attn_implementation="flex_attention" if "flex" in extras else None,
+            **({"experts_implementation": experts} if case.experts_key else {}),
+        )
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, copy=True)  # lets go of the mapped file, which counts as memory
     model.to(device)
@@ -88,9 +95,12 @@ def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: s
         linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
         stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts" in name]
         targets = [name for name in linears if "_proj" in name]
-        config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, target_parameters=stacks)
-        model = peft.get_peft_model(model, config)
-    for layer in base.model.layers if "compile" in extras else ():
+        lora: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": targets, "target_parameters": stacks}
+        if experts == "unsloth":
+            model = unsloth.get_peft_model(model, **lora, use_gradient_checkpointing=False)
+        else:
+            model = peft.get_peft_model(model, peft.LoraConfig(**lora))
+    for layer in base.model.layers if "compile" in extras and experts != "unsloth" else ():
         layer.compile()
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=0, fused=True)
