@@ -75,6 +75,7 @@ def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: s
     stored = compute if case.lora or case.narrow_state else torch.float32
     if experts == "unsloth":  # which must be imported before the libraries that it patches
         os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_CPU_COMPILE=str(int("compile" in extras)))
+        os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{inputs['folder']}/unsloth"
         unsloth = import_module("unsloth").FastLanguageModel
         model = unsloth.from_pretrained(inputs["model"], dtype=stored, load_in_4bit=False)[0]
     import peft.helpers
