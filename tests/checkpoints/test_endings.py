@@ -115,7 +115,14 @@ def blocks(_):
 
 def backtracks(_):
     """It holds the GIL, so no thread can send the signal."""
-    multiprocessing.get_context("fork").Process(target=os.kill, args=[os.getpid(), signal.SIGTERM]).start()
+    (reader, writer), parent = os.pipe(), os.getpid()
+
+    def send():
+        os.read(reader, 1)  # not during the fork, whose hooks would swallow the handler's exception
+        os.kill(parent, signal.SIGTERM)
+
+    multiprocessing.get_context("fork").Process(target=send).start()
+    os.write(writer, b".")
     re.match("(a+)+b", "a" * 64)
 
 
