@@ -41,7 +41,7 @@ class Part(Protocol):
 
 class Tiles:
     def __init__(self, tree: Tree, size: int, device: torch.device, most: int | None = None) -> None:
-        """With `most` tiles, the last takes the rest of the row."""
+        """Cuts the row into tiles of `size` tokens. If `most` limits their number, the last takes all the rest."""
         self.tokens, self.device, length = tree.tokens(), device, sum(tree.spans)
         self.rows = rows = list(starmap(slice, pairwise([*range(0, length, size)[:most], length])))
         tokens = self.tokens
