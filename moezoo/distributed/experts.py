@@ -6,8 +6,8 @@ T tokens, K experts per token, R tokens sent, S tokens received, D hidden size, 
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from moezoo.experts import BACKENDS, combine, count_choices, inverse, sort_by_expert
+from moezoo.experts import BACKENDS, combine, count_choices, inverse, order_by_expert, sort_by_expert
 from moezoo.nn.experts import Experts, Options, Run
 from moezoo.nn.moe import Moe
 
@@ -36,50 +36,75 @@ def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
     moe.make_dispatcher = partial(AllToAllDispatcher, moe.router.spec.experts, mesh.get_group())
 
 
+class _Counts(NamedTuple):
+    """What the host must know of an exchange."""
+
+    sent: list[int]  # tokens, to each rank
+    received: list[int]
+    rows_N: Tensor  # of each of this rank's experts, the spare ones included
+
+
 class AllToAllDispatcher:
-    """Sends one micro-batch's tokens to the ranks that hold their experts. Recomputation uses it again."""
+    """Sends one micro-batch's tokens to the ranks that hold their experts. Recomputation uses it again.
+
+    The host waits once, for the counts. They leave first, so that the device sorts and gathers the tokens meanwhile.
+    """
 
     def __init__(self, count: int, group: dist.ProcessGroup, experts_TK: Tensor) -> None:
-        self.tokens, self._group = len(experts_TK), group
-        ranks, own = group.size(), count // group.size()
-        rank_TK = experts_TK // own
-        is_repeat_TK = (rank_TK[:, :, None] == rank_TK[:, None]).tril(-1).any(dim=-1)
-        order, tokens_P = sort_by_expert(rank_TK.masked_fill(is_repeat_TK, ranks), ranks + 1)
-        sent = torch.cat([tokens_P[:ranks, None], count_choices(experts_TK, count).view(ranks, own)], dim=1)
+        self._experts_TK, self._group, self._own = experts_TK, group, count // group.size()
+        (tokens, top_k), ranks = experts_TK.shape, group.size()
+        rank_TK = experts_TK // self._own
+        rank_TK.masked_fill_((rank_TK[:, :, None] == rank_TK[:, None]).tril(-1).any(dim=-1), ranks)  # the repeats
+        tokens_P = count_choices(rank_TK, ranks + 1)[:ranks]
+        sent = torch.cat([tokens_P[:, None], count_choices(experts_TK, count).view(ranks, -1)], dim=1)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=group)
-        sent, known = self._read(torch.stack([sent, received]))
-        self._sent, self._received = sent[:, 0].tolist(), known[:, 0].tolist()
-        order_R = order[: sum(self._sent)]
-        self._token_R, self._row_TK = order_R // experts_TK.shape[1], inverse(order_R, experts_TK)
-
-        # Other ranks' experts are negative. The spare tokens choose the first expert alone.
-        self._choices_SK = self._spread(experts_TK) - group.rank() * own
-        self._choices_SK[-SPARE_ROWS:] = -torch.arange(experts_TK.shape[1], device=experts_TK.device)
-        is_foreign_SK = (self._choices_SK < 0) | (self._choices_SK >= own)
-        self._choices_SK.masked_fill_(is_foreign_SK, -1)
-        order, counts_N = sort_by_expert(self._choices_SK.masked_fill(is_foreign_SK, own), own + 1)
-        self._counts_N, self._known_N = counts_N[:own].clone(), known[:, 1:].sum(dim=0)
-        self._known_N[0] += SPARE_ROWS
-        self._order = order[: int(self._known_N.sum())].clone()  # compiled code would guard on a view's base
+        self._on_host = self._read(torch.stack([sent, received]))
+        self._arrival = torch.cuda.current_stream(sent.device).record_event() if sent.is_cuda else None
+        order = order_by_expert(rank_TK, ranks + 1)
+        self._token_R = order[: tokens * min(top_k, ranks)] // top_k  # the most that can be sent, until that is known
+        self._row_TK = inverse(order, experts_TK).minimum(tokens_P.sum())
 
     def __call__(
         self, x_TD: Tensor, weights_TK: Tensor, experts: Experts, backend: str, run: Run, meanwhile: Meanwhile
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the experts' output, and the result of `meanwhile`, which runs while the tokens travel."""
-        counts_N = self._known_N if BACKENDS[backend].reads_counts else self._counts_N
+        x_SD, result = self._spread_during(x_TD, meanwhile)
+        # After the tokens, so that in backward too they do not hold the shared expert up.
+        weights_SK = LinearMap.apply(weights_TK, self._spread, self._collect)
+        choices_SK, order, counts_N = self._sorted_choices
+        counts_N = self._counts.rows_N if BACKENDS[backend].reads_counts else counts_N
 
         def run_locally(x: Tensor, weights: Tensor, choices: Tensor, options: Options, parameters: Any) -> Tensor:
             local = [None if each is None else each.to_local() for each in parameters]
-            return run(x, weights, choices, options, local, self._order, counts_N)
+            return run(x, weights, choices, options, local, order, counts_N)
 
-        weights_SK = LinearMap.apply(weights_TK, self._spread, self._collect)
-        x_SD, result = self._spread_during(x_TD, meanwhile)
-        y_SD = experts(x_SD, weights_SK, self._choices_SK, backend, run_locally)
+        y_SD = experts(x_SD, weights_SK, choices_SK, backend, run_locally)
         return LinearMap.apply(y_SD, self._collect, self._spread), result
 
     def _read(self, counts: Tensor) -> Tensor:
-        return counts.cpu()  # the layer's one wait for the device
+        return counts.to("cpu", non_blocking=True)
+
+    @cached_property
+    def _counts(self) -> _Counts:
+        if self._arrival:
+            self._arrival.synchronize()
+        sent, received = self._on_host
+        rows_N = received[:, 1:].sum(dim=0)
+        rows_N[0] += SPARE_ROWS
+        counts = _Counts(sent[:, 0].tolist(), received[:, 0].tolist(), rows_N)
+        self._token_R = self._token_R[: sum(counts.sent)]
+        return counts
+
+    @cached_property
+    def _sorted_choices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The received tokens' experts, negative on other ranks, with the order and the counts of this rank's."""
+        choices_SK = self._spread(self._experts_TK) - self._group.rank() * self._own
+        choices_SK[-SPARE_ROWS:] = -torch.arange(choices_SK.shape[1], device=choices_SK.device)  # the first one alone
+        is_foreign_SK = (choices_SK < 0) | (choices_SK >= self._own)
+        order, counts_N = sort_by_expert(choices_SK.masked_fill(is_foreign_SK, self._own), self._own + 1)
+        order, counts_N = order[: int(self._counts.rows_N.sum())], counts_N[: self._own]
+        return choices_SK.masked_fill_(is_foreign_SK, -1), order.clone(), counts_N.clone()  # a graph guards on a base
 
     def _spread_during(self, x_TD: Tensor, meanwhile: Meanwhile) -> tuple[Tensor, Tensor | None]:
         """Starts the exchange before `meanwhile` and waits after it. Autograd does the same in reverse."""
@@ -109,10 +134,12 @@ class AllToAllDispatcher:
         return self._sum(self._back(y_SD)[0])
 
     def _there(self, x_TD: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
-        return self._exchange(x_TD.index_select(0, self._token_R), self._sent, self._received, async_op)
+        x_RD = x_TD.index_select(0, self._token_R)
+        sent, received, _ = self._counts  # which is where the host first waits
+        return self._exchange(x_RD[: sum(sent)], sent, received, async_op)
 
     def _back(self, y_SD: Tensor, async_op: bool = False) -> tuple[Tensor, Any]:
-        return self._exchange(y_SD[:-SPARE_ROWS].contiguous(), self._received, self._sent, async_op)
+        return self._exchange(y_SD[:-SPARE_ROWS].contiguous(), self._counts.received, self._counts.sent, async_op)
 
     def _sum(self, y_RD: Tensor) -> Tensor:
         return combine(y_RD, self._row_TK)  # a choice that sent nothing reads the first spare row

@@ -95,8 +95,12 @@ def _sort_own(experts_TK: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Returns the choice that each sorted row stands for, and how many rows each expert has."""
+    return order_by_expert(experts_TK, experts), count_choices(experts_TK, experts)
+
+
+def order_by_expert(experts_TK: Tensor, experts: int) -> Tensor:
     narrowest = torch.uint8 if experts <= 2**8 else torch.int16 if experts <= 2**15 else torch.int32  # sorts fastest
-    return _stable_order(experts_TK.flatten().to(narrowest)), count_choices(experts_TK, experts)
+    return _stable_order(experts_TK.flatten().to(narrowest))
 
 
 def count_choices(experts_TK: Tensor, experts: int) -> Tensor:

@@ -83,6 +83,11 @@ class Driver:
         return ctypes.c_long.in_dll(self._library, "waits").value
 
     @property
+    def overlapped_waits(self) -> int:
+        """How many of those were for an event that had more work queued behind it."""
+        return ctypes.c_long.in_dll(self._library, "overlapped").value
+
+    @property
     def strays(self) -> int:
         """How many kernels were launched while it was not muted."""
         return ctypes.c_long.in_dll(self._library, "strays").value

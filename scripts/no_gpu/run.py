@@ -136,7 +136,7 @@ class _Routing:
             """Each rank gets the tokens that random choices would send it."""
             ranks, own = counts.shape[1], counts.shape[2] - 1
             missed = math.comb((ranks - 1) * own, self._top_k) / math.comb(ranks * own, self._top_k)
-            tokens = round(dispatcher.tokens * (1 - missed))
+            tokens = round(len(dispatcher._experts_TK) * (1 - missed))
             with self._answering(2 * ranks * [tokens, *self._shares(self._rows // ranks, own, skew)]):
                 return read(dispatcher, counts)
 

@@ -36,7 +36,8 @@
 #define FIELD(name, field, value) p->field = value;
 
 /* Read and set by driver.py. */
-long waits, pinned, uploaded, downloaded, strays, capture; /* strays: kernels whose values nothing computes. capture: its number, or 0 */
+long waits, overlapped; /* the second: waits for an event behind which more work is queued */
+long pinned, uploaded, downloaded, strays, capture; /* strays: kernels whose values nothing computes. capture: its number, or 0 */
 void (*on_launch)(void), (*on_read)(void *, size_t);
 
 static int context, device;
@@ -49,6 +50,7 @@ typedef long Clock[STREAMS];
 Clock stream_clocks[STREAMS], host_clock;
 void (*on_wait)(long *);
 static int streams = 1;
+static long launches; /* an event keeps their number after its clock */
 static __thread int polls; /* since this thread's last launch */
 
 void mute(int on) { muted = on; }
@@ -63,7 +65,7 @@ static int attribute(int which) {
 }
 
 static int launch(void) {
-  polls = 0;
+  polls = 0, launches++;
   if (on_launch) on_launch();
   return 0;
 }
@@ -172,17 +174,18 @@ CALL(cudaGraphGetNodes, (void *graph, void *nodes, size_t *count), *count = 1)
 CALL(cudaStreamCreateWithPriority, (long **out), *out = stream_clocks[__sync_fetch_and_add(&streams, 1)])
 CALL(cudaStreamCreateWithFlags, (long **out), cudaStreamCreateWithPriority(out))
 CALL(cudaStreamCreate, (long **out), cudaStreamCreateWithPriority(out))
-CALL(cudaEventCreateWithFlags, (long **out), *out = calloc(1, sizeof(Clock)))
+CALL(cudaEventCreateWithFlags, (long **out), *out = calloc(1, sizeof(Clock) + sizeof launches))
 CALL(cudaEventCreate, (long **out), cudaEventCreateWithFlags(out))
 CALL(cudaEventDestroy, (long *event), free(event))
-CALL(cudaEventRecordWithFlags, (long *event, long *stream), memcpy(event, clock_of(stream), sizeof(Clock)))
+CALL(cudaEventRecordWithFlags, (long *event, long *stream),
+     memcpy(event, clock_of(stream), sizeof(Clock)); event[STREAMS] = launches)
 CALL(cudaEventRecord, (long *event, long *stream), cudaEventRecordWithFlags(event, stream))
 CALL(cudaStreamWaitEvent, (long *stream, long *event), merge(clock_of(stream), event))
 CALL(cudaStreamQuery, (long *stream), return query(clock_of(stream)))
 CALL(cudaEventQuery, (long *event), return query(event))
 CALL(cudaStreamSynchronize, (long *stream), return wait(clock_of(stream)))
 CALL(cudaDeviceSynchronize, (void), return wait(0))
-CALL(cudaEventSynchronize, (long *event), return wait(event))
+CALL(cudaEventSynchronize, (long *event), overlapped += launches > event[STREAMS]; return wait(event))
 CALL(cudaEventElapsedTime, (float *ms), *ms = 5)
 
 /* Kernels. Attribute 0 is the most threads in a block, and 4 the registers of a thread. */

@@ -48,6 +48,11 @@ def test_an_objective_compiles_once_and_waits_once(recipe):
     assert found["settings"][:3] == ["compiled", "FlexAttention", "grouped experts"]
 
 
+def test_expert_parallelism_has_work_queued_whenever_a_layer_waits():
+    found = dry_run("granite-3.1-1b-a400m", "--layers=4", "--ranks=4", "--set=parallel.expert_degree=4")
+    assert (found["host_waits"], found["overlapped_waits"]) == (5, 4)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_sdpa_takes_neither_cudnn_nor_the_quadratic_kernel(dtype):
     """cuDNN has no stand-in, so it would end the run. The quadratic kernel would be made of batched GEMMs."""
