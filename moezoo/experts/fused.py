@@ -16,7 +16,7 @@ from torch import Tensor
 from moezoo.experts import rows as maths
 from moezoo.experts.rows import PER_PROJECTION, Backend, Pass, Rows, Stack, stack_of
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
-from moezoo.kernels.gemm import MIN_VALUES, avoids_mkl, gemm_dtype, matmul, mkl_is_slow, padded_count
+from moezoo.kernels.gemm import avoids_mkl, gemm_dtype, matmul, padded_count, prefers_onednn
 from moezoo.quant.format import OneMatrix
 
 Task = TypeVar("Task")
@@ -53,7 +53,7 @@ def _each_expert(function: Callable[[_Group], None], x_TD: Tensor, stack: Stack,
     # A GPU's launches must stay on the caller's thread, which holds the device and the stream.
     row_cost = stack.gate_up.weight_EOI[0].numel() * x_TD.is_cpu
     is_narrow = gemm_dtype(x_TD.dtype, "cpu") == torch.bfloat16 or stack.format.has_own_gemm
-    pads = x_TD.is_cpu and (is_narrow or (row_cost >= MIN_VALUES and mkl_is_slow()))  # wherever oneDNN multiplies
+    pads = x_TD.is_cpu and (is_narrow or prefers_onednn(row_cost))  # wherever oneDNN multiplies
     start, total = 0, sum(counts)
     for expert, count in enumerate(counts):
         if count:

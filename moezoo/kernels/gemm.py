@@ -93,6 +93,11 @@ def mkl_is_slow() -> bool:
     return _has_slow_mkl()
 
 
+def prefers_onednn(values: int) -> bool:
+    """Tells whether a CPU's float32 products with a matrix of so many values are worth keeping from MKL."""
+    return values >= MIN_VALUES and mkl_is_slow()
+
+
 def native_dtype(device: torch.device) -> torch.dtype:
     """Returns bfloat16 where the hardware has it, or else float32."""
     is_native = card.has_bfloat16 if (card := card_of(device)) else cpu_has_native(torch.bfloat16)
@@ -161,7 +166,7 @@ def linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
         return few_rows(F.pad(x_TI, (0, 0, 0, -len(x_TI) % FEW_ROWS_STEP)), len(x_TI), weight_OI).contiguous()
     converts = not x_TI.dtype == weight_OI.dtype == gemm_dtype(x_TI.dtype, "cpu")
     is_wide = x_TI.dtype == torch.float32 and x_TI.ndim == 2
-    if x_TI.is_cpu and (converts or (is_wide and weight_OI.numel() >= MIN_VALUES and mkl_is_slow())):
+    if x_TI.is_cpu and (converts or (is_wide and prefers_onednn(weight_OI.numel()))):
         return _converting_matmul(x_TI, weight_OI.T)
     return F.linear(x_TI, weight_OI.to(x_TI.dtype))
 

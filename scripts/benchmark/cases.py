@@ -34,6 +34,7 @@ class Case:
     memory_target: float | None = None
     peer_rows: tuple[str, ...] = ("packed",)  # the ways in which the peer can batch documents correctly
     has_twin: bool = True
+    races_unsloth: bool = False
     # More sides of moezoo in the same race, each with the fields that it changes.
     others: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -105,6 +106,7 @@ CASES = {
         tokens=1024,
         micro_batches=2,
         own_tokens=2048,
+        races_unsloth=True,
         speed_target=2.1,
         memory_target=0.4,
         others={"int8": {"quantize": "int8", "speed_target": 3.0}},

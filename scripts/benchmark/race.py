@@ -54,7 +54,7 @@ class Track:
         inputs = self._inputs(case, scratch / "case")
         trials = self._try_peers(case, inputs)  # first, as it is the peer that may not fit
         ours, unsloth = self._run(("moezoo", case, inputs), profile=True), {}
-        if self.unsloth and case.has_twin and case.lora and not case.layers:
+        if self.unsloth and case.races_unsloth:
             unsloth = replace(self, peers=("unsloth", "unsloth+compile"))._try_peers(case, inputs)
         for run in (trial for trial in (trials | unsloth).values() if isinstance(trial, Run)):
             gap = abs(run.first_loss / ours.first_loss - 1)

@@ -69,40 +69,54 @@ def ours(case: Case, inputs: dict[str, Any], device: str, dtype: str) -> Side:
     return Side(step, job.model, ", ".join(settings + job.paths))
 
 
+def _with_peft(case: Case, inputs: dict[str, Any], device: str, dtype: torch.dtype, variant: str) -> tuple[Any, Any]:
+    """Returns the base model, and the model that trains."""
+    import peft
+    import transformers
+
+    experts, *extras = variant.split("+")
+    base: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        inputs["model"],
+        dtype=dtype,
+        attn_implementation="flex_attention" if "flex" in extras else None,
+        **({"experts_implementation": experts} if case.experts_key else {}),
+    )
+    _move(base, device)
+    model = peft.get_peft_model(base, peft.LoraConfig(**_lora_of(base))) if case.lora else base
+    for layer in base.model.layers if "compile" in extras else ():
+        layer.compile()
+    return base, model
+
+
+def _with_unsloth(case: Case, inputs: dict[str, Any], device: str, dtype: torch.dtype, variant: str) -> tuple[Any, Any]:
+    os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_CPU_COMPILE=str(int("+compile" in variant)))
+    os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{inputs['folder']}/unsloth"
+    unsloth = import_module("unsloth").FastLanguageModel  # before the libraries that it patches
+    base = unsloth.from_pretrained(inputs["model"], dtype=dtype, load_in_4bit=False)[0]
+    _move(base, device)
+    return base, unsloth.get_peft_model(base, **_lora_of(base), use_gradient_checkpointing=False)
+
+
+def _move(model: torch.nn.Module, device: str) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(device, copy=True)  # lets go of the mapped file, which counts as memory
+    model.to(device)
+
+
+def _lora_of(model: torch.nn.Module) -> dict[str, Any]:
+    linears = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and "_proj" in name]
+    stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts" in name]
+    return {"r": 16, "lora_alpha": 32, "target_modules": linears, "target_parameters": stacks}
+
+
 def peer(case: Case, inputs: dict[str, Any], device: str, dtype: str, variant: str) -> Side:
     """A variant is "unsloth" or the experts of `transformers`, plus one of `_ROWS`, "flex" or "compile"."""
     compute, (experts, *extras) = getattr(torch, dtype), variant.split("+")
     stored = compute if case.lora or case.narrow_state else torch.float32
-    if experts == "unsloth":  # which must be imported before the libraries that it patches
-        os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_CPU_COMPILE=str(int("compile" in extras)))
-        os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{inputs['folder']}/unsloth"
-        unsloth = import_module("unsloth").FastLanguageModel
-        model = unsloth.from_pretrained(inputs["model"], dtype=stored, load_in_4bit=False)[0]
+    base, model = (_with_unsloth if experts == "unsloth" else _with_peft)(case, inputs, device, stored, variant)
     import peft.helpers
-    import transformers
 
-    if experts != "unsloth":
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            inputs["model"],
-            dtype=stored,
-            attn_implementation="flex_attention" if "flex" in extras else None,
-            **({"experts_implementation": experts} if case.experts_key else {}),
-        )
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(device, copy=True)  # lets go of the mapped file, which counts as memory
-    model.to(device)
-    base, logits_scaling = model, getattr(model.config, "logits_scaling", 1)
-    if case.lora:
-        linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-        stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts" in name]
-        targets = [name for name in linears if "_proj" in name]
-        lora: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": targets, "target_parameters": stacks}
-        if experts == "unsloth":
-            model = unsloth.get_peft_model(model, **lora, use_gradient_checkpointing=False)
-        else:
-            model = peft.get_peft_model(model, peft.LoraConfig(**lora))
-    for layer in base.model.layers if "compile" in extras and experts != "unsloth" else ():
-        layer.compile()
+    logits_scaling = getattr(base.config, "logits_scaling", 1)
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=0, fused=True)
 

@@ -31,7 +31,7 @@ def test_a_product_that_autograd_tracks_keeps_its_gradient(slow_mkl):
 
 def test_a_model_has_the_same_loss_and_gradients(checkpoint, monkeypatch):
     model, ids, found = moezoo.from_pretrained(checkpoint()), tiny.token_ids(4, 40), []
-    for name in ("kernels.gemm.MIN_ONEDNN_COST", "kernels.gemm.MIN_VALUES", "experts.fused.MIN_VALUES"):
+    for name in ("kernels.gemm.MIN_ONEDNN_COST", "kernels.gemm.MIN_VALUES"):
         monkeypatch.setattr(f"moezoo.{name}", 1)
     for is_slow in (False, True):
         monkeypatch.setattr(gemm, "_has_slow_mkl", lambda is_slow=is_slow: is_slow)
