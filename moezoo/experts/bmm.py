@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moezoo.experts.rows import traced, with_factor
+from moezoo.experts.rows import filled, traced
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype
 from moezoo.quant import FORMATS
@@ -142,8 +142,11 @@ def _matmul(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds:
 
 
 @torch.library.custom_op("moezoo::bmm_experts_folded", mutates_args=["y_SO"])
-def _folded(y_SO: Tensor, x_SJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, sizes: Tensor) -> None:
-    _multiply(y_SO, x_SJ, with_factor(weight_EIO, factor_EAO), sizes, adds=False)
+def _folded(
+    y_SO: Tensor, x_SJ: Tensor, lora_SA: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, sizes: Tensor, is_output: bool
+) -> None:
+    if not is_output or IS_OUTPUT_WANTED.get():
+        _multiply(y_SO, *filled(x_SJ, lora_SA, weight_EIO, factor_EAO), sizes, adds=False)
 
 
 def _multiply(y_SO: Tensor, x_SI: Tensor, weight_EIO: Tensor, sizes: Tensor, adds: bool) -> None:
@@ -187,9 +190,9 @@ class _Batched:
         _matmul(y_SO, wide_SI, weight_EIO, self._sizes, onto_SO is not None, self._is_output)
         return y_SO.to(x_SI.dtype)
 
-    def folded(self, x_SJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
+    def folded(self, x_SJ: Tensor, lora_SA: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
         y_SO = x_SJ.new_empty(x_SJ.shape[0], weight_EIO.shape[-1])
-        _folded(y_SO, x_SJ, weight_EIO, factor_EAO, self._sizes)
+        _folded(y_SO, x_SJ, lora_SA, weight_EIO, factor_EAO, self._sizes, self._is_output)
         return y_SO
 
     def outer(self, dy_SO: Tensor, x_SI: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moezoo.experts.rows import traced, with_factor
+from moezoo.experts.rows import filled, traced
 from moezoo.kernels.compile import IS_OUTPUT_WANTED
 from moezoo.kernels.gemm import gemm_dtype
 
@@ -30,8 +30,8 @@ class _Grouped:
         y_RO = y_RO[:, : weight_EIO.shape[-1]].to(x_RI.dtype)
         return y_RO if onto_RO is None else y_RO + onto_RO
 
-    def folded(self, x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
-        return _folded(x_RJ, weight_EIO, factor_EAO, self.ends_E)
+    def folded(self, x_RJ: Tensor, lora_RA: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
+        return _folded(x_RJ, lora_RA, weight_EIO, factor_EAO, self.ends_E, self._is_output)
 
     def outer(self, dy_RO: Tensor, x_RI: Tensor) -> Tensor:
         dtype = gemm_dtype(x_RI.dtype, x_RI.device.type)
@@ -48,8 +48,12 @@ def _if_wanted(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("moezoo::grouped_folded", mutates_args=())
-def _folded(x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, ends_E: Tensor) -> Tensor:
-    return F.grouped_mm(x_RJ, with_factor(weight_EIO, factor_EAO), offs=ends_E)
+def _folded(
+    x_RJ: Tensor, lora_RA: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, ends_E: Tensor, is_output: bool
+) -> Tensor:
+    if is_output and not IS_OUTPUT_WANTED.get():
+        return _undefined(x_RJ, weight_EIO, ends_E)
+    return F.grouped_mm(*filled(x_RJ, lora_RA, weight_EIO, factor_EAO), offs=ends_E)
 
 
 def _undefined(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
@@ -57,6 +61,6 @@ def _undefined(x_RI: Tensor, weight_EIO: Tensor, ends_E: Tensor) -> Tensor:
 
 
 _if_wanted.register_fake(_undefined)
-_folded.register_fake(lambda x, weight, factor, ends: _undefined(x, weight, ends))
+_folded.register_fake(lambda x, lora, weight, factor, ends, is_output: _undefined(x, weight, ends))
 
 GROUPED = traced(_Grouped, reads_counts=False)

@@ -70,8 +70,8 @@ class Gemm(Matmul, Protocol):
 
 
 class Folding(Protocol):
-    def folded(self, x_RJ: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, /) -> Tensor:
-        """Returns `x @ [weight; factor]`, for a weight that `has_room` for the factor."""
+    def folded(self, x_RJ: Tensor, lora_RA: Tensor, weight_EIO: Tensor, factor_EAO: Tensor, /) -> Tensor:
+        """Returns `[x | lora] @ [weight; factor]`, where `x` and the weight each have room for what follows them."""
 
 
 Pass = Callable[..., list[Tensor]]
@@ -118,14 +118,14 @@ def forward(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequenc
 
 def before_output(gemm: Matmul, x_TD: Tensor, rows: Rows, stack: Stack, codes: Sequence[Tensor] = ()) -> list[Tensor]:
     """Returns the input of the down projection, followed by what `backward` takes as `saved`."""
-    x_RD = x_TD.index_select(0, rows.token_R)
+    x_RD = _for_output(gemm, x_TD.index_select(0, rows.token_R), stack.gate_up)
     lora_in_RA = _lora_hidden(gemm, x_RD, rows.keep_RD, stack.gate_up) if rows.lora_RA is None else rows.lora_RA
     codes = [each.index_select(0, rows.token_R) for each in codes]
     inputs = _Inputs(x_RD, lora_in_RA, rows.keep_RD, None)
     h_RG = _project(gemm, inputs, stack.gate_up, stack.format, codes, is_output=False)
     h_RG = force_save(h_RG) if stack.format.has_own_gemm else h_RG  # or it would save the 32-bit sums
     del x_RD, inputs, codes
-    weighted_RF = activate(stack.activation, h_RG)[0] * rows.weight_R1
+    weighted_RF = _for_output(gemm, activate(stack.activation, h_RG)[0] * rows.weight_R1, stack.down)
     return [weighted_RF, h_RG, lora_in_RA, _lora_hidden(gemm, weighted_RF, rows.keep_RF, stack.down)]
 
 
@@ -143,19 +143,20 @@ def backward(
     """
     h_RG, lora_in_RA, lora_out_RA = saved
     act_RF, derivative = activate(stack.activation, h_RG)
+    dy_RD, dy_RJ = _for_input_grad(gemm, [dy_RD], rows.keep_RF, stack.down)
     d_lora_RA = rows.lora_RA if stack.down.b_EOA is None else gemm.matmul(dy_RD, stack.down.b_EOA)
     inputs = _Inputs(act_RF * rows.weight_R1, lora_out_RA, rows.keep_RF, rows.weight_R1)
-    d_act_RF = _input_grad(gemm, inputs, dy_RD, d_lora_RA, stack.down, stack.format)
+    d_act_RF = _input_grad(gemm, inputs, dy_RJ, d_lora_RA, stack.down, stack.format)
     down_grads = _weight_grads(gemm, inputs, dy_RD, d_lora_RA, trained[PER_PROJECTION:])
     del inputs
     d_weight_R1 = (d_act_RF * act_RF).sum(dim=-1, keepdim=True)
     if stack.down.bias_EO1 is not None:
         d_weight_R1 = gemm.matmul(dy_RD, stack.down.bias_EO1, d_weight_R1)
-    dh_RG = torch.cat(derivative(d_act_RF * rows.weight_R1), dim=-1)
+    dh_RG, dh_RJ = _for_input_grad(gemm, derivative(d_act_RF * rows.weight_R1), rows.keep_RD, stack.gate_up)
     del act_RF, derivative, d_act_RF
     d_lora_RA = None if stack.gate_up.b_EOA is None else gemm.matmul(dh_RG, stack.gate_up.b_EOA)
     inputs = _Inputs(x_TD.index_select(0, rows.token_R), lora_in_RA, rows.keep_RD, None)
-    dx_RD = _input_grad(gemm, inputs, dh_RG, d_lora_RA, stack.gate_up, stack.format)
+    dx_RD = _input_grad(gemm, inputs, dh_RJ, d_lora_RA, stack.gate_up, stack.format)
     up_grads = _weight_grads(gemm, inputs, dh_RG, d_lora_RA, trained[:PER_PROJECTION])
     lora_grads = [] if rows.lora_RA is None or d_lora_RA is None else [d_lora_RA]
     return [dx_RD, d_weight_R1, *up_grads, *down_grads, *lora_grads]
@@ -178,20 +179,17 @@ def _bias_input(x_RI: Tensor, weight_R1: Tensor | None) -> Tensor:
 
 
 def _lora_hidden(gemm: Matmul, x_RI: Tensor, keep_RI: Tensor | None, of: Projection) -> Tensor:
-    return x_RI.new_empty(x_RI.shape[0], 0) if of.a_EAI is None else gemm.matmul(_dropped(x_RI, keep_RI), of.a_EAI.mT)
-
-
-def _folds(gemm: Matmul, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Folding]:
-    is_native = gemm_dtype(factor_EAO.dtype, factor_EAO.device.type) == factor_EAO.dtype
-    return hasattr(gemm, "folded") and is_native and has_room(weight_EIO, factor_EAO)
+    if of.a_EAI is None:
+        return x_RI.new_empty(x_RI.shape[0], 0)
+    return gemm.matmul(_dropped(x_RI[:, : of.a_EAI.shape[-1]], keep_RI), of.a_EAI.mT)
 
 
 def _project(
     gemm: Matmul, inputs: _Inputs, of: Projection, storage: QuantFormat, codes: Sequence[Tensor], is_output: bool
 ) -> Tensor:
     b_EOA = of.b_EOA
-    if b_EOA is not None and _folds(gemm, of.weight_EOI.mT, b_EOA.mT):
-        y_RO, b_EOA = gemm.folded(torch.cat([inputs.x_RI, inputs.lora_RA], dim=1), of.weight_EOI.mT, b_EOA.mT), None
+    if b_EOA is not None and _folds(gemm, inputs.x_RI, of.weight_EOI.mT, b_EOA.mT):
+        y_RO, b_EOA = gemm.folded(inputs.x_RI, inputs.lora_RA, of.weight_EOI.mT, b_EOA.mT), None
     else:
         y_RO = storage.matmul(gemm, inputs.x_RI, of.weight_EOI, codes, is_output)
     if of.bias_EO1 is not None:
@@ -203,8 +201,8 @@ def _input_grad(
     gemm: Gemm, inputs: _Inputs, dy_RO: Tensor, d_lora_RA: Tensor | None, of: Projection, storage: QuantFormat
 ) -> Tensor:
     a_EAI = of.a_EAI if inputs.keep_RI is None else None
-    if a_EAI is not None and d_lora_RA is not None and _folds(gemm, of.weight_EOI, a_EAI):
-        return gemm.folded(torch.cat([dy_RO, d_lora_RA], dim=1), of.weight_EOI, a_EAI)
+    if a_EAI is not None and d_lora_RA is not None and _folds(gemm, dy_RO, of.weight_EOI, a_EAI):
+        return gemm.folded(dy_RO, d_lora_RA, of.weight_EOI, a_EAI)
     dx_RI = storage.input_grad(gemm, dy_RO, of.weight_EOI, inputs.x_RI.shape[1])
     if of.a_EAI is None or d_lora_RA is None:
         return dx_RI
@@ -230,28 +228,54 @@ def _weight_grads(
 
 # LoRA folded into a frozen stack's GEMM: `x @ W + hidden @ factor` is `[x | hidden] @ [W; factor]`. As a GEMM of its
 # own, the second product is written out and read again, which takes several times longer than its FLOPs. So the stack
-# becomes a view with spare room between its rows or its experts, and each GEMM first copies the factor there.
+# becomes a view with spare rows or columns, the GEMM's input gets spare columns, and each GEMM first fills both.
+# Compiled, the kernel that makes the input writes it beside those columns, so nothing large is copied.
 
 
 ALIGNMENT = 8  # every size must be a multiple of this, for strides that are multiples of 16 bytes
 
 
-def with_room(stack: Tensor, dim: int, rank: int) -> Tensor:
-    """Returns an equal stack, with room for `rank` more entries along `dim`, which is -1 or -2."""
-    return F.pad(stack, (0, 0) * (-1 - dim) + (0, rank)).narrow(dim, 0, stack.shape[dim])
+def with_room(stack_EOI: Tensor, rows: int, columns: int) -> Tensor:
+    """Returns an equal stack, whose matrices have so many spare rows, for LoRA's A, and columns, for its B."""
+    return F.pad(stack_EOI, (0, columns, 0, rows))[:, : stack_EOI.shape[1], : stack_EOI.shape[2]]
 
 
-def has_room(weight_EIO: Tensor, factor_EAO: Tensor) -> bool:
+def _has_room(weight_EIO: Tensor, factor_EAO: Tensor) -> bool:
     (_, inputs, outputs), rank = weight_EIO.shape, factor_EAO.shape[1]
     if inputs % ALIGNMENT or outputs % ALIGNMENT or rank % ALIGNMENT or weight_EIO.dtype != factor_EAO.dtype:
         return False
-    joined = inputs + rank
-    return weight_EIO.stride() in ((joined * outputs, outputs, 1), (joined * outputs, 1, joined))
+    joined, widths = inputs + rank, (outputs, outputs + rank)
+    return weight_EIO.stride() in [(joined * width, *inner) for width in widths for inner in ((width, 1), (1, joined))]
 
 
-def with_factor(weight_EIO: Tensor, factor_EAO: Tensor) -> Tensor:
-    """Returns `[weight; factor]` with no copy of the weight. It must run inside an operator, hidden from autograd."""
-    experts, inputs, outputs = weight_EIO.shape
-    joined_EJO = weight_EIO.data.as_strided((experts, inputs + factor_EAO.shape[1], outputs), weight_EIO.stride())
-    joined_EJO[:, inputs:] = factor_EAO
-    return joined_EJO
+def _folds(gemm: Matmul, x_RI: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> TypeGuard[Folding]:
+    is_native = gemm_dtype(factor_EAO.dtype, factor_EAO.device.type) == factor_EAO.dtype
+    if not (hasattr(gemm, "folded") and is_native and _has_room(weight_EIO, factor_EAO)):
+        return False
+    # A decoding step has too few rows to repay copying the factor.
+    return torch.compiler.is_compiling() or len(x_RI) >= len(factor_EAO) * factor_EAO.shape[1]
+
+
+def _joined(gemm: Matmul, parts: list[Tensor], weight_EIO: Tensor, factor_EAO: Tensor | None) -> Tensor:
+    """Joins the columns of a GEMM's input, and adds spare ones if it will fold the factor in."""
+    if factor_EAO is not None and _folds(gemm, parts[0], weight_EIO, factor_EAO):
+        parts = [*parts, parts[0].new_empty(parts[0].shape[0], factor_EAO.shape[1])]
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+
+def _for_output(gemm: Matmul, x_RI: Tensor, of: Projection) -> Tensor:
+    return x_RI if of.b_EOA is None else _joined(gemm, [x_RI], of.weight_EOI.mT, of.b_EOA.mT)
+
+
+def _for_input_grad(gemm: Matmul, parts: list[Tensor], keep_RI: Tensor | None, of: Projection) -> tuple[Tensor, Tensor]:
+    """Returns an output's gradient twice in the same memory: without any spare columns, and with them."""
+    dy_RJ = _joined(gemm, parts, of.weight_EOI, of.a_EAI if keep_RI is None else None)
+    return dy_RJ[:, : of.weight_EOI.shape[-2]], dy_RJ
+
+
+def filled(x_RJ: Tensor, lora_RA: Tensor, weight_EIO: Tensor, factor_EAO: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `[x | lora]` and `[weight; factor]`. It writes to their spare room, so it must run inside an operator."""
+    (experts, inputs, outputs), joined_RJ = weight_EIO.shape, x_RJ.data
+    joined_EJO = weight_EIO.data.as_strided((experts, x_RJ.shape[1], outputs), weight_EIO.stride())
+    joined_RJ[:, inputs:], joined_EJO[:, inputs:] = lora_RA, factor_EAO
+    return joined_RJ, joined_EJO

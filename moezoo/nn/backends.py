@@ -74,7 +74,7 @@ def experts_work(backend: str, device: torch.device, dtype: torch.dtype, *, fold
     experts_TK = 1 + torch.rand(75, 4, generator=draw, device="cpu").topk(2).indices  # the first expert stays idle
 
     def run(function: Callable[..., Tensor], x: Tensor, weights: Tensor, *stack: Tensor) -> Tensor:
-        first, down = (with_room(stack[0], -1, rank), with_room(stack[3], -2, rank)) if folded else stack[::3]
+        first, down = (with_room(each, rank, rank) if folded else each for each in stack[::3])
         projections = Projection(first, *stack[1:3]), Projection(down, *stack[4:])
         return function(x, weights, experts_TK.to(x.device), Stack(*projections))
 

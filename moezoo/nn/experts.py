@@ -112,18 +112,23 @@ class Experts(nn.Module):
             x_TD, weights_TK, experts_TK, Options(backend, self.activation, self.storage, scale, dropout), parameters
         )
 
-    @torch.no_grad()
-    def make_room(self, top_k: int, dtype: torch.dtype) -> None:
-        """Lays frozen stacks out so that their GEMMs also apply a factor of LoRA, if that pays."""
+    def room(self, top_k: int, itemsize: int) -> list[tuple[Tensor, int, int]]:
+        """Lists the frozen stacks whose GEMMs can apply LoRA's factors too, each with the rows and columns to add."""
         (first, down), last = self.stacks.values(), self.down_proj
         a_EAD = join_gate_up(*factors(self.gate_proj), *factors(self.up_proj))[0]
-        if a_EAD is None or last is None or last.dropout or down.requires_grad or down.dtype != dtype:
-            return
+        if a_EAD is None or last is None or last.dropout or down.requires_grad:
+            return []
         experts, rank, hidden = a_EAD.shape
-        is_aligned = all(size % ALIGNMENT == 0 for size in (last.rank, hidden, self.width))
-        if is_aligned and by_token.pays(experts, rank, top_k, dtype.itemsize):  # or the rows would be copied to join it
-            first.data = with_room(first, -1, rank)
-            down.data = with_room(down, -2, last.rank)
+        if any(size % ALIGNMENT for size in (last.rank, hidden, self.width)):
+            return []
+        if by_token.pays(experts, rank, top_k, itemsize):  # it applies the other two factors
+            return [(first, 0, rank), (down, last.rank, 0)]
+        return [(first, rank, rank), (down, last.rank, last.rank)]
+
+    @torch.no_grad()
+    def make_room(self, top_k: int, dtype: torch.dtype) -> None:
+        for stack, rows, columns in self.room(top_k, dtype.itemsize) if self.down.dtype == dtype else ():
+            stack.data = with_room(stack, rows, columns)
 
     def extra_repr(self) -> str:
         return f"{self.down.shape[0]} of width {self.width}"

@@ -209,6 +209,7 @@ class ModelCost:
         self.trained_values = sum(weight.values * count for weight, count in self.weights.items() if weight.trained)
         self.result_bytes = self.method.result_bytes(self.trained_values, self.base_values, self.stored_bytes)
         self.is_full = model.trains_all
+        self._room_values = [_room_values(moe, self.compute_bytes) for moe in model.moes.values()]
 
     def uncompiled(self) -> Self:
         eager = copy(self)
@@ -254,6 +255,12 @@ class ModelCost:
             return _packed_bytes(storage, weight.shape)
         return weight.values * (4 if weight.added else self.frozen_bytes)
 
+    def room_bytes(self, settings: Settings) -> list[int]:
+        """Lists what each MoE's frozen stacks would grow by, for their GEMMs to apply LoRA's factors too."""
+        stacks = (weight for weight in self.weights if weight.routed and not (weight.trained or weight.added))
+        is_plain = all(self.held_bytes(weight, settings) == weight.values * self.compute_bytes for weight in stacks)
+        return [self.compute_bytes * values for values in self._room_values if is_plain]
+
     def streamed_bytes(self, settings: Settings) -> NDArray[np.float64]:
         """Returns the bytes that may leave the device, by whether they are trained, whether routed, and the block."""
         if (key := (settings.quantize, settings.precision)) not in self._streamed_bytes:
@@ -277,6 +284,11 @@ class ModelCost:
         storage = dict(weight.formats).get(settings.quantize)
         widened = 2 * self.compute_bytes * weight.values if storage and not FORMATS[storage].has_own_gemm else 0
         return self.gathered_bytes(weight, settings) + widened * weight.in_group(settings.sharding)
+
+
+def _room_values(moe: Moe, itemsize: int) -> int:
+    stacks = moe.experts.room(moe.spec.router.top_k, itemsize)
+    return sum(len(x) * (x.shape[1] + rows) * (x.shape[2] + columns) - x.numel() for x, rows, columns in stacks)
 
 
 def _cache_bytes(block: Block, shape: CacheShape) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, get_args
 
 from moezoo.data.batching import CPU_TOKENS, GPU_TOKENS, LENGTH_MULTIPLE
@@ -67,12 +67,14 @@ class Problem:
         """Tries a few ways to divide the memory between the two models, unless each has room for its fastest plan."""
         alone, room = replace(self, teacher=None), self.machine.room
         usual = alone.fastest()
-        held, host = usual.peak.weights + usual.peak.optimizer, usual.host_bytes * self.machine.is_gpu
+        held, host = usual.least_peak.weights + usual.least_peak.optimizer, usual.host_bytes * self.machine.is_gpu
 
         def beside(teacher: Plan) -> Iterator[Plan]:
             """Yields the student's usual plan with this teacher, and then its fastest in the memory that is left."""
             yield (plan := Plan(self, replace(usual.settings, teacher=teacher.settings)))
-            rest = self.machine.less((plan.peak.total - usual.peak.total) / COMFORTABLE, teacher.waiting_bytes)
+            rest = self.machine.less(
+                (plan.least_peak.total - usual.least_peak.total) / COMFORTABLE, teacher.waiting_bytes
+            )
             yield Plan(self, replace(replace(alone, machine=rest).fastest().settings, teacher=teacher.settings))
 
         def teacher_without(taken: float, stream: bool | Auto = self.recipe.model.stream) -> Plan:
@@ -86,9 +88,9 @@ class Problem:
             return first
         smallest = list(beside(teacher_without(room)))
         teachers = [largest]
-        if min(plan.peak.total for plan in smallest) <= room:
+        if min(plan.least_peak.total for plan in smallest) <= room:
             may_stream = self.recipe.model.stream is not False
-            teachers += [teacher_without(usual.peak.total - usual.peak.overhead)]
+            teachers += [teacher_without(usual.least_peak.total - usual.least_peak.overhead)]
             teachers += [teacher_without(taken, may_stream) for taken in (held, 0.75 * room)]
         distinct = {teacher.settings: teacher for teacher in teachers}.values()
         return self._best(plan.settings for plans in (*map(beside, distinct), smallest) for plan in plans)
@@ -381,6 +383,20 @@ class Plan:
 
     @cached_property
     def peak(self) -> memory.Peak:
+        return self.least_peak._replace(weights=self.least_peak.weights + sum(self.room_for_lora))
+
+    @cached_property
+    def room_for_lora(self) -> list[int]:
+        """The bytes that the first MoEs grow by, so that their GEMMs apply LoRA too. Only spare memory goes to that."""
+        cost, machine, settings = self.problem.cost, self.problem.machine, self.settings
+        if not (machine.is_gpu and cost.compiled) or settings.sharding.uses_fsdp or settings.streaming:
+            return []
+        sizes, spare = cost.room_bytes(settings), COMFORTABLE * machine.room - self.least_peak.total
+        return sizes[: bisect_left(list(accumulate(sizes)), spare)] if any(sizes) else []
+
+    @cached_property
+    def least_peak(self) -> memory.Peak:
+        """The peak without `room_for_lora`."""
         if not self.problem.answer_tokens:
             return self._step_peak
         return self._decoding_peak(self.decoding_rows, self._decoded_length, self.gathers_once, self.keeps_graphs)

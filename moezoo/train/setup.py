@@ -265,14 +265,13 @@ def compile_model(job: Job) -> Compiler | None:
     compile_blocks(job.model.blocks, compiler := Compiler(on_failure), context)
     if job.world.device.type == "cuda":  # a CPU's softmax already stays in cache
         job.model.fused_softmax = compiler.for_any_length(loss.fused_softmax, eager=loss.softmax_in_pieces)
-        if not (job.sharding.uses_fsdp or streaming):  # which lay the weights out themselves
-            _fold_lora(job.model)
+    _fold_lora(job.model, len(job.plan.room_for_lora))
     return compiler
 
 
-def _fold_lora(model: Decoder) -> None:
-    """Has the experts' large GEMMs take two of LoRA's products with them, where the backend can."""
-    adapted, dtype = [moe for moe in model.moes.values() if moe.experts.any_lora], model.dtype_in_use()
+def _fold_lora(model: Decoder, moes: int) -> None:
+    """Has the large GEMMs of the first MoEs take some of LoRA's products with them, where the backend can."""
+    adapted, dtype = [moe for moe in list(model.moes.values())[:moes] if moe.experts.any_lora], model.dtype_in_use()
     can_fold = adapted and BACKENDS[model.backend].is_traced
     if can_fold and backends.experts_work(model.backend, model.device, dtype, folded=True):
         for moe in adapted:

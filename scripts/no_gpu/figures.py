@@ -45,9 +45,9 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
     run.links.collectives, run.links.sent_bytes, waits, copied = 0, 0, [], driver.copied_bytes
 
     def step() -> None:  # the profiler's own waits do not count
-        before = driver.waits
+        before = driver.waits, driver.overlapped_waits
         run.step(tokens)
-        waits.append(driver.waits - before)
+        waits.extend((driver.waits - before[0], driver.overlapped_waits - before[1]))
 
     costs, plan = costs_of(step, driver, card, run.keys_seen(tokens)), run.job.plan
     launches, ms = totals(costs, lambda cost: cost.kind)
@@ -56,6 +56,7 @@ def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any
     launches += Counter(collectives=run.links.collectives)
     return {
         "host_waits": waits[0],
+        "overlapped_waits": waits[1],
         "launches": launches.total(),
         "step_ms": round(step_ms, 1),
         "gemm_ms": round(ms.get("large GEMMs", 0), 1),
@@ -78,7 +79,7 @@ def _memory(run: Run, tokens: int, driver: Driver, copied_before: Sequence[int])
     planned = plan.streamed.peak if plan.streamed else usual()
     sizes = {
         "peak_gib": torch.cuda.max_memory_allocated(),
-        "planned_gib": planned.total - planned.overhead,
+        "planned_gib": planned.total - planned.overhead + sum(plan.room_for_lora),
         "copied_gib": sum(driver.copied_bytes) - sum(copied_before),
         "pinned_gib": driver.pinned_bytes,
         "planned_host_gib": plan.host_bytes,

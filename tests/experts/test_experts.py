@@ -100,17 +100,57 @@ def test_idle_experts_get_zero_gradient_whatever_memory_held(empty_memory_is_nan
     assert_matches_reference(backend, problem(busy=busy, top_k=top_k, rank=4))
 
 
+def with_all_room(stack):
+    first, down = (each._replace(weight_EOI=with_room(each.weight_EOI, 8, 8)) for each in stack[:2])
+    return Stack(first, down, *stack[2:])
+
+
+def folded_factors(stack):
+    """Names the factors that have been copied to the spare room."""
+    found = set()
+    for name, (weight, a, b, _) in zip(("up", "down"), stack, strict=False):
+        whole, (_, outputs, inputs) = weight._base, weight.shape
+        found |= {f"{name} A"} if torch.equal(whole[:, outputs:, :inputs], a) else set()
+        found |= {f"{name} B"} if torch.equal(whole[:, :outputs, inputs:], b) else set()
+    return found
+
+
 @every_backend
 @pytest.mark.parametrize(("width", "bias"), [(24, True), (40, False)])
 def test_a_stack_with_room_multiplies_its_factor_in_the_same_gemm(empty_memory_is_nan, backend, width, bias):
     *inputs, stack = problem(hidden=40, width=width, top_k=3, rank=8, frozen=True, bias=bias)
     expected = output_and_gradients(reference.routed_experts, *inputs, stack)
-    first, down = with_room(stack.gate_up.weight_EOI, -1, 8), with_room(stack.down.weight_EOI, -2, 8)
+    first, down = with_room(stack.gate_up.weight_EOI, 0, 8), with_room(stack.down.weight_EOI, 8, 0)
     roomy = Stack(stack.gate_up._replace(weight_EOI=first), stack.down._replace(weight_EOI=down))
     assert_close(output_and_gradients(routed_experts, *inputs, roomy, backend=backend), expected)
     assert torch.equal(first, stack.gate_up.weight_EOI) and torch.equal(down, stack.down.weight_EOI)
-    assert torch.equal(first._base[..., 40:], stack.gate_up.b_EOA) == BACKENDS[backend].is_traced
-    assert torch.equal(down._base[:, 40:], stack.down.a_EAI) == BACKENDS[backend].is_traced
+    assert folded_factors(roomy) == ({"up B", "down A"} if BACKENDS[backend].is_traced else set())
+
+
+@pytest.mark.parametrize(("backend", "compiled"), [("grouped", False), ("bmm", False), ("bmm", True)])
+@pytest.mark.parametrize(("bias", "activation"), [(True, "swiglu"), (False, "relu2")])
+def test_all_four_factors_fold_in_where_none_goes_by_token(empty_memory_is_nan, backend, bias, activation, compiled):
+    *inputs, stack = problem(hidden=40, width=24, rank=8, frozen=True, bias=bias, activation=activation)
+    expected, roomy = output_and_gradients(reference.routed_experts, *inputs, stack), with_all_room(stack)
+    function = torch.compile(routed_experts, backend="aot_eager", fullgraph=True) if compiled else routed_experts
+    assert_close(output_and_gradients(function, *inputs, roomy, backend=backend), expected)
+    assert folded_factors(roomy) == {"up A", "up B", "down A", "down B"}
+    with output_unwanted():
+        out, *grads = output_and_gradients(function, *inputs, roomy, backend=backend)
+    assert out.isnan().all()
+    assert_close(grads, expected[1:])
+
+
+@pytest.mark.parametrize(("tokens", "dropout", "folded"), [(4, 0.0, set()), (37, 0.5, {"up B", "down B"})])
+def test_few_rows_fold_nothing_and_dropout_no_a(empty_memory_is_nan, tokens, dropout, folded):
+    def run(lay_out):
+        *inputs, stack = problem(tokens=tokens, hidden=40, width=24, rank=8, frozen=True)
+        stack = lay_out(stack)
+        return stack, output_and_gradients(routed_experts, *inputs, stack, backend="grouped", dropout=dropout)
+
+    roomy, actual = run(with_all_room)
+    assert_close(actual, run(lambda stack: stack)[1])
+    assert folded_factors(roomy) == folded
 
 
 @every_backend

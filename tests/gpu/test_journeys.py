@@ -125,6 +125,7 @@ def assert_tuned_path(printed, device, dtype=torch.bfloat16):
     ("name", "recipe", "settings"),
     [
         ("plain", "lora", ()),
+        ("plain", "lora", ("lora.rank=128", "lora.alpha=32", "train.recompute=selective")),  # too high to go by token
         ("plain", "full", (FLOAT32,)),
         ("plain", "full", ("optimizer.precision=bfloat16", "parallel.offload=true")),
         ("plain", "esft", ()),
@@ -133,7 +134,7 @@ def assert_tuned_path(printed, device, dtype=torch.bfloat16):
         ("mamba", "lora", ()),
         ("sinks", "lora", ("train.recompute=selective",)),
     ],
-    ids=["lora", "float32", "offloaded", "esft", "latent", "delta-rule", "mamba", "sinks"],
+    ids=["lora", "high-rank", "float32", "offloaded", "esft", "latent", "delta-rule", "mamba", "sinks"],
 )
 def test_a_run_loads_trains_evaluates_saves_and_exports(
     train_on_both, on_cpu, on_device, command, device, model, documents, name, recipe, settings

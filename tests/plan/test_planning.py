@@ -24,6 +24,7 @@ from tests import tiny
 from tests.runs import rewind
 
 QWEN, DEEPSEEK, LLAMA = "qwen2-57b-a14b", "deepseek-v2-lite", "llama-2-70b"
+NEMOTRON = "nemotron-3-nano-30b-a3b"
 STATE, BITS, WHOLE = "optimizer.precision", "model.quantize", "--set=model.stream=false"
 
 
@@ -293,3 +294,19 @@ def test_ranks_divide_an_example_only_if_it_is_too_long_or_others_would_be_idle(
     assert degree(32768, 8) == degree(4096, 1) == (1, None)
     assert degree(32768, 2) == degree(262144, 8) == (4, None)
     assert degree(262144, 8, "--set=parallel.context_degree=1")[1]  # it goes a block at a time instead
+
+
+def test_only_spare_memory_is_room_for_lora(plan):
+    """Nemotron's stacks would grow by 0.8 GiB, and at this size that must not cost it more recomputation."""
+    flags = "--set=train.micro_batch_tokens=4096", "--set=train.recompute=selective"
+
+    def peak(gib, *more):
+        return plan("lora", NEMOTRON, 1, *flags, f"--set=train.max_memory_gib={gib}", *more, gpu="h200-141g")[
+            "peak_gib"
+        ]
+
+    least, stacks_gib = peak(75), 23 * 128 * 2 * 2 * ((2688 + 16) * (1856 + 16) - 2688 * 1856) / 2**30
+    assert peak(100) == pytest.approx(least + stacks_gib, abs=0.002)
+    assert least + 0.3 < peak((least + 0.4) / 0.9) <= least + 0.4
+    chosen = plan("lora", NEMOTRON, 1, flags[0], f"--set=train.max_memory_gib={(least + 0.01) / 0.9}", gpu="h200-141g")
+    assert chosen["settings"]["train.recompute"] == "selective"
