@@ -103,7 +103,8 @@ class Utilization:
         if device.type == "cuda" and dtype == "bfloat16" and (peak := peak_flops(torch.cuda.get_device_name(device))):
             self.peak_flops = peak * ranks
         self._sublayers, self._frozen = list(model.sublayers.values()), set(model.frozen_sublayers)  # with no backward
-        self._flops_a_token = sum(weight_flops(each) / (2 if each in self._frozen else 1) for each in self._sublayers)
+        flops = [weight_flops(each) / (2 if each in self._frozen else 1) for each in self._sublayers]
+        self._flops_a_token, self._flops_in_last = sum(flops), flops[-1]
         self._flops_a_label = model.head_VD.numel() * (6 if model.head_VD.requires_grad else 4)
 
     def read(self, step: Step, seconds: float, saved_flops: float = 0) -> dict[str, float]:
@@ -119,12 +120,14 @@ class Utilization:
         return self._flops(step.examples.documents.lengths_N, step.examples.label_tokens)
 
     def saved_flops(self, batches: Sequence[Batch]) -> float:
-        """Counts the FLOPs that shared prefixes spare, which are no use of the device."""
+        """Counts the FLOPs that are left out: those of shared prefixes, and of the last block's unread rows."""
+        unread = sum(batch.computed_tokens - len(batch.read_N) for batch in batches if batch.read_N is not None)
+        saved = unread * self._flops_in_last
         with self._harmless:
             if sharings := [batch.sharing for batch in batches if batch.sharing is not None]:
                 labels = sum(len(each.labels_M) - len(each.weights_N) for each in sharings)
-                return self._flops(np.concatenate([each.shared for each in sharings]), labels)
-        return 0
+                saved += self._flops(np.concatenate([each.shared for each in sharings]), labels)
+        return saved
 
     def _flops(self, lengths_N: NDArray[np.int64], labels: int) -> float:
         mixing = sum(mixing_flops(each, lengths_N) // (3 if each in self._frozen else 1) for each in self._sublayers)

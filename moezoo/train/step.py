@@ -31,7 +31,9 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.objective, self._compiler = job, objective_for(job.recipe)(job), compile_model(job)
         self.must_stop = self.must_save = False  # whether any rank wanted to, by the end of the last step
-        self._reads_all = self.objective.needs(job.recipe).all_states
+        is_cut = job.plan.settings.streaming or job.sharding.context_degree > 1
+        reads_all = self.objective.needs(job.recipe).all_states
+        self._skips_rows = job.model.blocks[-1].ends_token_wise and not (is_cut or reads_all)
         self.updated = 0  # the last step whose update has begun
         self.optimizer = Optimizer(job.model, job.recipe.optimizer, self._compiler)
         self.utilization = Utilization(job.model, job.world.device, job.recipe.model.dtype, job.world.size)
@@ -66,6 +68,7 @@ class Trainer:
         """
         started, job = time.perf_counter() - step.seconds, self.job
         self._seed("dropout", number, job.world.rank)
+        batches = [batch.for_labels() for batch in batches] if self._skips_rows else batches
         groups = by_trunk(batches) if self._keeps_trunks else [Group(list(batches))]
         losses, load_LE = self._accumulate(step, groups)
         totals, balances = self._read(losses, load_LE, batches, stops=wants_to_stop(), saves=wants_to_save())
@@ -129,7 +132,7 @@ class Trainer:
             trunk = Trunk(model, group) if group.trunk_tokens else None
             for index, batch in enumerate(group.batches, 1):
                 before_pass(model, job.sharding, last=index == len(batches), reduce_once=job.plan.settings.reduce_once)
-                on_device = (batch if self._reads_all else batch.for_labels()).to(job.world.device)
+                on_device = batch.to(job.world.device)
                 loss_of = partial(self.objective.loss, step, on_device)
                 (loss, *others), routed = (trunk or model).apply_loss(on_device, loss_of)
                 aux_loss = torch.zeros_like(loss)

@@ -1,6 +1,8 @@
 """The race of DPO with LoRA. Each side first takes the starting model's log-probabilities, and then its steps."""
 
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmark import worker
@@ -59,7 +61,8 @@ def ours(setup: Setup, overrides: dict[str, Any]) -> Run:
         ends.append(now(setup.device))
         return found
 
-    dpo.references.keep([job.examples[:size], job.examples[size:]], clocked, setup.folder, has_checkpoint=False)
+    with TemporaryDirectory() as folder:  # of its own, or it would read an earlier run's results
+        dpo.references.keep([job.examples[:size], job.examples[size:]], clocked, Path(folder), has_checkpoint=False)
     computed = []
     for number, start in enumerate(range(0, len(job.examples), size), 1):
         step = Step(job.examples[start : start + size], ends_epoch=False)

@@ -42,7 +42,7 @@ def _is_graph(compilation: Any) -> bool:
 
 def _measure(run: Run, tokens: int, driver: Driver, card: Card) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
-    run.links.collectives, run.links.sent_bytes, waits, copied = 0, 0, [], driver.copied_bytes
+    run.links.collectives, run.links.sent_bytes, waits, copied = 0, 0, list[int](), driver.copied_bytes
 
     def step() -> None:  # the profiler's own waits do not count
         before = driver.waits, driver.overlapped_waits

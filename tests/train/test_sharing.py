@@ -15,6 +15,7 @@ from moezoo.data.examples import Examples
 from moezoo.distributed.world import World
 from moezoo.inference import evaluate
 from moezoo.nn.decoder import Decoder
+from moezoo.plan.layers import weight_flops
 from moezoo.run.metrics import Utilization
 from moezoo.spec import BalanceSpec
 from tests import tiny
@@ -95,6 +96,13 @@ def test_saved_flops_are_those_of_the_examples_that_are_not_computed(checkpoint)
     examples = Examples.of((row, row) for row in rows)
     saved = utilization.saved_flops(batching.micro_batches(examples, 64, share=True))
     assert saved == utilization.flops(batching.Step(examples[[0, 2]], False))
+
+
+def test_saved_flops_count_the_rows_that_the_last_block_skips(checkpoint):
+    model = moezoo.from_pretrained(checkpoint())
+    [batch] = batching.micro_batches(Examples.of([(list(range(20)), [-100] * 15 + [1] * 5)]), 64)
+    saved = Utilization(model, torch.device("cpu"), "float32", 1).saved_flops([batch.for_labels()])
+    assert saved == 15 * weight_flops(model.blocks[-1].mlp)
 
 
 @pytest.fixture
