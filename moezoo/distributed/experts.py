@@ -87,6 +87,7 @@ class AllToAllDispatcher:
 
     @cached_property
     def _counts(self) -> _Counts:
+        """Its first use waits for them, and then drops the rows that need not be sent."""
         if self._arrival:
             self._arrival.synchronize()
         sent, received = self._on_host
@@ -98,13 +99,16 @@ class AllToAllDispatcher:
 
     @cached_property
     def _sorted_choices(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The received tokens' experts, negative on other ranks, with the order and the counts of this rank's."""
+        """The received tokens' experts, negative on other ranks, with the order and the counts of this rank's.
+
+        Its first use is a collective.
+        """
         choices_SK = self._spread(self._experts_TK) - self._group.rank() * self._own
         choices_SK[-SPARE_ROWS:] = -torch.arange(choices_SK.shape[1], device=choices_SK.device)  # the first one alone
         is_foreign_SK = (choices_SK < 0) | (choices_SK >= self._own)
         order, counts_N = sort_by_expert(choices_SK.masked_fill(is_foreign_SK, self._own), self._own + 1)
-        order, counts_N = order[: int(self._counts.rows_N.sum())], counts_N[: self._own]
-        return choices_SK.masked_fill_(is_foreign_SK, -1), order.clone(), counts_N.clone()  # a graph guards on a base
+        order = order[: int(self._counts.rows_N.sum())].clone()  # compiled code would guard on a view's base
+        return choices_SK.masked_fill_(is_foreign_SK, -1), order, counts_N[: self._own].clone()
 
     def _spread_during(self, x_TD: Tensor, meanwhile: Meanwhile) -> tuple[Tensor, Tensor | None]:
         """Starts the exchange before `meanwhile` and waits after it. Autograd does the same in reverse."""

@@ -23,6 +23,13 @@ def pays(experts: int, rank: int, top_k: int, itemsize: int) -> bool:
     return experts * rank <= top_k * MAX_PRODUCTS.get(itemsize, 0)
 
 
+def room_beside(experts: int, up_rank: int, down_rank: int, top_k: int, itemsize: int) -> list[tuple[int, int]]:
+    """Returns the spare rows and columns that each of the two stacks needs, for the factors that stay on the rows."""
+    if pays(experts, up_rank, top_k, itemsize):
+        return [(0, up_rank), (down_rank, 0)]
+    return [(up_rank, up_rank), (down_rank, down_rank)]
+
+
 def suits(stack: Stack, top_k: int) -> bool:
     a_EAD, b_EDA = stack.gate_up.a_EAI, stack.down.b_EOA
     if a_EAD is None or b_EDA is None:

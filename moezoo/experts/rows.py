@@ -230,6 +230,7 @@ def _weight_grads(
 # own, the second product is written out and read again, which takes several times longer than its FLOPs. So the stack
 # becomes a view with spare rows or columns, the GEMM's input gets spare columns, and each GEMM first fills both.
 # Compiled, the kernel that makes the input writes it beside those columns, so nothing large is copied.
+# An input that `_folds` has those columns from the start, whatever its name says, so other readers slice them off.
 
 
 ALIGNMENT = 8  # every size must be a multiple of this, for strides that are multiples of 16 bytes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moezoo.console import warn
 from moezoo.errors import ResourceError
-from moezoo.experts import reference, routed_experts
+from moezoo.experts import by_token, reference, routed_experts
 from moezoo.experts.rows import Projection, Stack, with_room
 from moezoo.kernels import attention, sparse
 from moezoo.kernels.activations import ACTIVATIONS
@@ -68,19 +68,25 @@ def pick_experts(
 
 @cache
 def experts_work(backend: str, device: torch.device, dtype: torch.dtype, *, folded: bool = False) -> bool:
-    """If `folded`, the stacks have room for LoRA's factors. If not, the rank is one that needs padding."""
-    draw, rank = torch.Generator().manual_seed(0), 8 if folded else 4
-    shapes = [(75, 64), (75, 2), (5, 48, 64), (5, rank, 64), (5, 48, rank), (5, 64, 24), (5, rank, 24), (5, 64, rank)]
-    experts_TK = 1 + torch.rand(75, 4, generator=draw, device="cpu").topk(2).indices  # the first expert stays idle
+    """If `folded`, the stacks have room for LoRA's factors, at a rank that goes by token and at one that does not."""
+    sizes = [(75, 8), (300, 104)] if folded else [(75, 4)]  # a rank of 4 needs padding
+    return all(_experts_work(backend, device, dtype, tokens, rank, folded) for tokens, rank in sizes)
+
+
+def _experts_work(backend: str, device: torch.device, dtype: torch.dtype, tokens: int, rank: int, folded: bool) -> bool:
+    draw, spare = torch.Generator().manual_seed(0), by_token.room_beside(5, rank, rank, 2, dtype.itemsize)
+    shapes = [(5, 48, 64), (5, rank, 64), (5, 48, rank), (5, 64, 24), (5, rank, 24), (5, 64, rank)]
+    experts_TK = 1 + torch.rand(tokens, 4, generator=draw, device="cpu").topk(2).indices  # the first stays idle
 
     def run(function: Callable[..., Tensor], x: Tensor, weights: Tensor, *stack: Tensor) -> Tensor:
-        first, down = (with_room(each, rank, rank) if folded else each for each in stack[::3])
-        projections = Projection(first, *stack[1:3]), Projection(down, *stack[4:])
+        first, down = (with_room(stack[0], *spare[0]), with_room(stack[3], *spare[1])) if folded else stack[::3]
+        up_b, down_b = (each * min(1, 8 / rank) for each in stack[2::3])  # or float16 would overflow
+        projections = Projection(first, stack[1], up_b), Projection(down, stack[4], down_b)
         return function(x, weights, experts_TK.to(x.device), Stack(*projections))
 
     fast, slow = partial(run, partial(routed_experts, backend=backend)), partial(run, reference.routed_experts)
     name = f"The {backend} backend for experts" + " with LoRA folded into its GEMMs" * folded
-    return _agrees(name, fast, slow, shapes, device, dtype)
+    return _agrees(name, fast, slow, [(tokens, 64), (tokens, 2), *shapes], device, dtype)
 
 
 def pick_flex(device: torch.device, dtype: torch.dtype, heads: HeadShapes, scale: float, sinks: bool = False) -> bool:

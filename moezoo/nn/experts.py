@@ -121,14 +121,14 @@ class Experts(nn.Module):
         experts, rank, hidden = a_EAD.shape
         if any(size % ALIGNMENT for size in (last.rank, hidden, self.width)):
             return []
-        if by_token.pays(experts, rank, top_k, itemsize):  # it applies the other two factors
-            return [(first, 0, rank), (down, last.rank, 0)]
-        return [(first, rank, rank), (down, last.rank, last.rank)]
+        spare = by_token.room_beside(experts, rank, last.rank, top_k, itemsize)
+        return [(first, *spare[0]), (down, *spare[1])]
 
     @torch.no_grad()
     def make_room(self, top_k: int, dtype: torch.dtype) -> None:
-        for stack, rows, columns in self.room(top_k, dtype.itemsize) if self.down.dtype == dtype else ():
-            stack.data = with_room(stack, rows, columns)
+        if self.down.dtype == dtype:
+            for stack, rows, columns in self.room(top_k, dtype.itemsize):
+                stack.data = with_room(stack, rows, columns)
 
     def extra_repr(self) -> str:
         return f"{self.down.shape[0]} of width {self.width}"

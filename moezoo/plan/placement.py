@@ -56,9 +56,10 @@ def choose_plan(problem: Problem, earlier: Manifest | None = None) -> Plan:
             chosen = {"parallel.context_degree": 1} | earlier.chosen  # which older checkpoints lack
             settings = problem.given({key: chosen[key] for key in is_open}).fastest().settings
             settings = replace(settings, reduce_once=earlier.chosen["reduce_once"], teacher=fastest.settings.teacher)
-            plan = Plan(problem, settings)
-            if plan.fits and not settings.streaming:
-                return plan
+            has_same_limit = now.train.max_memory_gib == then.train.max_memory_gib
+            for folded_moes in (chosen.get("folded_moes") if has_same_limit else None, None):
+                if (plan := Plan(problem, settings, folded_moes=folded_moes)).fits and not settings.streaming:
+                    return plan
     if not fastest.fits and problem.recipe.train.check_memory:
         raise ResourceError(refusal(fastest))
     return fastest

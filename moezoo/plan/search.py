@@ -332,6 +332,7 @@ class Plan:
     problem: Problem
     settings: Settings
     needs: tuple[str, ...] = ()  # the keys that the planner set, and that change the result
+    folded_moes: int | None = None  # that have `room_for_lora`, if a resumed run must round as it did
 
     @cached_property
     def _by_team(self) -> Problem:
@@ -392,7 +393,8 @@ class Plan:
         if not (machine.is_gpu and cost.compiled) or settings.sharding.uses_fsdp or settings.streaming:
             return []
         sizes, spare = cost.room_bytes(settings), COMFORTABLE * machine.room - self.least_peak.total
-        return sizes[: bisect_left(list(accumulate(sizes)), spare)] if any(sizes) else []
+        count = bisect_left(list(accumulate(sizes)), spare) if self.folded_moes is None else self.folded_moes
+        return sizes[:count] if any(sizes) else []
 
     @cached_property
     def least_peak(self) -> memory.Peak:
@@ -515,7 +517,8 @@ class Plan:
             return "none"
         if problem.recipe.train.recompute != "auto":
             return self.settings.recompute
-        eager = replace(problem, cost=problem.cost.uncompiled())
+        machine = problem.machine.less(sum(self.room_for_lora) / COMFORTABLE)  # as the stacks stay as they are
+        eager = replace(problem, cost=problem.cost.uncompiled(), machine=machine)
         more = levels[levels.index(self.settings.recompute) :]
         return next((each for each in more if Plan(eager, replace(self.settings, recompute=each)).has_room), more[-1])
 
@@ -528,13 +531,15 @@ class Plan:
             if not (smaller := replace(problem.with_autos(), machine=machine).solve()).fits:
                 break
             values: dict[str, Any] = dict(sorted(smaller.settings.by_key().items() - self.settings.by_key().items()))
+            by_limit = {key: each for key, each in values.items() if key in smaller.needs}
+            by_limit |= {"train.max_memory_gib": math.floor(10 * limit / 2**30) / 10} if limit >= 2**30 else {}
             if smaller.streamed or smaller.teacher:  # no key says how many blocks stay, or how a teacher runs
-                values = {key: each for key, each in values.items() if key in smaller.needs}
-                values |= {"train.max_memory_gib": math.floor(10 * limit / 2**30) / 10} if limit >= 2**30 else {}
-            else:
-                values |= problem.given(values).values_for(smaller)
-            if values and problem.given(values).fastest().peak.total <= 0.95 * self.peak.total:
-                return values
+                ways = [by_limit]
+            else:  # nor how much goes to `room_for_lora`
+                ways = [values | problem.given(values).values_for(smaller), *[by_limit] * bool(self.room_for_lora)]
+            for way in filter(None, ways):
+                if problem.given(way).fastest().peak.total <= 0.95 * self.peak.total:
+                    return way
         return None
 
 

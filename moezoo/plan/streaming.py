@@ -70,6 +70,9 @@ class Streamed:
         if not cost.trained_values:  # routing statistics hold every layer's scores
             activations += tokens * self._routing * len(cost.spec.moes) / 2
         buffers = max(in_block + self._visitors, memory.at_the_ends(cost, settings, machine, tokens))
+        if machine.is_gpu and self.step_tokens <= how.sweep_tokens and not how.inputs_on_host:
+            # In a step's only sweep, each block's gradients take the place of what it parked.
+            activations -= min(gradients - trained, self._parked) * (1 - 1 / len(how.homes))
         overhead = memory.overhead(cost, machine, gradients - trained, activations + buffers)
         overhead += _ONEDNN * (cost.compute_bytes == 2 and not machine.is_gpu)
         return memory.Peak(weights, gradients - trained, optimizer - 2 * trained, activations, buffers, overhead)

@@ -205,6 +205,7 @@ class Job(PlannedJob):
             **self.plan.settings.by_key(),
             "ranks": self.world.size,
             "reduce_once": self.plan.settings.reduce_once,
+            **({"folded_moes": len(self.plan.room_for_lora)} if self.plan.problem.machine.is_gpu else {}),
             "experts": self.kernels.get("experts", ""),
             **({"teacher_experts": self.kernels["teacher_experts"]} if self.teacher else {}),
             **({} if self.loss is None else {"loss": getattr(self.loss, "__name__", type(self.loss).__name__)}),

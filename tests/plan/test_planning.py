@@ -16,6 +16,7 @@ from moezoo.data.examples import Examples
 from moezoo.distributed.links import Links
 from moezoo.plan import machine
 from moezoo.plan.costs import Needs
+from moezoo.plan.placement import choose_plan
 from moezoo.plan.search import Problem
 from moezoo.recipe_file import bundled
 from moezoo.train.settings import from_config_alone
@@ -310,3 +311,16 @@ def test_only_spare_memory_is_room_for_lora(plan):
     assert least + 0.3 < peak((least + 0.4) / 0.9) <= least + 0.4
     chosen = plan("lora", NEMOTRON, 1, flags[0], f"--set=train.max_memory_gib={(least + 0.01) / 0.9}", gpu="h200-141g")
     assert chosen["settings"]["train.recompute"] == "selective"
+
+
+def on_h200(**settings):
+    overrides = {"model.name": published(NEMOTRON), "data.max_length": 4096} | settings
+    return from_config_alone(moezoo.Recipe.load("lora", overrides=overrides), "h200-141g", 1, None, None)
+
+
+def test_a_resumed_run_folds_as_many_layers_whatever_memory_is_free():
+    plan = on_h200().fastest()
+    chosen = plan.settings.by_key() | {"ranks": 1, "reduce_once": False, "folded_moes": 7}
+    earlier = SimpleNamespace(chosen=chosen, recipe=plan.problem.recipe)
+    assert (len(plan.room_for_lora), len(choose_plan(plan.problem, earlier).room_for_lora)) == (23, 7)
+    assert len(choose_plan(plan.problem.given({"train.max_memory_gib": 130}), earlier).room_for_lora) == 23
