@@ -37,7 +37,7 @@ def divide_experts(moe: Moe, mesh: DeviceMesh) -> None:
 
 
 class _Counts(NamedTuple):
-    """What the host must know of an exchange."""
+    """How many tokens go to each rank and come from it, and how many rows each local expert gets, on the host."""
 
     sent: list[int]  # tokens, to each rank
     received: list[int]
@@ -87,7 +87,7 @@ class AllToAllDispatcher:
 
     @cached_property
     def _counts(self) -> _Counts:
-        """Its first use waits for them, and then drops the rows that need not be sent."""
+        """Waits for the counts to reach the host, and then cuts `_token_R` to the tokens that are sent."""
         if self._arrival:
             self._arrival.synchronize()
         sent, received = self._on_host
@@ -104,7 +104,8 @@ class AllToAllDispatcher:
         Its first use is a collective.
         """
         choices_SK = self._spread(self._experts_TK) - self._group.rank() * self._own
-        choices_SK[-SPARE_ROWS:] = -torch.arange(choices_SK.shape[1], device=choices_SK.device)  # the first one alone
+        # The spare tokens choose the first expert alone.
+        choices_SK[-SPARE_ROWS:] = -torch.arange(choices_SK.shape[1], device=choices_SK.device)
         is_foreign_SK = (choices_SK < 0) | (choices_SK >= self._own)
         order, counts_N = sort_by_expert(choices_SK.masked_fill(is_foreign_SK, self._own), self._own + 1)
         order = order[: int(self._counts.rows_N.sum())].clone()  # compiled code would guard on a view's base

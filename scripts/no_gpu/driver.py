@@ -84,7 +84,7 @@ class Driver:
 
     @property
     def overlapped_waits(self) -> int:
-        """How many of those were for an event that had more work queued behind it."""
+        """How often the host has waited for an event that had more work queued behind it."""
         return ctypes.c_long.in_dll(self._library, "overlapped").value
 
     @property

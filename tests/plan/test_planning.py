@@ -301,10 +301,8 @@ def test_only_spare_memory_is_room_for_lora(plan):
     """Nemotron's stacks would grow by 0.8 GiB, and at this size that must not cost it more recomputation."""
     flags = "--set=train.micro_batch_tokens=4096", "--set=train.recompute=selective"
 
-    def peak(gib, *more):
-        return plan("lora", NEMOTRON, 1, *flags, f"--set=train.max_memory_gib={gib}", *more, gpu="h200-141g")[
-            "peak_gib"
-        ]
+    def peak(gib):
+        return plan("lora", NEMOTRON, 1, *flags, f"--set=train.max_memory_gib={gib}", gpu="h200-141g")["peak_gib"]
 
     least, stacks_gib = peak(75), 23 * 128 * 2 * 2 * ((2688 + 16) * (1856 + 16) - 2688 * 1856) / 2**30
     assert peak(100) == pytest.approx(least + stacks_gib, abs=0.002)
